@@ -1,0 +1,1 @@
+"""The HTTP routes, and all that turns text into tokens and back."""

@@ -1,0 +1,125 @@
+"""Every message between the front and a rank. Each carries its group's epoch, and other epochs' are dropped."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rankguard.spec.deployment import Deployment
+from rankguard.spec.sampling import Logprobs, Sampling
+
+
+class Endpoints(Struct, frozen=True):
+    steps: str
+    heartbeats: str
+    server_key: bytes
+    client_public_key: bytes
+    client_secret_key: bytes
+
+
+class LastingFaults(Struct, frozen=True, kw_only=True):
+    """Injected faults that a new rank inherits."""
+
+    oom_above_tokens: int | None = None
+    poison_token_ids: frozenset[int] = frozenset()
+    device_lost: bool = False
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """What a rank is told when it is forked."""
+
+    epoch: int
+    rank: int
+    deployment: Deployment
+    device_id: int
+    local_rank: int  # Among the group's ranks on this host.
+    local_ranks: int
+    shares_device: bool  # Another rank of the group is on the same card.
+    lasting_memory: bool
+    memory_share: float  # Of the card, for the active group and the standby together. 0 fixes `num_blocks`.
+    endpoints: Endpoints
+    # Where rank 0 listens for torch.distributed; it inherits the listening socket as its meeting descriptor.
+    # None for CPU ranks on one host, whose meeting descriptor is one empty memfd.
+    meeting_address: tuple[str, int] | None
+    heartbeat_seconds: float
+    faults: LastingFaults
+
+
+class Admission(Struct, array_like=True):
+    """Gives a row to a request. It is all that a rank knows of the request, so any group can take one over."""
+
+    row: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Piece(Struct, array_like=True, gc=False):
+    """Computes a row's tokens in [start, stop)."""
+
+    row: int
+    start: int
+    stop: int
+    draws: bool  # The token at `stop` is drawn, and the row's next piece may read it.
+    new_blocks: list[int] | None = None  # Appended to the row's block table.
+    scores: bool = False  # The prompt's log-probabilities after each of these tokens are wanted.
+    allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
+
+
+class Step(Struct, tag=True, array_like=True):
+    """A step with no pieces is a probe: one token on the scratch row."""
+
+    epoch: int
+    id: int
+    admissions: list[Admission]
+    pieces: list[Piece]
+
+
+class Inject(Struct, tag=True, array_like=True):
+    epoch: int
+    lasting: LastingFaults
+    once: Literal["kill", "freeze", "hang", "skip_collective", "error", "nan", "slow", "clear"] | None = None
+    slow_factor: float = 1.0
+    slow_seconds: float = 0.0
+
+
+class Ready(Struct, tag=True, array_like=True):
+    epoch: int
+    rank: int
+    num_blocks: int
+    weight_bytes: int
+    cache_bytes: int
+
+
+class Result(Struct, tag=True, array_like=True):
+    epoch: int
+    rank: int
+    step: int
+    collectives: int
+    waited_seconds: float
+    first_bad_tick: int
+    tokens: list[int]  # One for each piece, whether it draws or not.
+    non_finite: list[int]  # Indices of pieces.
+    # From rank 0 alone, by index of piece: the drawn token's, and those of the prompt tokens after a scored piece's.
+    logprobs: dict[int, Logprobs]
+    prompt_logprobs: dict[int, list[Logprobs]]
+
+
+class Trouble(Struct, tag=True, array_like=True):
+    """A rank that meets an error reports it, and waits to be killed."""
+
+    epoch: int
+    rank: int
+    kind: Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
+    summary: str
+    stack: str
+
+
+class Heartbeat(Struct, tag=True, array_like=True):
+    epoch: int
+    rank: int
+    ticks: int
+    loaded: float  # The share of its weights that the rank has.
+
+
+ToRank = Step | Inject
+FromRank = Ready | Result | Trouble | Heartbeat

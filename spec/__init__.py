@@ -1,0 +1,1 @@
+"""Plain data and arithmetic that the front and the ranks share."""

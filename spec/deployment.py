@@ -1,0 +1,67 @@
+"""A model, the settings and the devices, resolved into what a group of ranks runs."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rankguard.spec.model_shape import DType, ModelShape
+from rankguard.spec.sharding import Shard
+
+BLOCK_TOKENS = 32
+SCRATCH_BLOCK = 0  # Padding, warm-up and probes write here. No request owns it.
+MIN_LOGIT_ROWS = 64
+
+DeviceKind = Literal["cpu", "cuda"]
+CacheDType = Literal["float32", "float16", "bfloat16", "int8", "fp8"]
+ITEM_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "fp8": 1}
+
+
+class DeviceReport(Struct, frozen=True, kw_only=True):
+    """What a throwaway process found out about one device."""
+
+    kind: DeviceKind
+    name: str
+    total_bytes: int
+    free_bytes: int
+    has_fp8: bool = False
+    lasting_memory: bool = True  # Memory survives a killed writer, and the writes stop.
+
+
+class Deployment(Struct, frozen=True, kw_only=True):
+    folder: str
+    shape: ModelShape
+    shards: tuple[Shard, ...]
+    device: DeviceKind
+    dtype: DType
+    cache_dtype: CacheDType
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int
+    num_blocks: int  # The scratch block included.
+    standby: bool = True
+    dummy_weights: bool = False
+    enforce_eager: bool = False
+    seed: int = 0
+
+    @property
+    def max_logit_rows(self) -> int:
+        return max(self.max_num_seqs, MIN_LOGIT_ROWS)
+
+    @property
+    def scratch_row(self) -> int:
+        """The row after the requests' rows. Its block table holds only the scratch block."""
+        return self.max_num_seqs
+
+    @property
+    def blocks_per_row(self) -> int:
+        return blocks_for(self.max_model_len)
+
+    def block_bytes(self, rank: int) -> int:
+        """Keys and values of one block in all layers. An 8-bit head has a float32 scale for each token."""
+        item = ITEM_BYTES[self.cache_dtype]
+        head = self.shape.head_dim * item + (4 if item == 1 else 0)
+        return 2 * self.shape.layers * self.shards[rank].kv_heads.size * BLOCK_TOKENS * head
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)

@@ -1,0 +1,28 @@
+"""How a request's next token is chosen, and what is reported about it."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Applied in this order: bias, penalties, bans, grammar, temperature, min_p, top_k, top_p."""
+
+    temperature: float = 0.0  # 0 is greedy. Otherwise at least 1e-5.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # In [0, 2**63).
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # Until the answer has this many tokens, stop_token_ids cannot be drawn.
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # How many alternatives to report beside each token. None reports nothing.
+
+
+class Logprobs(Struct, array_like=True, gc=False):
+    """The model's own log-probabilities at one position, before any sampling setting. Best alternative first."""
+
+    chosen: float
+    top_ids: list[int]
+    top_values: list[float]

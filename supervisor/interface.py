@@ -1,0 +1,56 @@
+"""What the HTTP layer may ask of the engine. Every call is made on the event loop."""
+
+from typing import Annotated, Literal, Protocol
+
+from msgspec import Meta, Struct
+
+from rankguard.scheduler.request import Request
+from rankguard.supervisor.status import State, Status
+
+FaultName = Literal[
+    "kill",
+    "freeze",
+    "hang",
+    "skip_collective",
+    "slow",
+    "oom",
+    "error",
+    "nan",
+    "poison",
+    "device_lost",
+    "device_back",
+    "clear",
+]
+
+
+class Fault(Struct, forbid_unknown_fields=True):
+    """The body of `POST /chaos`."""
+
+    fault: FaultName
+    rank: Annotated[int, Meta(ge=0)] = 0
+    factor: Annotated[float, Meta(ge=1, le=1000)] = 3.0
+    seconds: Annotated[float, Meta(gt=0, le=86400)] = 5.0
+    above_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    token_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+
+
+class Service(Protocol):
+    @property
+    def state(self) -> State: ...
+
+    @property
+    def max_model_len(self) -> int:
+        """Known once the state has left `starting`."""
+
+    def submit(self, requests: list[Request]) -> None:
+        """Takes all of them, or none and raises RequestError: 429 for a full queue, 503 when it cannot serve."""
+
+    def abort(self, request: Request) -> None:
+        """Frees what the request holds. Harmless once it has finished."""
+
+    def status(self) -> Status: ...
+
+    def metrics_text(self) -> bytes: ...
+
+    def inject(self, fault: Fault) -> None:
+        """Raises RequestError: 400 for a missing field or rank, 409 while no group serves."""
