@@ -1,0 +1,193 @@
+"""The plain torch twin of every kernel. It is slow, computes in float32, and defines what the tuned ones must give."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankguard.kernels.interface import Batch, Draw, Layout, Matrix, MatrixForm, MatrixValues, Weights
+from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
+from rankguard.spec.model_shape import DType
+
+INT8_LIMIT = 127.0
+FP8_LIMIT = 448.0  # Of float8_e4m3fn.
+SMALLEST_SCALE = 1e-20
+
+MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
+KEY_OFFSET = 0x9E3779B9
+NOISE_BITS = 23  # The most that leave (n + 0.5) exact in float32, so the uniform is never 0 or 1.
+_WORD = 0xFFFFFFFF
+
+
+def mix(word: Tensor) -> Tensor:
+    """A bijection of unsigned 32-bit words, which are held here in int64."""
+    word = word & _WORD
+    word = (word ^ word >> 16) * MIX_FIRST & _WORD
+    word = (word ^ word >> 13) * MIX_SECOND & _WORD
+    return word ^ word >> 16
+
+
+def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:
+    """Each token's noise. The two keys are made once a row, and a token then costs two mixes."""
+    low, high, place = torch.tensor([seed & _WORD, seed >> 32, position])
+    inner = mix(mix(mix(place + KEY_OFFSET) ^ low) ^ high)
+    outer = mix(mix(mix(high + KEY_OFFSET) ^ low) + place)
+    bits = mix(mix(torch.arange(vocab) ^ inner) + outer)
+    uniform = ((bits >> 32 - NOISE_BITS).float() + 0.5) * 2.0**-NOISE_BITS
+    return -torch.log(-torch.log(uniform))
+
+
+def sample_row(logits: Tensor, knobs: list[float], seed: int, position: int) -> int:
+    """NaN counts as a ban. Each filter keeps a prefix of the tokens, ordered by falling logit and then by rising id."""
+    temperature, top_k, top_p, min_p = knobs
+    logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    if temperature == 0 or logits.max() == -torch.inf:
+        return int(logits.argmax())
+    scaled = (logits - logits.max()) / temperature
+    order = logits.argsort(descending=True, stable=True)
+    order = order[scaled[order].exp() >= min_p]
+    if top_k > 0:
+        order = order[: min(int(top_k), len(order))]
+    if top_p < 1:
+        mass = scaled[order].exp().double().cumsum(0)
+        order = order[: 1 + int((mass < top_p * mass[-1]).sum())]
+    kept = order.sort().values
+    return int(kept[(scaled + gumbel_noise(seed, position, len(logits)))[kept].argmax()])
+
+
+def sample(logits: Tensor, draw: Draw | None) -> Tensor:
+    knobs = draw.knobs.tolist() if draw else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
+    keys = draw.keys.tolist() if draw else [[0, 0]] * len(logits)
+    chosen = [sample_row(row, settings, *key) for row, settings, key in zip(logits, knobs, keys, strict=True)]
+    return torch.tensor(chosen, dtype=torch.int32)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, head_dim], with each token's row of `Weights.rope`."""
+    cosines, sines = angles[:, None].chunk(2, -1)
+    first, second = heads.chunk(2, -1)
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def dense(matrix: Matrix) -> Tensor:
+    """The float32 [outputs, inputs] that a matrix in `ReferencePacking` stands for."""
+    weight = matrix.parts["weight"].float()
+    if not matrix.form.group_size:
+        return weight
+    groups = weight.unflatten(1, (-1, matrix.form.group_size))
+    return ((groups - matrix.parts["zeros"][..., None]) * matrix.parts["scales"][..., None]).flatten(1)
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    return functional.linear(x, dense(matrix), matrix.parts["bias"].float() if matrix.form.biased else None)
+
+
+def encode_heads(heads: Tensor, cache_dtype: CacheDType) -> Tensor:
+    """The bytes of each head of [..., head_dim]. In 8 bits: codes rounded to the nearest, then a float32 scale."""
+    if cache_dtype not in ("int8", "fp8"):
+        return heads.to(getattr(torch, cache_dtype)).contiguous().view(torch.uint8)
+    limit = INT8_LIMIT if cache_dtype == "int8" else FP8_LIMIT
+    scales = (heads.abs().amax(-1, keepdim=True) / limit).clamp(min=SMALLEST_SCALE)
+    scaled = heads / scales
+    codes = scaled.round().to(torch.int8) if cache_dtype == "int8" else scaled.to(torch.float8_e4m3fn)
+    return torch.cat([codes.view(torch.uint8), scales.view(torch.uint8)], -1)
+
+
+def decode_heads(stored: Tensor, cache_dtype: CacheDType) -> Tensor:
+    if cache_dtype not in ("int8", "fp8"):
+        return stored.view(getattr(torch, cache_dtype)).float()
+    codes = stored[..., :-4].view(torch.int8 if cache_dtype == "int8" else torch.float8_e4m3fn)
+    return codes.float() * stored[..., -4:].view(torch.float32)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int) -> Tensor:
+    """Queries at `positions` over the keys and values from position 0 on. All are [tokens, heads, head_dim]."""
+    distance = positions[:, None] - torch.arange(len(keys))
+    unseen = (distance < 0) | (distance >= (window or len(keys)))
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
+
+
+class ReferencePacking:
+    """Keeps a matrix as it is given, with dense weights and biases rounded to `dtype`."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype: torch.dtype = getattr(torch, dtype)
+
+    def layout(self, form: MatrixForm) -> Layout:
+        layout: Layout = {"weight": ((form.outputs, form.inputs), torch.uint8 if form.group_size else self._dtype)}
+        if form.group_size:
+            groups = (form.outputs, form.inputs // form.group_size)
+            layout |= {"scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
+        if form.biased:
+            layout["bias"] = ((form.outputs,), self._dtype)
+        return layout
+
+    def pack(self, values: MatrixValues, into: Matrix) -> None:
+        for name, part in into.parts.items():
+            part.copy_(getattr(values, name))
+
+
+class ReferenceKernels:
+    def __init__(self, deployment: Deployment, rank: int, weights: Weights, cache: Tensor) -> None:
+        self._shape = shape = deployment.shape
+        self._shard = shard = deployment.shards[rank]
+        self._cache_dtype = deployment.cache_dtype
+        self._weights = weights
+        blocks = len(cache) // deployment.block_bytes(rank)
+        self._cache = cache.view(blocks, shape.layers, BLOCK_TOKENS, 2 * shard.kv_heads.size, -1)
+        self._kv_head_of = (torch.arange(shard.heads.size) + shard.head_offset) // shape.queries_per_kv
+
+    def embed(self, batch: Batch) -> Tensor:
+        self._batch = batch
+        self._residual = torch.zeros(len(batch.tokens), self._shape.hidden)
+        local = batch.tokens.long() - self._shard.vocab.start
+        held = (local >= 0) & (local < self._shard.vocab.size)
+        return torch.where(held[:, None], self._weights.embedding.parts["weight"][local * held].float(), 0)
+
+    def attention(self, layer: int, delta: Tensor) -> Tensor:
+        weights, batch, eps = self._weights.layers[layer], self._batch, self._shape.norm_eps
+        heads = linear(self._add_and_norm(delta, weights.attention_norm), weights.qkv)
+        sizes = [self._shard.heads.size, self._shard.kv_heads.size, self._shard.kv_heads.size]
+        queries, keys, values = torch.split(heads.unflatten(1, (-1, self._shape.head_dim)), sizes, 1)
+        if weights.query_norm is not None and weights.key_norm is not None:
+            queries, keys = rms_norm(queries, weights.query_norm, eps), rms_norm(keys, weights.key_norm, eps)
+        angles = self._weights.rope[batch.positions]
+        queries, keys = rotate(queries, angles), rotate(keys, angles)
+        blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
+        stored = encode_heads(torch.cat([keys, values], 1), self._cache_dtype)
+        self._cache[blocks, layer, batch.positions % BLOCK_TOKENS] = stored
+        starts = batch.piece_starts.tolist()
+        mixed = [self._attend_piece(layer, queries, piece) for piece in map(slice, starts, starts[1:])]
+        return linear(torch.cat(mixed).flatten(1), weights.output)
+
+    def mlp(self, layer: int, delta: Tensor) -> Tensor:
+        weights = self._weights.layers[layer]
+        return linear(swiglu(linear(self._add_and_norm(delta, weights.mlp_norm), weights.gate_up)), weights.down)
+
+    def logits(self, delta: Tensor) -> Tensor:
+        normed = self._add_and_norm(delta, self._weights.final_norm)
+        return linear(normed[self._batch.logit_tokens], self._weights.head)
+
+    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+        return sample(logits, draw)
+
+    def _add_and_norm(self, delta: Tensor, weight: Tensor) -> Tensor:
+        self._residual += delta
+        return rms_norm(self._residual, weight, self._shape.norm_eps)
+
+    def _attend_piece(self, layer: int, queries: Tensor, piece: slice) -> Tensor:
+        positions = self._batch.positions[piece]
+        context = torch.arange(int(positions[-1]) + 1)
+        blocks = self._batch.block_tables[self._batch.token_rows[piece.start], context // BLOCK_TOKENS]
+        keys, values = decode_heads(self._cache[blocks, layer, context % BLOCK_TOKENS], self._cache_dtype).chunk(2, 1)
+        window = self._weights.layers[layer].window
+        return attend(queries[piece], keys[:, self._kv_head_of], values[:, self._kv_head_of], positions, window)
