@@ -1,0 +1,129 @@
+"""Show a server's ranks and incidents."""
+
+import argparse
+from datetime import datetime
+
+import uvloop
+from rich.table import Table
+from rich.text import Text
+
+from rankguard.cli import terminal
+from rankguard.cli.client import Client, add_server_arguments
+from rankguard.cli.terminal import one_line, seconds, whole_number
+from rankguard.spec.errors import SetupError
+from rankguard.supervisor.status import Incident, Status
+
+NEWEST_INCIDENTS = 10
+COLOURS = {"serving": "green", "failed": "red"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_server_arguments(parser)
+    parser.add_argument("--incident", type=whole_number(0, 2**63), metavar="ID", help="show one, with its stack")
+
+
+def run(args: argparse.Namespace) -> int:
+    status = uvloop.run(_fetch(args))
+    if args.incident is not None:
+        _print_incident(_find_incident(status, args.incident), as_json=args.json)
+    elif args.json:
+        terminal.print_json(status)
+    else:
+        _print_status(status)
+    return 0 if status.state in ("serving", "recovering") else 1
+
+
+async def _fetch(args: argparse.Namespace) -> Status:
+    async with Client(args.url, args.api_key, timeout=10.0) as client:
+        return await client.get("/status", Status)
+
+
+def _print_status(status: Status) -> None:
+    console = terminal.console()
+    size = f"{status.tensor_parallel_size} of {status.full_tensor_parallel_size} ranks"
+    if 0 < status.tensor_parallel_size < status.full_tensor_parallel_size:
+        size += " (degraded)"
+    state = Text(status.state, f"bold {COLOURS.get(status.state, 'yellow')}")
+    console.print(state + f": {size}, standby {status.standby}, epoch {status.epoch}")
+    if status.reason:
+        console.print(one_line(status.reason))
+    console.print(
+        f"{status.requests_running} requests running, {status.requests_waiting} waiting, "
+        f"KV cache {status.kv_cache_usage:.0%} used"
+    )
+    for table in (_ranks(status), _set_aside(status), _incidents(status)):
+        if table.row_count:
+            console.print("", table)
+    console.print("\n`--incident ID` shows one with its stack." if status.incidents else "\nNo incidents.")
+
+
+def _ranks(status: Status) -> Table:
+    table = terminal.table("rank", "state", "host", "device", "pid", "heartbeat", "lag", "weights", "cache")
+    for rank in status.ranks:
+        table.add_row(
+            str(rank.rank),
+            Text(rank.state, "red" if rank.state == "silent" else ""),
+            one_line(rank.host),
+            one_line(rank.device),
+            str(rank.pid),
+            seconds(rank.heartbeat_age_seconds),
+            seconds(rank.lag_seconds),
+            f"{rank.weight_bytes / 2**20:,.0f} MiB",
+            f"{rank.cache_bytes / 2**20:,.0f} MiB",
+        )
+    return table
+
+
+def _set_aside(status: Status) -> Table:
+    table = terminal.table("set aside", "host", "was", "since", "reason")
+    for device in status.set_aside:
+        role = "a spare" if device.full_rank is None else f"rank {device.full_rank}"
+        table.add_row(
+            one_line(device.device), one_line(device.host), role, _when(device.since), one_line(device.reason)
+        )
+    return table
+
+
+def _incidents(status: Status) -> Table:
+    table = terminal.table("id", "time", "cause", "rank", "detect", "recover", "by", "resumed")
+    for incident in status.incidents[-NEWEST_INCIDENTS:]:
+        table.add_row(
+            str(incident.id),
+            _when(incident.time),
+            incident.cause,
+            "-" if incident.rank is None else str(incident.rank),
+            seconds(incident.detect_seconds),
+            seconds(incident.recover_seconds),
+            incident.recovery or "-",
+            str(incident.requests_resumed),
+        )
+    return table
+
+
+def _find_incident(status: Status, wanted: int) -> Incident:
+    for incident in status.incidents:
+        if incident.id == wanted:
+            return incident
+    raise SetupError(f"incident {wanted} is not among the {len(status.incidents)} that the server remembers")
+
+
+def _print_incident(incident: Incident, *, as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(incident)
+        return
+    blamed = "no rank named" if incident.rank is None else f"rank {incident.rank}"
+    print(f"Incident {incident.id} at {_when(incident.time)}: {incident.cause}, {blamed}")
+    print(terminal.printable(incident.detail))
+    print(f"Found in {seconds(incident.detect_seconds)}.", end=" ")
+    if incident.recover_seconds is None:
+        print("Not recovered yet.")
+    else:
+        print(
+            f"Recovered by {incident.recovery} in {seconds(incident.recover_seconds)}: "
+            f"{incident.requests_resumed} requests resumed, {incident.tokens_recomputed} tokens recomputed."
+        )
+    print("\n" + terminal.printable(incident.stack or "No stack was obtained."))
+
+
+def _when(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time).strftime("%b %d %H:%M:%S")
