@@ -1,0 +1,73 @@
+"""The flags that `serve`, `plan` and `doctor` share, and a parser whose errors are one line."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rankguard.spec.errors import SetupError
+from rankguard.spec.setting_sources import gather_settings, suggestion
+from rankguard.spec.setting_values import SETTINGS, Setting, flag_of
+from rankguard.spec.settings import Settings
+from rankguard.spec.vllm_settings import IGNORED, REFUSED, is_switch
+
+_VLLM_SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises SetupError, suggests the nearest flag, and takes `_` for `-` inside a flag, as vLLM does."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(message)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words: Sequence[str] | None = None if args is None else [_respell(word) for word in args]
+        parsed, unknown = super().parse_known_args(words, namespace)
+        # Values are never repeated: after a mistyped flag, one may be the API key.
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("--")]:
+            listed = [
+                flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings
+            ]
+            self.error(f"unknown flag {flags[0]}{suggestion(flags[0], listed)}")
+        if unknown and getattr(parsed, "api_key", None):
+            self.error("there is an argument too many, and --api-key takes one key")
+        if unknown:
+            self.error(f"unexpected argument {unknown[0].partition('=')[0]!r}")
+        return parsed, []
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    """A flag that is not given leaves no attribute, so one that is set to its default still wins over the file."""
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=SETTINGS["model"].help)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. A flag wins over it.")
+    for setting in SETTINGS.values():
+        flags = [flag_of(setting.name), *([setting.extra["short"]] if "short" in setting.extra else [])]
+        text = "The same as MODEL." if setting.name == "model" else f"{setting.help} Default: {setting.default_text}."
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **_form(setting))
+    for name in IGNORED | REFUSED:
+        form: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch(name) else {}
+        flags = [flag_of(name), *_VLLM_SHORT_FLAGS.get(name, [])]
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
+
+
+def read_settings(namespace: argparse.Namespace) -> Settings:
+    given = {name: value for name, value in vars(namespace).items() if name in SETTINGS | IGNORED | REFUSED}
+    if (model := namespace.model_argument) is not None and given.setdefault("model", model) != model:
+        raise SetupError(f"two models were given: {model!r} and --model {given['model']!r}")
+    flags = {name: str(value) if isinstance(value, bool) else value for name, value in given.items()}
+    return gather_settings(flags, namespace.config)
+
+
+def _form(setting: Setting) -> dict[str, Any]:
+    if setting.is_switch:
+        return {"action": argparse.BooleanOptionalAction}
+    if setting.is_list:
+        return {"nargs": "+", "metavar": "ITEM"}
+    return {"metavar": "|".join(setting.choices) or ("JSON" if setting.is_mapping else "VALUE")}
+
+
+def _respell(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else word

@@ -1,0 +1,140 @@
+"""Every setting, declared once. Its flag, its YAML key, its help and its row in the docs come from here."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
+
+from rankguard.spec.model_shape import DType
+
+API_KEY_VARIABLE = "RANKGUARD_API_KEY"
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Bytes = Annotated[int, Meta(ge=1, lt=2**60)]
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+
+
+def _help(text: str, **extra: Any) -> Meta:
+    """`unset` says what an empty default means, `short` is a second flag, and `aliases` maps other spellings."""
+    return Meta(description=text, extra=extra)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, _help("A Hugging Face model id, or a folder.", unset="required")] = ""
+    revision: Annotated[str | None, _help("The model's branch, tag or commit.", unset="main")] = None
+    served_model_name: Annotated[
+        tuple[str, ...], _help("The names that the model answers to.", unset="the model as given")
+    ] = ()
+    hf_overrides: Annotated[dict[str, Any], _help("JSON that replaces entries of the model's config.json.")] = field(
+        default_factory=dict
+    )
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _help("`dummy` makes up the weights, and needs none on disk.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto"] | DType,
+        _help(
+            "The type of the weights in memory. `auto` is the checkpoint's, with bfloat16 in place of float32.",
+            aliases={"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"},
+        ),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["awq", "gptq"] | None,
+        _help(
+            "Refuse a checkpoint that is not quantized this way.",
+            short="-q",
+            unset="the checkpoint's",
+            aliases={"awq_marlin": "awq", "gptq_marlin": "gptq", "none": None},
+        ),
+    ] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], _help("`vllm` leaves out the sampling defaults in generation_config.json.")
+    ] = "auto"
+    override_generation_config: Annotated[dict[str, Any], _help("JSON that replaces those sampling defaults.")] = field(
+        default_factory=dict
+    )
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), _help("Seeds dummy weights, and requests that bring no seed.")] = 0
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _help("`auto` is cuda where there is a card.")] = "auto"
+    device_ids: Annotated[
+        tuple[Annotated[int, Meta(ge=0, lt=2**16)], ...],
+        _help(
+            "The cards to use. Extra ones are spares, and `0,0` puts two ranks on one card, for testing.",
+            unset="the first cards",
+        ),
+    ] = ()
+    tensor_parallel_size: Annotated[Count, _help("How many ranks share the model.", short="-tp")] = 1
+    min_tensor_parallel_size: Annotated[Count, _help("The fewest ranks to shrink to when devices are lost.")] = 1
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"],
+        _help("`mp` runs the ranks on this host, and `ray` on a Ray cluster.", aliases={"uni": "mp"}),
+    ] = "mp"
+    enforce_eager: Annotated[bool, _help("Use no CUDA graphs.")] = False
+
+    max_model_len: Annotated[
+        Count | None,
+        _help(
+            "The most tokens in one request, prompt and answer together.",
+            unset="the model's limit, or what fits",
+            aliases={"auto": None, "-1": None},
+        ),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _help("The share of each card to use, the standby included.")
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[
+        Bytes | None, _help("The size of each rank's KV cache.", unset="from the free memory")
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8", "fp8"] | DType,
+        _help(
+            "The type of the KV cache. `auto` is `--dtype`. `fp8` needs sm_89 or later.", aliases={"fp8_e4m3": "fp8"}
+        ),
+    ] = "auto"
+    enable_prefix_caching: Annotated[bool, _help("Reuse the KV cache of prompts that begin alike.")] = True
+    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16), _help("The most requests that run at once.")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None, _help("The most tokens in one step.", unset="256 on CPU, 2048 on GPU")
+    ] = None
+
+    standby: Annotated[bool, _help("Keep a second group of ranks warm, to take over after a fault.")] = True
+    stall_timeout: Annotated[Seconds, _help("The fewest seconds without progress that count as a stall.")] = 2.0
+    heartbeat_timeout: Annotated[Seconds, _help("Seconds of silence after which a rank is unresponsive.")] = 2.0
+    recovery_timeout: Annotated[Seconds, _help("Seconds that requests wait for a working group.")] = 600.0
+    startup_timeout: Annotated[Seconds, _help("Seconds that a starting group may go without progress.")] = 600.0
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=10**7), _help("Seconds that running requests get to finish after SIGTERM or Ctrl-C.")
+    ] = 30.0
+    incident_dir: Annotated[str | None, _help("A folder that gets one JSON file for each incident.")] = None
+    enable_chaos: Annotated[bool, _help("Let `POST /chaos` inject faults.")] = False
+
+    chat_template: Annotated[str | None, _help("A Jinja chat template, or its file.", unset="the model's")] = None
+    enable_auto_tool_choice: Annotated[bool, _help("Let the model choose whether to call a tool.")] = False
+    tool_call_parser: Annotated[Literal["hermes", "llama3_json"] | None, _help("How the model writes tool calls.")] = (
+        None
+    )
+    reasoning_parser: Annotated[Literal["qwen3", "deepseek_r1"] | None, _help("How the model marks reasoning.")] = None
+    max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), _help("The most alternatives reported for a token.")] = 20
+
+    host: Annotated[str, _help("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on. 0 takes any free one.")] = 8000
+    api_key: Annotated[str | None, _help("The bearer token that clients must send.", unset=f"${API_KEY_VARIABLE}")] = (
+        None
+    )
+    ssl_certfile: Annotated[str | None, _help("The TLS certificate's file. With it, the server speaks HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, _help("The TLS private key's file.")] = None
+    ssl_ca_certs: Annotated[str | None, _help("The file of certificate authorities.")] = None
+    allowed_origins: Annotated[tuple[str, ...], _help("The origins that CORS allows.")] = ("*",)
+    allowed_methods: Annotated[tuple[str, ...], _help("The methods that CORS allows.")] = ("*",)
+    allowed_headers: Annotated[tuple[str, ...], _help("The headers that CORS allows.")] = ("*",)
+    allow_credentials: Annotated[bool, _help("Let CORS requests carry credentials.")] = False
+    max_queued_requests: Annotated[Count, _help("Requests that may wait. Further ones get a 429.")] = 4096
+    max_body_bytes: Annotated[Bytes, _help("The largest request body. A larger one gets a 413.")] = 32 * 2**20
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        for name, value in asdict(self).items():
+            yield name, "<hidden>" if name == "api_key" and value else value
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"

@@ -1,0 +1,87 @@
+"""The settings of vLLM's that rankguard lacks, by their snake_case names."""
+
+
+def _reasons(groups: dict[str, str]) -> dict[str, str]:
+    return {name: reason for reason, names in groups.items() for name in names.split()}
+
+
+# These cannot change an answer, so they are accepted with a note.
+IGNORED = _reasons(
+    {
+        "it is always on": "enable_chunked_prefill async_scheduling enable_prompt_tokens_details "
+        "enable_request_id_headers",
+        "no code from a checkpoint is ever run": "trust_remote_code code_revision",
+        "a block always holds 32 tokens": "block_size",
+        "a preempted request is recomputed": "swap_space preemption_mode",
+        "it tunes a part that only vLLM has": "attention_backend compilation_config cudagraph_capture_sizes "
+        "max_cudagraph_capture_size max_seq_len_to_capture disable_custom_all_reduce disable_cascade_attn "
+        "disable_frontend_multiprocessing disable_async_output_proc num_scheduler_steps use_v2_block_manager "
+        "long_prefill_token_threshold max_num_partial_prefills max_parallel_loading_workers safetensors_load_strategy "
+        "prefix_caching_hash_algo api_server_count tokenizer_pool_size guided_decoding_backend optimization_level",
+        "the log has one level, and holds no requests": "uvicorn_log_level disable_uvicorn_access_log "
+        "disable_log_requests enable_log_requests enable_log_outputs disable_log_stats max_log_len log_config_file "
+        "use_tqdm_on_load",
+        "only text models are served": "limit_mm_per_prompt language_model_only mm_processor_cache_gb",
+        "there is no page of API docs": "disable_fastapi_docs",
+        "--stall-timeout finds a stuck collective": "distributed_timeout_seconds",
+    }
+)
+
+# These would change an answer, or who may get one.
+REFUSED = _reasons(
+    {
+        "only tensor parallelism is supported": "pipeline_parallel_size data_parallel_size enable_expert_parallel "
+        "decode_context_parallel_size prefill_context_parallel_size",
+        "use --distributed-executor-backend ray for several hosts": "nnodes node_rank master_addr master_port",
+        "LoRA adapters are not supported; merge them into the checkpoint": "enable_lora lora_modules max_loras "
+        "max_lora_rank",
+        "speculative decoding is not supported": "speculative_config speculative_model num_speculative_tokens",
+        "the tokenizer is always the checkpoint's tokenizer.json": "tokenizer tokenizer_mode tokenizer_revision "
+        "skip_tokenizer_init",
+        "use --hf-overrides": "rope_scaling rope_theta disable_sliding_window hf_config_path",
+        "only text generation from Hugging Face checkpoints is supported": "task runner convert config_format "
+        "model_impl enable_prompt_embeds",
+        "weights and cache stay on the device": "cpu_offload_gb kv_transfer_config enable_sleep_mode",
+        "use --kv-cache-memory-bytes": "num_gpu_blocks_override",
+        "an 8-bit cache always has a scale for each token and head": "calculate_kv_scales",
+        "set HF_HUB_CACHE": "download_dir",
+        "set HF_TOKEN": "hf_token",
+        "requests are served in the order of arrival": "scheduling_policy",
+        "log-probabilities are always the model's own": "logprobs_mode logits_processors",
+        "send chat_template_kwargs with the request": "default_chat_template_kwargs",
+        "answers have one fixed form": "response_role return_tokens_as_token_ids enable_force_include_usage "
+        "chat_template_content_format structured_outputs_config",
+        "no plug-in is loaded": "tool_parser_plugin middleware",
+        "put a reverse proxy in front for this": "uds root_path ssl_cert_reqs ssl_ciphers enable_ssl_refresh",
+        "traces are not exported": "otlp_traces_endpoint",
+    }
+)
+
+# A refused setting is accepted at a value that asks for what rankguard does anyway. So is any switch that is off.
+HARMLESS_VALUES = {
+    "pipeline_parallel_size": "1",
+    "data_parallel_size": "1",
+    "decode_context_parallel_size": "1",
+    "prefill_context_parallel_size": "1",
+    "nnodes": "1",
+    "node_rank": "0",
+    "cpu_offload_gb": "0",
+    "ssl_cert_reqs": "0",
+    "tokenizer_mode": "auto",
+    "task": "auto generate",
+    "runner": "auto generate",
+    "convert": "auto none",
+    "config_format": "auto hf",
+    "model_impl": "auto vllm",
+    "chat_template_content_format": "auto",
+    "scheduling_policy": "fcfs",
+    "logprobs_mode": "raw_logprobs",
+    "response_role": "assistant",
+}
+
+_SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "skip_", "return_", "calculate_", "async_", "language_")
+
+
+def is_switch(name: str) -> bool:
+    """Whether vLLM's flag takes no value."""
+    return name.startswith(_SWITCH_PREFIXES)
