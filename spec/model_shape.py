@@ -9,11 +9,21 @@ DType = Literal["float32", "float16", "bfloat16"]
 
 class Rope(Struct, frozen=True):
     theta: float
+    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    original_positions: int = 0
+    # llama3 and yarn keep a frequency that turns more than `fast_turns` times over the original positions, divide by
+    # `factor` one that turns fewer than `slow_turns` times, and blend those between.
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    round_blend: bool = True  # yarn's blend starts and ends on whole dimensions.
+    magnitude: float = 1.0  # Of every cosine and sine.
 
 
 class Quantization(Struct, frozen=True):
     method: Literal["awq", "gptq", "gptq_v2"]
     group_size: int
+    whole_rows: bool = False  # The checkpoint has one scale for each output, which loading repeats for each group.
 
 
 class ModelShape(Struct, frozen=True, kw_only=True):

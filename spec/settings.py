@@ -35,7 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto"] | DType,
         _help(
-            "The type of the weights in memory. `auto` is the checkpoint's, with bfloat16 in place of float32.",
+            "The type of the weights in memory. `auto` is the checkpoint's, but bfloat16 for float32 on a GPU.",
             aliases={"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"},
         ),
     ] = "auto"

@@ -1,0 +1,40 @@
+"""Fetches a model's files from the Hugging Face Hub, unless its cache has them."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from rankguard.spec.errors import SetupError
+
+
+def fetch(model: str, revision: str | None, required: list[str], optional: list[str]) -> Path:
+    """The folder that holds these files. The network is not touched when the cache has them."""
+    files = required + optional
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=files, local_files_only=True))
+        if all((folder / file).exists() for file in required):
+            return folder
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+    except Exception as error:  # The client passes on the errors of whichever transport it uses.
+        raise SetupError(f"cannot get the model {model!r}: {_reason(error, revision or 'main')}") from None
+
+
+def _reason(error: Exception, revision: str) -> str:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    match cause:
+        case errors.HFValidationError():
+            return "it is neither a folder nor a Hugging Face model id"
+        case errors.GatedRepoError():
+            return "it is gated; accept its terms on the Hub, and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"it has no revision {revision!r}"
+        case errors.RepositoryNotFoundError():
+            return "there is no such folder, and no such model on the Hub (a private one needs HF_TOKEN)"
+        case errors.HfHubHTTPError():
+            return f"it is no folder, and the Hub answered {cause.response.status_code} for the revision {revision!r}"
+        case errors.OfflineModeIsEnabled():
+            return f"it is no folder, the cache lacks the revision {revision!r}, and HF_HUB_OFFLINE is set"
+    detail = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    return f"it is no folder, and the download failed: {detail}"
