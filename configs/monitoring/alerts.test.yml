@@ -1,0 +1,172 @@
+# promtool test rules configs/monitoring/alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: the front stops answering
+    interval: 1m
+    input_series:
+      - series: up{job="rankguard", instance="a"}
+        values: 1 1 0 0 1
+    alert_rule_test:
+      - {alertname: RankguardFrontDown, eval_time: 2m, exp_alerts: []}
+      - alertname: RankguardFrontDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: critical}
+            exp_annotations: {summary: "a does not answer"}
+      - {alertname: RankguardFrontDown, eval_time: 4m, exp_alerts: []}
+
+  - name: a short recovery is quiet, and a long one is not
+    interval: 1m
+    input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 1 0 1 0x40
+    alert_rule_test:
+      - {alertname: RankguardNotServing, eval_time: 1m, exp_alerts: []}
+      - {alertname: RankguardNotServing, eval_time: 2m, exp_alerts: []}
+      - alertname: RankguardNotServing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: critical}
+            exp_annotations: {summary: "a has no working group of ranks"}
+      - {alertname: RankguardNeverServed, eval_time: 40m, exp_alerts: []}
+
+  - name: a first load gets half an hour
+    interval: 1m
+    input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 0x40
+    alert_rule_test:
+      - {alertname: RankguardNotServing, eval_time: 20m, exp_alerts: []}
+      - {alertname: RankguardNeverServed, eval_time: 20m, exp_alerts: []}
+      - alertname: RankguardNeverServed
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: critical}
+            exp_annotations: {summary: "a runs, but has not come to serve"}
+
+  - name: one incident is named, and then clears
+    interval: 1m
+    input_series:
+      - series: rankguard_incidents_total{job="rankguard", instance="a", cause="stalled", rank="1"}
+        values: 0 0 1x20
+      - series: rankguard_incidents_total{job="rankguard", instance="a", cause="exited", rank="0"}
+        values: 0x22
+    alert_rule_test:
+      - {alertname: RankguardIncident, eval_time: 1m, exp_alerts: []}
+      - alertname: RankguardIncident
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, cause: stalled, rank: "1", severity: info}
+            exp_annotations: {summary: "a had an incident: stalled, rank 1"}
+      - {alertname: RankguardRepeatedIncidents, eval_time: 2m, exp_alerts: []}
+      - {alertname: RankguardIncident, eval_time: 10m, exp_alerts: []}
+
+  - name: incidents add up across causes and ranks
+    interval: 1m
+    input_series:
+      - series: rankguard_incidents_total{job="rankguard", instance="a", cause="stalled", rank="none"}
+        values: 0 1 2 3x5
+      - series: rankguard_incidents_total{job="rankguard", instance="a", cause="exited", rank="0"}
+        values: 0 1 2 3x5
+    alert_rule_test:
+      - {alertname: RankguardRepeatedIncidents, eval_time: 2m, exp_alerts: []}
+      - alertname: RankguardRepeatedIncidents
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: warning}
+            exp_annotations: {summary: "a had more than 5 incidents in 15 minutes"}
+
+  - name: a standby is missed only where it is enabled
+    interval: 1m
+    input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 1x15
+      - series: rankguard_standby_ready{job="rankguard", instance="a"}
+        values: 0x15
+      - series: rankguard_standby_enabled{job="rankguard", instance="a"}
+        values: 1x15
+      - series: rankguard_up{job="rankguard", instance="b"}
+        values: 1x15
+      - series: rankguard_standby_ready{job="rankguard", instance="b"}
+        values: 0x15
+      - series: rankguard_standby_enabled{job="rankguard", instance="b"}
+        values: 0x15
+    alert_rule_test:
+      - {alertname: RankguardStandbyMissing, eval_time: 5m, exp_alerts: []}
+      - alertname: RankguardStandbyMissing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: warning}
+            exp_annotations: {summary: "a has no standby, so its next failover will be slow"}
+
+  - name: a device is lost, and comes back
+    interval: 1m
+    input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 1x8
+      - series: rankguard_full_tensor_parallel_size{job="rankguard", instance="a"}
+        values: 3x8
+      - series: rankguard_tensor_parallel_size{job="rankguard", instance="a"}
+        values: 3 2 2 2 3x4
+      - series: rankguard_device_set_aside{job="rankguard", instance="a", host="node-a", device="cuda:2"}
+        values: _ 1 1 1 stale
+    alert_rule_test:
+      - alertname: RankguardDegraded
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: warning}
+            exp_annotations: {summary: "a has shrunk to size 2"}
+      - alertname: RankguardDeviceSetAside
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, host: node-a, device: "cuda:2", severity: warning}
+            exp_annotations: {summary: "a has set aside cuda:2 on node-a"}
+      - {alertname: RankguardDegraded, eval_time: 5m, exp_alerts: []}
+      - {alertname: RankguardDeviceSetAside, eval_time: 5m, exp_alerts: []}
+
+  - name: only the rank that lags is named
+    interval: 1m
+    input_series:
+      - series: rankguard_rank_lag_seconds_total{job="rankguard", instance="a", rank="0"}
+        values: 0+6x15
+      - series: rankguard_rank_lag_seconds_total{job="rankguard", instance="a", rank="1"}
+        values: 0+42x15
+    alert_rule_test:
+      - {alertname: RankguardSlowRank, eval_time: 4m, exp_alerts: []}
+      - alertname: RankguardSlowRank
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, rank: "1", severity: warning}
+            exp_annotations: {summary: "Rank 1 of a keeps the others waiting over half of the time"}
+
+  - name: errors count, and clients that leave do not
+    interval: 1m
+    input_series:
+      - series: vllm:request_success_total{job="rankguard", instance="a", finished_reason="abort"}
+        values: 0+5x5
+      - series: vllm:request_success_total{job="rankguard", instance="a", finished_reason="error"}
+        values: 0 0 0 1 1 1
+    alert_rule_test:
+      - {alertname: RankguardRequestsFailing, eval_time: 2m, exp_alerts: []}
+      - alertname: RankguardRequestsFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, finished_reason: error, severity: warning}
+            exp_annotations: {summary: "a ended requests with an error"}
+
+  - name: a queue counts only when it lasts
+    interval: 1m
+    input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 1x20
+      - series: vllm:num_requests_waiting{job="rankguard", instance="a", model_name="m"}
+        values: 4x5 0 4x13
+    alert_rule_test:
+      - {alertname: RankguardOverloaded, eval_time: 12m, exp_alerts: []}
+      - alertname: RankguardOverloaded
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, model_name: m, severity: warning}
+            exp_annotations: {summary: "Requests have been queueing on a for 10 minutes"}

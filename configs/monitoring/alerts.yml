@@ -1,0 +1,78 @@
+# Each alert has an entry in docs/runbook.md. Check changes with `promtool test rules alerts.test.yml`.
+groups:
+  - name: rankguard
+    rules:
+      - alert: RankguardFrontDown
+        expr: up{job="rankguard"} == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+
+      # A first load may take long, so only a server that has served counts here.
+      - alert: RankguardNotServing
+        expr: rankguard_up == 0 and max_over_time(rankguard_up[1d]) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no working group of ranks"
+
+      - alert: RankguardNeverServed
+        expr: rankguard_up == 0 and max_over_time(rankguard_up[1d]) == 0
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} runs, but has not come to serve"
+
+      - alert: RankguardIncident
+        expr: increase(rankguard_incidents_total[5m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} had an incident: {{ $labels.cause }}, rank {{ $labels.rank }}"
+
+      - alert: RankguardRepeatedIncidents
+        expr: sum without (cause, rank) (increase(rankguard_incidents_total[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} had more than 5 incidents in 15 minutes"
+
+      - alert: RankguardStandbyMissing
+        expr: rankguard_standby_ready == 0 and rankguard_standby_enabled == 1 and rankguard_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no standby, so its next failover will be slow"
+
+      - alert: RankguardDegraded
+        expr: rankguard_tensor_parallel_size < rankguard_full_tensor_parallel_size and rankguard_up == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has shrunk to size {{ $value }}"
+
+      - alert: RankguardDeviceSetAside
+        expr: rankguard_device_set_aside == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has set aside {{ $labels.device }} on {{ $labels.host }}"
+
+      - alert: RankguardSlowRank
+        expr: rate(rankguard_rank_lag_seconds_total[5m]) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} keeps the others waiting over half of the time"
+
+      - alert: RankguardRequestsFailing
+        expr: increase(vllm:request_success_total{job="rankguard", finished_reason="error"}[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} ended requests with an error"
+
+      - alert: RankguardOverloaded
+        expr: vllm:num_requests_waiting{job="rankguard"} > 0 and on (job, instance) rankguard_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests have been queueing on {{ $labels.instance }} for 10 minutes"
