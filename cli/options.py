@@ -17,7 +17,8 @@ class Parser(argparse.ArgumentParser):
     """Raises SetupError, suggests the nearest flag, and takes `_` for `-` inside a flag, as vLLM does."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+        super().__init__(*args, **kwargs)
+        self.allow_abbrev = False
 
     def error(self, message: str) -> NoReturn:
         raise SetupError(message)

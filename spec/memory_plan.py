@@ -1,26 +1,23 @@
 """Decides what fits on the devices before any weight is loaded, and says what would make the rest fit."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
+from rankguard.spec.budget import Budget, Shortfall, fewest_blocks, largest_block
 from rankguard.spec.checkpoint import Checkpoint
-from rankguard.spec.deployment import BLOCK_TOKENS, ITEM_BYTES, CacheDType, Deployment, DeviceReport
+from rankguard.spec.deployment import ITEM_BYTES, CacheDType, Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.footprint import footprint
 from rankguard.spec.model_shape import DType
 from rankguard.spec.settings import Settings
 from rankguard.spec.sharding import split
-from rankguard.spec.units import format_bytes
 
 log = logging.getLogger("rankguard")
 
 STEP_TOKENS = {"cpu": 256, "cuda": 2048}
-CPU_CACHE_BYTES = 4 * 2**30
 USEFUL_LENGTH = 4096  # A length that is ours to choose is cut this far before the standby is given up.
 _MOST_RANKS_SUGGESTED = 64
 
@@ -29,8 +26,7 @@ _MOST_RANKS_SUGGESTED = 64
 class MemoryPlan:
     deployment: Deployment
     longest_request: int
-    problem: str | None  # Why it does not fit.
-    shortfall_bytes: int
+    shortfall: Shortfall
     notes: tuple[str, ...]
 
 
@@ -46,9 +42,9 @@ def deploy(
     """For a `shrunk` group --max-model-len is only a ceiling, since serving shorter requests beats serving none."""
     planner = Planner(settings, checkpoint, device, ranks, ranks_per_device, shrunk)
     plan = planner.plan()
-    if plan.problem:
+    if problem := plan.shortfall.problem:
         cures = " or ".join(planner.cures())
-        raise SetupError(plan.problem + (f"; it would fit with {cures}" if cures else ""))
+        raise SetupError(problem + (f"; it would fit with {cures}" if cures else ""))
     for note in plan.notes:
         log.warning("%s", note)
     return plan.deployment
@@ -64,48 +60,38 @@ class Planner:
     shrunk: bool = False
 
     @property
-    def usable_bytes(self) -> int:
-        """Of one device. As in vLLM, a stated cache size sets --gpu-memory-utilization aside."""
-        if self.device.kind == "cpu" or self.settings.kv_cache_memory_bytes:
-            return self.device.free_bytes
-        return min(self.device.free_bytes, int(self.device.total_bytes * self.settings.gpu_memory_utilization))
+    def budget(self) -> Budget:
+        share, stated = self.settings.gpu_memory_utilization, self.settings.kv_cache_memory_bytes
+        return Budget(self.device, self.ranks_per_device, share, stated, trims_stated_cache=self.shrunk)
+
+    @property
+    def _may_shorten(self) -> bool:
+        return self.shrunk or self.settings.max_model_len is None
 
     def plan(self) -> MemoryPlan:
-        wanted = self._wanted()
-        flexible = self.shrunk or self.settings.max_model_len is None
-        needed = min(wanted.max_model_len, USEFUL_LENGTH) if flexible else wanted.max_model_len
-        chosen, longest, notes = wanted, self._longest(wanted), []
-        if longest < needed and wanted.standby:
-            lean = replace(wanted, standby=False)
-            if (lean_longest := self._longest(lean)) > longest:
-                chosen, longest = lean, lean_longest
-                if flexible or longest >= needed:
-                    notes.append(
-                        "The standby is off, since the model would not fit beside it. A failover will be slower."
-                    )
-        if flexible and longest < wanted.max_model_len:
-            chosen = replace(chosen, max_model_len=longest or min(wanted.max_model_len, BLOCK_TOKENS))
-            notes += [f"Requests are limited to {longest:,} tokens, which is what the KV cache holds."] * bool(longest)
-        shortfall, problem = self._shortfall(chosen)
-        if problem and not notes:
-            chosen = replace(chosen, standby=chosen.standby and bool(self.settings.kv_cache_memory_bytes))
-            shortfall, problem = self._shortfall(chosen)
-        return MemoryPlan(replace(chosen, num_blocks=self._blocks(chosen)), longest, problem, shortfall, tuple(notes))
+        budget, wanted = self.budget, self._wanted()
+        chosen = self._acceptable(wanted)
+        longest = budget.longest_request(chosen)
+        if self._may_shorten and longest:
+            chosen = replace(chosen, max_model_len=min(wanted.max_model_len, longest))
+        shortfall = budget.shortfall(chosen)
+        notes = () if shortfall.problem else tuple(_concessions(wanted, chosen))
+        return MemoryPlan(replace(chosen, num_blocks=budget.blocks(chosen)), longest, shortfall, notes)
 
-    def cures(self) -> list[str]:
-        """Changes of one setting, each of which is enough."""
-        return list(self._cures())
+    def _acceptable(self, wanted: Deployment) -> Deployment:
+        """At the shortest length that is acceptable, and with no standby if the standby is in the way."""
+        short = replace(wanted, max_model_len=min(wanted.max_model_len, USEFUL_LENGTH)) if self._may_shorten else wanted
+        return min(short, replace(short, standby=False), key=lambda choice: self.budget.shortfall(choice).bytes)
 
-    def _cures(self) -> Iterator[str]:
+    def cures(self) -> Iterator[str]:
+        """For a plan that does not fit, changes of one setting that are each enough."""
         plan = self.plan()
-        deployment = plan.deployment
-        if self.settings.kv_cache_memory_bytes:
-            smallest = (deployment.blocks_per_row + 1) * self._largest_block(deployment)
-            if self._fits_with(kv_cache_memory_bytes=smallest):
-                yield f"--kv-cache-memory-bytes {smallest}"
+        smallest_cache = fewest_blocks(plan.deployment) * largest_block(plan.deployment)
+        if self.settings.kv_cache_memory_bytes and self._fits_with(kv_cache_memory_bytes=smallest_cache):
+            yield f"--kv-cache-memory-bytes {smallest_cache}"
         if self._fits_with(kv_cache_dtype="int8"):
             yield "--kv-cache-dtype int8"
-        if deployment.dtype == "float32" and self._fits_with(dtype="bfloat16", kv_cache_dtype="auto"):
+        if plan.deployment.dtype == "float32" and self._fits_with(dtype="bfloat16"):
             yield "--dtype bfloat16"
         if plan.longest_request:
             yield f"--max-model-len {plan.longest_request}"
@@ -121,7 +107,7 @@ class Planner:
         settings = replace(self.settings, **changes)
         other = Planner(settings, self.checkpoint, self.device, ranks or self.ranks, self.ranks_per_device, self.shrunk)
         try:
-            return other.plan().problem is None
+            return other.budget.shortfall(other._acceptable(other._wanted())).problem is None
         except SetupError:
             return False
 
@@ -163,54 +149,9 @@ class Planner:
             raise SetupError(f"--kv-cache-dtype {asked} must be 8-bit, or the same as --dtype, which is {dtype}")
         return asked
 
-    def _devices(self, deployment: Deployment) -> list[tuple[int, int]]:
-        """The bytes left for the cache, and those of one block, for each run of ranks that may share a device."""
-        fixed = [footprint(deployment, rank).total for rank in range(self.ranks)]
-        blocks = [deployment.block_bytes(rank) for rank in range(self.ranks)]
-        together = min(self.ranks_per_device, self.ranks)
-        runs = [slice(first, first + together) for first in range(self.ranks - together + 1)]
-        return [(self.usable_bytes - sum(fixed[run]), sum(blocks[run])) for run in runs]
 
-    def _largest_block(self, deployment: Deployment) -> int:
-        return max(deployment.block_bytes(rank) for rank in range(self.ranks))
-
-    def _blocks(self, deployment: Deployment) -> int:
-        devices = self._devices(deployment)
-        room = max(0, min(left // block for left, block in devices))
-        if stated := self.settings.kv_cache_memory_bytes:
-            blocks = stated // self._largest_block(deployment)
-            return min(blocks, room) if self.shrunk else blocks
-        if self.device.kind == "cuda":
-            return room
-        # A host's memory is not ours alone.
-        modest = min(room // 2, CPU_CACHE_BYTES // max(block for _, block in devices))
-        all_requests = deployment.max_num_seqs * deployment.blocks_per_row + 1
-        return min(room, all_requests, max(modest, deployment.blocks_per_row + 1))
-
-    def _shortfall(self, deployment: Deployment) -> tuple[int, str | None]:
-        needed, blocks, length = deployment.blocks_per_row + 1, self._blocks(deployment), deployment.max_model_len
-        stated = self.settings.kv_cache_memory_bytes
-        if stated and (smallest := needed * self._largest_block(deployment)) > stated:
-            return smallest - stated, (
-                f"--kv-cache-memory-bytes {stated} is {format_bytes(smallest - stated)} too small "
-                f"for one request of {length:,} tokens (--max-model-len)"
-            )
-        missing, cache = max(
-            (max(needed, blocks) * block - left, max(needed, blocks) * block)
-            for left, block in self._devices(deployment)
-        )
-        if missing <= 0:
-            return 0, None
-        purpose = "--kv-cache-memory-bytes" if stated else f"one request of {length:,} tokens (--max-model-len)"
-        return missing, (
-            f"the model does not fit on {self.device.name}, by {format_bytes(missing)}: of "
-            f"{format_bytes(self.usable_bytes)} usable, weights and working memory take "
-            f"{format_bytes(self.usable_bytes + missing - cache)}, and the KV cache for {purpose} {format_bytes(cache)}"
-        )
-
-    def _longest(self, deployment: Deployment) -> int:
-        def too_long(length: int) -> bool:
-            return self._shortfall(replace(deployment, max_model_len=length))[1] is not None
-
-        limit = deployment.shape.max_positions
-        return bisect_left(range(1, limit + 1), True, key=too_long) if too_long(limit) else limit
+def _concessions(wanted: Deployment, chosen: Deployment) -> Iterator[str]:
+    if chosen.standby != wanted.standby:
+        yield "the standby is off, since the model would not fit beside it; a failover will have to start new ranks"
+    if chosen.max_model_len != wanted.max_model_len:
+        yield f"requests are limited to {chosen.max_model_len:,} tokens, which is all that the KV cache holds"

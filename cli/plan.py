@@ -1,0 +1,154 @@
+"""`rankguard plan`: what fits, from config.json alone."""
+
+import argparse
+from collections import Counter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rankguard.cli import terminal
+from rankguard.cli.options import add_settings, read_settings
+from rankguard.cli.plan_device import planned_device
+from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
+from rankguard.spec.footprint import footprint
+from rankguard.spec.memory_plan import Planner
+from rankguard.spec.settings import Settings
+from rankguard.spec.units import format_bytes
+
+
+class RankReport(Struct):
+    rank: int
+    heads: int
+    kv_heads: int
+    weight_bytes: int
+    working_bytes: int
+    standby_bytes: int
+    cache_bytes: int
+
+
+class OneDeviceFewer(Struct):
+    tensor_parallel_size: int
+    fits: bool  # At the full --max-model-len.
+    longest_request: int
+    summary: str
+
+
+class Report(Struct, kw_only=True):
+    model: str
+    device: str
+    device_memory_bytes: int
+    usable_bytes: int
+    dtype: str
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+    max_model_len: int
+    fits: bool
+    problem: str | None
+    shortfall_bytes: int
+    cures: list[str]
+    notes: list[str]
+    standby: bool
+    kv_cache_tokens: int
+    longest_request: int
+    concurrent_requests: int  # At max_model_len.
+    ranks: list[RankReport]
+    one_device_fewer: OneDeviceFewer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device-memory",
+        metavar="SIZE",
+        help="The size of each card, such as 40GiB, or with --device cpu of the host. Default: this machine's.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args)
+    device = planned_device(settings, args.device_memory)
+    ranks = settings.tensor_parallel_size
+    checkpoint = open_checkpoint(settings, weights=False)
+    report = _report(Planner(settings, checkpoint, device, ranks, _ranks_per_device(settings, device, ranks)))
+    if args.json:
+        terminal.print_json(report)
+    else:
+        _show(report)
+    return 0 if report.fits else 1
+
+
+def _ranks_per_device(settings: Settings, device: DeviceReport, ranks: int) -> int:
+    return ranks if device.kind == "cpu" else max(Counter(settings.device_ids[:ranks]).values(), default=1)
+
+
+def _report(planner: Planner) -> Report:
+    plan = planner.plan()
+    deployment, fits = plan.deployment, plan.shortfall.problem is None
+    request_blocks = max(deployment.num_blocks - 1, 0)
+    return Report(
+        model=planner.settings.model,
+        device=deployment.device,
+        device_memory_bytes=planner.device.total_bytes,
+        usable_bytes=planner.budget.usable_bytes,
+        dtype=deployment.dtype,
+        kv_cache_dtype=deployment.cache_dtype,
+        tensor_parallel_size=planner.ranks,
+        max_model_len=deployment.max_model_len,
+        fits=fits,
+        problem=plan.shortfall.problem,
+        shortfall_bytes=plan.shortfall.bytes,
+        cures=[] if fits else list(planner.cures()),
+        notes=list(plan.notes),
+        standby=deployment.standby,
+        kv_cache_tokens=request_blocks * BLOCK_TOKENS,
+        longest_request=plan.longest_request,
+        concurrent_requests=min(request_blocks // deployment.blocks_per_row, deployment.max_num_seqs) if fits else 0,
+        ranks=[_rank_report(deployment, rank) for rank in range(planner.ranks)],
+        one_device_fewer=_one_device_fewer(planner, deployment.max_model_len, plan.longest_request),
+    )
+
+
+def _rank_report(deployment: Deployment, rank: int) -> RankReport:
+    shard, needs = deployment.shards[rank], footprint(deployment, rank)
+    cache = deployment.num_blocks * deployment.block_bytes(rank)
+    return RankReport(
+        rank, shard.heads.size, shard.kv_heads.size, needs.weight_bytes, needs.working_bytes, needs.standby_bytes, cache
+    )
+
+
+def _one_device_fewer(planner: Planner, length: int, longest_now: int) -> OneDeviceFewer:
+    settings, device, ranks = replace(planner.settings, max_model_len=length), planner.device, planner.ranks - 1
+    if len(settings.device_ids) > planner.ranks:
+        return OneDeviceFewer(planner.ranks, longest_now >= length, longest_now, "a spare takes its place")
+    if ranks < settings.min_tensor_parallel_size:
+        reason = "--min-tensor-parallel-size forbids a smaller group" if ranks else "there is no other device"
+        return OneDeviceFewer(ranks, False, 0, f"it cannot serve, since {reason}")
+    together = _ranks_per_device(settings, device, ranks)
+    plan = Planner(settings, planner.checkpoint, device, ranks, together, shrunk=True).plan()
+    if plan.shortfall.problem:
+        summary = f"it does not fit, by {format_bytes(plan.shortfall.bytes)}"
+    else:
+        summary = "; ".join([f"it fits at --tensor-parallel-size {ranks}", *plan.notes])
+    return OneDeviceFewer(ranks, plan.longest_request >= length, plan.longest_request, summary)
+
+
+def _show(report: Report) -> None:
+    ranks = terminal.table("rank", "heads", "KV heads", "weights", "working", "standby", "KV cache")
+    for rank in report.ranks:
+        sizes = (rank.weight_bytes, rank.working_bytes, rank.standby_bytes, rank.cache_bytes)
+        ranks.add_row(str(rank.rank), str(rank.heads), str(rank.kv_heads), *map(format_bytes, sizes))
+    memory = f"{format_bytes(report.usable_bytes)} of {format_bytes(report.device_memory_bytes)}"
+    print(f"{terminal.printable(report.model)} in {report.dtype}, with the KV cache in {report.kv_cache_dtype}")
+    print(f"Usable memory: {memory} on {'each card' if report.device == 'cuda' else 'the host'}\n", flush=True)
+    terminal.console().print(ranks)
+    print(f"\nKV capacity: {report.kv_cache_tokens:,} tokens")
+    print(f"Longest request possible: {report.longest_request:,} tokens")
+    print(f"Requests of {report.max_model_len:,} tokens at once: {report.concurrent_requests:,}")
+    print(f"With one device fewer: {report.one_device_fewer.summary}")
+    for note in report.notes:
+        print(f"Note: {note}")
+    print(f"\n--max-model-len {report.max_model_len} fits." if report.fits else f"\nRefused: {report.problem}.")
+    if report.cures:
+        print("Any one of these would make it fit:", *report.cures, sep="\n  ")
