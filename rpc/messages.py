@@ -74,18 +74,24 @@ class Step(Struct, tag=True, array_like=True):
     pieces: list[Piece]
 
 
+Action = Literal["hang", "skip_collective", "error", "nan", "slow", "end_slow", "clear"]
+
+
 class Inject(Struct, tag=True, array_like=True):
+    """A fault inside a step takes it out of its CUDA graph, which all ranks must do together, so all are told."""
+
     epoch: int
     lasting: LastingFaults
-    once: Literal["kill", "freeze", "hang", "skip_collective", "error", "nan", "slow", "clear"] | None = None
+    action: Action | None = None
+    victim: int = 0
     slow_factor: float = 1.0
-    slow_seconds: float = 0.0
 
 
 class Ready(Struct, tag=True, array_like=True):
     epoch: int
     rank: int
     num_blocks: int
+    kept_cache: bool  # It mapped the cache that earlier groups wrote.
     weight_bytes: int
     cache_bytes: int
 
@@ -104,12 +110,15 @@ class Result(Struct, tag=True, array_like=True):
     prompt_logprobs: dict[int, list[Logprobs]]
 
 
+TroubleKind = Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
+
+
 class Trouble(Struct, tag=True, array_like=True):
     """A rank that meets an error reports it, and waits to be killed."""
 
     epoch: int
     rank: int
-    kind: Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
+    kind: TroubleKind
     summary: str
     stack: str
 

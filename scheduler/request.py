@@ -39,6 +39,16 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+@dataclass(slots=True)
+class Times:
+    """Monotonic times for the metrics. 0 is "not yet"."""
+
+    arrived: float = 0.0
+    scheduled: float = 0.0
+    first_token: float = 0.0
+    last_token: float = 0.0
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     tokens: list[int]  # The prompt. Committed tokens are appended to it.
@@ -51,6 +61,40 @@ class Request:
 
     prompt_length: int = field(init=False)
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
+    times: Times = field(default_factory=Times, init=False)
+
+    # Committed state.
+    finished: bool = field(default=False, init=False)
+    was_admitted: bool = field(default=False, init=False)
+    computed: int = field(default=0, init=False)  # Tokens whose keys and values are in the cache.
+    scored: int = field(default=0, init=False)  # Prompt log-probabilities that the listener has heard.
+    row: int = field(default=-1, init=False)
+    blocks: list[int] = field(default_factory=list, init=False)
+    block_keys: list[bytes] = field(default_factory=list, init=False)
+
+    # What the steps in flight add to it. A roll-back forgets this.
+    planned: int = field(default=0, init=False)
+    steps_in_flight: int = field(default=0, init=False)
+    draws_in_flight: int = field(default=0, init=False)
+    blocks_sent: int = field(default=0, init=False)  # 0 until the group has been told of the request.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.score_prompt and self.scored < self.prompt_length - 1
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens that a step could compute now. The last token of an answer is never computed."""
+        known = len(self.tokens) + self.draws_in_flight
+        return 0 if 0 < self.max_tokens <= known - self.prompt_length else known - self.planned
+
+    def forget_plans(self) -> None:
+        self.planned = self.computed
+        self.steps_in_flight = self.draws_in_flight = self.blocks_sent = 0

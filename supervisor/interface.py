@@ -19,6 +19,7 @@ FaultName = Literal[
     "poison",
     "device_lost",
     "device_back",
+    "host_lost",
     "clear",
 ]
 

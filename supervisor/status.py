@@ -6,6 +6,7 @@ from msgspec import Struct
 
 State = Literal["starting", "serving", "recovering", "failed", "draining"]
 Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost"]
+Way = Literal["standby", "restart", "resize"]
 
 
 class RankStatus(Struct):
@@ -31,7 +32,7 @@ class Incident(Struct, kw_only=True):
     stack: str
     detect_seconds: float  # From the last sign of health to the verdict.
     recover_seconds: float | None = None  # From the verdict until a group serves. None until then.
-    recovery: Literal["standby", "restart", "resize"] | None = None
+    recovery: Way | None = None
     requests_resumed: int = 0
     tokens_recomputed: int = 0
 

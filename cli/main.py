@@ -1,0 +1,57 @@
+"""Picks the subcommand, and turns an error that is the user's to fix into one line."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from rankguard import __version__
+from rankguard.cli.options import Parser
+from rankguard.spec.errors import SetupError
+
+COMMANDS = {
+    "serve": "Serve a Hugging Face model id or folder.",
+    "plan": "Say what fits in memory, from config.json alone.",
+    "status": "Show a running server's ranks and incidents.",
+    "chaos": "Inject faults under load, and judge the outcome.",
+    "bench": "Load any OpenAI-compatible server, and report its speed.",
+    "doctor": "Prove kernels, collectives and failover on this machine's devices.",
+}
+
+
+class _CurrentStderr:
+    """A progress bar swaps `sys.stderr`, so that log lines land above it."""
+
+    def write(self, text: str) -> int:
+        return sys.stderr.write(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    logging.basicConfig(stream=_CurrentStderr(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
+    logging.getLogger("rankguard").setLevel(logging.INFO)
+    try:
+        name = _choose(words[:1])
+        # Only the chosen command is imported, since `serve` must answer /live within a second.
+        command = importlib.import_module(f"rankguard.cli.{name}")
+        parser = Parser(prog=f"rankguard {name}", description=COMMANDS[name])
+        command.configure(parser)
+        return int(command.run(parser.parse_args(words[1:])))
+    except SetupError as error:
+        print("rankguard:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _choose(words: list[str]) -> str:
+    parser = Parser(prog="rankguard", description="An LLM server whose streams outlive its ranks.")
+    parser.add_argument("--version", action="version", version=f"rankguard {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(words or ["--help"]).command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

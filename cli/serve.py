@@ -1,0 +1,159 @@
+"""`rankguard serve`: brings up the HTTP server and the supervisor, and takes both down cleanly."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any, TypeVar
+
+import uvicorn
+import uvloop
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+from rankguard.api.app import create_app, server_options
+from rankguard.api.backend import Backend
+from rankguard.cli.options import add_settings, read_settings
+from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import Settings
+from rankguard.supervisor.cluster import Cluster, open_cluster
+from rankguard.supervisor.supervisor import Supervisor
+
+logger = logging.getLogger("rankguard")
+T = TypeVar("T")
+
+LAST_WRITES_SECONDS = 2
+PROGRESS_LINE_SECONDS = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args)
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    with _listen(settings) as listener:
+        uvloop.run(_serve(settings, listener))
+    return 0
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals are ours, since /health must go on answering while requests drain.
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    supervisor = Supervisor(settings)
+    backend = Backend(supervisor)
+    http = _http_server(settings, backend)
+    async with AsyncExitStack() as stack:
+        serving = asyncio.create_task(http.serve([listener]))
+        stack.push_async_callback(asyncio.wait, [serving])
+        stack.callback(setattr, http, "should_exit", True)
+        stack.callback(supervisor.close)
+        running = asyncio.create_task(_run(settings, supervisor, backend, _url(settings, listener), stack))
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if running.done():
+            hurry.set()
+        else:
+            logger.info("draining for up to %g s; signal again to stop at once", settings.drain_timeout)
+        await supervisor.drain(hurry)
+        running.cancel()
+        await asyncio.wait([running])
+        if not running.cancelled():
+            running.result()
+
+
+async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url: str, stack: AsyncExitStack) -> None:
+    began = time.monotonic()
+    cluster: Cluster = await open_cluster(settings)  # First, so that torch is imported while the rest happens.
+    stack.push_async_callback(cluster.close)
+    checkpoint = await _in_thread(lambda: open_checkpoint(settings, weights=True))
+    logger.info("starting %s on %s", settings.model, url)
+
+    async def open_when_ready() -> None:
+        await _in_thread(lambda: backend.load(settings, checkpoint))
+        await _show_loading(supervisor)
+        supervisor.open()
+        gc.freeze()  # Full collections would otherwise walk everything imported, between two tokens.
+        status = supervisor.status()
+        devices = ", ".join(f"{rank.device} (pid {rank.pid})" for rank in status.ranks)
+        logger.info("serving on %s after %.1f s, with ranks on %s", url, time.monotonic() - began, devices)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(supervisor.run(cluster, checkpoint))
+            tasks.create_task(open_when_ready())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _show_loading(supervisor: Supervisor) -> None:
+    """A bar on a terminal, and a line now and then in a log."""
+    console, logged_at = Console(stderr=True), time.monotonic()
+    columns = SpinnerColumn(), *Progress.get_default_columns()[:3], TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+        while (share := supervisor.loaded) != 1:
+            stage = "preparing kernels (slow only the first time)" if share is None else "loading weights"
+            progress.update(task, description=stage, completed=share or 0, total=None if share is None else 1)
+            if not console.is_terminal and time.monotonic() - logged_at > PROGRESS_LINE_SECONDS:
+                logged_at = time.monotonic()
+                logger.info("%s", stage if share is None else f"{stage}: {share:.0%}")
+            await asyncio.sleep(0.02)
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """In a daemon thread, so that Ctrl-C need not wait for a download."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _http_server(settings: Settings, backend: Backend) -> _HttpServer:
+    options: dict[str, Any] = {"http": "httptools", "ws": "none", "lifespan": "off", "log_config": None}
+    options |= {"access_log": False, "timeout_graceful_shutdown": LAST_WRITES_SECONDS} | server_options(settings)
+    return _HttpServer(uvicorn.Config(create_app(settings, backend), **options))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(
+            settings.host or "0.0.0.0", settings.port, type=socket.SOCK_STREAM
+        )[0]
+        return socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise SetupError(f"cannot listen on --host {settings.host} --port {settings.port}: {reason}") from None
+
+
+def _url(settings: Settings, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,101 @@
+"""ZeroMQ sockets between the front and the ranks: one pair for steps, one for heartbeats.
+
+Both ends hold CURVE keys that are made at launch and reach a rank only through its keeper. The server's public key is
+part of the secret: without it no handshake completes. On one host the sockets have abstract names, so that not even
+SIGKILL leaves a file behind.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Iterable
+
+import msgspec
+import zmq
+
+from rankguard.rpc.messages import Endpoints, FromRank, ToRank
+
+logger = logging.getLogger("rankguard")
+
+MAX_MESSAGE_BYTES = 1 << 28
+_encode = msgspec.msgpack.Encoder().encode
+_decode_from_rank: Callable[[bytes], FromRank] = msgspec.msgpack.Decoder(FromRank).decode
+_decode_to_rank: Callable[[bytes], ToRank] = msgspec.msgpack.Decoder(ToRank).decode
+# Plain ints, because pyzmq's enums cost microseconds in each bit operation.
+_EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+
+
+def _identity(epoch: int, rank: int) -> bytes:
+    return b"%d:%d" % (epoch, rank)
+
+
+class Hub:
+    """The front's end. It hands each message to the listener of its epoch, and drops the rest."""
+
+    def __init__(self, address: str | None) -> None:
+        self.listeners: dict[int, Callable[[FromRank], None]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._context = zmq.Context()
+        server_key, server_secret = zmq.curve_keypair()
+        self._steps, self._heartbeats = (self._listen(address, server_secret) for _ in range(2))
+        steps, heartbeats = (socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in (self._steps, self._heartbeats))
+        self.endpoints = Endpoints(steps, heartbeats, server_key, *zmq.curve_keypair())
+
+    def send(self, ranks: Iterable[int], message: ToRank) -> None:
+        payload = _encode(message)
+        for rank in ranks:
+            self._steps.send(_identity(message.epoch, rank), _MORE)
+            self._steps.send(payload)
+        # The descriptor signals edges, and a send may have consumed one.
+        self._loop.call_soon(self._receive, self._steps)
+
+    def close(self) -> None:
+        for socket in (self._steps, self._heartbeats):
+            self._loop.remove_reader(socket.fileno())
+        self._context.destroy(linger=0)
+
+    def _listen(self, address: str | None, secret: bytes) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        socket.curve_secretkey = secret
+        socket.curve_server = True
+        socket.maxmsgsize = MAX_MESSAGE_BYTES
+        socket.router_handover = True
+        socket.bind(f"tcp://{address}:*" if address else f"ipc://@rankguard-{secrets.token_hex(12)}")
+        self._loop.add_reader(socket.fileno(), self._receive, socket)
+        return socket
+
+    def _receive(self, socket: zmq.Socket[bytes]) -> None:
+        while not socket.closed and int(socket.get(_EVENTS)) & _POLLIN:
+            payload = socket.recv_multipart()[-1]
+            try:
+                message = _decode_from_rank(payload)
+            except msgspec.DecodeError as error:
+                logger.warning("dropped a malformed message from a rank: %s", error)
+                continue
+            if listener := self.listeners.get(message.epoch):
+                listener(message)
+
+
+class Line:
+    """A rank's end of one socket, for use by one thread."""
+
+    def __init__(self, endpoint: str, keys: Endpoints, epoch: int, rank: int) -> None:
+        self._epoch = epoch
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.set(zmq.IDENTITY, _identity(epoch, rank))
+        self._socket.set(zmq.CURVE_SERVERKEY, keys.server_key)
+        self._socket.set(zmq.CURVE_PUBLICKEY, keys.client_public_key)
+        self._socket.set(zmq.CURVE_SECRETKEY, keys.client_secret_key)
+        self._socket.connect(endpoint)
+
+    def send(self, message: FromRank) -> None:
+        self._socket.send(_encode(message))
+
+    def poll(self, seconds: float) -> bool:
+        return bool(self._socket.poll(int(seconds * 1000)))
+
+    def receive(self) -> ToRank:
+        while True:
+            message = _decode_to_rank(self._socket.recv())
+            if message.epoch == self._epoch:
+                return message

@@ -1,0 +1,95 @@
+"""Runs steps on one rank: launches the work, and later reads back what the front needs to commit it."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS, WAITED_NS, Batch, Collectives, Kernels
+from rankguard.rpc.messages import Launch, Piece, Result, Step
+from rankguard.runtime import model
+from rankguard.runtime.device import Device, Download, Forward
+from rankguard.runtime.logprobs import Scores
+from rankguard.runtime.rows import Rows
+from rankguard.runtime.sampler import Sampler
+
+
+@dataclass(slots=True)
+class Launched:
+    step: Step
+    download: Download
+    scores: Scores | None
+
+
+class Runner:
+    def __init__(self, launch: Launch, device: Device[Any], kernels: Kernels[Any], collectives: Collectives[Any]):
+        self._launch = launch
+        self._device = device
+        self._kernels = kernels
+        self._collectives = collectives
+        self._rows = Rows(launch.deployment, device)
+        self._sampler = Sampler(self._rows, device)
+        self._forward: Forward = partial(self._forward_over, collectives)
+        self._ticks = self._waited_ns = 0
+
+    def warm_up(self) -> None:
+        """Leaves nothing to compile or to map for the first real step. It writes only to the scratch block."""
+        self._forward = self._device.accelerate(self._forward, self._rows.block_tables)
+        deployment = self._launch.deployment
+        self.result(self.launch(self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])))
+
+    def run_largest_step(self) -> None:
+        deployment = self._launch.deployment
+        lengths = [1] * (min(deployment.max_logit_rows, deployment.max_step_tokens) - 1)
+        rest = deployment.max_step_tokens - len(lengths)
+        lengths.append(min(rest, deployment.max_model_len))
+        self.result(self.launch(self._scratch_step(lengths)))
+
+    def launch(self, step: Step, faulty: Collectives[Any] | None = None) -> Launched:
+        for admission in step.admissions:
+            self._rows.admit(admission)
+        pieces = step.pieces or self._scratch_step([1]).pieces
+        batch = self._rows.batch(pieces)
+        logits = self._forward_over(faulty, batch) if faulty else self._forward(batch)
+        scores = Scores(logits, pieces, self._rows, self._device) if self._launch.rank == 0 else None
+        if len(logits) > len(pieces):
+            # A bad value in any of a piece's tokens reaches its last one through attention, or is in that row alone.
+            ends = list(accumulate(piece.stop - piece.start if piece.scores else 1 for piece in pieces))
+            logits = logits[self._device.upload(np.array(ends, np.int64) - 1)]
+        sums = logits.sum(1)
+        drawn = self._kernels.sample(logits, self._sampler.prepare(logits, pieces))
+        self._rows.append(pieces, drawn)
+        wanted = [self._collectives.tally(), drawn, sums, *(scores.tensors() if scores else [])]
+        return Launched(step, self._device.download(wanted), scores)
+
+    def result(self, launched: Launched) -> Result:
+        tally, drawn, sums, *scored = launched.download.wait()
+        ticks, waited_ns = int(tally[TICKS]), int(tally[WAITED_NS])
+        result = Result(
+            self._launch.epoch,
+            self._launch.rank,
+            launched.step.id,
+            (ticks - self._ticks) // 2,
+            (waited_ns - self._waited_ns) / 1e9,
+            int(tally[FIRST_BAD_TICK]),
+            drawn.tolist(),
+            np.flatnonzero(~np.isfinite(sums)).tolist(),
+            *(launched.scores.read(scored) if launched.scores else ({}, {})),
+        )
+        self._ticks, self._waited_ns = ticks, waited_ns
+        return result
+
+    def holds_any(self, step: Step, token_ids: frozenset[int]) -> bool:
+        for admission in step.admissions:
+            self._rows.admit(admission)
+        return any(not token_ids.isdisjoint(self._rows.tokens[p.row, p.start : p.stop].tolist()) for p in step.pieces)
+
+    def _forward_over(self, collectives: Collectives[Any], batch: Batch) -> Tensor:
+        return model.forward(self._kernels, collectives, self._launch.deployment.shape.layers, batch)
+
+    def _scratch_step(self, lengths: list[int]) -> Step:
+        row = self._launch.deployment.scratch_row
+        return Step(self._launch.epoch, -1, [], [Piece(row, 0, length, draws=False) for length in lengths])

@@ -1,0 +1,252 @@
+"""Continuous batching with three verbs: plan a step, commit the oldest, roll back to the last commit.
+
+Invariants:
+- A step writes only slots beyond a request's `computed`, so dropping it harms nothing.
+- A block enters the prefix cache only at commit.
+- A request keeps its row and blocks while any step in flight uses them.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from rankguard.rpc.messages import Admission, Piece, Result
+from rankguard.scheduler.blocks import BlockPool
+from rankguard.scheduler.request import FinishReason, Request, RequestError
+from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
+
+
+@dataclass(slots=True)
+class Plan:
+    requests: list[Request] = field(default_factory=list)  # One for each piece.
+    pieces: list[Piece] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    tokens: int = 0
+    logit_rows: int = 0
+    blocks_next_plan: bool = False  # A grammar must see this step's token before it can allow the next.
+
+
+@dataclass(slots=True)
+class Totals:
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self,
+        *,
+        num_blocks: int,
+        max_num_seqs: int,
+        max_logit_rows: int,
+        prefix_caching: bool,
+        on_finish: Callable[[Request, FinishReason], None],
+    ) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.totals = Totals()
+        self.in_flight: deque[Plan] = deque()
+        # Ordered sets, oldest first.
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}
+        self._leaving: dict[Request, None] = {}  # Finished or preempted, but still in a step in flight.
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._max_logit_rows = max_logit_rows
+        self._prefix_caching = prefix_caching
+        self._on_finish = on_finish
+
+    def unfinished(self) -> list[Request]:
+        return [*self.running, *(request for request in self._leaving if not request.finished), *self.waiting]
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def finish(self, request: Request, reason: FinishReason, error: RequestError | None = None) -> None:
+        if request.finished:
+            return
+        request.finished = True
+        self.waiting.pop(request, None)
+        if request in self.running:
+            self._evict(request)
+        self._on_finish(request, reason)
+        request.listener.on_finish(reason, error)
+
+    def plan(self, budget: int, only: Collection[Request] | None = None) -> Plan | None:
+        """The next step of at most `budget` tokens. Running streams come first, so no prompt starves them."""
+        if self.in_flight and self.in_flight[-1].blocks_next_plan:
+            return None
+        plan = Plan()
+        prefilling = []
+        short_of_blocks = False
+        for request in [request for request in self.running if only is None or request in only]:
+            unplanned = request.unplanned
+            if unplanned > 1:
+                prefilling.append(request)
+            elif unplanned and request in self.running and self._has_room(plan, budget):
+                if request.planned < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
+                    self._add_piece(plan, request, 1)
+                else:
+                    short_of_blocks = True
+        for request in prefilling:
+            if request in self.running and self._has_room(plan, budget):
+                self._add_piece(plan, request, budget - plan.tokens)
+        if not short_of_blocks:
+            self._admit_waiting(plan, budget, only)
+        if not plan.pieces:
+            return None
+        self.in_flight.append(plan)
+        return plan
+
+    def plan_probe(self) -> Plan:
+        self.in_flight.append(Plan())
+        return self.in_flight[-1]
+
+    def commit(self, result: Result) -> list[Request]:
+        """Makes the oldest step final, and returns the requests that it gave a token."""
+        plan = self.in_flight.popleft()
+        advanced = []
+        for index, (request, piece) in enumerate(zip(plan.requests, plan.pieces, strict=True)):
+            request.draws_in_flight -= piece.draws
+            if not request.finished:
+                request.computed = piece.stop
+                if self._prefix_caching and piece.start // BLOCK_TOKENS != piece.stop // BLOCK_TOKENS:
+                    self.pool.publish(request, piece.start, piece.stop)
+                self._deliver(request, piece, result, index)
+                if piece.draws:
+                    advanced.append(request)
+            request.steps_in_flight -= 1
+        for request in [request for request in self._leaving if not request.steps_in_flight]:
+            self._release(request)
+        return advanced
+
+    def roll_back(self) -> None:
+        """Drops the steps in flight. The next plan tells a new group everything afresh."""
+        self.in_flight.clear()
+        for request in list(self._leaving):
+            self._release(request)
+        for request in self.running:
+            request.forget_plans()
+
+    def replay(self, requests: Collection[Request]) -> int:
+        """After a roll-back, discards these requests' caches and every prefix. Returns the tokens thrown away."""
+        lost = 0
+        for request in reversed([request for request in self.running if request in requests]):
+            lost += request.computed
+            self._evict(request)
+        self.pool.forget_prefixes()
+        return lost
+
+    def resize(self, num_blocks: int) -> int:
+        """After a roll-back, moves to an empty cache. Returns the tokens thrown away."""
+        lost = self.replay(self.running)
+        self.pool = BlockPool(num_blocks)
+        return lost
+
+    def _has_room(self, plan: Plan, budget: int) -> bool:
+        return plan.tokens < budget and plan.logit_rows < self._max_logit_rows
+
+    def _add_piece(self, plan: Plan, request: Request, most: int) -> None:
+        start, unplanned = request.planned, request.unplanned
+        scores = request.needs_scores and start < request.prompt_length - 1
+        count = min(unplanned, most, self._max_logit_rows - plan.logit_rows if scores else most)
+        piece = Piece(request.row, start, start + count, count == unplanned and request.max_tokens > 0, scores=scores)
+        if not request.blocks_sent:
+            plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
+        if request.blocks_sent < len(request.blocks):
+            piece.new_blocks = request.blocks[request.blocks_sent :]
+            request.blocks_sent = len(request.blocks)
+        if piece.draws and request.constraint:
+            piece.allowed = request.constraint.allowed()
+            plan.blocks_next_plan = True
+        request.planned += count
+        request.steps_in_flight += 1
+        request.draws_in_flight += piece.draws
+        plan.requests.append(request)
+        plan.pieces.append(piece)
+        plan.tokens += count
+        plan.logit_rows += count if scores else 1
+
+    def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
+        """Gives a request one more block. It preempts newer ones only if no blocks are on their way back."""
+        while not self.pool.free and not self._leaving and request in self.running:
+            self._preempt(self._bystander(only) or next(reversed(self.running)))
+        if not self.pool.free or request not in self.running:
+            return False
+        request.blocks.append(self.pool.take())
+        return True
+
+    def _bystander(self, only: Collection[Request] | None) -> Request | None:
+        return next((request for request in reversed(self.running) if request not in only), None) if only else None
+
+    def _admit_waiting(self, plan: Plan, budget: int, only: Collection[Request] | None) -> None:
+        while self._has_room(plan, budget):
+            request = next((request for request in self.waiting if only is None or request in only), None)
+            if request is None:
+                return
+            if self._admit(request):
+                self._add_piece(plan, request, budget - plan.tokens)
+            elif not plan.pieces and not self.in_flight and (bystander := self._bystander(only)):
+                self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
+            else:
+                return
+
+    def _admit(self, request: Request) -> bool:
+        """Takes the blocks of all known tokens at once, so that two long prompts never evict each other half-way."""
+        if not self._free_rows:
+            return False
+        # The last token is always computed, for its logits, and so never lies in a shared block.
+        reusable = request.scored if request.needs_scores else len(request.tokens) - 1
+        prefix = self.pool.find_prefix(request, reusable) if self._prefix_caching else []
+        fresh = blocks_for(len(request.tokens)) - len(prefix)
+        headroom = len(self.running)
+        if fresh + self.pool.count_idle(prefix) + headroom > self.pool.free:
+            return False
+        self.pool.share(prefix)
+        request.blocks = prefix + [self.pool.take() for _ in range(fresh)]
+        request.row = self._free_rows.pop()
+        request.computed = request.planned = len(prefix) * BLOCK_TOKENS
+        if not request.was_admitted and self._prefix_caching:
+            request.cached_tokens = request.computed
+            self.totals.prefix_queries += request.prompt_length
+            self.totals.prefix_hits += request.computed
+        request.was_admitted = True
+        del self.waiting[request]
+        self.running[request] = None
+        return True
+
+    def _deliver(self, request: Request, piece: Piece, result: Result, index: int) -> None:
+        if piece.scores and (unheard := result.prompt_logprobs[index][request.scored - piece.start :]):
+            request.scored += len(unheard)
+            request.listener.on_prompt_logprobs(unheard)
+        if not piece.draws:
+            if request.computed == len(request.tokens):
+                self.finish(request, "length")
+            return
+        token = result.tokens[index]
+        request.tokens.append(token)
+        if request.constraint:
+            request.constraint.accept(token)
+        if request.listener.on_token(token, result.logprobs.get(index)) or token in request.sampling.stop_token_ids:
+            self.finish(request, "stop")
+        elif request.generated >= request.max_tokens:
+            self.finish(request, "length")
+
+    def _preempt(self, request: Request) -> None:
+        self.totals.preemptions += 1
+        self._evict(request)
+
+    def _evict(self, request: Request) -> None:
+        del self.running[request]
+        self._leaving[request] = None
+        if not request.steps_in_flight:
+            self._release(request)
+
+    def _release(self, request: Request) -> None:
+        del self._leaving[request]
+        self.pool.release(request.blocks)
+        self._free_rows.append(request.row)
+        request.blocks, request.computed = [], 0
+        request.forget_plans()
+        if not request.finished:
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)

@@ -1,0 +1,115 @@
+"""Carries out `POST /chaos`. It tells the supervisor nothing: each fault must be found from its evidence."""
+
+import asyncio
+import signal
+from contextlib import suppress
+
+from rankguard.rpc.messages import Action, Inject, LastingFaults
+from rankguard.scheduler.request import RequestError
+from rankguard.spec.errors import SetupError
+from rankguard.supervisor.cluster import Cluster, Slot
+from rankguard.supervisor.group import Group
+from rankguard.supervisor.interface import Fault
+from rankguard.supervisor.keeper import HostLostError
+
+
+class Chaos:
+    """Lasting faults belong to a device, as real ones do, so they meet every rank that is started on it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._oom: dict[Slot, int] = {}
+        self._poison: dict[int, Slot] = {}
+        self._lost: set[Slot] = set()
+        self._slow_ends: dict[int, asyncio.TimerHandle] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def faults_of(self, slot: Slot) -> LastingFaults:
+        return LastingFaults(
+            oom_above_tokens=self._oom.get(slot),
+            poison_token_ids=frozenset(token for token, victim in self._poison.items() if victim == slot),
+            device_lost=slot in self._lost,
+        )
+
+    def inject(self, fault: Fault, active: Group | None, others: list[Group]) -> None:
+        """`others` are the standby, and a group that is starting."""
+        if fault.fault in ("clear", "device_back"):
+            self._lift(fault)
+            self._tell([*others, *([active] if active else [])], "clear" if fault.fault == "clear" else None)
+            return
+        if not active:
+            raise RequestError(409, "no group is serving just now", retry=True)
+        slot = _slot(active.placement.slots, fault.rank)
+        match fault.fault:
+            case "kill" | "freeze":
+                self._signal(active, fault.rank, signal.SIGKILL if fault.fault == "kill" else signal.SIGSTOP)
+            case "oom":
+                self._oom[slot] = _required(fault.above_tokens, "above_tokens")
+                self._tell([*others, active])
+            case "poison":
+                self._poison[_required(fault.token_id, "token_id")] = slot
+                self._tell([*others, active])
+            case "device_lost":
+                self._lost.add(slot)
+                self._tell(others)
+                self._signal(active, fault.rank, signal.SIGKILL)
+            case "host_lost":
+                try:
+                    self._cluster.cut_off(slot.host, lost=True)
+                except SetupError as error:
+                    raise RequestError(400, str(error), retry=False) from None
+            case "slow":
+                self._send(active, "slow", fault.rank, fault.factor)
+                if earlier := self._slow_ends.get(fault.rank):
+                    earlier.cancel()
+                later = asyncio.get_running_loop().call_later
+                self._slow_ends[fault.rank] = later(fault.seconds, self._send, active, "end_slow", fault.rank)
+            case "hang" | "skip_collective" | "error" | "nan" as once:
+                self._send(active, once, fault.rank)
+
+    def _lift(self, fault: Fault) -> None:
+        slots = self._cluster.slots if fault.fault == "clear" else [_slot(self._cluster.slots, fault.rank)]
+        self._lost.difference_update(slots)
+        for host in {slot.host for slot in slots}:
+            self._cluster.cut_off(host, lost=False)
+        if fault.fault == "clear":
+            self._oom.clear()
+            self._poison.clear()
+
+    def _tell(self, groups: list[Group], action: Action | None = None) -> None:
+        async def tell_when_ready(group: Group) -> None:
+            await group.settled.wait()  # A rank that has not connected yet would miss the message.
+            self._send(group, action)
+
+        for group in groups:
+            if group.is_ready:
+                self._send(group, action)
+            else:
+                self._run(asyncio.create_task(tell_when_ready(group)))
+
+    def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0) -> None:
+        for rank, slot in enumerate(group.placement.slots):
+            group.send(Inject(group.epoch, self.faults_of(slot), action, victim, factor), rank)
+
+    def _signal(self, group: Group, rank: int, number: int) -> None:
+        async def send() -> None:
+            with suppress(HostLostError):
+                await self._cluster.keeper(group.placement.slots[rank].host).signal_rank(group.epoch, rank, number)
+
+        self._run(asyncio.create_task(send()))
+
+    def _run(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _slot(slots: list[Slot], rank: int) -> Slot:
+    if rank >= len(slots):
+        raise RequestError(400, f"rank must be below {len(slots)}", retry=False)
+    return slots[rank]
+
+
+def _required(value: int | None, name: str) -> int:
+    if value is None:
+        raise RequestError(400, f"this fault needs the field {name}", retry=False)
+    return value

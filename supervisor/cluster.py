@@ -1,0 +1,70 @@
+"""Where ranks can run: the devices, and the keeper of each one's host."""
+
+import socket
+from dataclasses import dataclass
+from typing import Protocol
+
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import Settings
+from rankguard.supervisor.keeper import Keeper, LocalKeeper
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for one rank. The first slots make up the full group, in order of rank, and any others are spares."""
+
+    index: int
+    host: str
+    device_id: int
+
+
+class Cluster(Protocol):
+    slots: list[Slot]
+    front_address: str | None  # Where ranks reach the front over TCP. None keeps everything on this host.
+
+    def keeper(self, host: str) -> Keeper: ...
+
+    def address(self, host: str) -> str:
+        """Where other ranks reach this host."""
+
+    async def answers(self, host: str) -> bool:
+        """Whether its keeper can be reached now. It takes a fraction of the heartbeat timeout at most."""
+
+    async def revive(self, host: str) -> bool:
+        """Tries to get a lost host's keeper back, with none of its old ranks left."""
+
+    def cut_off(self, host: str, *, lost: bool) -> None:
+        """The injected fault `host_lost`, and its end."""
+
+    async def close(self) -> None: ...
+
+
+class LocalCluster:
+    def __init__(self, settings: Settings) -> None:
+        device_ids = settings.device_ids or range(settings.tensor_parallel_size)
+        self.slots = [Slot(index, socket.gethostname(), device_id) for index, device_id in enumerate(device_ids)]
+        self.front_address: str | None = None
+        self._keeper = LocalKeeper()
+
+    def keeper(self, host: str) -> Keeper:
+        return self._keeper
+
+    def address(self, host: str) -> str:
+        return "127.0.0.1"
+
+    async def answers(self, host: str) -> bool:
+        return True
+
+    async def revive(self, host: str) -> bool:
+        return True
+
+    def cut_off(self, host: str, *, lost: bool) -> None:
+        if lost:
+            raise SetupError("host_lost needs ranks on a host other than the front's")
+
+    async def close(self) -> None:
+        await self._keeper.close()
+
+
+async def open_cluster(settings: Settings) -> Cluster:
+    return LocalCluster(settings)

@@ -1,0 +1,106 @@
+"""Fits the model onto the devices that work, and probes the others until they work again."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from itertools import count
+
+from msgspec.structs import replace
+
+from rankguard.rpc.keeper_link import RunSurvey, Surveyed
+from rankguard.spec.checkpoint import Checkpoint
+from rankguard.spec.deployment import DeviceReport
+from rankguard.spec.errors import SetupError
+from rankguard.spec.memory_plan import deploy
+from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.devices import DevicePool
+from rankguard.supervisor.group import Placement, Surroundings
+from rankguard.supervisor.keeper import HostLostError
+
+logger = logging.getLogger("rankguard")
+
+PROBE_CHECK_SECONDS = 0.25
+
+
+class Placer:
+    def __init__(self, surroundings: Surroundings, checkpoint: Checkpoint) -> None:
+        self.pool = DevicePool(surroundings.cluster.slots, surroundings.settings.tensor_parallel_size)
+        self.can_grow = asyncio.Event()
+        self.kind = surroundings.settings.device
+        self._around = surroundings
+        self._checkpoint = checkpoint
+        self._reports: dict[Slot, DeviceReport] = {}
+        self._ids = count()
+        self._size = 0
+
+    async def survey(self) -> None:
+        """Looks at every device before the first start. A spare may stand in for one that is unsound."""
+        first, *others = self.pool.slots
+        answers = {first: await self._examine(first)}
+        if report := answers[first].report:
+            self.kind = report.kind
+        for slot in others:
+            twin = next((other for other in answers if self._device_of(other) == self._device_of(slot)), None)
+            answers[slot] = answers[twin] if twin else await self._examine(slot)
+        self._reports = {slot: answer.report for slot, answer in answers.items() if answer.report}
+        for slot, answer in answers.items():
+            if answer.report:
+                continue
+            if len(self._reports) < self.pool.full_size:
+                raise SetupError(f"{self.name(slot)} on {slot.host} cannot be used: {answer.problem}")
+            self.set_aside(slot, answer.problem)
+
+    def place(self) -> Placement:
+        """The largest group that the model splits over and fits on. Raises SetupError if there is none."""
+        self.can_grow.clear()
+        usable, least = self.pool.usable(), self._around.settings.min_tensor_parallel_size
+        self._size = len(usable)
+        if len(usable) < least:
+            raise SetupError(f"{len(usable)} of the devices work, and --min-tensor-parallel-size is {least}")
+        report = min((self._reports[slot] for slot in usable), key=lambda report: report.free_bytes)
+        sharing = max(Counter(map(self._device_of, usable)).values())
+        settings, shrunk = self._around.settings, len(usable) < self.pool.full_size
+        deployment = deploy(settings, self._checkpoint, report, len(usable), sharing, shrunk=shrunk)
+        lasting = all(self._reports[slot].lasting_memory for slot in usable)
+        if not lasting:
+            logger.warning("This device's memory does not outlive a rank, so a recovery reloads the model and replays.")
+            deployment = replace(deployment, standby=False)
+        profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
+        return Placement(next(self._ids), usable, deployment, lasting, settings.gpu_memory_utilization * profiles)
+
+    def set_aside(self, slot: Slot, reason: str) -> None:
+        if slot not in self.pool.aside:
+            logger.warning("%s on %s is set aside: %s", self.name(slot), slot.host, reason)
+            self.pool.set_aside(slot, reason, self._around.clock.now(), time.time())
+
+    async def probe_for_ever(self) -> None:
+        clock = self._around.clock
+        while True:
+            await asyncio.sleep(PROBE_CHECK_SECONDS)
+            due = self.pool.due(clock.now())
+            for slot, answer in zip(due, await asyncio.gather(*map(self._examine_again, due)), strict=True):
+                self.pool.note_probe(slot, clock.now(), sound=answer.report is not None)
+                if answer.report:
+                    self._reports.setdefault(slot, answer.report)  # Ours may fill it now, so an older report is truer.
+                    logger.info("%s on %s works again", self.name(slot), slot.host)
+            if len(self.pool.usable()) > self._size:
+                self.can_grow.set()
+
+    def name(self, slot: Slot) -> str:
+        return f"{self.kind}:{slot.device_id}"
+
+    def _device_of(self, slot: Slot) -> tuple[str, int]:
+        return slot.host, 0 if self.kind == "cpu" else slot.device_id
+
+    async def _examine_again(self, slot: Slot) -> Surveyed:
+        if await self._around.cluster.revive(slot.host):
+            return await self._examine(slot)
+        return Surveyed(None, "its host does not answer")
+
+    async def _examine(self, slot: Slot) -> Surveyed:
+        job = RunSurvey(self.kind, slot.device_id, self._around.faults_of(slot).device_lost)
+        try:
+            return await self._around.cluster.keeper(slot.host).survey(job)
+        except HostLostError as error:
+            return Surveyed(None, str(error))

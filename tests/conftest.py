@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.server import REAL_MODEL
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import write_checkpoint  # Imports transformers, which most tests never need.
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return REAL_MODEL
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("RANKGUARD_TESTS_MAY_NOT_SKIP"):
+        report.outcome, report.longrepr = "failed", f"skipped, which this run does not allow: {report.longrepr[2]}"
+    return report
