@@ -1,0 +1,60 @@
+"""The ASGI application, and how uvicorn should run it."""
+
+import ssl
+from typing import Any
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
+
+from rankguard.api.backend import Backend
+from rankguard.api.gate import Gate
+from rankguard.api.routes import Routes
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import Settings
+
+# Longer than clients and load balancers keep an idle connection, so that they never write to one as we close it.
+IDLE_CONNECTION_SECONDS = 75
+
+
+def create_app(settings: Settings, backend: Backend) -> ASGIApp:
+    endpoints = Routes(settings, backend).endpoints()
+    router = Router([Route(endpoint.path, endpoint.handler, methods=[endpoint.method]) for endpoint in endpoints])
+    return CORSMiddleware(
+        Gate(router, settings.api_key),
+        allow_origins=settings.allowed_origins,
+        allow_methods=settings.allowed_methods,
+        allow_headers=settings.allowed_headers,
+        allow_credentials=settings.allow_credentials,
+        expose_headers=("x-request-id", "x-should-retry", "retry-after"),
+    )
+
+
+def server_options(settings: Settings) -> dict[str, Any]:
+    """Keyword arguments of uvicorn.Config. Raises SetupError for TLS files that cannot be used."""
+    _check_tls(settings)
+    return {
+        "ssl_certfile": settings.ssl_certfile,
+        "ssl_keyfile": settings.ssl_keyfile,
+        "ssl_ca_certs": settings.ssl_ca_certs,
+        "timeout_keep_alive": IDLE_CONNECTION_SECONDS,
+    }
+
+
+def _check_tls(settings: Settings) -> None:
+    if settings.ssl_certfile is None:
+        if settings.ssl_keyfile or settings.ssl_ca_certs:
+            raise SetupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # Given no password, OpenSSL would ask the terminal for an encrypted key's.
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        files = f"--ssl-certfile {settings.ssl_certfile} with --ssl-keyfile {settings.ssl_keyfile}"
+        raise SetupError(f"cannot use {files}: {error.strerror}") from None
+    if settings.ssl_ca_certs:
+        try:
+            context.load_verify_locations(settings.ssl_ca_certs)
+        except OSError as error:
+            raise SetupError(f"cannot use --ssl-ca-certs {settings.ssl_ca_certs}: {error.strerror}") from None

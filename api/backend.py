@@ -1,0 +1,79 @@
+"""All that the routes work with: the engine's service, and what the checkpoint says about text."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from rankguard.api import reasoning, tool_calls
+from rankguard.api.body import convert
+from rankguard.api.errors import BadField
+from rankguard.api.grammar import GrammarCompiler
+from rankguard.api.schemas import GenerationConfig
+from rankguard.api.template import ChatTemplates, read_templates
+from rankguard.api.vocabulary import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
+from rankguard.scheduler.request import RequestError
+from rankguard.spec.checkpoint import Checkpoint
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import Settings
+from rankguard.supervisor.interface import Service
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: Settings
+    names: tuple[str, ...]
+    vocabulary: Vocabulary
+    templates: ChatTemplates
+    defaults: GenerationConfig
+    end_token_ids: frozenset[int]
+    grammars: GrammarCompiler
+    seeds: random.Random  # For requests that bring none.
+
+    def check_name(self, name: str) -> None:
+        if name and name not in self.names:
+            raise BadField("model", f"`{name}` does not exist; this server has {', '.join(self.names)}", status=404)
+
+
+class Backend:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._model: Model | None = None
+        self._threads = ThreadPoolExecutor(4, "text")
+
+    def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        """Blocks. Raises SetupError."""
+        folder = Path(checkpoint.folder)
+        config = read_tokenizer_config(folder)
+        tokenizer = read_tokenizer(folder, config, required=settings.load_format != "dummy")
+        vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, (*reasoning.MARKERS, *tool_calls.MARKERS))
+        ends = {*checkpoint.end_token_ids, tokenizer.token_to_id(special_tokens(config).get("eos_token", ""))}
+        end_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary.size)
+        try:
+            defaults = convert(checkpoint.generation, GenerationConfig)
+        except BadField as error:
+            raise SetupError(f"the generation config has a wrong {error}") from None
+        self._model = Model(
+            settings=settings,
+            names=settings.served_model_name or (settings.model,),
+            vocabulary=vocabulary,
+            templates=read_templates(folder, config, settings.chat_template),
+            defaults=defaults,
+            end_token_ids=end_token_ids,
+            grammars=GrammarCompiler(vocabulary, end_token_ids),
+            seeds=random.Random(settings.seed),
+        )
+
+    @property
+    def model(self) -> Model:
+        if self._model is None or self.service.state == "starting":
+            raise RequestError(503, "the server is starting", retry=True)
+        return self._model
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)

@@ -1,0 +1,97 @@
+"""One answer to one prompt. It hears the engine in the step's path, so it only records what a writer will format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rankguard.api.detokenize import Detokenizer, Scanner
+from rankguard.api.grammar import Grammar
+from rankguard.api.schemas import GenerationRequest
+from rankguard.scheduler.request import FinishReason, Request, RequestError
+from rankguard.spec.sampling import Logprobs, Sampling
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int
+    echo: str | None = None  # Its text, if the answer starts with it.
+    offsets: list[int] | None = None  # Where each token starts in that text, if its log-probability is wanted.
+
+    @property
+    def scored(self) -> bool:
+        return self.offsets is not None
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        body: GenerationRequest,
+        pieces: Mapping[int, str | bytes],
+        prompt: Prompt,
+        sampling: Sampling,
+        grammar: Grammar | None,
+        wake: Callable[["Choice"], None],
+    ) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.request = Request(
+            list(prompt.tokens), prompt.max_tokens, sampling, self, grammar, prompt.scored, body.cache_salt
+        )
+
+        # One entry for each token. A text is what that token let out, and may be empty.
+        self.tokens: list[int] = []
+        self.texts: list[str] = []
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self.sent = 0
+
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.error: RequestError | None = None
+
+        self._body = body
+        self._wake = wake
+        self._grammar = grammar
+        self._stop_token_ids = sampling.stop_token_ids
+        self._detokenizer = Detokenizer(pieces)
+        stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+        self._stops = Scanner(stops) if stops else None
+
+    def on_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
+        self.prompt_logprobs += logprobs
+
+    def on_token(self, token: int, logprobs: Logprobs | None) -> bool:
+        self.tokens.append(token)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        self._wake(self)
+        if token in self._stop_token_ids:
+            self.texts.append(self._stop_token_text(token))
+            return True
+        text = self._detokenizer.step(token)
+        if self._stops is None:
+            self.texts.append(text)
+            return False
+        text, found, _ = self._stops.feed(text, armed=len(self.tokens) > self._body.min_tokens)
+        self.texts.append(text + found if found and self._body.include_stop_str_in_output else text)
+        self.stop_reason = found
+        return found is not None
+
+    def on_finish(self, reason: FinishReason, error: RequestError | None) -> None:
+        self.finish_reason = reason
+        self.error = error or (self._grammar.failure if self._grammar else None)
+        self._wake(self)
+
+    def held_text(self) -> str:
+        """What a finished answer still owes: the start of a stop string that never came, or of a character."""
+        if isinstance(self.stop_reason, str):
+            return ""
+        return (self._stops.flush() if self._stops else "") + self._detokenizer.flush()
+
+    def _stop_token_text(self, token: int) -> str:
+        if token in self._body.stop_token_ids:
+            self.stop_reason = token
+        if not self._body.include_stop_str_in_output:
+            return ""
+        return (self._stops.flush() if self._stops else "") + self._detokenizer.step(token)

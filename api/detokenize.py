@@ -1,0 +1,64 @@
+"""Turning an answer's tokens into text as they come. No result depends on where the tokens divide the text."""
+
+import codecs
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+
+
+class Detokenizer:
+    __slots__ = ("_partial", "_pieces")
+
+    def __init__(self, pieces: Mapping[int, str | bytes]) -> None:
+        self._pieces = pieces
+        self._partial = b""  # The start of a character.
+
+    def step(self, token: int) -> str:
+        piece = self._pieces[token]
+        if isinstance(piece, str):
+            if not self._partial:
+                return piece
+            piece = piece.encode()
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def flush(self) -> str:
+        text, self._partial = self._partial.decode(errors="replace"), b""
+        return text
+
+
+class Scanner:
+    """Finds the first of some strings in a text that comes in pieces, and holds back what may be the start of one."""
+
+    __slots__ = ("_held", "_targets")
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._targets = sorted(targets)
+        self._held = ""
+
+    def feed(self, text: str, *, armed: bool = True) -> tuple[str, str | None, str]:
+        """Returns the text that is free to go, the string found behind it if any, and the text behind that."""
+        seen, window = len(self._held), self._held + text
+        if armed:
+            found = [
+                (start + len(target), start)
+                for target in self._targets
+                if (start := window.find(target, max(0, seen - len(target) + 1))) >= 0
+            ]
+            if found:
+                end, start = min(found)
+                self._held = ""
+                return window[:start], window[start:end], window[end:]
+        free = next((start for start in range(len(window)) if self._begins_target(window, start)), len(window))
+        self._held = window[free:]
+        return window[:free], None, ""
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+    def _begins_target(self, window: str, start: int) -> bool:
+        tail = window[start:]
+        place = bisect_left(self._targets, tail)
+        return place < len(self._targets) and self._targets[place].startswith(tail)

@@ -1,0 +1,74 @@
+"""What every request goes through: it gets an id, its key is checked, and its errors become OpenAI's."""
+
+import hashlib
+import hmac
+import logging
+import re
+import uuid
+from collections.abc import Awaitable
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rankguard.api.errors import error_response, internal_error
+from rankguard.scheduler.request import RequestError
+
+OPEN_PATHS = frozenset({"/health", "/live", "/metrics", "/dashboard"})
+_REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,256}")
+
+logger = logging.getLogger(__name__)
+
+
+class Gate:
+    """Plain ASGI. Starlette's own error layers would each add a coroutine to every token's path."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._key_digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id", b"")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex.encode()
+        scope["request_id"] = request_id.decode()
+        scope["app"] = self  # The router then raises its 404 and 405, and does not answer them itself.
+        started = False
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal started
+            if not started:
+                started = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            return send(message)
+
+        try:
+            if scope["path"] not in OPEN_PATHS and not self._admits(headers.get(b"authorization", b"")):
+                problem = "a wrong or missing API key; send it as `Authorization: Bearer KEY`"
+                raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
+            await self._app(scope, receive, send_with_id)
+            return
+        except ClientDisconnect:
+            return
+        except RequestError as error:
+            response = error_response(error)
+        except HTTPException as error:
+            response = error_response(RequestError(error.status_code, error.detail, retry=False))
+            response.headers.update(error.headers or {})
+        except Exception:
+            logger.exception("request %s failed", scope["request_id"])
+            response = error_response(internal_error())
+        if not started:
+            await response(scope, receive, send_with_id)
+
+    def _admits(self, authorization: bytes) -> bool:
+        if self._key_digest is None:
+            return True
+        scheme, _, key = authorization.partition(b" ")
+        # Digests have one length, so the time taken tells nothing about the key's.
+        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key_digest)
+        return matches and scheme.lower() == b"bearer"

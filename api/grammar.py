@@ -1,0 +1,65 @@
+"""Holding an answer to a grammar, with llguidance. It is imported at first use, so other requests never pay for it."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from rankguard.api.errors import BadField
+from rankguard.api.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+
+class Grammar:
+    """One choice's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", field: str, first_mask: bytes, end_mask: bytes) -> None:
+        self.failure: BadField | None = None
+        self._matcher = matcher
+        self._field = field
+        self._mask: bytes | None = first_mask
+        self._end_mask = end_mask
+
+    def allowed(self) -> bytes:
+        if self._mask is None:
+            self._mask = self._end_mask if self._matcher.is_stopped() else self._matcher.compute_bitmask()
+            if self._matcher.is_error():
+                self.failure = BadField(self._field, f"could not be followed: {self._matcher.get_error()}")
+                self._mask = self._end_mask
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        self._mask = None
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary, end_token_ids: frozenset[int]) -> None:
+        self._vocabulary = vocabulary
+        self._end_token_ids = sorted(end_token_ids)
+        self._end_mask = sum(1 << token for token in end_token_ids).to_bytes(-(-vocabulary.size // 32) * 4, "little")
+        self._threads = ThreadPoolExecutor(2, "grammar")  # Its own, so that slow grammars hold up no tokenizing.
+        self._lock = Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    async def compile(self, field: str, source: str, copies: int) -> list[Grammar]:
+        if not self._end_token_ids:
+            raise BadField(field, "needs a model that has an end token")
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._compile, field, source, copies)
+
+    def _compile(self, field: str, source: str, copies: int) -> list[Grammar]:
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = LLTokenizer(
+                    self._vocabulary.tokenizer.to_str(), n_vocab=self._vocabulary.size, eos_token=self._end_token_ids
+                )
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        first_mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise BadField(field, f"cannot be compiled: {matcher.get_error()}")
+        return [Grammar(matcher.deep_copy(), field, first_mask, self._end_mask) for _ in range(copies)]

@@ -1,0 +1,52 @@
+"""Log-probabilities in the two forms that OpenAI has for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rankguard.api.vocabulary import Vocabulary
+from rankguard.spec.sampling import Logprobs
+
+
+class LogprobWriter:
+    def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
+        self._vocabulary = vocabulary
+        self._as_ids = as_ids
+
+    def for_completion(
+        self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offsets: list[int]
+    ) -> dict[str, Any]:
+        """A prompt's first token has no score."""
+        return {
+            "text_offset": offsets,
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [None if score is None else score.chosen for score in scores],
+            "top_logprobs": [
+                None if score is None else self._alternatives(token, score)
+                for token, score in zip(tokens, scores, strict=True)
+            ],
+        }
+
+    def for_chat(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> dict[str, Any]:
+        return {
+            "content": [
+                self._entry(token, score.chosen)
+                | {"top_logprobs": list(map(self._entry, score.top_ids, score.top_values))}
+                for token, score in zip(tokens, scores, strict=True)
+            ]
+        }
+
+    def _alternatives(self, token: int, score: Logprobs) -> dict[str, float]:
+        """The best tokens and the chosen one. Of two that read alike, the better stands."""
+        named: dict[str, float] = {}
+        for alternative, value in zip([*score.top_ids, token], [*score.top_values, score.chosen], strict=True):
+            named.setdefault(self._name(alternative), value)
+        return named
+
+    def _entry(self, token: int, value: float) -> dict[str, Any]:
+        return {"token": self._name(token), "logprob": value, "bytes": list(self._vocabulary.bytes_of(token))}
+
+    def _name(self, token: int) -> str:
+        if self._as_ids:
+            return f"token_id:{token}"
+        piece = self._vocabulary.pieces[token]
+        return piece if isinstance(piece, str) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,100 @@
+"""A request's sampling fields, checked and completed, so that nothing that reaches a rank can harm it."""
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from rankguard.api.backend import Model
+from rankguard.api.errors import BadField
+from rankguard.api.schemas import GenerationRequest
+from rankguard.spec.sampling import Sampling
+
+T = TypeVar("T")
+
+GREEDY_BELOW = 1e-3
+MAX_BIAS = 100.0
+_SEEDS = 2**63
+_SEED_STRIDE = 0x1E3779B97F4A7C15  # Choices of nearby seeds do not coincide.
+
+
+def read_sampling(body: GenerationRequest, model: Model, logprobs: int | None, logprobs_field: str) -> Sampling:
+    size, defaults = model.vocabulary.size, model.defaults
+    if body.best_of not in (None, 1, body.n):
+        raise BadField("best_of", "must be 1 or equal to n")
+    if body.seed is not None and not -(2**63) <= body.seed < 2**64:
+        raise BadField("seed", "must fit in 64 bits")
+    if logprobs is not None and logprobs > (most := min(model.settings.max_logprobs, size)):
+        raise BadField(logprobs_field, f"must be at most {most}; see --max-logprobs")
+    model.vocabulary.check(body.stop_token_ids, "stop_token_ids")
+    stop_token_ids = frozenset(body.stop_token_ids).union(() if body.ignore_eos else model.end_token_ids)
+    if body.min_tokens and len(stop_token_ids) == size:
+        raise BadField("stop_token_ids", "holds every token, so none is left to reach min_tokens")
+
+    sampling = Sampling(
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty, 1.0),
+        logit_bias=_read_bias(body.logit_bias, size),
+        min_tokens=body.min_tokens,
+        stop_token_ids=stop_token_ids,
+        logprobs=logprobs,
+    )
+    temperature = _first(body.temperature, defaults.temperature, 1.0)
+    top_k = _first(body.top_k, defaults.top_k, 0)
+    top_p = _first(body.top_p, defaults.top_p, 1.0)
+    min_p = _first(body.min_p, defaults.min_p, 0.0)
+    # The best token has a probability of at least 1 / size.
+    if temperature < GREEDY_BELOW or top_k == 1 or top_p * size <= 1:
+        return sampling
+    return replace(
+        sampling,
+        temperature=temperature,
+        top_k=top_k if 0 < top_k < size else 0,
+        top_p=top_p,
+        min_p=min_p if min_p > 1e-30 else 0.0,
+    )
+
+
+def seeded(sampling: Sampling, body: GenerationRequest, model: Model) -> Iterator[Sampling]:
+    """One for each choice of a prompt. The first has the request's own seed. As in vLLM, a seed of -1 is none."""
+    seed = model.seeds.randrange(_SEEDS) if body.seed is None or body.seed == -1 else body.seed
+    return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(body.n))
+
+
+def answer_length(body: GenerationRequest, prompt_length: int, limit: int, default: int | None, field: str) -> int:
+    """The most tokens that the answer may have. A default shrinks to the room left; a given value must fit."""
+    asked = body.max_completion_tokens or body.max_tokens
+    room = limit - prompt_length
+    context = f"this model's maximum context length is {limit} tokens"
+    if prompt_length == 0:
+        raise BadField(field, "must not be empty")
+    if room < 0 or (room == 0 and asked != 0):
+        raise BadField(field, f"{context}, and the prompt alone has {prompt_length}")
+    if asked is None:
+        asked = min(room, max(default or room, body.min_tokens))
+    elif asked > room:
+        name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+        raise BadField(name, f"{context}, so a prompt of {prompt_length} leaves room for {room}, not {asked}")
+    if body.min_tokens > asked:
+        raise BadField("min_tokens", f"must be at most max_tokens, which is {asked}")
+    return asked
+
+
+def _read_bias(bias: dict[str, float], size: int) -> tuple[tuple[int, float], ...]:
+    if len(bias) > size:
+        raise BadField("logit_bias", "has more entries than the vocabulary")
+    by_token = {}
+    for key, value in bias.items():
+        digits = key.strip()
+        if not (digits.isdecimal() and len(digits) < 20 and int(digits) < size):
+            raise BadField("logit_bias", f"`{key[:40]}` is not a token id from 0 to {size - 1}")
+        if math.isnan(value):
+            raise BadField("logit_bias", f"the value of {key} is not a number")
+        by_token[int(digits)] = max(-MAX_BIAS, min(MAX_BIAS, value))
+    return tuple(by_token.items())
+
+
+def _first(asked: T | None, default: T | None, otherwise: T) -> T:
+    return asked if asked is not None else default if default is not None else otherwise

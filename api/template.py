@@ -1,0 +1,165 @@
+"""Chat templates, rendered as transformers renders them. They come with the model, so they run in a sandbox."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from rankguard.api.body import parse_json
+from rankguard.api.errors import BadField
+from rankguard.api.schemas import ChatRequest, Conversation, Message, TextPart, ToolCall
+from rankguard.api.vocabulary import special_tokens
+from rankguard.spec.errors import SetupError
+
+_CUT = "RANKGUARD_FINAL_MESSAGE_ENDS_HERE"
+
+
+class ChatTemplates:
+    """A model has none, one, or several by name."""
+
+    def __init__(self, sources: dict[str, str], variables: dict[str, str]) -> None:
+        self._sources = sources
+        self._variables = variables
+        environment = _environment()
+        try:
+            self._templates = {name: environment.from_string(source) for name, source in sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"the chat template is not valid Jinja, in line {error.lineno}: {error.message}") from None
+
+    def render(self, chat: Conversation | ChatRequest) -> str:
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise BadField("messages", "this model has no chat template; give the server one with --chat-template")
+        if not chat.messages:
+            raise BadField("messages", "must hold at least one message")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise BadField("continue_final_message", "cannot be true together with add_generation_prompt")
+        knows_developer = any(quoted in self._sources[name] for quoted in ("'developer'", '"developer"'))
+        messages = [_plain_message(message, knows_developer) for message in chat.messages]
+        if chat.continue_final_message:
+            messages[-1]["content"] += _CUT + " "
+        variables = self._variables_for(chat, messages)
+        try:
+            text = self._templates[name].render(variables)
+            text.encode()  # A template can make half of a surrogate pair, which no tokenizer takes.
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise BadField("messages", f"the chat template refused them: {error}") from None
+        return _cut_after_final_message(text) if chat.continue_final_message else text
+
+    def _variables_for(self, chat: Conversation | ChatRequest, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        own = {
+            "messages": messages,
+            "tools": chat.tools or None,
+            "documents": chat.documents,
+            "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
+        }
+        for key in (*own, "continue_final_message", "chat_template"):
+            if key in chat.chat_template_kwargs:
+                raise BadField("chat_template_kwargs", f"cannot set `{key}`")
+        effort: dict[str, Any] = {}
+        if chat.reasoning_effort is not None:
+            effort = {"reasoning_effort": chat.reasoning_effort, "enable_thinking": chat.reasoning_effort != "none"}
+        return self._variables | effort | chat.chat_template_kwargs | own
+
+
+def read_templates(folder: Path, config: dict[str, Any], override: str | None) -> ChatTemplates:
+    """`override` is --chat-template: a file's name, or the template itself."""
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    inline = config.get("chat_template") or []
+    if override is not None and ("{{" in override or "{%" in override):
+        sources = {"default": override}
+    elif override is not None:
+        sources = {"default": _read(Path(override).expanduser())}
+    elif files:
+        sources = {name: _read(path) for name, path in files.items()}
+    elif isinstance(inline, str):
+        sources = {"default": inline}
+    else:
+        sources = {entry["name"]: entry["template"] for entry in inline}
+    return ChatTemplates(sources, special_tokens(config))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read the chat template {path}: {error}") from None
+
+
+def _plain_message(message: Message, knows_developer: bool) -> dict[str, Any]:
+    reasoning = message.reasoning_content if message.reasoning_content is not None else message.reasoning
+    fields = {
+        "role": "system" if message.role == "developer" and not knows_developer else message.role,
+        "content": text_of(message),
+        "name": message.name,
+        "tool_calls": [_plain_call(call) for call in message.tool_calls or ()] or None,
+        "tool_call_id": message.tool_call_id,
+        **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning),
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def text_of(message: Message) -> str:
+    content = message.content or ""
+    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content))
+
+
+def _text_of_part(part: str | TextPart) -> str:
+    text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
+    if text is None:
+        raise BadField("messages", "a content part has no text")
+    return text
+
+
+def _plain_call(call: ToolCall) -> dict[str, Any]:
+    """Templates want arguments as an object. Ones that the model left unfinished stay as text."""
+    arguments = call.function.arguments
+    if isinstance(arguments, str) and arguments.strip():
+        with suppress(BadField):
+            arguments = parse_json(arguments, "messages")
+    named = {"id": call.id} if call.id is not None else {}
+    return named | {"type": "function", "function": {"name": call.function.name, "arguments": arguments or {}}}
+
+
+def _cut_after_final_message(text: str) -> str:
+    before, cut, after = text.rpartition(_CUT)
+    if not cut:
+        raise BadField("continue_final_message", "the chat template leaves the final message out")
+    # A template that trimmed the space behind the cut would have trimmed the message too.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only lets them through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    def to_json(
+        value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    return environment

@@ -1,0 +1,33 @@
+"""`POST /tokenize` and `POST /detokenize`."""
+
+from typing import Any
+
+from rankguard.api.backend import Model
+from rankguard.api.body import parse_body
+from rankguard.api.errors import BadField
+from rankguard.api.limits import MAX_TOKENIZED
+from rankguard.api.schemas import DetokenizeRequest, TokenizeRequest
+
+
+def tokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:
+    """Counts beyond the model's context too, since clients use it to learn how much to cut."""
+    body, vocabulary = parse_body(data, TokenizeRequest), model.vocabulary
+    model.check_name(body.model)
+    if (body.prompt is None) == (not body.messages):
+        raise BadField("prompt", "give either prompt or messages")
+    field, text = ("messages", model.templates.render(body)) if body.prompt is None else ("prompt", body.prompt)
+    special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+    tokens = vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=special)
+    if tokens is None:
+        raise BadField(field, f"has more than {max(limit, MAX_TOKENIZED)} tokens")
+    names = [vocabulary.tokenizer.id_to_token(token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:
+    body = parse_body(data, DetokenizeRequest)
+    model.check_name(body.model)
+    if len(body.tokens) > max(limit, MAX_TOKENIZED):
+        raise BadField("tokens", f"has more than {max(limit, MAX_TOKENIZED)} tokens")
+    model.vocabulary.check(body.tokens, "tokens")
+    return {"prompt": model.vocabulary.decode(body.tokens)}

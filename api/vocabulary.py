@@ -1,0 +1,143 @@
+"""A checkpoint's tokenizer: text to tokens, and each token's own bytes."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer, models
+
+from rankguard.api.errors import BadField
+from rankguard.spec.errors import SetupError
+
+REPLACEMENT = "\ufffd"
+_CHARACTERS_PER_TOKEN = 8  # Twice the usual, so that a prompt that fits is nearly always tokenized once.
+_CUT_SLACK = 64  # Cutting a text changes the few tokens before the cut.
+
+# Byte-level tokenizers write a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Pieces(dict[int, str | bytes]):
+    """What each token adds to a text: a string, or bytes if it holds part of a character. Filled on first use."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
+        super().__init__(dict.fromkeys(hidden, ""))
+        self._tokenizer = tokenizer
+        # Some decoders drop the space that starts a text, so a token is decoded behind another.
+        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
+
+    def __missing__(self, token: int) -> str | bytes:
+        piece = self[token] = self.look_up(token)
+        return piece
+
+    def look_up(self, token: int) -> str | bytes:
+        text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
+        if REPLACEMENT not in text:
+            return text
+        name = self._tokenizer.id_to_token(token) or ""
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        if all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+        return text
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, size: int, markers: Iterable[str] = ()) -> None:
+        """`size` is the model's, which may exceed the tokenizer's. `markers` are special tokens that parsers need."""
+        self.tokenizer = tokenizer
+        self.size = size
+        added = tokenizer.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
+        special = {id for id, token in added.items() if token.special}
+        self.pieces = Pieces(tokenizer)
+        self.plain_pieces = Pieces(tokenizer, special)
+        self.marked_pieces = Pieces(tokenizer, special - {self.added_ids.get(marker) for marker in markers})
+
+    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
+        """None for a text far beyond `limit` tokens, which is known from its beginning alone."""
+        length = (limit + _CUT_SLACK) * _CHARACTERS_PER_TOKEN
+        while True:
+            # Only the batch calls release the GIL.
+            [encoding] = self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            if len(encoding) > limit + _CUT_SLACK:
+                return None
+            if length >= len(text):
+                return list(encoding.ids)
+            length *= 2
+
+    def encode_prompt(self, text: str, field: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        tokens = self.encode(text, limit, add_special_tokens=add_special_tokens)
+        if tokens is None:
+            raise BadField(field, f"this model's maximum context length is {limit} tokens, and the prompt has more")
+        if text and not self.tokenizer.get_vocab_size(with_added_tokens=False):
+            raise BadField(field, "this model has no tokenizer, so it takes token ids only")
+        return tokens
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        [encoding] = self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        # A tokenizer may leave a token's leading space out of its span, so a token starts where the last one ended.
+        spans = encoding.offsets
+        return [min(start, end) for (start, _), (_, end) in zip(spans, [(0, 0), *spans], strict=False)]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def bytes_of(self, token: int) -> bytes:
+        piece = self.pieces[token]
+        return piece.encode() if isinstance(piece, str) else piece
+
+    def check(self, tokens: Iterable[int], field: str) -> None:
+        if (largest := max(tokens, default=0)) >= self.size:
+            raise BadField(field, f"token id {largest} is outside the vocabulary, whose ids are 0 to {self.size - 1}")
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    config = _read_object(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        config |= _read_object(folder / "special_tokens_map.json")
+    return config
+
+
+def special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Such as `bos_token`, which the config gives as a string or as an object."""
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def read_tokenizer(folder: Path, config: dict[str, Any], *, required: bool) -> Tokenizer:
+    """One that is missing and not required is empty: prompts must then be token ids."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would take cores from the ranks.
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        if required:
+            raise SetupError(f"the model has no tokenizer.json in {folder}")
+        return Tokenizer(models.BPE())
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+        for id, token in sorted((int(id), token) for id, token in config.get("added_tokens_decoder", {}).items()):
+            if tokenizer.id_to_token(id) is None:
+                tokenizer.add_tokens([AddedToken(**token)])
+    except Exception as error:  # The library raises no narrower type.
+        raise SetupError(f"cannot read {path}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,158 @@
+"""The real application on a real socket, in front of a model that says what a test tells it to."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+
+import httpx
+import uvicorn
+import uvloop
+
+from rankguard.api.app import create_app, server_options
+from rankguard.api.backend import Backend
+from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.sampling import Logprobs
+from rankguard.spec.settings import Settings
+
+
+def until(predicate, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not predicate():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def allows(mask, token):
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
+class ScriptedService:
+    """Gives each request one token of `script` in each turn of the loop. A request waits at the script's end."""
+
+    max_model_len = 4096
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.state = "serving"
+        self.script = []
+        self.refusal = None
+        self.submitted = []
+        self.running = []
+        self.faults = []
+        self.forbidden = []  # The places in the script that a grammar did not allow.
+
+    def submit(self, requests):
+        if self.refusal:
+            raise self.refusal
+        self.submitted += requests
+        for request in requests:
+            self.running.append(request)
+            asyncio.get_running_loop().call_soon(self._step, request)
+
+    def abort(self, request):
+        self.finish(request, "abort")
+
+    def finish(self, request, reason, error=None):
+        if request in self.running:
+            self.running.remove(request)
+            request.listener.on_finish(reason, error)
+
+    def status(self):
+        return {"state": self.state}
+
+    def metrics_text(self):
+        return b"rankguard_up 1\n"
+
+    def inject(self, fault):
+        self.faults.append(fault)
+
+    def _step(self, request):
+        place = len(request.tokens) - request.prompt_length
+        if request not in self.running or place == len(self.script):
+            return
+        token, wanted = self.script[place], request.sampling.logprobs
+        if request.constraint:
+            if not allows(request.constraint.allowed(), token):
+                self.forbidden.append(place)
+                self.finish(request, "length")
+                return
+            request.constraint.accept(token)
+        request.tokens.append(token)
+        scores = None if wanted is None else Logprobs(-0.5, list(range(3, 3 + wanted)), [-1.0] * wanted)
+        if request.listener.on_token(token, scores) or token in request.sampling.stop_token_ids:
+            self.finish(request, "stop")
+        elif place + 1 == request.max_tokens:
+            self.finish(request, "length")
+        else:
+            asyncio.get_running_loop().call_soon(self._step, request)
+
+
+class ScriptedServer:
+    def __init__(self, folder, *, loaded=True, **settings):
+        self.settings = Settings(model=str(folder), **({"served_model_name": ("tiny",)} | settings))
+        self.service = ScriptedService()
+        self.backend = Backend(self.service)
+        if loaded:
+            self.backend.load(self.settings, open_checkpoint(self.settings, weights=False))
+
+    def __enter__(self):
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.port = listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        app = create_app(self.settings, self.backend)
+        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, **server_options(self.settings)))
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._server.serve([listener])])
+        self._thread.start()
+        self.http = httpx.Client(base_url=self.url, timeout=30, verify=False)
+        until(lambda: self._server.started)
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self._server.should_exit = True
+        self._thread.join()
+        self._loop.close()
+
+    def on_loop(self, function, *arguments):
+        self._loop.call_soon_threadsafe(function, *arguments)
+
+    def tokens(self, text):
+        return self.backend.model.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def say(self, text):
+        """The next answers are this text and an end token."""
+        self.service.reset()
+        self.service.script = [*self.tokens(text), min(self.backend.model.end_token_ids)]
+
+
+def events_of(response):
+    """A stream's events, once it is seen to hold nothing else and to end as it must."""
+    assert response.status_code == 200, response.text
+    lines = [line for line in response.text.split("\n") if line]
+    assert all(line.startswith("data: ") for line in lines)
+    assert lines[-1] == "data: [DONE]"
+    return [strict_json(line.removeprefix("data: ")) for line in lines[:-1]]
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def raw_request(port, path, body, headers=""):
+    """Sends a request on a socket with a small receive buffer, and reads nothing."""
+    data = json.dumps(body).encode()
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(30)
+    connection.connect(("127.0.0.1", port))
+    head = f"POST {path} HTTP/1.1\r\nhost: test\r\n{headers}content-length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
