@@ -1,0 +1,1 @@
+"""The CPU path. docs/cpu.md explains how its parts fit."""

@@ -1,0 +1,76 @@
+"""All-reduce and the gathering of logits among the ranks of one host."""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.library import library
+from rankguard.kernels.cpu.structs import Floats, address_of
+from rankguard.kernels.cpu.threads import SPIN_NS, workspace
+from rankguard.kernels.interface import FIRST_BAD_TICK
+from rankguard.spec.deployment import Deployment
+
+
+class SharedMemoryCollectives:
+    """`descriptor` is an empty memfd that the group shares. A `crowded` rank sleeps at once, as a peer needs its core.
+
+    A rank whose peer never comes sleeps until it is killed.
+    """
+
+    def __init__(
+        self, deployment: Deployment, rank: int, descriptor: int, progress: NDArray[np.int64], crowded: bool
+    ) -> None:
+        shape, shards = deployment.shape, deployment.shards
+        largest = max(
+            deployment.max_step_tokens * shape.hidden, deployment.max_logit_rows * max(s.vocab.size for s in shards)
+        )
+        self._slot_size = _whole_pages(4 * largest) // 4
+        signal_bytes = _whole_pages(len(shards) * ctypes.sizeof(structs.Signal))
+        size = signal_bytes + 2 * len(shards) * 4 * self._slot_size
+        os.ftruncate(descriptor, size)
+        self._shared = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+        self._progress, self._alone = progress, len(shards) == 1
+        self._vocab_starts = np.array([*(shard.vocab.start for shard in shards), shape.vocab], np.int64)
+        self._logits = workspace(deployment.max_logit_rows, shape.vocab)
+        self._exchange = structs.Exchange(
+            rank=rank,
+            ranks=len(shards),
+            spin_ns=0 if crowded else SPIN_NS,
+            progress=address_of(progress),
+            arrivals=address_of(self._shared),
+            slots=address_of(self._shared) + signal_bytes,
+            slot_size=self._slot_size,
+            vocab_starts=address_of(self._vocab_starts),
+        )
+        self._address = ctypes.addressof(self._exchange)
+        self._all_reduce = library().function("all_reduce", 4)
+        self._gather = library().function("gather_columns", 5)
+
+    def all_reduce(self, partial: Floats) -> Floats:
+        """In place."""
+        if partial.size > self._slot_size:
+            raise ValueError(f"{partial.shape} is larger than any planned step")
+        self._all_reduce(self._address, address_of(partial), *partial.shape)
+        return partial
+
+    def gather_logits(self, partial: Floats) -> Tensor:
+        if partial.size > self._slot_size or len(partial) > len(self._logits):
+            raise ValueError(f"{partial.shape} is larger than any planned step")
+        whole = partial if self._alone else self._logits[: len(partial)]
+        self._gather(self._address, address_of(partial), *partial.shape, address_of(whole))
+        return torch.from_numpy(whole)
+
+    def tally(self) -> Tensor:
+        counters = self._progress.copy()
+        self._progress[FIRST_BAD_TICK] = 0
+        return torch.from_numpy(counters)
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -1,0 +1,207 @@
+"""Attention straight from the pages, with an online softmax.
+
+A task's rows are a run of tokens times the query heads of one KV head, and they share each load of keys and values.
+The softmax advances in spans that begin at fixed positions, and a hidden position adds an exact zero. So a token gets
+the same bits whichever run it is in.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, as_step, exported, inlined
+from rankguard.kernels.cpu.native.pages import as_attention, head_of, page_of, rotate, scales_of, table_of, values_of
+from rankguard.kernels.cpu.native.products import multiply
+from rankguard.kernels.cpu.native.vectors import (
+    LANES,
+    LOG2_E,
+    exp2,
+    first_lane,
+    larger,
+    largest_of,
+    load,
+    spread,
+    store,
+    sum_of,
+)
+from rankguard.kernels.cpu.structs import INT8, KEY_SPAN, PANEL, SCORE_STRIDE
+from rankguard.spec.deployment import BLOCK_TOKENS
+
+NO_PEAK = -1e30  # Finite, so that a span that a row cannot see gives zeros rather than NaN.
+
+
+class Run(NamedTuple):
+    table: Pointer
+    kv_head: int
+    position: int  # The first token's.
+    tokens: int
+    heads: int
+    rows: int
+    zeros: Pointer  # [PANEL]
+    queries: Pointer  # [rows, head_dim], scaled so that scores are powers of two.
+    sums: Pointer  # [rows, head_dim]
+    scores: Pointer  # [rows, SCORE_STRIDE], and then the weights.
+    peaks: Pointer  # [rows, LANES], the same in each lane.
+    totals: Pointer  # [rows, LANES]
+
+
+@exported
+def plan_runs(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    step, runs = as_step(step_address), 0
+    for piece in range(step.pieces):
+        token = step.piece_starts[piece]
+        while token < step.piece_starts[piece + 1]:
+            step.run_starts[runs] = token
+            runs, token = runs + 1, token + step.run_tokens
+    step.run_starts[runs] = step.piece_starts[step.pieces]
+    step.runs = runs
+
+
+@exported
+def attend(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    """A task is one KV head of one run. A piece's later runs see more, so they go first."""
+    layer, step = as_attention(argument), as_step(step_address)
+    for task in range(first, stop):
+        kv_head, index = task // step.runs, step.runs - 1 - task % step.runs
+        token = step.run_starts[index]
+        head = max(0, kv_head * layer.queries_per_kv - layer.head_offset)
+        heads = min(layer.heads, (kv_head + 1) * layer.queries_per_kv - layer.head_offset) - head
+        run = _lay_out(layer, step, kv_head, token, step.run_starts[index + 1] - token, heads, as_floats(scratch))
+        _begin(layer, run, token, head)
+        start, end = _first_seen(layer, run.position), run.position + run.tokens
+        for span in range(start - start % KEY_SPAN, end, KEY_SPAN):
+            low, high = max(start, span), min(end, span + KEY_SPAN)
+            _score(layer, run, span, low, high)
+            _weigh(layer, run, span, low, high)
+            _add_values(layer, run, span, low, high)
+        _finish(layer, run, token, head)
+
+
+@inlined
+def _lay_out(layer: Struct, step: Struct, kv_head: int, token: int, tokens: int, heads: int, scratch: Pointer) -> Run:
+    rows = tokens * heads
+    queries = scratch + PANEL
+    sums = queries + rows * layer.head_dim
+    scores = sums + rows * layer.head_dim
+    peaks = scores + rows * SCORE_STRIDE
+    table, position = table_of(step, token), step.positions[token]
+    return Run(
+        table, kv_head, position, tokens, heads, rows, scratch, queries, sums, scores, peaks, peaks + rows * LANES
+    )
+
+
+@inlined
+def _first_seen(layer: Struct, position: int) -> Any:
+    return max(0, position + 1 - layer.window) if layer.window else 0
+
+
+@inlined
+def _fill(values: Pointer, start: int, stop: int, value: float) -> None:
+    for index in range(start, stop):
+        values[index] = value
+
+
+@inlined
+def _scale(values: Pointer, count: int, factor: Any) -> None:
+    for index in range(0, count, LANES):
+        store(values + index, load(values + index) * factor)
+
+
+@inlined
+def _begin(layer: Struct, run: Run, first_token: int, first_head: int) -> None:
+    size = layer.head_dim
+    for row in range(run.rows):
+        token, head = row // run.heads, row % run.heads
+        query = head_of(layer, first_token + token, first_head + head)
+        rotate(layer, query, layer.query_norm, run.position + token, LOG2_E / math.sqrt(size), run.queries + row * size)
+    _fill(run.zeros, 0, PANEL, 0.0)
+    _fill(run.sums, 0, run.rows * size, 0.0)
+    _fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
+    _fill(run.totals, 0, run.rows * LANES, 0.0)
+
+
+@inlined
+def _score(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
+    size = layer.head_dim
+    for block in range(low - low % BLOCK_TOKENS, high, BLOCK_TOKENS):
+        page, scores = page_of(layer, run.table, run.kv_head, block), run.scores + (block - span)
+        multiply(
+            layer.multiply_keys, run.queries, size, run.rows, page, size, 0,
+            run.zeros, 0, scores, SCORE_STRIDE, values_of(layer, page),
+        )  # fmt: skip
+        if layer.format == INT8:
+            _apply_scales(scores, run.rows, scales_of(layer, page))
+
+
+@inlined
+def _apply_scales(scores: Pointer, rows: int, scales: Pointer) -> None:
+    for row in range(rows):
+        for slot in range(0, BLOCK_TOKENS, LANES):
+            cell = scores + (row * SCORE_STRIDE + slot)
+            store(cell, load(cell) * load(scales + slot))
+
+
+@inlined
+def _weigh(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
+    """Turns scores into weights. Hidden scores are overwritten, as an unused slot may have made them NaN."""
+    start, stop = (low - span) & -BLOCK_TOKENS, (high - span + BLOCK_TOKENS - 1) & -BLOCK_TOKENS
+    for token in range(run.tokens):
+        position = run.position + token
+        first_seen, first_unseen = min(_first_seen(layer, position) - span, stop), max(position + 1 - span, start)
+        for row in range(token * run.heads, (token + 1) * run.heads):
+            _fill(run.scores + row * SCORE_STRIDE, start, first_seen, -math.inf)
+            _fill(run.scores + row * SCORE_STRIDE, first_unseen, stop, -math.inf)
+    for row in range(run.rows):
+        _raise_peak(layer, run, row, start, stop)
+    for row in range(run.rows):
+        scores, peak, total = run.scores + row * SCORE_STRIDE, load(run.peaks + row * LANES), run.totals + row * LANES
+        lanes = load(total)
+        for block in range(start, stop, BLOCK_TOKENS):
+            for slot in range(0, BLOCK_TOKENS, LANES):
+                weights = exp2(load(scores + (block + slot)) - peak)
+                store(scores + (block + slot), weights)
+                lanes = lanes + weights
+        store(total, lanes)
+
+
+@inlined
+def _raise_peak(layer: Struct, run: Run, row: int, start: int, stop: int) -> None:
+    scores, old = run.scores + row * SCORE_STRIDE, load(run.peaks + row * LANES)
+    even = odd = old
+    for slot in range(start, stop, 2 * LANES):
+        even, odd = larger(even, load(scores + slot)), larger(odd, load(scores + (slot + LANES)))
+    peak = largest_of(larger(even, odd))
+    if peak > first_lane(old):
+        store(run.peaks + row * LANES, spread(peak))
+        shrink = exp2(old - peak)
+        _scale(run.totals + row * LANES, LANES, shrink)
+        _scale(run.sums + row * layer.head_dim, layer.head_dim, shrink)
+
+
+@inlined
+def _add_values(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
+    """Reads only slots that some row sees."""
+    size, width, last = layer.head_dim, layer.value_width, run.position + run.tokens - 1
+    line_bytes = width * layer.item_bytes
+    for block in range(low - low % BLOCK_TOKENS, high, BLOCK_TOKENS):
+        page, weights = page_of(layer, run.table, run.kv_head, block), run.scores + (block - span)
+        upcoming = page_of(layer, run.table, run.kv_head, min(block + KEY_SPAN, last))
+        if layer.format == INT8:
+            _apply_scales(weights, run.rows, scales_of(layer, page) + BLOCK_TOKENS)
+        first, stop = max(low - block, 0), min(high - block, BLOCK_TOKENS)
+        for panel in range(size // width):
+            offset, sums = panel * BLOCK_TOKENS * line_bytes, run.sums + panel * width
+            values = values_of(layer, page) + (offset + first * line_bytes)
+            multiply(
+                layer.multiply_values, weights + first, SCORE_STRIDE, run.rows, values, stop - first, 0,
+                sums, size, sums, size, upcoming + offset,
+            )  # fmt: skip
+
+
+@inlined
+def _finish(layer: Struct, run: Run, first_token: int, first_head: int) -> None:
+    size = layer.head_dim
+    for row in range(run.rows):
+        token, head = first_token + row // run.heads, first_head + row % run.heads
+        result, share = layer.result + (token * layer.heads + head) * size, 1.0 / sum_of(load(run.totals + row * LANES))
+        for index in range(0, size, LANES):
+            store(result + index, load(run.sums + (row * size + index)) * share)

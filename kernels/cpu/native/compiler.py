@@ -1,0 +1,62 @@
+"""Compiles every kernel into one object file, which needs only the C library to run."""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import cfunc
+
+from rankguard.kernels.cpu.native import attention, exchange, sampling, team, tiles  # noqa: F401  (They fill EXPORTS.)
+from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
+from rankguard.kernels.cpu.structs import HALF_PANEL, INT4, PANEL, multiply_name
+from rankguard.kernels.cpu.target import TARGET
+
+INTERPRETER_PREFIXES = ("numba", "NRT", "Py", "_Py")
+
+
+def compile_kernels() -> bytes:
+    machine = TARGET.machine()
+    module = _tiles()
+    _optimize(module, machine)
+    for name, (function, signature) in EXPORTS.items():
+        module.link_in(_exported(name, function, signature, machine))
+    # LLVM ends the process on a symbol that it cannot find, so this is checked where it can still be explained.
+    needed = {function.name for function in module.functions if function.is_declaration}
+    if missing := {name for name in needed if name.startswith(INTERPRETER_PREFIXES)}:
+        raise RuntimeError(f"a CPU kernel can raise or allocate, for it calls {sorted(missing)}")
+    code: bytes = machine.emit_object(module)
+    return code
+
+
+def _tiles() -> Any:
+    module = ir.Module()
+    module.triple, module.data_layout = TARGET.triple, str(TARGET.machine().target_data)
+    for format in tiles.BITS:
+        for width in (PANEL,) if format == INT4 else (PANEL, HALF_PANEL):
+            tiles.Multiply(module, multiply_name(format, width), format, width).define()
+    return binding.parse_assembly(str(module))
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    """The tiles are unrolled and vectorised by hand, and only need their variables put in registers."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+
+
+def _exported(name: str, function: Any, signature: Any, machine: Any) -> Any:
+    compiled = cfunc(signature, **OPTIONS)(function)
+    module = binding.parse_assembly(compiled.inspect_llvm())
+    module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = name
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    passes = binding.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_strip_dead_prototype_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module

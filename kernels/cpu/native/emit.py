@@ -1,0 +1,56 @@
+"""Vector operations as LLVM IR. They name no instruction set, so LLVM picks AVX2, AVX-512 or NEON."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from rankguard.kernels.cpu.target import TARGET
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTES, FLOATS = I8.as_pointer(), F32.as_pointer()
+
+
+class Emitter:
+    def __init__(self, builder: Any, lanes: int = TARGET.lanes) -> None:
+        self.b, self.lanes = builder, lanes
+        self.floats, self.words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
+
+    def variable(self, value: Any) -> Any:
+        return cgutils.alloca_once_value(self.b, value)
+
+    def load(self, pointer: Any) -> Any:
+        vector = ir.VectorType(pointer.type.pointee, self.lanes)
+        return self.b.load(self.b.bitcast(pointer, vector.as_pointer()), align=1)
+
+    def store(self, pointer: Any, vector: Any) -> None:
+        self.b.store(vector, self.b.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+    def spread(self, scalar: Any) -> Any:
+        first = self.b.insert_element(ir.VectorType(scalar.type, self.lanes)(ir.Undefined), scalar, I32(0))
+        return self.b.shuffle_vector(first, first, self.words([0] * self.lanes))
+
+    def fma(self, left: Any, right: Any, addend: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, left, right, addend)
+
+    def larger(self, kept: Any, other: Any) -> Any:
+        """`kept` if either is NaN."""
+        return self.b.select(self.b.fcmp_ordered(">", other, kept), other, kept)
+
+    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Combines all lanes, in a fixed order, into every lane."""
+        distance = self.lanes // 2
+        while distance:
+            partners = self.words([lane ^ distance for lane in range(self.lanes)])
+            vector = combine(vector, self.b.shuffle_vector(vector, vector, partners))
+            distance //= 2
+        return vector
+
+    def prefetch(self, address: Any) -> None:
+        read, every_level, data = I32(0), I32(3), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, read, every_level, data)

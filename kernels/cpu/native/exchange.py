@@ -1,0 +1,87 @@
+"""Collectives through shared memory. Each rank publishes its part in its own slot, waits for the others, and reads all.
+
+Collectives alternate between two sets of slots. A rank reuses a set only after every rank has entered the collective
+in between, and so has finished reading it. Sizes are never taken from a peer, so one that is out of step does no harm.
+"""
+
+import ctypes
+import math
+from typing import Any
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native import signals
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, exported, inlined, view_as
+from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS, WAITED_NS
+
+SIGNAL_BYTES = ctypes.sizeof(structs.Signal)
+SUM_IN_CACHE = 2048
+
+as_exchange, as_signal = view_as(structs.Exchange), view_as(structs.Signal)
+
+
+@exported
+def all_reduce(address: int, partial: int, rows: int, width: int) -> None:
+    """In place. Every rank adds the parts in the order of the ranks."""
+    exchange, values, size = as_exchange(address), as_floats(partial), rows * width
+    began = _enter(exchange, values, rows, width)
+    if exchange.ranks > 1:
+        slots = _meet(exchange, values, size)
+        for start in range(0, size, SUM_IN_CACHE):
+            count, total = min(SUM_IN_CACHE, size - start), values + start
+            _copy(slots + start, count, total)
+            for rank in range(1, exchange.ranks):
+                part = slots + (rank * exchange.slot_size + start)
+                for index in range(count):
+                    total[index] += part[index]
+    _leave(exchange, began)
+
+
+@exported
+def gather_columns(address: int, partial: int, rows: int, width: int, result: int) -> None:
+    exchange, values = as_exchange(address), as_floats(partial)
+    began = _enter(exchange, values, rows, width)
+    if exchange.ranks > 1:
+        slots, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
+        for rank in range(exchange.ranks):
+            part, columns = slots + rank * exchange.slot_size, starts[rank + 1] - starts[rank]
+            for row in range(rows):
+                _copy(part + row * columns, columns, as_floats(result) + (row * starts[exchange.ranks] + starts[rank]))
+    _leave(exchange, began)
+
+
+@inlined
+def _copy(source: Pointer, count: int, result: Pointer) -> None:
+    for index in range(count):
+        result[index] = source[index]
+
+
+@inlined
+def _enter(exchange: Struct, values: Pointer, rows: int, width: int) -> Any:
+    progress = exchange.progress
+    progress[TICKS] += 1
+    for row in range(rows):
+        if not progress[FIRST_BAD_TICK] and not math.isfinite(values[row * width]):
+            progress[FIRST_BAD_TICK] = progress[TICKS]
+    return signals.now_ns()
+
+
+@inlined
+def _leave(exchange: Struct, began: int) -> None:
+    exchange.progress[WAITED_NS] += signals.now_ns() - began
+    exchange.progress[TICKS] += 1
+
+
+@inlined
+def _meet(exchange: Struct, values: Pointer, size: int) -> Pointer:
+    """Returns the set of slots that holds every rank's part."""
+    own = as_signal(exchange.arrivals + exchange.rank * SIGNAL_BYTES)
+    before = signals.read(own)
+    slots = exchange.slots + before % 2 * exchange.ranks * exchange.slot_size
+    _copy(values, size, slots + exchange.rank * exchange.slot_size)
+    signals.add(own, 1)
+    signals.wake(own)
+    for rank in range(exchange.ranks):
+        peer = as_signal(exchange.arrivals + rank * SIGNAL_BYTES)
+        if signals.read(peer) == before:
+            signals.wait_while(peer, before, exchange.spin_ns)
+    return slots

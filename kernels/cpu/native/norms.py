@@ -1,0 +1,41 @@
+"""The residual stream's sum, and RMSNorm."""
+
+import math
+
+import numpy as np
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native.language import Pointer, as_rows, as_step, exported, inlined, view_as
+from rankguard.kernels.cpu.native.vectors import LANES, fma, load, spread, store, sum_of
+from rankguard.kernels.cpu.structs import ROW_GROUP
+
+as_norm = view_as(structs.Norm)
+
+
+@exported
+def add_and_normalize(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    """A task is a group of rows."""
+    norm, step = as_norm(argument), as_step(step_address)
+    width = norm.width
+    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, as_rows(rows_address).count)):
+        token = step.logit_tokens[row] if norm.logit_rows_only else row
+        residual, delta = norm.residual + token * width, step.delta + token * width
+        for index in range(width):
+            residual[index] += delta[index]
+        normalize(residual, norm.weight, width, norm.epsilon, norm.result + row * width)
+
+
+@inlined
+def normalize(source: Pointer, weight: Pointer, width: int, epsilon: float, result: Pointer) -> None:
+    whole = width - width % LANES
+    squares = spread(0.0)
+    for index in range(0, whole, LANES):
+        squares = fma(load(source + index), load(source + index), squares)
+    total = sum_of(squares)
+    for index in range(whole, width):
+        total += source[index] * source[index]
+    scale = np.float32(1.0 / math.sqrt(total / width + epsilon))
+    for index in range(0, whole, LANES):
+        store(result + index, load(source + index) * scale * load(weight + index))
+    for index in range(whole, width):
+        result[index] = source[index] * scale * weight[index]

@@ -1,0 +1,93 @@
+"""Rows times a packed matrix, with its bias and SwiGLU, and the lookup of embeddings in one."""
+
+from numba.core import types
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native.formats import place_of, read_item
+from rankguard.kernels.cpu.native.language import (
+    Pointer,
+    Struct,
+    as_floats,
+    as_rows,
+    as_step,
+    caller,
+    exported,
+    inlined,
+    view_as,
+)
+from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
+from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
+
+DEPTH_IN_CACHE = 2048
+PREFETCH_BYTES = 2048
+STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather than for arithmetic.
+
+as_product, as_lookup = view_as(structs.Product), view_as(structs.Lookup)
+# The function's address, then tiles.PARAMETERS.
+multiply = caller(None, types.int64, types.int64, None, types.int64, types.int64, *[None, types.int64] * 2, None)
+
+
+@exported
+def multiply_panels(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    """A task is one block of rows times one panel."""
+    product, rows = as_product(argument), as_rows(rows_address)
+    matrix, width = product.matrix, product.width
+    columns = HALF_PANEL if product.gated else PANEL
+    for task in range(first, stop):
+        first_row, panel = task // matrix.panel_count * ROW_BLOCK, task % matrix.panel_count
+        count, kept = min(ROW_BLOCK, rows.count - first_row), min(columns, width - panel * columns)
+        source, result = product.source + first_row * matrix.inputs, product.result + first_row * width
+        if kept == PANEL:
+            _multiply_panel(matrix, panel, source, count, result + panel * columns, width)
+        else:
+            _multiply_panel(matrix, panel, source, count, as_floats(scratch), PANEL)
+            for row in range(count):
+                _finish(as_floats(scratch) + row * PANEL, product.gated, result + (row * width + panel * columns), kept)
+
+
+@inlined
+def _multiply_panel(matrix: Struct, panel: int, source: Pointer, rows: int, result: Pointer, stride: int) -> None:
+    inputs, unit = matrix.inputs, max(1, matrix.group_size)
+    weights = matrix.panels + panel * matrix.panel_bytes
+    start, start_stride = matrix.bias + panel * matrix.bias_stride, 0
+    part = inputs if rows <= STREAMING_ROWS else max(1, DEPTH_IN_CACHE // unit) * unit
+    done = 0
+    while done < inputs:
+        depth = min(part, inputs - done)
+        size = matrix.panel_bytes * depth // inputs
+        upcoming = weights + (PREFETCH_BYTES if rows <= STREAMING_ROWS else size)
+        multiply(
+            matrix.multiply, source + done, inputs, rows, weights, depth, unit,
+            start, start_stride, result, stride, upcoming,
+        )  # fmt: skip
+        done, weights, start, start_stride = done + depth, weights + size, result, stride
+
+
+@inlined
+def _finish(sums: Pointer, gated: int, result: Pointer, count: int) -> None:
+    if gated:
+        gates = result if count == HALF_PANEL else sums
+        for column in range(0, HALF_PANEL, LANES):
+            gate = load(sums + column)
+            decay = exp2(0.0 - larger(gate * LOG2_E, -126.0))
+            store(gates + column, gate / (decay + 1.0) * load(sums + (HALF_PANEL + column)))
+        if count == HALF_PANEL:
+            return
+    for column in range(count):
+        result[column] = sums[column]
+
+
+@exported
+def look_up_tokens(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    """A task is a group of tokens. Their residual starts at zero."""
+    lookup, step = as_lookup(argument), as_step(step_address)
+    matrix, width = lookup.matrix, lookup.matrix.inputs
+    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, as_rows(rows_address).count)):
+        result, residual = lookup.result + token * width, lookup.residual + token * width
+        for index in range(width):
+            result[index] = residual[index] = 0.0
+        output = step.token_ids[token] - lookup.first_id
+        if 0 <= output < lookup.ids:
+            panel, place = matrix.panels + output // PANEL * matrix.panel_bytes, output % PANEL
+            for index in range(width):
+                result[index] = read_item(panel, index * PANEL + place_of(place, PANEL, matrix.format), matrix.format)

@@ -1,0 +1,147 @@
+"""The CPU kernels against their torch twin."""
+
+import mmap
+import os
+import threading
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking, preload
+from rankguard.kernels.interface import MatrixForm
+from rankguard.spec.errors import SetupError
+from tests.kernels.harness import (
+    assert_matches_twin,
+    make_batch,
+    make_deployment,
+    nan_cache,
+    random_weights,
+    shuffled_block_tables,
+)
+from tests.support.server import wait_until
+
+BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
+LONG = {"max_model_len": 700, "max_step_tokens": 400}
+LONG_STEPS = ([(0, 0, 300), (1, 0, 97)], [(1, 97, 98), (0, 300, 650)], [(0, 650, 651)], [(0, 651, 652), (1, 98, 99)])
+MODELS = {
+    "float32": {},
+    "float16": {"dtype": "float16", "head_dim": 64},
+    "bfloat16": {"dtype": "bfloat16", "head_dim": 64, "tied": True},
+    "bfloat16, narrow values": {"dtype": "bfloat16", "head_dim": 80, **BIASES},
+    "odd sizes": {"hidden": 77, "intermediate": 101, "vocab": 33, "tied": True, **BIASES},
+    "head norms": {"qk_norm": True, "head_dim": 32},
+    "one query for each key": {"heads": 3, "head_dim": 128},
+    "one key for all queries": {"heads": 71, "kv_heads": 1},
+    "deep": {"hidden": 2100, "intermediate": 48, "layers": 1, **BIASES},
+    "short window": {"window": 5, "windowed_layers": (1,)},
+    "long window": {"window": 150, "windowed_layers": (0, 1)},
+    "int8 cache": {"cache_dtype": "int8", "head_dim": 64},
+    "int8 cache, narrow values": {"cache_dtype": "int8", "head_dim": 48, "window": 40, "windowed_layers": (0,)},
+    "4 bits": {"group_size": 16, **BIASES},
+    "4 bits, large groups": {"group_size": 128, "hidden": 384, "intermediate": 2176, "heads": 6, "head_dim": 64},
+}
+
+
+def make_kernels(threads):
+    return partial(CpuKernels, cores=list(range(threads)))
+
+
+class Model:
+    def __init__(self, deployment, threads=1, cache=None):
+        self.deployment, self.tables = deployment, shuffled_block_tables(deployment)
+        self.weights = random_weights(deployment, 0, CpuPacking(deployment.dtype))
+        self.cache = nan_cache(deployment, 0) if cache is None else cache
+        self.kernels = make_kernels(threads)(deployment, 0, self.weights, self.cache)
+
+    def logits(self, pieces, spoil=lambda embedded: None):
+        delta = self.kernels.embed(make_batch(self.deployment, pieces, self.tables))
+        spoil(delta)
+        for layer in range(self.deployment.shape.layers):
+            delta = self.kernels.mlp(layer, self.kernels.attention(layer, delta))
+        return self.kernels.logits(delta).copy()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_twin(name):
+    deployment = make_deployment(**MODELS[name], **LONG)
+    assert_matches_twin(deployment, make_kernels(1), CpuPacking(deployment.dtype))
+    assert_matches_twin(deployment, make_kernels(3), CpuPacking(deployment.dtype), steps=LONG_STEPS)
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [(2, 0), (2, 1), (3, 2), (4, 1), (4, 2), (9, 4)])
+def test_a_share_of_the_heads_matches_twin(ranks, rank):
+    assert_matches_twin(make_deployment(ranks=ranks), make_kernels(2), CpuPacking("float32"), rank=rank)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_token_gets_the_same_bits_in_any_batch(name):
+    deployment = make_deployment(**MODELS[name], **LONG)
+    at_once = Model(deployment).logits([(0, 0, 300)])[0]
+    model, start = Model(deployment, threads=3), 0
+    for step, length in enumerate([1, 2, 3, 4, 5, 6, 7, 101, 1, 1, 166, 1, 1]):
+        model.logits([(1, step, step + 1)] * (step % 2) + [(0, start, start + length)])
+        model.logits([(1, step, step + 1)])
+        start += length
+    assert np.isfinite(at_once).all()
+    np.testing.assert_array_equal(model.logits([(0, 299, 300)])[0], at_once)
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "int8 cache", "4 bits"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
+    model = Model(make_deployment(**MODELS[name]))
+    now = model.logits([(0, 0, 40), (1, 0, 9)], spoil=lambda embedded: embedded[3].put(7, poison))
+    later = model.logits([(0, 40, 41), (1, 9, 10)])
+    for logits in (now, later):
+        assert np.isnan(logits[0]).all()
+        assert np.isfinite(logits[1]).all()
+
+
+def test_blocks_past_two_to_the_31_elements():
+    deployment = make_deployment()
+    first_block = 2**33 // deployment.block_bytes(0)
+    with os.fdopen(os.memfd_create("cache"), "rb+") as file:
+        file.truncate((first_block + deployment.num_blocks) * deployment.block_bytes(0))
+        far = Model(deployment, cache=torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8))
+    far.tables += first_block
+    np.testing.assert_array_equal(far.logits([(0, 0, 70)]), Model(deployment).logits([(0, 0, 70)]))
+    assert far.cache[first_block * deployment.block_bytes(0) :].any()
+
+
+def test_a_step_that_wants_no_logits():
+    model = Model(make_deployment(), threads=2)
+    batch = make_batch(model.deployment, [(0, 0, 20)], model.tables)
+    delta = model.kernels.embed(replace(batch, logit_tokens=batch.logit_tokens[:0]))
+    assert model.kernels.logits(delta).shape == (0, model.deployment.shape.vocab)
+
+
+def test_a_step_larger_than_the_buffers_is_refused():
+    with pytest.raises(ValueError, match="129 tokens"):
+        Model(make_deployment(max_step_tokens=128)).logits([(0, 0, 129)])
+
+
+@pytest.mark.parametrize(("fields", "cause"), [({"head_dim": 24}, "head_dim 24"), ({"cache_dtype": "fp8"}, "fp8")])
+def test_what_cannot_run_is_refused_by_name(fields, cause):
+    with pytest.raises(SetupError, match=cause):
+        preload(make_deployment(**fields))
+
+
+def test_four_bits_take_half_a_byte_a_weight_and_three_bytes_a_group():
+    ((shape, dtype),) = CpuPacking("float16").layout(MatrixForm(5120, 27648, group_size=128)).values()
+    assert np.prod(shape) * dtype.itemsize == 5120 * 27648 // 2 + 3 * 5120 * 27648 // 128
+
+
+def test_helper_threads_sleep_when_idle_and_end_with_their_kernels():
+    before = set(threading.enumerate())
+    model = Model(make_deployment(), threads=3)
+    model.logits([(0, 0, 100)])
+    helpers = set(threading.enumerate()) - before
+    assert len(helpers) == 2
+    for helper in helpers:
+        wait_until(lambda helper=helper: psutil.Process(helper.native_id).status() == psutil.STATUS_SLEEPING)
+    del model
+    wait_until(lambda: not any(helper.is_alive() for helper in helpers))

@@ -1,0 +1,82 @@
+"""Ranks are threads here, each with its own mapping. That they meet at all shows that waiting releases the GIL."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
+from rankguard.kernels.interface import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
+from tests.kernels.harness import make_deployment
+from tests.support.server import wait_until
+
+
+def make_group(ranks, crowded=True):
+    deployment, progress = make_deployment(ranks=ranks), np.zeros((ranks, PROGRESS_FIELDS), np.int64)
+    descriptor = os.memfd_create("meeting")
+    group = [SharedMemoryCollectives(deployment, rank, descriptor, progress[rank], crowded) for rank in range(ranks)]
+    os.close(descriptor)
+    return deployment, group, progress
+
+
+def on_each(group, work):
+    with ThreadPoolExecutor(len(group)) as pool:
+        return list(pool.map(work, range(len(group)), group))
+
+
+@pytest.mark.parametrize(("ranks", "crowded"), [(1, False), (2, False), (2, True), (3, False), (8, True)])
+def test_every_rank_gets_the_sum_in_rank_order(ranks, crowded):
+    deployment, group, progress = make_group(ranks, crowded)
+    random = np.random.default_rng(0)
+    sizes = [deployment.max_step_tokens, *random.integers(1, 30, 300)]
+    rounds = [random.standard_normal((ranks, rows, deployment.shape.hidden), np.float32) for rows in sizes]
+    for sums in on_each(group, lambda rank, own: [own.all_reduce(parts[rank].copy()) for parts in rounds]):
+        assert all(np.array_equal(total, sum(parts)) for total, parts in zip(sums, rounds, strict=True))
+    assert (progress[:, TICKS] == 2 * len(rounds)).all()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("rows", [0, 1, 64])
+def test_logits_are_gathered_by_column(ranks, rows):
+    deployment, group, progress = make_group(ranks)
+    whole = np.random.default_rng(0).standard_normal((rows, deployment.shape.vocab), np.float32)
+    parts = [whole[:, shard.vocab.start : shard.vocab.stop].copy() for shard in deployment.shards]
+    for gathered in on_each(group, lambda rank, own: own.gather_logits(parts[rank])):
+        np.testing.assert_array_equal(gathered, whole)
+    assert (progress[:, TICKS] == 2).all()
+
+
+def test_only_the_source_of_a_nan_has_the_first_bad_tick():
+    def work(rank, own):
+        values = own.all_reduce(np.ones((3, 96), np.float32))
+        values[2, 0] = np.nan if rank == 1 else 1
+        own.all_reduce(own.all_reduce(values))
+        return [int(own.tally()[FIRST_BAD_TICK]) for _ in range(2)]
+
+    assert on_each(make_group(2)[1], work) == [[5, 0], [3, 0]]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_a_rank_sleeps_inside_the_collective_until_its_peer_comes(crowded):
+    _, (early, late), progress = make_group(2, crowded)
+    waiter = threading.Thread(target=early.all_reduce, args=[np.ones((1, 96), np.float32)], daemon=True)
+    waiter.start()
+    wait_until(lambda: progress[0, TICKS] and psutil.Process(waiter.native_id).status() == psutil.STATUS_SLEEPING)
+    assert progress[:, TICKS].tolist() == [1, 0]
+    assert (late.all_reduce(np.ones((1, 96), np.float32)) == 2).all()
+    waiter.join()
+    assert progress[:, TICKS].tolist() == [2, 2]
+    assert progress[0, WAITED_NS] > 0
+
+
+def test_ranks_that_are_out_of_step_still_return():
+    def work(rank, own):
+        if rank == 0:
+            return own.all_reduce(np.ones((128, 96), np.float32)).shape
+        return own.gather_logits(np.ones((1, deployment.shards[1].vocab.size), np.float32)).shape
+
+    deployment, group, _ = make_group(2)
+    assert on_each(group, work) == [(128, 96), (1, deployment.shape.vocab)]
