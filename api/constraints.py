@@ -127,7 +127,8 @@ class _Writer:
 
     def text_or_calls(self, tools: ToolUse, parallel: bool) -> str:
         if tools.style != "hermes":
-            return rf"({self.calls(tools, parallel)} | /\s*[^\s{{;](?s:.*)/)"
+            call_like = rf'/\s*/ ("{{" | {_literal(tool_calls.PYTHON_TAG)}) {_ANY_TEXT}'
+            return f"({self.calls(tools, parallel)} | {self._rule('TEXT', f'{_ANY_TEXT} & ~({call_like})')})"
         calls = f"({self._text_until(tool_calls.OPEN)} {self._call(tools)}){'*' if parallel else '?'}"
         return f"{calls} {self._text_without(tool_calls.OPEN)}"
 
@@ -164,8 +165,6 @@ class _Writer:
         return self._rule("until", f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
 
     def _json(self, schema: object, *, compact: bool = False) -> str:
-        if schema is True:
-            schema = {}
         if not isinstance(schema, dict):
             raise BadField(self._field, "the schema must be a JSON object")
         options = {"whitespace_flexible": False} if compact else {"whitespace_pattern": JSON_WHITESPACE}

@@ -119,19 +119,18 @@ class ToolCallParser:
         return ""
 
     def _read_closing(self, text: str) -> str:
-        """Takes the tag that ends a call, and the whitespace around it."""
-        text = (self._closing + text).lstrip()
-        self._closing = text if CLOSE.startswith(text) and text != CLOSE else ""
-        if self._closing or not text:
+        """Takes the tag that ends a call."""
+        self._closing = (self._closing + text).lstrip()
+        if CLOSE.startswith(self._closing):
             return ""
-        if text.startswith(CLOSE):
-            return text.removeprefix(CLOSE)
-        self._read = self._read_text
-        return text
+        text, self._closing, self._read = self._closing, "", self._read_text
+        return text.removeprefix(CLOSE)
 
     def _end_object(self) -> None:
         if not self._named and isinstance(call := _loads("".join(self._object.text)), dict):
             arguments = call.get("arguments", call.get("parameters", {} if self._hermes else None))
+            if isinstance(arguments, str):
+                arguments = _loads(arguments)
             if isinstance(arguments, dict):
                 self._start_call(call.get("name"), json.dumps(arguments, ensure_ascii=False))
         if not self._named:

@@ -121,6 +121,9 @@ class ScriptedServer:
     def on_loop(self, function, *arguments):
         self._loop.call_soon_threadsafe(function, *arguments)
 
+    def unsent_bytes(self):
+        return [open.transport.get_write_buffer_size() for open in list(self._server.server_state.connections)]
+
     def tokens(self, text):
         return self.backend.model.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
 

@@ -1,0 +1,34 @@
+import pytest
+from tokenizers import Tokenizer
+
+from tests.api.scripted import ScriptedServer
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def plain_model(tmp_path_factory):
+    """Like Qwen's, its vocabulary is larger than its tokenizer's. Markers such as <think> are plain text to it."""
+    return write_checkpoint(tmp_path_factory.mktemp("plain"), vocab_size=530)
+
+
+@pytest.fixture(scope="session")
+def marked_model(tmp_path_factory):
+    """Its tokenizer has a token for each marker: an ordinary one as in Qwen3, or a special one as in Llama 3."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("marked"), vocab_size=530)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
+    tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def _scripted(plain_model):
+    with ScriptedServer(plain_model, served_model_name=("tiny", "org/other"), max_body_bytes=4 * 2**20) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(_scripted):
+    _scripted.say("Hello there")
+    return _scripted

@@ -1,0 +1,93 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rankguard.api.choice import Choice, Prompt
+from rankguard.api.detokenize import Detokenizer
+from rankguard.api.schemas import GenerationRequest
+from rankguard.api.vocabulary import Vocabulary
+from rankguard.spec.sampling import Sampling
+
+many = settings(max_examples=300)
+ALPHABET = "ab é世𠜎🙂"
+
+
+@pytest.fixture(scope="module")
+def vocabulary(plain_model):
+    return Vocabulary(Tokenizer.from_file(str(plain_model / "tokenizer.json")), 530)
+
+
+def decoded(pieces, tokens):
+    detokenizer = Detokenizer(pieces)
+    return "".join(map(detokenizer.step, tokens)) + detokenizer.flush()
+
+
+def heard(pieces, **fields):
+    """Returns the text that a choice lets out for these tokens' bytes, and how many of them it took."""
+    body = GenerationRequest(**fields)
+    choice = Choice(0, body, dict(enumerate(pieces)), Prompt([0], 99), Sampling(), None, lambda _: None)
+    for token in range(len(pieces)):
+        if choice.on_token(token, None):
+            break
+    return "".join(choice.texts) + choice.held_text(), len(choice.tokens)
+
+
+@many
+@given(tokens=st.lists(st.integers(0, 529), max_size=30))
+def test_any_tokens_decode_as_the_tokenizer_decodes_them(vocabulary, tokens):
+    for pieces, skip in ((vocabulary.pieces, False), (vocabulary.plain_pieces, True)):
+        assert decoded(pieces, tokens) == vocabulary.tokenizer.decode(tokens, skip_special_tokens=skip)
+
+
+@many
+@given(
+    text=st.text(ALPHABET, max_size=20),
+    stops=st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=3),
+    cuts=st.sets(st.integers(0, 80)),
+    include=st.booleans(),
+)
+def test_the_text_is_the_same_however_tokens_split_characters_and_stop_strings(text, stops, cuts, include):
+    expected = text
+    for end in range(len(text) + 1):
+        if matched := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end if include else end - max(map(len, matched))]
+            break
+    data, edges = text.encode(), sorted(cuts | {0, 80})
+    pieces = [data[start:stop] for start, stop in pairwise(edges)]
+    assert heard(pieces, stop=stops, include_stop_str_in_output=include)[0] == expected
+
+
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens():
+    assert heard(["a", "b", "c", "a", "b", "c"], stop="ab", min_tokens=2) == ("abc", 5)
+    assert heard(["a", "b", "c"], stop="ab", min_tokens=1) == ("", 2)
+
+
+def test_sentencepiece_keeps_leading_spaces_and_joins_byte_tokens():
+    names = ["<unk>", "▁", "a", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokens = [4, *(5 + byte for byte in "世\n".encode()), 1, 3]
+    assert decoded(Vocabulary(tokenizer, len(names)).pieces, tokens) == " b世\n  a"
+
+
+def test_a_huge_text_is_refused_from_its_beginning(vocabulary):
+    class Counting:
+        characters = 0
+
+        def encode_batch_fast(self, texts, **options):
+            self.characters += len(texts[0])
+            return vocabulary.tokenizer.encode_batch_fast(texts, **options)
+
+    counted = Vocabulary(vocabulary.tokenizer, 530)
+    counted.tokenizer = Counting()
+    assert counted.encode("word " * 10**6, 1000, add_special_tokens=False) is None
+    assert counted.tokenizer.characters < 20_000
+
+
+def test_a_long_text_of_few_tokens_is_tokenized_whole(vocabulary):
+    assert vocabulary.encode("<|endoftext|>" * 1000, 1000, add_special_tokens=False) == [0] * 1000

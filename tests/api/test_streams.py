@@ -1,0 +1,152 @@
+"""Streams and whole answers when the engine or the client is slow, fails or leaves."""
+
+import http.client
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from rankguard.api import answer
+from rankguard.scheduler.request import RequestError
+from tests.api.scripted import events_of, raw_request, until
+
+
+def complete(server, **fields):
+    return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 100} | fields)
+
+
+def ended_by(server, error, **fields):
+    """The response to a request whose first choice fails once the script is spoken."""
+    service = server.service
+    with ThreadPoolExecutor(1) as pool:
+        response = pool.submit(complete, server, **fields)
+        until(lambda: service.running and len(service.running[-1].tokens) == 1 + len(service.script))
+        server.on_loop(service.finish, service.running[0], "error", error)
+        return response.result()
+
+
+@pytest.fixture
+def quick_keep_alive(monkeypatch):
+    monkeypatch.setattr(answer, "KEEP_ALIVE_SECONDS", 0.02)
+
+
+@pytest.mark.parametrize(
+    ("said", "fields", "text", "reason"),
+    [
+        ("𠜎🙂 rare", {}, "𠜎🙂 rare", "stop"),
+        ("𠜎🙂", {"max_tokens": 6}, "𠜎\ufffd", "length"),
+        ("1 XYZ 2", {"stop": "XYZ"}, "1 ", "stop"),
+        ("1 XYZ 2", {"stop": ["XYZ", ""], "include_stop_str_in_output": True}, "1 XYZ", "stop"),
+        ("1 XY! 2", {"stop": "XYZ"}, "1 XY! 2", "stop"),
+        ("1 XY", {"stop": "XYZ"}, "1 XY", "stop"),
+        ("1 XYZ 2", {"stop": "XYZ", "max_tokens": 4}, "1 XY", "length"),
+        ("1<|im_start|>2", {}, "12", "stop"),
+        ("1<|im_start|>2", {"skip_special_tokens": False}, "1<|im_start|>2", "stop"),
+        ("1<|im_start|>2", {"stop_token_ids": [1], "skip_special_tokens": False}, "1", "stop"),
+        (
+            "1<|im_start|>2",
+            {"stop_token_ids": [1], "skip_special_tokens": False, "include_stop_str_in_output": True},
+            "1<|im_start|>",
+            "stop",
+        ),
+        ("12", {"echo": True}, "a12", "stop"),
+    ],
+)
+def test_a_stream_joins_to_the_whole_answer(scripted, said, fields, text, reason):
+    scripted.say(said)
+    whole = complete(scripted, return_token_ids=True, **fields).json()
+    [choice] = whole["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text, reason)
+
+    options = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    *events, last = events_of(complete(scripted, **options, **fields))
+    chunks = [event["choices"][0] for event in events]
+    assert "".join(chunk["text"] for chunk in chunks) == text
+    assert [chunk["token_ids"] for chunk in chunks] == [[token] for token in choice["token_ids"]]
+    assert [chunk["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + [reason]
+    assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    assert whole["usage"]["completion_tokens"] == len(chunks)
+
+
+def test_usage_comes_only_when_asked_and_in_every_chunk_if_continuous(scripted):
+    assert all(event["choices"] and "usage" not in event for event in events_of(complete(scripted, stream=True)))
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    counts = [
+        e["usage"]["completion_tokens"] for e in events_of(complete(scripted, stream=True, stream_options=options))
+    ]
+    assert counts == [*range(1, len(counts)), len(scripted.service.script)]
+
+
+def test_ids_beyond_the_tokenizer_decode_to_nothing(scripted):
+    scripted.service.script = [529, *scripted.tokens("b"), 2]
+    [choice] = complete(scripted, logprobs=1, echo=True, prompt=[520]).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("b", ["", "", "b", "<|im_end|>"])
+
+
+def test_a_failure_ends_a_stream_with_an_error_event_after_every_token(scripted):
+    scripted.service.script = scripted.tokens("123")
+    *chunks, last = events_of(ended_by(scripted, RequestError(500, "poison", retry=False), stream=True, n=2))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk["choices"][0]["index"] == 0) == "123"
+    assert last == {"error": {"message": "poison", "type": "InternalServerError", "param": None, "code": 500}}
+    assert scripted.service.running == []
+
+
+def test_a_failure_that_a_retry_would_repeat_says_so(scripted):
+    scripted.service.script = []
+    response = ended_by(scripted, RequestError(500, "poison", retry=False), n=2)
+    assert (response.status_code, response.headers["x-should-retry"]) == (500, "false")
+    until(lambda: not scripted.service.running)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_waiting_in_vain_for_a_group_gives_503(scripted, stream, quick_keep_alive):
+    scripted.service.script, scripted.service.state = [], "recovering"
+    response = ended_by(scripted, RequestError(503, "no group", retry=True), stream=stream)
+    assert response.status_code == 503
+    assert response.headers["retry-after"].isdigit() and "x-should-retry" not in response.headers
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_refusal_by_the_engine_has_retry_after(scripted, status):
+    scripted.service.refusal = RequestError(status, "full", retry=True)
+    response = complete(scripted, stream=True)
+    assert (response.status_code, response.json()["error"]["code"]) == (status, status)
+    assert response.headers["retry-after"].isdigit()
+
+
+@pytest.mark.parametrize("state", ["serving", "recovering"])
+def test_a_long_prefill_gets_headers_and_blank_lines(scripted, state, quick_keep_alive):
+    service = scripted.service
+    service.script, service.state = [], state
+    with raw_request(scripted.port, "/v1/completions", {"prompt": "a", "stream": True}) as connection:
+        until(lambda: service.running)
+        service.state = "serving"
+        with http.client.HTTPResponse(connection) as response:
+            response.begin()
+            assert (response.status, response.read(3)) == (200, b"\n\n\n")
+
+
+@pytest.mark.parametrize("state", ["serving", "recovering"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_is_aborted(scripted, stream, state):
+    scripted.service.script, scripted.service.state = [], state
+    with raw_request(scripted.port, "/v1/completions", {"prompt": "a", "n": 3, "stream": stream}):
+        until(lambda: len(scripted.service.running) == 3)
+    until(lambda: not scripted.service.running)
+
+
+def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scripted):
+    service = scripted.service
+    service.script = [3 + place % 500 for place in range(4000)]
+    body = {"prompt": "a", "n": 8, "max_tokens": 4000, "stream": True, "return_token_ids": True, "logprobs": 10}
+    with raw_request(scripted.port, "/v1/completions", body) as connection:
+        until(lambda: service.submitted and not service.running)
+        assert complete(scripted).json()["usage"]["completion_tokens"] == 100
+        assert max(scripted.unsent_bytes()) < 2**17
+        with http.client.HTTPResponse(connection) as response:
+            response.begin()
+            events = events_of(httpx.Response(response.status, content=response.read()))
+    chunks = [event["choices"][0] for event in events]
+    for index in range(8):
+        assert [token for chunk in chunks if chunk["index"] == index for token in chunk["token_ids"]] == service.script
+    assert max(len(chunk["token_ids"]) for chunk in chunks) == answer.BACKLOG_TOKENS

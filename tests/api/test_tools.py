@@ -1,0 +1,146 @@
+"""Tools, reasoning and grammars through the openai SDK, with the model's words dictated."""
+
+import openai
+import pytest
+
+from tests.api.scripted import ScriptedServer
+
+USER = [{"role": "user", "content": "hi"}]
+SCHEMA = {
+    "type": "object",
+    "$defs": {"count": {"type": "integer"}},
+    "properties": {"x": {"$ref": "#/$defs/count"}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}, {"function": {"name": "g"}}]
+STRICT = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}]
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}}
+NAMED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+REQUIRED = {"tools": TOOLS, "tool_choice": "required"}
+X = '{"x": 1}'
+
+
+def hermes(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def llama(name, arguments):
+    return f'{{"name": "{name}", "parameters": {arguments}}}'
+
+
+@pytest.fixture(scope="module", params=["plain_model", "marked_model"])
+def servers(request):
+    folder, auto = request.getfixturevalue(request.param), {"enable_auto_tool_choice": True}
+    with (
+        ScriptedServer(folder, **auto, tool_call_parser="hermes", reasoning_parser="qwen3") as qwen,
+        ScriptedServer(folder, **auto, tool_call_parser="llama3_json") as llama,
+        ScriptedServer(folder, reasoning_parser="deepseek_r1") as deepseek,
+    ):
+        yield {"qwen": qwen, "llama": llama, "deepseek": deepseek}
+
+
+def summary(choice):
+    message = choice.message
+    calls = message.tool_calls or []
+    assert len({call.id for call in calls}) == len(calls) and message.role == "assistant"
+    assert (choice.finish_reason == "tool_calls") == bool(calls)
+    reasoning = getattr(message, "reasoning_content", None)
+    assert reasoning == getattr(message, "reasoning", None)
+    return reasoning, message.content or None, [(call.function.name, call.function.arguments) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("server", "fields", "said", "reasoning", "content", "calls"),
+    [
+        ("qwen", {}, "<think>Hm 世.</think>Yes.", "Hm 世.", "Yes.", []),
+        ("qwen", {"include_reasoning": False}, "<think>Hm.</think>Yes.", None, "Yes.", []),
+        ("qwen", {"tools": TOOLS}, "No need.", None, "No need.", []),
+        ("qwen", {"tools": TOOLS}, f"<think>a</think>\n\n{hermes('f', X)}", "a", None, [("f", X)]),
+        ("qwen", {"tools": TOOLS}, f"So:\n{hermes('f', X)}\n{hermes('g', '{}')}", None, "So:", [("f", X), ("g", "{}")]),
+        ("qwen", {"tools": TOOLS, "parallel_tool_calls": False}, hermes("f", X) * 2, None, None, [("f", X)]),
+        ("qwen", {"tools": TOOLS, "tool_choice": "none"}, f"<tool_call>{X}", None, f"<tool_call>{X}", []),
+        ("qwen", REQUIRED, f"{hermes('g', '{}')}\n{hermes('f', X)}", None, None, [("g", "{}"), ("f", X)]),
+        ("qwen", REQUIRED, f"<think>a</think>\n\n{hermes('f', X)}", "a", None, [("f", X)]),
+        ("qwen", NAMED, f"<think>a\n</think>{X}", "a\n", None, [("f", X)]),
+        ("qwen", FORMAT, f"<think>a < b</think>{X}", "a < b", X, []),
+        ("qwen", FORMAT, '{\n    "x": 1\n}', None, '{\n    "x": 1\n}', []),
+        ("qwen", FORMAT | {"tools": TOOLS}, X, None, X, []),
+        ("qwen", FORMAT | {"tools": TOOLS}, hermes("f", X), None, None, [("f", X)]),
+        ("qwen", {"tools": STRICT}, "No <b> need.", None, "No <b> need.", []),
+        ("qwen", {"tools": STRICT}, f"<think>a</think>So {hermes('f', X)}", "a", "So", [("f", X)]),
+        ("llama", {"tools": TOOLS}, f"<|python_tag|>{llama('f', X)}", None, None, [("f", X)]),
+        ("llama", {"tools": TOOLS}, X, None, X, []),
+        ("llama", REQUIRED, f"{llama('f', X)}; {llama('g', '{}')}", None, None, [("f", X), ("g", "{}")]),
+        ("llama", {"tools": STRICT}, f"<|python_tag|>{llama('f', X)}", None, None, [("f", X)]),
+        ("llama", {"tools": STRICT}, "No need.", None, "No need.", []),
+        ("llama", {"guided_choice": ['a"\n\x7f/', "世", ""]}, 'a"\n\x7f/', None, 'a"\n\x7f/', []),
+        ("llama", {"structured_outputs": {"choice": ["a", ""]}}, "", None, None, []),
+        ("llama", {"structured_outputs": {"regex": "^\\d/\n+$"}}, "1/\n\n", None, "1/\n\n", []),
+        ("llama", {"guided_grammar": 'root ::= "(" root? ")"'}, "(())", None, "(())", []),
+        ("llama", {"guided_json": '{"type": "integer"}'}, "12", None, "12", []),
+        ("deepseek", {}, "Hm.</think>Yes.", "Hm.", "Yes.", []),
+        ("deepseek", {}, "Never done", "Never done", None, []),
+        ("deepseek", {"response_format": {"type": "json_object"}}, f"<think>{{</think>{X}", "{", X, []),
+        ("deepseek", REQUIRED, f"a</think>{hermes('f', X)}", "a", None, [("f", X)]),
+    ],
+)
+def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, reasoning, content, calls):
+    server = servers[server]
+    server.say(said)
+    request = {"model": "tiny", "messages": USER, "n": 2, "extra_body": fields}
+    with openai.OpenAI(
+        base_url=server.url + "/v1", api_key="none", http_client=openai.DefaultHttpxClient(verify=False)
+    ) as client:
+        whole = client.chat.completions.create(**request)
+        assert server.service.forbidden == []
+        with client.chat.completions.stream(**request) as stream:
+            joined = stream.get_final_completion()
+    assert [summary(choice) for choice in whole.choices + joined.choices] == [(reasoning, content, calls)] * 4
+
+
+@pytest.mark.parametrize(
+    ("server", "fields", "allowed", "forbidden"),
+    [
+        ("qwen", FORMAT, "", "Sure"),
+        ("qwen", FORMAT, '{"x": ', '"1"}'),
+        ("qwen", FORMAT, '{"x": 1', ""),
+        ("qwen", FORMAT, X, " "),
+        ("qwen", FORMAT, "<think>a", ""),
+        ("qwen", FORMAT, "<think>a</think>", "b"),
+        ("qwen", FORMAT, "{\n" + " " * 40, " "),
+        ("qwen", FORMAT, "{\n", "\n"),
+        ("qwen", {"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": True}}, "{", " "),
+        ("qwen", {"guided_json": SCHEMA | {"x-guidance": {"whitespace_pattern": r"\s+"}}}, "{\n", "\n"),
+        ("qwen", {"response_format": {"type": "json_object"}}, "", "[]"),
+        ("qwen", NAMED, "{", "}"),
+        ("qwen", REQUIRED, "", "No"),
+        ("qwen", REQUIRED, "", ""),
+        ("qwen", REQUIRED, '<tool_call>\n{"name": "', "h"),
+        ("qwen", REQUIRED, '<tool_call>\n{"name": "g", "arguments": {', '"x"'),
+        ("qwen", REQUIRED | {"parallel_tool_calls": False}, hermes("f", X), "\n"),
+        ("qwen", {"tools": STRICT}, 'So <tool_call>\n{"name": "f", "arguments": {"x": ', '"1"'),
+        ("llama", {"tools": STRICT}, '{"name": "f", "parameters": {"x": ', '"1"'),
+        ("llama", {"tools": STRICT}, '<|python_tag|>{"name": "f", "parameters": {"x": ', '"1"'),
+        ("llama", {"guided_choice": ["12", "34"]}, "1", "4"),
+        ("llama", {"guided_regex": r"\d{2}"}, "12", "3"),
+        ("deepseek", FORMAT, X, ""),
+    ],
+)
+def test_what_a_grammar_forbids(servers, server, fields, allowed, forbidden):
+    """Where `forbidden` is empty, it is the end that is forbidden."""
+    server = servers[server]
+    server.say(allowed)
+    place = len(server.tokens(allowed))
+    server.service.script[place:place] = server.tokens(forbidden)
+    assert server.http.post("/v1/chat/completions", json={"messages": USER} | fields).status_code == 200
+    assert server.service.forbidden == [place]
+
+
+def test_a_call_cut_short_ends_with_length(servers):
+    server = servers["qwen"]
+    server.say(hermes("f", X))
+    body = {"messages": USER, "tools": TOOLS, "max_tokens": len(server.tokens(hermes("f", X).partition("1")[0]))}
+    [choice] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+    assert choice["finish_reason"] == "length"
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"x": '}
