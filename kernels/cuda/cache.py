@@ -1,0 +1,139 @@
+# mypy: allow-untyped-decorators
+"""The KV cache's layout, and the kernel that fills it.
+
+The cache is [layers, blocks, key heads then value heads, page]. A page is [BLOCK_TOKENS, head_dim], and in an 8-bit
+cache a float32 scale for each token follows it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rankguard.kernels import reference
+from rankguard.kernels.cuda.target import power_of_two, tiles
+from rankguard.kernels.interface import Batch, LayerWeights
+from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+
+PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
+_INT8_LIMIT = tl.constexpr(reference.INT8_LIMIT)
+_FP8_LIMIT = tl.constexpr(reference.FP8_LIMIT)
+_SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
+_TILE_PAIRS = 1024
+
+
+def layer_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
+    dtype = torch.float8_e4m3fn if deployment.cache_dtype == "fp8" else getattr(torch, deployment.cache_dtype)
+    blocks, kv_heads = len(cache) // deployment.block_bytes(rank), deployment.shards[rank].kv_heads.size
+    return list(cache.view(dtype).view(deployment.shape.layers, blocks, 2 * kv_heads, -1))
+
+
+def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, layer: LayerWeights, rope: Tensor, eps: float) -> None:
+    """Norms and rotates the queries of [tokens, all heads, head_dim] in place, and caches the keys and values."""
+    count, all_heads, head_dim = qkv.shape
+    pairs = power_of_two(head_dim // 2)
+    rows = _TILE_PAIRS // pairs
+    _rotate_and_store[(tiles(count * all_heads, rows),)](
+        qkv,
+        pages,
+        batch.positions,
+        batch.token_rows,
+        batch.block_tables,
+        rope,
+        layer.query_norm,
+        layer.key_norm,
+        count,
+        EPS=eps,
+        HEADS=all_heads - pages.shape[1],
+        KV_HEADS=pages.shape[1] // 2,
+        HEAD_DIM=head_dim,
+        PAGE=pages.shape[2],
+        TABLE_WIDTH=batch.block_tables.shape[1],
+        ROWS=rows,
+        PAIRS=pairs,
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "count"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    token_rows: tl.tensor,
+    block_tables: tl.tensor,
+    rope: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    count: tl.int32,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Each row of the tile is one head of one token, as the two halves that RoPE pairs."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    pair = tl.arange(0, PAIRS)[None, :]
+    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    live = token < count
+    inside = live & (pair < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = qkv + row.to(tl.int64) * HEAD_DIM + pair
+    first = tl.load(source, inside, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
+
+    if query_norm is not None:
+        inverse = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_DIM + EPS)[:, None]
+        first *= tl.where(is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, pair, pair < HALF))
+        second *= tl.where(
+            is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, pair + HALF, pair < HALF)
+        )
+
+    position = tl.load(positions + token, live, other=0)
+    angles = rope + position.to(tl.int64) * HEAD_DIM + pair
+    cosine = tl.load(angles, inside & ~is_value, other=1.0)
+    sine = tl.load(angles + HALF, inside & ~is_value, other=0.0)
+    first, second = first * cosine - second * sine, second * cosine + first * sine
+    tl.store(source, first, inside & is_query)
+    tl.store(source + HALF, second, inside & is_query)
+
+    table = block_tables + tl.load(token_rows + token, live, other=0).to(tl.int64) * TABLE_WIDTH
+    block = tl.load(table + position // PAGE_TOKENS, live, other=0).to(tl.int64)
+    page, slot = pages + (block * (2 * KV_HEADS) + head - HEADS) * PAGE, position % PAGE_TOKENS
+    if PAGE > PAGE_TOKENS * HEAD_DIM:
+        first, second, scale = _quantize(first, second, pages.dtype.element_ty)
+        tl.store((page + PAGE_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32)) + slot, scale, live & ~is_query)
+    tl.store(page + slot * HEAD_DIM + pair, first, inside & ~is_query)
+    tl.store(page + slot * HEAD_DIM + pair + HALF, second, inside & ~is_query)
+
+
+@triton.jit
+def _norm_weight(
+    query_norm: tl.tensor, key_norm: tl.tensor, is_query: tl.tensor, index: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    query_weight = tl.load(query_norm + index, inside, other=0.0)
+    return tl.where(is_query, query_weight, tl.load(key_norm + index, inside, other=0.0))
+
+
+@triton.jit
+def _quantize(first: tl.tensor, second: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
+    LIMIT: tl.constexpr = _INT8_LIMIT if CODE.is_int() else _FP8_LIMIT
+    largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
+    scale = tl.maximum(largest / LIMIT, _SMALLEST_SCALE, propagate_nan=tl.PropagateNan.ALL)
+    return _nearest_code(first / scale, CODE), _nearest_code(second / scale, CODE), scale
+
+
+@triton.jit
+def _nearest_code(value: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """Adding 1.5 * 2**23 steps to a float32 rounds it to whole steps. The cast that follows is then exact."""
+    if CODE.is_int():
+        step = 1.0
+    else:
+        binade = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        step = tl.maximum(binade, 2.0**-6) / 8  # e4m3 has 8 steps to a binade, and none finer than at 2**-6.
+    shift = step * (1.5 * 2**23)
+    return ((value + shift) - shift).to(CODE)

@@ -1,0 +1,180 @@
+# mypy: allow-untyped-decorators
+"""Draws tokens on the device, with no sort and no word to the host.
+
+Each filter keeps a prefix of the tokens in order of falling logit. So a program takes the token with the best noisy
+score, counts what ranks ahead of it, and if the filters would drop it, tries again among those ahead. That gives the
+very token that filtering first would, usually in the first round.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rankguard.kernels import reference
+from rankguard.kernels.cuda.target import power_of_two
+from rankguard.kernels.interface import Draw
+
+_MIX_FIRST = tl.constexpr(reference.MIX_FIRST)
+_MIX_SECOND = tl.constexpr(reference.MIX_SECOND)
+_KEY_OFFSET = tl.constexpr(reference.KEY_OFFSET)
+_DROPPED_BITS = tl.constexpr(32 - reference.NOISE_BITS)
+_NOISE_STEP = tl.constexpr(2.0**-reference.NOISE_BITS)
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_BANNED = tl.constexpr(-torch.inf)
+_WEIGHTLESS = tl.constexpr(-32.0)  # Scaled logits below this add nothing to a float32 sum that holds 1.
+_LARGEST_TILE = 4096
+
+
+def sample(logits: Tensor, draw: Draw | None) -> Tensor:
+    rows, vocab = logits.shape
+    chosen = torch.empty(rows, dtype=torch.int32, device=logits.device)
+    knobs, keys = (draw.knobs.contiguous(), draw.keys.contiguous()) if draw else (None, None)
+    tile = min(power_of_two(vocab), _LARGEST_TILE)
+    _sample[(rows,)](logits.contiguous(), knobs, keys, chosen, vocab, tile, num_warps=16)
+    return chosen
+
+
+@triton.jit(do_not_specialize=["logits", "knobs", "keys"])
+def _sample(
+    logits: tl.tensor, knobs: tl.tensor, keys: tl.tensor, chosen: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    row = logits + index * VOCAB
+    best, token = _best(row, VOCAB, TILE)
+    if knobs is not None:  # noqa: SIM102 (This one is decided at compile time.)
+        if (tl.load(knobs + 4 * index) > 0) & (best > _BANNED):
+            token = _draw(row, best, knobs + 4 * index, keys + 2 * index, VOCAB, TILE)
+    tl.store(chosen + index, token)
+
+
+@triton.jit
+def _load(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    values = tl.load(row + ids, ids < VOCAB, other=_BANNED)
+    return tl.where(values == values, tl.minimum(values, _LARGEST), _BANNED)
+
+
+@triton.jit
+def _best(row: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The highest logit, and the lowest id that has it."""
+    lane_best, lane_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
+    for first in range(0, VOCAB, TILE):
+        ids = first + tl.arange(0, TILE)
+        values = _load(row, ids, VOCAB)
+        lane_id = tl.where(values > lane_best, ids, lane_id)
+        lane_best = tl.maximum(lane_best, values)
+    best = tl.max(lane_best, 0)
+    return best, tl.min(tl.where(lane_best == best, lane_id, VOCAB), 0)
+
+
+@triton.jit
+def _draw(
+    row: tl.tensor, best: tl.tensor, knobs: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    scale, top_k, top_p, min_p = 1 / tl.load(knobs), tl.load(knobs + 1), tl.load(knobs + 2), tl.load(knobs + 3)
+    most_count = tl.where((top_k > 0) & (top_k < VOCAB), top_k, VOCAB).to(tl.int32)
+    value, token = tl.full([], _BANNED, tl.float32), tl.full([], 0, tl.int32)
+    most_mass = tl.full([], _LARGEST, tl.float32)
+    if top_p < 1:
+        most_mass = top_p * _mass_of_first(row, best, scale, min_p, most_count, VOCAB, TILE)
+
+    seed, place = tl.load(keys), tl.load(keys + 1).to(tl.uint32)
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    inner = _mix(_mix(_mix(place + _KEY_OFFSET) ^ low) ^ high)
+    outer = _mix(_mix(_mix(high + _KEY_OFFSET) ^ low) + place)
+
+    dropped = tl.full([], 1, tl.int1)
+    while dropped:
+        value, token = _luckiest_ahead(row, best, scale, min_p, value, token, inner, outer, VOCAB, TILE)
+        dropped = (top_p < 1) | (most_count < VOCAB)
+        if dropped:
+            count, mass, _least, _next = _measure_ahead(row, best, scale, min_p, value, token, VOCAB, TILE)
+            dropped = (count > 0) & ((count >= most_count) | (mass >= most_mass))
+    return token
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ word >> 16) * _MIX_FIRST
+    word = (word ^ word >> 13) * _MIX_SECOND
+    return word ^ word >> 16
+
+
+@triton.jit
+def _luckiest_ahead(
+    row: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    min_p: tl.tensor,
+    value: tl.tensor,
+    token: tl.tensor,
+    inner: tl.tensor,
+    outer: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The scaled logit and id with the best noisy score, among those that rank ahead of (value, token)."""
+    lane_score, lane_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
+    lane_value = lane_score
+    for first in range(0, VOCAB, TILE):
+        ids = first + tl.arange(0, TILE)
+        scaled = (_load(row, ids, VOCAB) - best) * scale
+        ahead = ((scaled > value) | ((scaled == value) & (ids < token))) & (tl.exp(scaled) >= min_p)
+        bits = _mix(_mix(ids.to(tl.uint32) ^ inner) + outer)
+        uniform = ((bits >> _DROPPED_BITS).to(tl.float32) + 0.5) * _NOISE_STEP
+        score = scaled - tl.log(-tl.log(uniform))
+        wins = ahead & (score > lane_score)
+        lane_score = tl.where(wins, score, lane_score)
+        lane_id, lane_value = tl.where(wins, ids, lane_id), tl.where(wins, scaled, lane_value)
+    winner = tl.min(tl.where(lane_score == tl.max(lane_score, 0), lane_id, VOCAB), 0)
+    return tl.max(tl.where(lane_id == winner, lane_value, _BANNED), 0), winner
+
+
+@triton.jit
+def _measure_ahead(
+    row: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    min_p: tl.tensor,
+    value: tl.tensor,
+    token: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Count, mass and least scaled logit of what ranks ahead of (value, token), and the greatest of the rest."""
+    count, mass = tl.full([TILE], 0, tl.int32), tl.full([TILE], 0.0, tl.float32)
+    least, following = tl.full([TILE], 0.0, tl.float32), tl.full([TILE], _BANNED, tl.float32)
+    for first in range(0, VOCAB, TILE):
+        ids = first + tl.arange(0, TILE)
+        scaled = (_load(row, ids, VOCAB) - best) * scale
+        weight = tl.exp(scaled)
+        scaled = tl.where(weight >= min_p, scaled, _BANNED)
+        ahead = (scaled > value) | ((scaled == value) & (ids < token))
+        count += ahead.to(tl.int32)
+        mass += tl.where(ahead, weight, 0.0)
+        least = tl.where(ahead, tl.minimum(least, scaled), least)
+        following = tl.where(ahead, following, tl.maximum(following, scaled))
+    return tl.sum(count, 0), tl.sum(mass, 0), tl.min(least, 0), tl.max(following, 0)
+
+
+@triton.jit
+def _mass_of_first(
+    row: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    min_p: tl.tensor,
+    wanted: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Bisects for the last wanted token's scaled logit. It lies in [low, high], and `count` tokens lie above."""
+    low, high = tl.full([], _WEIGHTLESS, tl.float32), tl.full([], 0.0, tl.float32)
+    count, mass = tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
+    while high - low > 1e-5:
+        pivot = tl.where(wanted < VOCAB, (low + high) / 2, low)
+        count_above, mass_above, least, following = _measure_ahead(row, best, scale, min_p, pivot, 0, VOCAB, TILE)
+        if (count_above >= wanted) & (wanted < VOCAB):
+            low = least
+        else:
+            count, mass, high = count_above, mass_above, following
+    return mass + (wanted - count) * tl.exp(high)

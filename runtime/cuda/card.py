@@ -1,0 +1,164 @@
+"""Everything that needs a real GPU, which has never run on one, and its stand-in under Triton's interpreter."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rankguard.kernels.cuda.target import INTERPRETED
+from rankguard.rpc.messages import Launch
+from rankguard.runtime import memory
+from rankguard.runtime.cuda import virtual_memory
+from rankguard.runtime.device import Region
+from rankguard.spec.deployment import DeviceReport
+
+_OLDEST_CAPABILITY, _FP8_CAPABILITY = (8, 0), (8, 9)
+# A rank must neither abort nor die over a peer's fault, whatever the environment says.
+_WATCHDOG_OFF = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+_NCCL_DEFAULTS = {
+    "NCCL_RAS_ENABLE": "0",  # Its one fixed port would be shared with the standby.
+    "NCCL_RUNTIME_CONNECT": "0",  # Buffers then exist before memory is measured, and no step waits for them.
+}
+
+
+@dataclass
+class Arrival:
+    """Copies on their way to the host."""
+
+    copies: list[Tensor]
+    event: torch.cuda.Event | None = None
+
+    def done(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> list[NDArray[Any]]:
+        if self.event is not None:
+            self.event.synchronize()
+        return [copy.numpy() for copy in self.copies]
+
+
+class Card:
+    def __init__(self, device_id: int) -> None:
+        if device_id >= (count := torch.cuda.device_count()):
+            raise RuntimeError(f"there is no CUDA device {device_id}: torch {torch.__version__} sees {count}")
+        self.device = torch.device("cuda", device_id)
+        torch.cuda.set_device(self.device)
+        torch.cuda.synchronize()  # Makes the context, which the driver's own calls need.
+        if (capability := torch.cuda.get_device_capability()) < _OLDEST_CAPABILITY:
+            raise RuntimeError("CUDA device {} is sm_{}{}, older than sm_80".format(device_id, *capability))
+
+    def report(self) -> DeviceReport:
+        """`lasting_memory` says only that the probe is worth running. Under MPS a kill would harm other clients."""
+        free, total = torch.cuda.mem_get_info()
+        return DeviceReport(
+            kind="cuda",
+            name=torch.cuda.get_device_name(),
+            total_bytes=total,
+            free_bytes=free,
+            has_fp8=torch.cuda.get_device_capability() >= _FP8_CAPABILITY,
+            lasting_memory=not virtual_memory.under_mps(self.device),
+        )
+
+    def prepare_backend(self, launch: Launch) -> str:
+        os.environ.pop("NCCL_ASYNC_ERROR_HANDLING", None)  # Ray sets it.
+        os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | _WATCHDOG_OFF)
+        if launch.shares_device:
+            os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
+            if torch.cuda.nccl.version() < (2, 30):  # type: ignore[no-untyped-call]
+                # Older versions refuse two ranks on a card unless they seem to be on different hosts.
+                os.environ.update(NCCL_HOSTID=f"rankguard-rank-{launch.rank}", NCCL_IB_DISABLE="1")
+        return "nccl"
+
+    def create_region(self, size: int) -> Region:
+        return virtual_memory.create(self.device, size)
+
+    def seal_region(self, region: Region) -> None:
+        virtual_memory.set_access(self.device, region.data.data_ptr(), len(region.data), writable=False)
+
+    def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region:
+        return virtual_memory.attach(self.device, descriptor, size, writable=writable)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A host copy that kernels can address. torch reuses its memory only once copies queued on it are over."""
+        return tensor.pin_memory()
+
+    def download(self, tensors: list[Tensor]) -> Arrival:
+        copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
+        return Arrival(copies, torch.cuda.current_stream().record_event())
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def release_spare_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Graphs share one pool, which is safe while none leaves a result in it and they run one at a time."""
+        stream, pool = self._capturing
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            work()  # cuBLAS sets up a stream, and loads a shape's kernel, on first use.
+        graph = torch.cuda.CUDAGraph()
+        # The process group's thread polls events meanwhile, which the default mode would take for an error.
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    @cached_property
+    def _capturing(self) -> tuple[torch.cuda.Stream, Any]:
+        return torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+
+
+class InterpretedCard:
+    """The host's memory, memfd for lasting memory, Gloo for NCCL, and running the work again for a graph's replay."""
+
+    device = torch.device("cpu")
+    create_region = staticmethod(memory.create_host_region)
+    seal_region = staticmethod(memory.seal_host_region)
+    map_region = staticmethod(memory.map_host_region)
+
+    def report(self) -> DeviceReport:
+        size = 32 * 2**30  # Only the pages that are written take memory.
+        return DeviceReport(kind="cuda", name="Triton's interpreter", total_bytes=size, free_bytes=size, has_fp8=True)
+
+    def prepare_backend(self, launch: Launch) -> str:
+        return "gloo"
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def download(self, tensors: list[Tensor]) -> Arrival:
+        return Arrival([tensor.clone() for tensor in tensors])
+
+    def synchronize(self) -> None:
+        """Interpreted kernels are over when they return."""
+
+    def release_spare_memory(self) -> None:
+        """The host's allocator keeps none worth releasing."""
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return work
+
+
+AnyCard = Card | InterpretedCard
+
+
+def open_card(device_id: int) -> AnyCard:
+    return InterpretedCard() if INTERPRETED else Card(device_id)

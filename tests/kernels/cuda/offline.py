@@ -1,0 +1,87 @@
+"""Compiles the kernels for a card that is not here, by running the real launch code on tensors that hold no data."""
+
+import subprocess
+import tempfile
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rankguard.kernels import trial
+from rankguard.kernels.cuda.backend import CudaKernels
+from rankguard.kernels.cuda.matrices import CudaPacking
+from rankguard.kernels.cuda.progress import Ticker, keep_counting
+from rankguard.kernels.interface import Batch, Draw
+from rankguard.runtime import model
+from rankguard.runtime.cuda.collectives import CudaCollectives
+from rankguard.runtime.cuda.graphs import compile_everything
+
+META = torch.device("meta")
+# Counts of 1, multiples of 16 and others, in each regime of the 4-bit product.
+LATER_STEPS = [[1], [1] * 16, [1] * 17, [1] * 64, [1] * 256, [2], [16], [1, 1, 1, 333], [2048], [1] * 5 + [7, 1, 100]]
+
+
+def compile_for(arch, options):
+    """Returns the kernels that warm-up compiled, and the names of any that later steps would have compiled."""
+    compiled = {}
+    launch = triton.JITFunction.run
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    card = SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    triton.runtime.driver.set_active(card)
+    deployment = trial.make_deployment(device="cuda", max_model_len=8192, max_num_seqs=256, **options)
+    with patch.object(triton.JITFunction, "run", compile_only), META:
+        forward, kernels, tables = _assemble(deployment)
+        compile_everything(deployment, forward, tables)
+        keep_counting(torch.empty(2, dtype=torch.int64), 2**26)
+        warmed = dict(compiled)
+        for index, lengths in enumerate(LATER_STEPS):
+            logits = forward(_misaligned_batch(lengths, tables, index))[index % 2 :]
+            kernels.sample(logits, None)
+            kernels.sample(logits, Draw(torch.empty(len(logits), 4), torch.empty(len(logits), 2, dtype=torch.int64)))
+    return [_describe(kernel) for kernel in warmed.values()], [k.name for h, k in compiled.items() if h not in warmed]
+
+
+def _assemble(deployment):
+    rank = len(deployment.shards) - 1
+    weights = trial.random_weights(deployment, rank, CudaPacking(deployment.dtype), META)
+    kernels = CudaKernels(deployment, rank, weights, trial.nan_cache(deployment, rank, META))
+    communicator = SimpleNamespace(
+        ranks=len(deployment.shards),
+        add_up=lambda partial: None,
+        gather_logits=lambda partial: torch.empty(len(partial), deployment.shape.vocab),
+    )
+    collectives = CudaCollectives(communicator, Ticker(torch.empty(3, dtype=torch.int64), META))
+    forward = partial(model.forward, kernels, collectives, deployment.shape.layers)
+    return forward, kernels, trial.shuffled_block_tables(deployment, META)
+
+
+def _misaligned_batch(lengths, tables, skipped):
+    sizes = [skipped, *[sum(lengths)] * 3, len(lengths) + 1, len(lengths)]
+    singles = next((index for index, length in enumerate(lengths) if length > 1), len(lengths))
+    return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, singles, max(lengths), 4096)
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    resources = dict(word.split(":") for word in usage.split() if word.startswith(("REG:", "STACK:")))
+    return SimpleNamespace(
+        name=kernel.name,
+        shared_bytes=kernel.metadata.shared,
+        registers=int(resources["REG"]),
+        spilled_bytes=int(resources["STACK"]),
+        ptx=kernel.asm["ptx"],
+    )
