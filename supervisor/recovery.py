@@ -144,7 +144,8 @@ class Recovery:
             await self._leave_placement()
 
     def _is_device_at_fault(self, group: Group, verdict: Verdict) -> bool:
-        if verdict.cause in ("error", "corrupt") and verdict.rank is not None and not verdict.is_setup_error:
+        counts = self.has_served.is_set() and not verdict.is_setup_error
+        if counts and verdict.cause in ("error", "corrupt") and verdict.rank is not None:
             return self._placer.pool.note_fault(group.placement.slots[verdict.rank], self._around.clock.now())
         return verdict.cause == "device_lost"
 

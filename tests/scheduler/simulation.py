@@ -1,0 +1,96 @@
+"""A stand-in for a group that keeps a real paged cache, so that a wrong block or position changes the answer."""
+
+import zlib
+
+from rankguard.rpc.messages import Result
+from rankguard.scheduler.request import Request
+from rankguard.scheduler.scheduler import Scheduler
+from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
+from rankguard.spec.sampling import Logprobs, Sampling
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % 200
+
+
+def answer(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Heard:
+    def __init__(self):
+        self.tokens, self.scores, self.endings = [], [], []
+
+    def on_prompt_logprobs(self, logprobs):
+        self.scores += [entry.chosen for entry in logprobs]
+
+    def on_token(self, token, logprobs):
+        assert not self.endings
+        self.tokens.append(token)
+        return False
+
+    def on_finish(self, reason, error):
+        self.endings.append(reason)
+
+
+def request(prompt, max_tokens, **fields):
+    return Request(list(prompt), max_tokens, fields.pop("sampling", Sampling()), Heard(), **fields)
+
+
+def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True):
+    return Scheduler(
+        num_blocks=num_blocks,
+        max_num_seqs=max_num_seqs,
+        max_logit_rows=8,
+        prefix_caching=prefix_caching,
+        on_finish=lambda *_: None,
+    )
+
+
+class Ranks:
+    def __init__(self):
+        self.cache, self.rows = {}, {}
+
+    def replace_group(self):
+        self.rows = {}
+
+    def scribble(self, plan):
+        """What a step that is cut off may leave behind."""
+        for slots, piece in zip(self._slots(plan), plan.pieces, strict=True):
+            self.cache |= dict.fromkeys(slots[piece.start :], 255)
+
+    def run(self, plan):
+        drawn, scores = [], {}
+        for index, (slots, piece) in enumerate(zip(self._slots(plan), plan.pieces, strict=True)):
+            tokens, _, prompt_length = self.rows[piece.row]
+            self.cache |= zip(slots[piece.start :], tokens[piece.start : piece.stop], strict=True)
+            drawn.append(next_token([self.cache[slot] for slot in slots]))
+            if piece.draws:
+                tokens[piece.stop :] = drawn[-1:]
+            if piece.scores:
+                scores[index] = [
+                    Logprobs(at, [], []) for at in range(piece.start + 1, min(piece.stop + 1, prompt_length))
+                ]
+        return Result(0, 0, 0, 0, 0, 0, drawn, [], {}, scores)
+
+    def _slots(self, plan):
+        self.rows |= {entry.row: (list(entry.tokens), [], entry.prompt_length) for entry in plan.admissions}
+        for piece in plan.pieces:
+            blocks = self.rows[piece.row][1]
+            blocks += piece.new_blocks or []
+            assert SCRATCH_BLOCK not in blocks
+            yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(piece.stop)]
+
+
+def run_to_the_end(scheduler, ranks, budget=40):
+    for _ in range(20_000):
+        while len(scheduler.in_flight) < 2 and scheduler.plan(budget):
+            pass
+        if not scheduler.in_flight:
+            assert not scheduler.unfinished(), "requests wait, and nothing is planned"
+            return
+        scheduler.commit(ranks.run(scheduler.in_flight[0]))
+    raise AssertionError("the scheduler never finishes")

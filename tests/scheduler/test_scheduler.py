@@ -1,0 +1,103 @@
+import random
+
+import pytest
+
+from rankguard.spec.sampling import Sampling
+from tests.scheduler.simulation import Ranks, answer, request, run_to_the_end, scheduler
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed):
+    rng = random.Random(seed)
+    under_test, ranks, requests = scheduler(rng.choice([7, 9, 30]), rng.choice([1, 3, 6]), seed % 4 > 0), Ranks(), []
+    stem = [rng.randrange(200) for _ in range(100)]
+    for _ in range(400):
+        event = rng.choices(["add", "plan", "commit", "abort", "fault", "replay"], [2, 30, 30, 0.5, 1, 0.3])[0]
+        if event == "add":
+            prompt = stem[: rng.randrange(100)] + [rng.randrange(200) for _ in range(rng.randint(1, 20))]
+            requests.append(request(prompt, rng.choice([0, 1, 5, 70]), score_prompt=rng.random() < 0.2))
+            under_test.add(requests[-1])
+        elif event == "plan" and len(under_test.in_flight) < 2:
+            budget = rng.choice([1, 7, 40, 300])
+            only = rng.sample(requests, len(requests) // 2) if rng.random() < 0.1 else None
+            plan = under_test.plan(budget, only)
+            assert not plan or (plan.tokens <= budget and plan.logit_rows <= 8)
+            assert not plan or only is None or set(plan.requests) <= set(only)
+        elif event == "commit" and under_test.in_flight:
+            under_test.commit(ranks.run(under_test.in_flight[0]))
+        elif event == "abort" and requests:
+            under_test.finish(rng.choice(requests), "abort")
+        elif event in ("fault", "replay"):
+            for plan in under_test.in_flight:
+                ranks.scribble(plan)
+            under_test.roll_back()
+            ranks.replace_group()
+            if event == "replay":
+                under_test.replay(under_test.running)
+                ranks.cache.clear()
+    run_to_the_end(under_test, ranks)
+
+    for each in requests:
+        heard, expected = each.listener, answer(each.tokens[: each.prompt_length], each.max_tokens)
+        assert heard.endings in (["length"], ["abort"])
+        assert heard.tokens == (expected if heard.endings == ["length"] else expected[: len(heard.tokens)])
+        if each.score_prompt and heard.endings == ["length"]:
+            assert heard.scores == list(range(1, each.prompt_length))
+    assert under_test.pool.free == under_test.pool.capacity
+
+
+def cached_tokens_of_second(first, second):
+    under_test, ranks = scheduler(), Ranks()
+    for each in (first, second):
+        under_test.add(each)
+        run_to_the_end(under_test, ranks)
+    return second.cached_tokens
+
+
+def test_a_prefix_hit_stops_before_the_block_of_the_last_prompt_token():
+    assert cached_tokens_of_second(request(range(96), 1), request(range(96), 1)) == 64
+    assert cached_tokens_of_second(request(range(96), 1), request(range(97), 1)) == 96
+
+
+def test_prefixes_are_separate_for_each_salt():
+    assert cached_tokens_of_second(request(range(96), 1, cache_salt="a"), request(range(96), 1, cache_salt="b")) == 0
+    assert cached_tokens_of_second(request(range(96), 1, cache_salt="a"), request(range(96), 1, cache_salt="a")) == 64
+
+
+def test_a_running_stream_is_in_every_step_of_a_long_prefill():
+    under_test, ranks, stream = scheduler(), Ranks(), request([1], 100)
+    under_test.add(stream)
+    under_test.commit(ranks.run(under_test.plan(16)))
+    under_test.add(request([2] * 600, 1))
+    for _ in range(30):
+        plan = under_test.plan(16)
+        assert [piece.stop - piece.start for piece in plan.pieces] == [1, 15]
+        under_test.commit(ranks.run(plan))
+    assert stream.generated == 31
+
+
+def test_the_token_drawn_in_flight_after_a_stop_token_is_dropped():
+    tokens = answer([1, 2], 9)
+    under_test, stopping = scheduler(), request([1, 2], 9, sampling=Sampling(stop_token_ids=frozenset({tokens[3]})))
+    under_test.add(stopping)
+    run_to_the_end(under_test, Ranks())
+    assert (stopping.listener.tokens, stopping.listener.endings) == (tokens[:4], ["stop"])
+
+
+def test_a_grammar_sees_each_token_before_it_is_asked_for_the_next():
+    class Grammar(list):
+        accept = list.append
+
+        def __bool__(self):
+            return True
+
+        def allowed(self):
+            return bytes([len(self)])
+
+    under_test, ranks = scheduler(), Ranks()
+    under_test.add(request([1], 5, constraint=Grammar()))
+    for drawn in range(5):
+        plan = under_test.plan(8)
+        assert plan.pieces[0].allowed == bytes([drawn])
+        assert under_test.plan(8) is None
+        under_test.commit(ranks.run(plan))

@@ -1,0 +1,40 @@
+"""Imports point one way, and only ranks load torch."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FRONT = ["cli", "api", "supervisor", "scheduler", "rpc", "spec"]
+MAY_IMPORT = {layer: set(FRONT[index:]) for index, layer in enumerate(FRONT)} | {
+    "runtime": {"runtime", "kernels", "rpc", "spec"},
+    "kernels": {"kernels", "spec"},
+}
+RANKS_ONLY = {"torch", "triton", "numba", "llvmlite", "cuda"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_one_way(layer):
+    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
+    forbidden = {"transformers"} | (RANKS_ONLY if layer in FRONT else set())
+    assert found
+    for file, (package, *rest) in found:
+        assert package not in forbidden, file
+        assert package != "rankguard" or rest[0] in {*MAY_IMPORT[layer], "__version__"}, (file, rest)
+
+
+def test_the_front_loads_neither_torch_nor_ray():
+    code = "import sys, rankguard.cli.serve; print(*{'torch', 'numba', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
