@@ -60,7 +60,9 @@ class Vocabulary:
         special = {id for id, token in added.items() if token.special}
         self.pieces = Pieces(tokenizer)
         self.plain_pieces = Pieces(tokenizer, special)
-        self.marked_pieces = Pieces(tokenizer, special - {self.added_ids.get(marker) for marker in markers})
+        marker_ids = {self.added_ids[marker] for marker in markers if marker in self.added_ids}
+        self.marked_pieces = Pieces(tokenizer, special - marker_ids)
+        self.control_ids = special | marker_ids
 
     def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
         """None for a text far beyond `limit` tokens, which is known from its beginning alone."""

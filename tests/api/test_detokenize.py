@@ -1,3 +1,4 @@
+import asyncio
 from itertools import pairwise
 
 import pytest
@@ -6,10 +7,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rankguard.api.choice import Choice, Prompt
+from rankguard.api.constraints import grammar_for_completion
 from rankguard.api.detokenize import Detokenizer
+from rankguard.api.grammar import GrammarCompiler
 from rankguard.api.schemas import GenerationRequest
 from rankguard.api.vocabulary import Vocabulary
 from rankguard.spec.sampling import Sampling
+from tests.api.scripted import allows
 
 many = settings(max_examples=300)
 ALPHABET = "ab é世𠜎🙂"
@@ -65,14 +69,31 @@ def test_a_stop_string_counts_only_if_it_ends_after_min_tokens():
     assert heard(["a", "b", "c"], stop="ab", min_tokens=1) == ("", 2)
 
 
-def test_sentencepiece_keeps_leading_spaces_and_joins_byte_tokens():
+@pytest.fixture(scope="module")
+def sentencepiece():
     names = ["<unk>", "▁", "a", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<unk>"])
+    return Vocabulary(tokenizer, len(names))
+
+
+@pytest.mark.parametrize("text", ["a a", " a世", "<unk>"])
+def test_a_grammar_forces_its_exact_text_with_sentencepiece(sentencepiece, text):
+    demand = grammar_for_completion(GenerationRequest(guided_choice=[text]))
+    [grammar] = asyncio.run(GrammarCompiler(sentencepiece, frozenset({0})).compile(*demand, copies=1))
+    tokens = []
+    while token := next(token for token in range(sentencepiece.size) if allows(grammar.allowed(), token)):
+        tokens.append(token)
+        grammar.accept(token)
+    assert (decoded(sentencepiece.plain_pieces, tokens), grammar.failure) == (text, None)
+
+
+def test_sentencepiece_keeps_leading_spaces_and_joins_byte_tokens(sentencepiece):
     tokens = [4, *(5 + byte for byte in "世\n".encode()), 1, 3]
-    assert decoded(Vocabulary(tokenizer, len(names)).pieces, tokens) == " b世\n  a"
+    assert decoded(sentencepiece.pieces, tokens) == " b世\n  a"
 
 
 def test_a_huge_text_is_refused_from_its_beginning(vocabulary):

@@ -144,3 +144,12 @@ def test_a_call_cut_short_ends_with_length(servers):
     [choice] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"x": '}
+
+
+def test_a_grammar_allows_no_token_that_is_not_text(servers):
+    server = servers["llama"]
+    for token in (0, 1, 529):
+        server.say("")
+        server.service.script = [*server.tokens("a"), token]
+        server.http.post("/v1/completions", json={"prompt": "a", "guided_regex": "(?s:.*)"})
+        assert server.service.forbidden == [1]
