@@ -13,6 +13,7 @@ import msgspec
 from rankguard.cli.chaos_load import Load, Script
 from rankguard.cli.chaos_scenario import CAUSES, RECURRING, Event, finding, misjudgements
 from rankguard.cli.client import Answer, Client, ServerError
+from rankguard.cli.terminal import one_line
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.status import Cause, Incident, Status
 
@@ -112,7 +113,9 @@ class Experiment:
         await self._inject(event)
         try:
             await self._await_effect(event, outcome)
-            await self._wait("it serves again", lambda s: s.state == "serving")
+            status = await self._wait("it serves again", lambda s: s.state in ("serving", "failed"))
+            if status.state == "failed":
+                raise GaveUpError(one_line(f"the server cannot serve: {status.reason}"))
             served = time.perf_counter()
             await self._wait("every client gets tokens again", lambda _: self._load.flowing_since(served))
         finally:

@@ -1,0 +1,141 @@
+"""Runs the command line, and stands up small loopback servers for it to talk to."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-W", "error", "-m", "rankguard.cli.main"]
+
+
+def rankguard(*arguments, env=None):
+    environment = {name: value for name, value in os.environ.items() if name != "RANKGUARD_API_KEY"} | (env or {})
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=240, check=False)
+
+
+def assert_refused(result, *words):
+    assert result.returncode == 2, result
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert all(word in result.stderr for word in words), result.stderr
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+@contextlib.contextmanager
+def closed_port():
+    """The URL of a port that is ours, and on which nothing listens."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{holder.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def serving(respond):
+    """`respond(path, body, headers)` gives a status, and JSON or an iterable of blocks of bytes."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, answer = respond(self.path, json.loads(content) if content else None, self.headers)
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                for block in [json.dumps(answer).encode()] if isinstance(answer, dict) else answer:
+                    self.wfile.write(block)
+
+        def do_POST(self):
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+def event(data):
+    return b"data: " + (data if isinstance(data, bytes) else json.dumps(data).encode()) + b"\n\n"
+
+
+def rank_status(rank, **changes):
+    return {
+        "rank": rank,
+        "pid": 4211 + rank,
+        "host": "node-a",
+        "device": f"cuda:{rank}",
+        "state": "working",
+        "heartbeat_age_seconds": 0.05,
+        "collectives": 600,
+        "lag_seconds": 0.0,
+        "weight_bytes": 2**30,
+        "cache_bytes": 2**31,
+    } | changes
+
+
+def incident(**changes):
+    return {
+        "id": 1,
+        "time": 1_800_000_000.0,
+        "epoch": 1,
+        "cause": "exited",
+        "rank": 1,
+        "detail": "was killed by SIGKILL",
+        "stack": "",
+        "detect_seconds": 0.0,
+        "recover_seconds": 0.04,
+        "recovery": "standby",
+        "requests_resumed": 8,
+        "tokens_recomputed": 0,
+    } | changes
+
+
+def status_body(**changes):
+    return {
+        "state": "serving",
+        "reason": None,
+        "epoch": 2,
+        "ranks": [rank_status(0), rank_status(1)],
+        "standby": "ready",
+        "standby_pids": [],
+        "incidents": [],
+        "tensor_parallel_size": 2,
+        "full_tensor_parallel_size": 2,
+        "set_aside": [],
+        "time": 1_800_000_001.0,
+        "requests_running": 8,
+        "requests_waiting": 0,
+        "kv_cache_usage": 0.25,
+        "generation_tokens": 0,
+    } | changes
+
+
+def degraded_status(text):
+    """A status with `text` in every place where the server may say anything."""
+    return status_body(
+        reason=text,
+        ranks=[rank_status(0, host=text, device=text), rank_status(1)],
+        full_tensor_parallel_size=3,
+        set_aside=[{"host": text, "device": "cuda:2", "full_rank": 2, "reason": text, "since": 1_800_000_000.0}],
+        incidents=[incident(cause="device_lost", rank=2, detail=text, stack=text, recovery="resize")],
+    )
