@@ -50,13 +50,14 @@ def make_deployment(
     **shape_fields: Any,
 ) -> Deployment:
     """A small deployment with blocks for every row at full length. Other keywords are fields of ModelShape."""
-    defaults = {"layers": 2, "hidden": 96, "heads": 9, "kv_heads": 3, "head_dim": 16, "intermediate": 160, "vocab": 203}
+    sizes = {"layers": 2, "hidden": 96, "heads": 9, "kv_heads": 3, "head_dim": 16, "intermediate": 160, "vocab": 203}
+    shape_fields = sizes | shape_fields
     shape = ModelShape(
         max_positions=max_model_len,
         rope=Rope(10_000.0),
         dtype=dtype,
         quantization=Quantization("awq", group_size) if group_size else None,
-        **defaults | shape_fields,
+        **shape_fields,
     )
     return Deployment(
         folder="",

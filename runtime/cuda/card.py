@@ -41,7 +41,7 @@ class Arrival:
     event: torch.cuda.Event | None = None
 
     def done(self) -> bool:
-        return self.event is None or self.event.query()
+        return self.event is None or self.event.query()  # type: ignore[no-untyped-call]
 
     def wait(self) -> list[NDArray[Any]]:
         if self.event is not None:

@@ -1,0 +1,53 @@
+import pytest
+from msgspec.structs import replace
+
+from rankguard.kernels.trial import make_deployment
+from rankguard.runtime.cuda.cache_size import CONTEXT_BYTES, Profile, blocks_that_fit
+from rankguard.runtime.cuda.graphs import buckets
+from rankguard.runtime.standalone import standalone_launch
+from rankguard.spec.errors import SetupError
+
+GIB = 2**30
+# A block is 1 MiB, and the longest request takes 1,025 of them.
+DEPLOYMENT = replace(
+    make_deployment(dtype="float16", layers=8, heads=8, kv_heads=8, head_dim=128, max_model_len=32_768),
+    num_blocks=10**6,
+    enforce_eager=True,
+    standby=False,
+)
+
+
+def cache_gib(used_gib, *, others_gib=0, share=0.9, sharers=1, **changes):
+    """On a card of 40 GiB, where connecting takes a quarter of one."""
+    launch = standalone_launch(replace(DEPLOYMENT, **changes))
+    launch = replace(launch, memory_share=share, local_ranks=sharers, shares_device=sharers > 1)
+    free = (40 - others_gib) * GIB
+    opened = free - sharers * CONTEXT_BYTES
+    return blocks_that_fit(launch, Profile(40 * GIB, opened, opened - GIB // 4, free - used_gib * GIB)) / 1024
+
+
+def test_cache_fills_the_share():
+    assert cache_gib(20) == 16
+    assert cache_gib(20, sharers=2) == 8
+    assert cache_gib(20, num_blocks=2048) == 2
+
+
+def test_other_programs_count_against_the_card_but_not_the_share():
+    assert cache_gib(10, others_gib=15, share=0.5) == 10
+    assert cache_gib(20, others_gib=15) == 5
+
+
+def test_standby_and_graphs_get_room():
+    assert 14.5 < cache_gib(20, standby=True, enforce_eager=False) < cache_gib(20, standby=True) < 15.25
+
+
+def test_longest_request_may_pass_the_share_but_not_the_card():
+    assert cache_gib(37) == 1025 / 1024
+    with pytest.raises(SetupError, match=r"short of the KV cache.*--max-model-len"):
+        cache_gib(39)
+
+
+@pytest.mark.parametrize(("rows", "largest"), [(1, 1), (3, 3), (256, 256), (1000, 512)])
+def test_buckets_end_at_the_largest_batch(rows, largest):
+    sizes = buckets(rows)
+    assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, largest)

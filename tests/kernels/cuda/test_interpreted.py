@@ -1,0 +1,56 @@
+import mmap
+import os
+import signal
+from unittest.mock import patch
+
+import pytest
+
+from rankguard.runtime.cuda import survey
+from tests.kernels.cuda import checks
+from tests.kernels.cuda.workers import start_workers
+
+
+@pytest.fixture(scope="module")
+def outcomes(request):
+    """All the selected cases are started at once, to use both cores."""
+    wanted = [
+        item.callspec.params["name"] for item in request.session.items if getattr(item, "function", None) is test_check
+    ]
+    with start_workers(2, TRITON_INTERPRET="1") as workers:
+        yield {name: workers.submit(checks.run, *checks.CASES[name]) for name in wanted}
+
+
+@pytest.mark.parametrize("name", checks.CASES)
+def test_check(outcomes, name):
+    outcomes[name].result()
+
+
+def test_probe_trusts_memory_only_if_the_writes_stop():
+    with start_workers(TRITON_INTERPRET="1") as worker:
+        worker.submit(checks.memory_is_found_lasting).result()
+        assert not worker.submit(_survey_with_a_surviving_writer).result().lasting_memory
+        assert not worker.submit(_survey_without_sharing).result().lasting_memory
+
+
+def _survey_with_a_surviving_writer():
+    """As under MPS, the kernel runs in another process, and goes on after its owner's death."""
+    over = mmap.mmap(-1, 1)
+
+    def count_elsewhere(words, limit):
+        if not os.fork():
+            signal.alarm(30)
+            while not over[0]:
+                words[0] += 1
+            os._exit(0)
+        signal.pause()
+
+    with patch.object(survey, "keep_counting", count_elsewhere), patch.object(survey, "_WATCH_SECONDS", 1):
+        try:
+            return survey.survey(0)
+        finally:
+            over[0] = 1
+
+
+def _survey_without_sharing():
+    with patch("rankguard.runtime.cuda.card.InterpretedCard.create_region", side_effect=RuntimeError("not supported")):
+        return survey.survey(0)
