@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rankguard.spec.errors import SetupError
-from rankguard.spec.setting_sources import gather_settings, suggestion
+from rankguard.spec.errors import SetupError, suggestion
+from rankguard.spec.setting_sources import gather_settings
 from rankguard.spec.setting_values import SETTINGS, Setting, flag_of
 from rankguard.spec.settings import Settings
 from rankguard.spec.vllm_settings import IGNORED, REFUSED, is_switch

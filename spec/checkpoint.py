@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from rankguard.spec.errors import SetupError
-from rankguard.spec.model_config import convert, read_shape
+from rankguard.spec.errors import SetupError, suggestion
+from rankguard.spec.model_config import ENTRIES_READ, convert, read_shape
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.settings import Settings
 from rankguard.spec.tensor_index import INDEX_FILE, has_own_head, index_tensors, weight_files
@@ -100,6 +100,9 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """An override wins whichever of transformers' two spellings it and the file use."""
+    if unknown := [key for key in overrides if key not in ENTRIES_READ and key not in config]:
+        near = suggestion(unknown[0], sorted(ENTRIES_READ))
+        raise SetupError(f"--hf-overrides: {unknown[0]!r} is not in config.json, and would have no effect{near}")
     merged = config | overrides
     if "torch_dtype" in overrides and "dtype" not in overrides:
         merged["dtype"] = overrides["torch_dtype"]

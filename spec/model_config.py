@@ -86,12 +86,16 @@ class _QuantizationConfig(Struct, kw_only=True):
     modules_in_block_to_quantize: Any = None
 
 
+_REFUSED_ENTRIES = ("dual_chunk_attention_config", "rope_interleaved")
+ENTRIES_READ = frozenset({*_Config.__struct_fields__, *_REFUSED_ENTRIES, "model_type", "architectures", "eos_token_id"})
+
+
 def read_shape(entries: dict[str, Any]) -> ModelShape:
     family = _family(entries)
     config = convert(FAMILIES[family][1] | entries, _Config, "config.json")
     if config.hidden_act not in ("silu", "swish"):
         raise _unsupported(f"hidden_act {config.hidden_act!r}", "silu")
-    for key in ("dual_chunk_attention_config", "rope_interleaved"):
+    for key in _REFUSED_ENTRIES:
         if entries.get(key):
             raise _unsupported(key)
     rope = _rope(config)

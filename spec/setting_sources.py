@@ -1,6 +1,5 @@
 """Gathers the settings from a config file, the flags and the environment, and checks them against each other."""
 
-import difflib
 import logging
 import os
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from rankguard.spec.errors import SetupError
+from rankguard.spec.errors import SetupError, suggestion
 from rankguard.spec.setting_values import SETTINGS, TRUTHS, Written, flag_of
 from rankguard.spec.settings import API_KEY_VARIABLE, Settings
 from rankguard.spec.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, is_switch
@@ -48,11 +47,6 @@ def gather_settings(flags: dict[str, Written], config: str | None) -> Settings:
     for name in sorted(entries.keys() & IGNORED.keys()):
         log.warning("%s is ignored: %s", entries[name].where, IGNORED[name])
     return settings
-
-
-def suggestion(word: str, known: list[str]) -> str:
-    near = difflib.get_close_matches(word.lower().replace("_", "-"), known, n=1, cutoff=0.7)
-    return f"; did you mean {near[0]}?" if near else ""
 
 
 def _is_harmless(name: str, written: Written) -> bool:
@@ -124,7 +118,7 @@ def _entries(path: str, root: yaml.Node | None) -> Iterator[tuple[str, Entry]]:
             is_set = SETTINGS["standby"].parse(_written(value, where) or "", where)
             yield name[3:], Entry(str(not is_set), where)
         else:
-            near = suggestion(name, [flag_of(known)[2:] for known in SETTINGS])
+            near = suggestion(name.replace("_", "-"), [flag_of(known)[2:] for known in SETTINGS])
             raise SetupError(f"{line}: unknown key {spelled!r:.80}{near}")
 
 

@@ -1,0 +1,125 @@
+"""Every family, RoPE type and 4-bit format against transformers, in float32."""
+
+import multiprocessing
+import random
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from tests.models import in_process
+from tests.support import reference
+from tests.support.checkpoints import write_checkpoint
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LINEAR = {"rope_type": "linear", "factor": 2.0, "rope_theta": 700.0}
+WINDOW = {"sliding_window": 20}
+# Its heads make one group, which two or three ranks cut.
+CUT_GROUPS = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "group_size": 64,
+}
+
+# Between them these have every feature, since each one costs seconds in Triton's interpreter.
+MODELS = {
+    "llama3 gptq": {"rope_scaling": LLAMA3, "quantization": "gptq", "tie_word_embeddings": True, **CUT_GROUPS},
+    "qwen2 yarn awq": {"family": "qwen2", "rope_scaling": YARN, "quantization": "awq", **CUT_GROUPS},
+    "qwen3 linear": {"family": "qwen3", "rope_parameters": LINEAR, "hidden_size": 80, "attention_bias": True},
+    "mistral window": {"family": "mistral", **WINDOW},
+}
+MORE_MODELS = {
+    "llama": {},
+    "llama biases": {"attention_bias": True, "mlp_bias": True, "shard_size": "200KB"},
+    "llama odd sizes": {"vocab_size": 517, "intermediate_size": 203, "num_key_value_heads": 9},
+    "llama one kv head": {"num_key_value_heads": 1, "dtype": "bfloat16"},
+    "qwen2": {"family": "qwen2", "use_sliding_window": False, "max_window_layers": 0, **WINDOW},
+    "qwen2 upper window": {"family": "qwen2", "use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen3 lower window": {
+        "family": "qwen3",
+        "use_sliding_window": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+        **WINDOW,
+    },
+    "qwen3 awq": {"family": "qwen3", "quantization": "awq", "dtype": "float16"},
+    "gptq_v2": {"quantization": "gptq_v2", "attention_bias": True, "mlp_bias": True},
+    "awq odd groups": {"quantization": "awq", "group_size": 96, "intermediate_size": 384},
+    "gptq whole rows": {"quantization": "gptq", "group_size": -1},
+}
+IDS = random.Random(0).choices(range(512), k=41)
+STOPS = [40, 41]  # A prefill across two blocks, and a decode.
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {name: write_checkpoint(tmp_path_factory.mktemp("m"), **how) for name, how in (MODELS | MORE_MODELS).items()}
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    """Triton chooses between interpreting and compiling when it is imported, so it gets a process of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(int).result()
+            patch.undo()
+            yield pool
+
+
+def assert_matches(actual, folder):
+    expected = reference.logits(folder, IDS)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("name", MODELS | MORE_MODELS)
+def test_cpu_kernels(checkpoints, name, ranks):
+    deployment = in_process.deployment_of(checkpoints[name], ranks)
+    assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints[name])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_triton_kernels(checkpoints, interpreter, name, ranks):
+    deployment = in_process.deployment_of(checkpoints[name], ranks)
+    assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), checkpoints[name])
+
+
+@pytest.mark.parametrize("name", ["qwen2 upper window", "qwen3 awq"])
+def test_more_ranks_than_kv_heads(checkpoints, name):
+    assert_matches(in_process.logits(in_process.deployment_of(checkpoints[name], 8), IDS, STOPS), checkpoints[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "without"),
+    [
+        ("llama3 gptq", {"rope_scaling": None}),
+        ("qwen2 yarn awq", {"rope_scaling": None}),
+        ("qwen3 linear", {"rope_parameters": None}),
+        ("mistral window", {"sliding_window": 21}),
+        ("llama biases", {"mlp_bias": False}),
+    ],
+)
+def test_the_comparison_notices_a_feature_that_is_left_out(checkpoints, name, without):
+    deployment = in_process.deployment_of(checkpoints[name], 1, hf_overrides=without)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints[name])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_checkpoint_that_transformers_wrote(tmp_path, family):
+    source = write_checkpoint(tmp_path / "source", family, rope_scaling=YARN, tie_word_embeddings=family == "qwen3")
+    reference.load(str(source)).save_pretrained(tmp_path / "saved", max_shard_size="300KB")
+    deployment = in_process.deployment_of(tmp_path / "saved", 2)
+    assert_matches(in_process.logits(deployment, IDS, STOPS), source)

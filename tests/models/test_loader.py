@@ -1,0 +1,92 @@
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rankguard.kernels.reference import ReferencePacking
+from rankguard.runtime.loader import load_weights
+from rankguard.spec.errors import SetupError
+from rankguard.spec.footprint import footprint
+from tests.models.in_process import HostDevice, backend, deployment_of, load, logits
+from tests.support import reference
+from tests.support.checkpoints import write_checkpoint
+
+IDS = list(range(5, 45))
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_filled_region_is_mapped_without_the_checkpoint(tmp_path):
+    deployment = deployment_of(write_checkpoint(tmp_path / "model", "qwen3"), 2)
+    device, shares = HostDevice(ReferencePacking("float32")), []
+    first, region = load_weights(deployment, 1, device, None, shares.append)
+    shutil.rmtree(tmp_path / "model")
+    second, _ = load_weights(deployment, 1, device, region.descriptor, shares.append)
+    os.close(region.descriptor)
+    assert shares == sorted(shares) and shares[0] < 0.5 and shares[-1] == 1
+    assert second.rope.data_ptr() != first.rope.data_ptr()
+    assert torch.equal(second.rope, first.rope) and torch.equal(second.layers[1].key_norm, first.layers[1].key_norm)
+    assert all(torch.equal(part, first.head.parts[name]) and part.any() for name, part in second.head.parts.items())
+
+
+@pytest.mark.parametrize(
+    ("change", "held_once"),
+    [
+        (lambda tensors: None, True),
+        (lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}), True),
+        (lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}), True),
+        (lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].flip(0)}), False),
+    ],
+    ids=["no head", "the same head", "only the head", "another head"],
+)
+def test_tied_embeddings(tmp_path, change, held_once):
+    rewrite(write_checkpoint(tmp_path, tie_word_embeddings=True), change)
+    deployment = deployment_of(tmp_path, 2)
+    weights, _ = load(deployment, 0, ReferencePacking("float32"))
+    assert (weights.head is weights.embedding) == held_once
+    torch.testing.assert_close(logits(deployment, IDS, [40]), reference.logits(tmp_path, IDS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("quantization", [None, "awq"])
+def test_dummy_weights_are_one_model_at_any_size_and_follow_the_seed(tmp_path, quantization):
+    sizes = {"head_dim": 16, "hidden_size": 144, "intermediate_size": 192, "group_size": 48}
+    write_checkpoint(tmp_path, "qwen2", quantization=quantization, **sizes)
+    (tmp_path / "model.safetensors").unlink()
+    one, two, three, reseeded = (
+        logits(deployment_of(tmp_path, ranks, load_format="dummy", seed=seed), IDS, [40])
+        for ranks, seed in ((1, 0), (2, 0), (3, 0), (1, 1))
+    )
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+    torch.testing.assert_close(three, one, atol=1e-4, rtol=0)
+    assert len(set(one.argmax(1).tolist())) > 3
+    assert not torch.allclose(reseeded, one, atol=0.1)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "triton"])
+@pytest.mark.parametrize("how", [{"tie_word_embeddings": True}, {"family": "qwen2", "quantization": "gptq"}])
+def test_the_plan_knows_the_size_of_the_region(tmp_path, how, kernels):
+    deployment = deployment_of(write_checkpoint(tmp_path, hidden_size=288, head_dim=32, **how), 2, dtype="float16")
+    for rank in range(2):
+        _, region = load(deployment, rank, backend(kernels, "float16")[0])
+        assert footprint(deployment, rank).weight_bytes == pytest.approx(len(region.data), rel=0.02)
+
+
+def test_groups_that_are_out_of_order_are_refused(tmp_path):
+    name = "model.layers.1.mlp.down_proj.g_idx"
+    rewrite(write_checkpoint(tmp_path, quantization="gptq"), lambda all: all.update({name: all[name].flip(0)}))
+    with pytest.raises(SetupError, match=f"{name} is out of order"):
+        load(deployment_of(tmp_path, 1), 0, ReferencePacking("float32"))
+
+
+def test_a_shard_that_is_cut_after_the_start_is_named(tmp_path):
+    deployment = deployment_of(write_checkpoint(tmp_path), 1)
+    os.truncate(tmp_path / "model.safetensors", 100_000)
+    with pytest.raises(SetupError, match=r"model\.safetensors is truncated"):
+        load(deployment, 0, ReferencePacking("float32"))

@@ -1,0 +1,119 @@
+"""Downloads, against a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import Settings
+from tests.support.checkpoints import write_checkpoint
+
+COMMIT = "ab" * 20
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        self.server.paths.append(path)
+        if "org/gated" in path:
+            self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif "org/tiny" not in path:
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path:
+            content = files[path.rpartition("/")[2]]
+            self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            self.answer(200, json.dumps(tree).encode(), {})
+        elif path.endswith(("/main", COMMIT)):
+            siblings = [{"rfilename": name} for name in files]
+            self.answer(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode(), {})
+        else:
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, content, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "source", shard_size="1MB")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"consolidated.safetensors": b"x"}
+        server.paths = []
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def files_of(model="org/tiny", weights=True, **settings):
+    return {
+        file.name for file in Path(open_checkpoint(Settings(model=model, **settings), weights=weights).folder).iterdir()
+    }
+
+
+def test_each_use_downloads_only_what_it_needs_and_only_once(hub):
+    assert files_of(weights=False) == {"config.json", "generation_config.json"}
+    assert {
+        name for name in files_of(load_format="dummy") if name.startswith("tokenizer") or name.endswith("tensors")
+    } == {
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+    assert files_of() == hub.files.keys() - {"consolidated.safetensors"}
+    hub.paths.clear()
+    assert files_of() == hub.files.keys() - {"consolidated.safetensors"}
+    assert hub.paths == []
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    with pytest.raises(SetupError, match="gelu"):
+        files_of(hf_overrides={"hidden_act": "gelu"})
+    assert not [path for path in hub.paths if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "org/absent"}, "'org/absent': there is no such folder, and no such model"),
+        ({"model": "org/gated"}, "it is gated"),
+        ({"model": "./no/such/folder"}, "neither a folder nor a Hugging Face model id"),
+        ({"revision": "v9"}, "it has no revision 'v9'"),
+    ],
+)
+def test_a_wrong_model_is_one_line(hub, settings, message):
+    with pytest.raises(SetupError, match=message) as caught:
+        files_of(**settings)
+    assert "\n" not in str(caught.value)
+
+
+def test_no_network_is_one_line(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(SetupError, match=r"^cannot get the model 'org/tiny': .*download failed: .*refused$"):
+        files_of()

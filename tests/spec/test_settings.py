@@ -1,0 +1,236 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, strategies
+from msgspec.structs import replace
+from rich.pretty import pretty_repr
+
+from rankguard.cli.options import Parser, add_settings, read_settings
+from rankguard.spec.errors import SetupError
+from rankguard.spec.setting_values import SETTINGS, flag_of
+from rankguard.spec.settings import Settings
+from rankguard.spec.units import parse_size
+from rankguard.spec.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED
+
+CLEAN = """\
+model: org/name
+tensor-parallel-size: 2
+standby: false
+enable-prefix-caching: false
+enforce-eager: true
+max-model-len: 32000
+kv-cache-memory-bytes: 4294967296
+gpu-memory-utilization: 0.85
+dtype: float16
+device-ids: [0, 1, 3]
+served-model-name: [a, b]
+hf-overrides: {rope_scaling: {factor: 4.0}}
+"""
+MEANT = Settings(
+    model="org/name",
+    tensor_parallel_size=2,
+    standby=False,
+    enable_prefix_caching=False,
+    enforce_eager=True,
+    max_model_len=32000,
+    kv_cache_memory_bytes=2**32,
+    gpu_memory_utilization=0.85,
+    dtype="float16",
+    device_ids=(0, 1, 3),
+    served_model_name=("a", "b"),
+    hf_overrides={"rope_scaling": {"factor": 4.0}},
+)
+PARSER = Parser()
+add_settings(PARSER)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RANKGUARD_API_KEY", raising=False)
+
+
+def read(*words, file=None):
+    if file is not None:
+        Path("c.yaml").write_bytes(file.encode() if isinstance(file, str) else file)
+        words = (*words, "--config", "c.yaml")
+    return read_settings(PARSER.parse_args(words))
+
+
+def refusal(*words, file=None):
+    with pytest.raises(SetupError) as caught:
+        read(*words, file=file)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "  \r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        "---\n# comment\n" + CLEAN + "port:\nrevision: null\n",
+        CLEAN.replace("-", "_"),
+        CLEAN.replace("max-model-len", "--Max-Model-Len").replace("tensor-parallel-size", "tp"),
+        CLEAN.replace(": 2", ': "2"').replace("0.85", "' .85'"),
+        CLEAN.replace("false", "No").replace("true", "True"),
+        CLEAN.replace("false", "'off'").replace("true", "yes"),
+        CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true"),
+        CLEAN.replace("32000", "32k").replace("4294967296", "4GiB"),
+        CLEAN.replace("32000", "32_000").replace("4294967296", "4 G"),
+        CLEAN.replace("float16", "Half"),
+        CLEAN.replace("[0, 1, 3]", "0, 1,3").replace("[a, b]", "\n  - a\n  - b"),
+        CLEAN.replace("{rope_scaling: {factor: 4.0}}", """'{"rope_scaling": {"factor": 4.0}}'"""),
+    ],
+)
+def test_a_file_as_people_write_it(file):
+    assert read(file=file) == MEANT
+
+
+def test_flags_mean_the_same_as_the_file():
+    words = (
+        "org/name -tp 2 --no-standby --no_enable_prefix_caching --enforce-eager --max_model_len=32k --dtype half "
+        "--kv-cache-memory-bytes 4GiB --gpu-memory-utilization .85 --device-ids 0,1 3 --served-model-name a b "
+        '--hf-overrides {"rope_scaling":{"factor":4.0}}'
+    )
+    assert read(*words.split()) == MEANT
+    assert read("m", "--allowed-origins", '["https://a", "https://b"]').allowed_origins == ("https://a", "https://b")
+    assert read("--model", "m", "--max-model-len", "-1") == Settings(model="m")
+
+
+def test_a_flag_wins_even_at_its_default_and_wherever_the_file_is_named():
+    Path("c.yaml").write_text(CLEAN + "seed: 7")
+    flags = ["--standby", "-tp", "1", "--seed", "0", "--max-model-len", "auto"]
+    meant = replace(MEANT, model="m", standby=True, tensor_parallel_size=1, max_model_len=None)
+    assert read("--config=c.yaml", "m", *flags) == read("m", *flags, "--config=c.yaml") == meant
+
+
+def test_text_that_looks_like_a_number_stays_text():
+    settings = read("m", file="revision: 0123456\napi-key: 1e5\nserved-model-name: 1.10\nport: 08000")
+    assert (settings.revision, settings.api_key, settings.served_model_name) == ("0123456", "1e5", ("1.10",))
+    assert settings.port == 8000
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("32k", 32000), ("32K", 32768), ("25.6k", 25600), ("4GB", 4 * 10**9), ("4g", 4 * 10**9), ("1.5gib", 3 << 29)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+def test_a_vllm_file_works_and_says_what_it_ignores(caplog):
+    file = CLEAN + "trust-remote-code: true\nswap-space: 16\npipeline-parallel-size: 1\nenable-lora: false"
+    assert read("--disable-log-requests", "-pp", "1", file=file) == MEANT
+    assert [message.split(" is ignored")[0] for message in caplog.messages] == [
+        "--disable-log-requests",
+        "c.yaml, line 14: swap-space",
+        "c.yaml, line 13: trust-remote-code",
+    ]
+
+
+def test_each_vllm_setting_has_one_fate():
+    assert len(SETTINGS | IGNORED | REFUSED) == len(SETTINGS) + len(IGNORED) + len(REFUSED)
+    assert HARMLESS_VALUES.keys() <= REFUSED.keys()
+    for name in REFUSED:
+        assert f"{name} is a vLLM setting that rankguard lacks" in refusal("m", file=f"{name}: 2")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "no model"),
+        ("m --model n", "two models"),
+        ("m extra", "unexpected argument 'extra'"),
+        ("m --tensor-paralel-size 2", "unknown flag --tensor-paralel-size; did you mean --tensor-parallel-size?"),
+        ("m --max-model 2", "unknown flag --max-model"),
+        ("m --port", "--port: expected one argument"),
+        ("m --port 65536", "--port must be a whole number of at least 0 and at most 65,535, not '65536'"),
+        ("m -tp 1.5", "--tensor-parallel-size must be a whole number"),
+        ("m --max-model-len 32,768", "--max-model-len must be a whole number"),
+        ("m --gpu-memory-utilization 90", "--gpu-memory-utilization must be a number above 0 and at most 1"),
+        ("m --stall-timeout nan", "--stall-timeout must be a number"),
+        ("m --dtype int4", "--dtype must be one of auto, bfloat16, float16, float32"),
+        ("m --hf-overrides [1]", "--hf-overrides must be a JSON object"),
+        ("m --device-ids 0,x", "--device-ids must be a list"),
+        ("m --device-ids 0 -tp 2", "--device-ids names 1 of the 2"),
+        ("m --min-tensor-parallel-size 2", "is above --tensor-parallel-size 1"),
+        ("m --enable-auto-tool-choice", "needs --tool-call-parser"),
+        ("m --ssl-keyfile k", "--ssl-keyfile needs --ssl-certfile"),
+        ("m --ssl-certfile c", "--ssl-certfile: cannot read 'c'"),
+        ("m --enable-lora", "--enable-lora is a vLLM setting that rankguard lacks"),
+        ("m --api-key=", "--api-key must be"),
+        ("m --config absent.yaml", "cannot read 'absent.yaml'"),
+    ],
+)
+def test_a_wrong_flag_is_named(words, message):
+    assert message in refusal(*words.split())
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("port: 1\nmax_model_length: 2", "line 2: unknown key 'max_model_length'; did you mean max-model-len?"),
+        ("max-num-seqs: 1\nmax_num_seqs: 2", "line 2: max_num_seqs is set twice"),
+        ("standby: true\nno-standby: true", "line 2: no-standby is set twice"),
+        ("standby: maybe", "line 1: standby must be true or false, not 'maybe'"),
+        ("port: true", "line 1: port must be a whole number"),
+        ("port: {a: 1}", "line 1: port must be a whole number"),
+        ("hf-overrides:\n\ta: 1", "line 2: not valid YAML"),
+        ("hf-overrides: {a: !!python/name:os.getpid }", "not valid YAML"),
+        ("- port", "must hold lines of the form `key: value`"),
+        (b"host: caf\xe9", "not UTF-8"),
+        pytest.param("port:\n" + "- " * 2000, "nested too deeply", id="deep"),
+        pytest.param("#" * 2**21, "too large", id="large"),
+    ],
+)
+def test_a_wrong_file_is_named(file, message):
+    assert message in refusal("m", file=file)
+
+
+def test_the_key_comes_from_the_flag_then_the_file_then_the_environment(monkeypatch):
+    monkeypatch.setitem(os.environ, "RANKGUARD_API_KEY", "environment\n")
+    assert read("m").api_key == "environment"
+    assert read("m", file="api-key: [file]").api_key == "file"
+    assert read("m", "--api-key", "flag", file="api-key: file").api_key == "flag"
+
+
+def test_the_key_is_never_shown():
+    settings = read("m", "--api-key", "hunter2")
+    shown = [repr(settings), str(settings), pretty_repr(settings)]
+    shown += [
+        refusal(*words.split()) for words in ("m --api-kye hunter2", "m --apikey=hunter2", "m --api-key a hunter2")
+    ]
+    values = ("[hunter2, b]", "*hunter2", "hunter2é", "{hunter2: 1}", "hunter2: x", '"hunter2')
+    shown += [refusal("m", file=f"api-key: {value}") for value in values]
+    shown += [refusal("m", file="apikey: hunter2"), refusal("m", file="api-key:hunter2")]
+    assert [text for text in shown if "hunter2" in text] == []
+
+
+@given(
+    strategies.sampled_from([*SETTINGS, "no-standby", "task", "enable-lora"]),
+    strategies.text("01-.e:,[]{}\"'!&*~kGa \n", max_size=12) | strategies.text(max_size=6),
+)
+def test_any_value_is_read_or_refused_in_one_line(name, value):
+    for words, file in (([f"{flag_of(name)}={value}"], None), ([], f"{name}: {value}")):
+        try:
+            assert isinstance(read("m", *words, file=file), Settings)
+        except SetupError as error:
+            assert "\n" not in str(error)
+
+
+def test_the_docs_table_is_current():
+    rows = []
+    for setting in SETTINGS.values():
+        flags = [flag_of(setting.name).replace("--", "--[no-]" if setting.default is True else "--")]
+        flags += [setting.extra["short"]] if "short" in setting.extra else []
+        choices = f" One of {', '.join(f'`{choice}`' for choice in setting.choices)}." if setting.choices else ""
+        rows.append(
+            f"| {', '.join(f'`{flag}`' for flag in flags)} | {setting.default_text} | {setting.help}{choices} |"
+        )
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    table = page.split("| flag | default | meaning |\n| --- | --- | --- |\n")[1].split("\n\n")[0]
+    assert table.splitlines() == rows, "the table should read:\n" + "\n".join(rows)
