@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from rankguard.supervisor.cluster import Slot
 from rankguard.supervisor.pace import back_off
 
-# Finding a request that kills every group takes three faults with no commit between them.
-FAULTS_IN_A_ROW = 4
+FAULTS_IN_A_ROW = 2  # With no request in the step, and no commit between them.
 FAULTS_IN_WINDOW, WINDOW_SECONDS = 10, 600.0
 
 
@@ -35,13 +34,18 @@ class DevicePool:
     def note_commit(self) -> None:
         self._faults_in_a_row.clear()
 
-    def note_fault(self, slot: Slot, now: float) -> bool:
+    def note_fault(self, slot: Slot, now: float, *, unprovoked: bool) -> bool:
         """Counts an error or a corrupt result, and says whether the device keeps giving them."""
         faults = self._faults[slot]
         faults.append(now)
-        self._faults_in_a_row[slot] = self._faults_in_a_row.get(slot, 0) + 1
+        self._faults_in_a_row[slot] = self._faults_in_a_row.get(slot, 0) + unprovoked
         frequent = len(faults) == FAULTS_IN_WINDOW and now - faults[0] < WINDOW_SECONDS
         return frequent or self._faults_in_a_row[slot] >= FAULTS_IN_A_ROW
+
+    def pardon(self, slot: Slot) -> None:
+        """Its last fault has turned out to be a request's."""
+        if self._faults[slot]:
+            self._faults[slot].pop()
 
     def set_aside(self, slot: Slot, reason: str, now: float, unix_time: float) -> None:
         """A device that fails again soon after its return stays away four times as long, so the server cannot flap."""

@@ -30,6 +30,13 @@ class Flight:
     results: dict[int, Result] = field(default_factory=dict)
 
 
+@dataclass
+class Lesson:
+    repeated: bool  # It struck requests that had not yet got past an earlier fault, so one of them may be the cause.
+    convicted: bool = False
+    tokens_to_recompute: int = 0
+
+
 class Engine:
     def __init__(
         self,
@@ -70,23 +77,28 @@ class Engine:
         self.scheduler.roll_back()
         return lost
 
-    def learn_from(self, verdict: Verdict, lost: list[Plan]) -> int:
-        """Changes the next steps so that the fault cannot come back for ever. Returns the tokens to recompute."""
+    def learn_from(self, verdict: Verdict, lost: list[Plan]) -> Lesson:
+        """Changes the next steps so that the fault cannot come back for ever."""
         positions = {r: piece.stop for plan in lost for r, piece in zip(plan.requests, plan.pieces, strict=True)}
         if verdict.bad_pieces and lost[0].pieces:
             positions = {lost[0].requests[index]: lost[0].pieces[index].stop for index in verdict.bad_pieces}
+        lesson = Lesson(repeated=self._suspects.repeats(positions))
         largest_step = max((plan.tokens for plan in lost), default=0)
         if verdict.cause == "out_of_memory" and largest_step > 1:
             self._budget.shrink(largest_step, self._clock.now())
-            return 0
-        repeated = self._suspects.repeats(positions)
-        if repeated and verdict.cause == "stalled":
+            return lesson
+        if lesson.repeated and verdict.cause == "stalled":
             self._deadline.lengthen()
-        if lost and verdict.cause not in ("device_lost", "host_lost"):
-            self._convict(self._suspects.note_death(positions), verdict)
+        may_be_a_request = lost and verdict.cause not in ("device_lost", "host_lost")
+        if may_be_a_request and (guilty := self._suspects.note_death(positions)):
+            message = f"this request was stopped because it fails every group that runs it ({verdict.cause})"
+            self.scheduler.finish(guilty, "error", RequestError(500, message, retry=False))
+            lesson.convicted = True
         if verdict.cache_is_suspect:
-            return self.scheduler.replay(self.scheduler.running)
-        return self.scheduler.replay(positions) if repeated and verdict.bad_pieces else 0
+            lesson.tokens_to_recompute = self.scheduler.replay(self.scheduler.running)
+        elif lesson.repeated and verdict.bad_pieces:
+            lesson.tokens_to_recompute = self.scheduler.replay(positions)
+        return lesson
 
     def use_empty_cache(self, deployment: Deployment) -> int:
         """Returns the tokens to recompute. A request that the new cache could never hold is failed."""
@@ -163,8 +175,3 @@ class Engine:
         self._metrics.note_step(results, self.scheduler.commit(results[0]), time.monotonic())
         self._on_commit()
         self.advance()
-
-    def _convict(self, request: Request | None, verdict: Verdict) -> None:
-        if request:
-            message = f"this request was stopped because it fails every group that runs it ({verdict.cause})"
-            self.scheduler.finish(request, "error", RequestError(500, message, retry=False))

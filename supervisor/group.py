@@ -17,6 +17,7 @@ from rankguard.supervisor.verdict import Observation, Verdict, Wait, judge
 
 T = TypeVar("T")
 
+BEATS_PER_TIMEOUT = 20
 # Multiples of --heartbeat-timeout. Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
 STARTING_SILENCE = {"cpu": 2.5, "cuda": 60}
 
@@ -158,7 +159,7 @@ class Group:
         self._judge()
 
     def _launch(self, rank: int, meeting: tuple[str, int] | None) -> Launch:
-        placement, slot = self.placement, self.placement.slots[rank]
+        settings, placement, slot = self._around.settings, self.placement, self.placement.slots[rank]
         neighbours = [other for other in placement.slots if other.host == slot.host]
         return Launch(
             epoch=self.epoch,
@@ -172,7 +173,7 @@ class Group:
             memory_share=placement.memory_share,
             endpoints=self._around.hub.endpoints,
             meeting_address=meeting,
-            heartbeat_seconds=min(0.1, self._around.settings.heartbeat_timeout / 10),
+            heartbeat_seconds=min(settings.heartbeat_timeout, settings.stall_timeout, 40) / BEATS_PER_TIMEOUT,
             faults=self._around.faults_of(slot),
         )
 

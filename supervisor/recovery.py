@@ -18,7 +18,8 @@ import msgspec
 from rankguard.scheduler.request import RequestError
 from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.errors import SetupError
-from rankguard.supervisor.engine import Engine
+from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.engine import Engine, Lesson
 from rankguard.supervisor.group import Group, Placement, Surroundings
 from rankguard.supervisor.incidents import Incidents
 from rankguard.supervisor.keeper import HostLostError
@@ -133,21 +134,26 @@ class Recovery:
         if not self.has_served.is_set():
             self._check_first_start(verdict)
         self._incidents.record(group, verdict, found_at, stacks, lost)
-        self._recomputed += self.engine.learn_from(verdict, lost)
+        lesson = self.engine.learn_from(verdict, lost)
+        self._recomputed += lesson.tokens_to_recompute
 
         # A rank that may still write pins its memory, so its device counts as lost.
         for rank in survivors:
             self._placer.set_aside(slots[rank], verdict.detail if rank in cut_off else "its rank would not die")
-        if verdict.rank is not None and self._is_device_at_fault(group, verdict):
+        if verdict.rank is not None and self._is_device_at_fault(slots[verdict.rank], verdict, lost, lesson):
             self._placer.set_aside(slots[verdict.rank], verdict.detail)
         if any(slot in self._placer.pool.aside for slot in slots):
             await self._leave_placement()
 
-    def _is_device_at_fault(self, group: Group, verdict: Verdict) -> bool:
-        counts = self.has_served.is_set() and not verdict.is_setup_error
-        if counts and verdict.cause in ("error", "corrupt") and verdict.rank is not None:
-            return self._placer.pool.note_fault(group.placement.slots[verdict.rank], self._around.clock.now())
-        return verdict.cause == "device_lost"
+    def _is_device_at_fault(self, slot: Slot, verdict: Verdict, lost: list[Plan], lesson: Lesson) -> bool:
+        if verdict.cause not in ("error", "corrupt") or verdict.is_setup_error or not self.has_served.is_set():
+            return verdict.cause == "device_lost"
+        if lesson.convicted:
+            self._placer.pool.pardon(slot)
+        if lesson.repeated:
+            return False
+        unprovoked = not any(plan.pieces for plan in lost)
+        return self._placer.pool.note_fault(slot, self._around.clock.now(), unprovoked=unprovoked)
 
     async def _leave_placement(self) -> None:
         """Frees the devices for a group of another shape."""

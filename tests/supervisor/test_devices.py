@@ -15,13 +15,25 @@ def test_a_spare_stands_in_before_the_group_shrinks():
 
 def test_a_device_is_at_fault_when_its_errors_come_in_a_row_or_often():
     pool = DevicePool(SLOTS, 2)
-    assert [pool.note_fault(A, now) for now in range(4)] == [False, False, False, True]
+    assert [pool.note_fault(A, 0, unprovoked=each) for each in (False, False, True, True)] == [
+        False,
+        False,
+        False,
+        True,
+    ]
 
     def with_commits_between(slot, gap):
-        return [pool.note_commit() or pool.note_fault(slot, index * gap) for index in range(10)]
+        return [pool.note_commit() or pool.note_fault(slot, index * gap, unprovoked=True) for index in range(10)]
 
     assert with_commits_between(B, 10) == [False] * 9 + [True]
     assert with_commits_between(SPARE, 100) == [False] * 10
+
+
+def test_faults_that_were_a_requests_never_add_up():
+    pool = DevicePool(SLOTS, 2)
+    for now in range(20):
+        assert not pool.note_fault(A, now, unprovoked=False)
+        pool.pardon(A)
 
 
 def test_a_flapping_device_stays_away_longer_each_time():

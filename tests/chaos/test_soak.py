@@ -1,0 +1,5 @@
+from tests.support.soak import soak
+
+
+def test_a_short_soak_loses_no_token_and_leaks_nothing(tiny_model):
+    assert soak(tiny_model, faults=30, seed=1)["incidents"] >= 20
