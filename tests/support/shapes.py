@@ -22,6 +22,16 @@ QWEN_72B = _QWEN | {
     "intermediate_size": 29568,
     "torch_dtype": "bfloat16",
 }
+QWEN_1_5B = _QWEN | {
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+}
 QWEN_32B_AWQ = _QWEN | {
     "num_hidden_layers": 64,
     "num_attention_heads": 40,
