@@ -1,11 +1,15 @@
 """The ASGI application, and how uvicorn should run it."""
 
 import ssl
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankguard.api.backend import Backend
 from rankguard.api.gate import Gate
@@ -17,9 +21,20 @@ from rankguard.spec.settings import Settings
 IDLE_CONNECTION_SECONDS = 75
 
 
+@dataclass
+class _Handler:
+    """Starlette's own adapter for a function would add a coroutine to every token's path."""
+
+    handle: Callable[[Request], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.handle(Request(scope, receive))
+        await response(scope, receive, send)
+
+
 def create_app(settings: Settings, backend: Backend) -> ASGIApp:
     endpoints = Routes(settings, backend).endpoints()
-    router = Router([Route(endpoint.path, endpoint.handler, methods=[endpoint.method]) for endpoint in endpoints])
+    router = Router([Route(each.path, _Handler(each.handler), methods=[each.method]) for each in endpoints])
     return CORSMiddleware(
         Gate(router, settings.api_key),
         allow_origins=settings.allowed_origins,

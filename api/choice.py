@@ -1,4 +1,4 @@
-"""One answer to one prompt. It hears the engine in the step's path, so it only records what a writer will format."""
+"""One answer to one prompt. It hears the engine's tokens, makes text of them, and finds stop strings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Choice:
         prompt: Prompt,
         sampling: Sampling,
         grammar: Grammar | None,
-        wake: Callable[["Choice"], None],
+        tell: Callable[["Choice"], None],
     ) -> None:
         self.index = index
         self.prompt = prompt
@@ -51,7 +51,8 @@ class Choice:
         self.error: RequestError | None = None
 
         self._body = body
-        self._wake = wake
+        self._tell = tell
+        self._max_tokens = prompt.max_tokens
         self._grammar = grammar
         self._stop_token_ids = sampling.stop_token_ids
         self._detokenizer = Detokenizer(pieces)
@@ -65,23 +66,25 @@ class Choice:
         self.tokens.append(token)
         if logprobs is not None:
             self.logprobs.append(logprobs)
-        self._wake(self)
         if token in self._stop_token_ids:
             self.texts.append(self._stop_token_text(token))
             return True
         text = self._detokenizer.step(token)
-        if self._stops is None:
-            self.texts.append(text)
-            return False
-        text, found, _ = self._stops.feed(text, armed=len(self.tokens) > self._body.min_tokens)
-        self.texts.append(text + found if found and self._body.include_stop_str_in_output else text)
-        self.stop_reason = found
-        return found is not None
+        if self._stops is not None:
+            text, found, _ = self._stops.feed(text, armed=len(self.tokens) > self._body.min_tokens)
+            if found is not None:
+                self.texts.append(text + found if self._body.include_stop_str_in_output else text)
+                self.stop_reason = found
+                return True
+        self.texts.append(text)
+        if len(self.tokens) < self._max_tokens:  # The last token goes out with its finish reason.
+            self._tell(self)
+        return False
 
     def on_finish(self, reason: FinishReason, error: RequestError | None) -> None:
         self.finish_reason = reason
         self.error = error or (self._grammar.failure if self._grammar else None)
-        self._wake(self)
+        self._tell(self)
 
     def held_text(self) -> str:
         """What a finished answer still owes: the start of a stop string that never came, or of a character."""

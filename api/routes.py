@@ -10,14 +10,15 @@ from starlette.responses import HTMLResponse, Response
 
 from rankguard import __version__
 from rankguard.api import tokens
-from rankguard.api.answer import answer
+from rankguard.api.answer import Answer, Job
 from rankguard.api.backend import Backend, Model
 from rankguard.api.body import parse_body, read_body
 from rankguard.api.chat import prepare_chat
 from rankguard.api.completions import prepare_completion
-from rankguard.api.errors import error_response, json_response
+from rankguard.api.errors import BadField, error_response, json_response
 from rankguard.api.openapi import Endpoint, openapi_document
 from rankguard.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from rankguard.api.stream import StreamedAnswer
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings import Settings
 from rankguard.supervisor.interface import Fault
@@ -52,11 +53,10 @@ class Routes:
         ]
 
     async def chat(self, request: Request) -> Response:
-        return await answer(self._backend, await self._work_on(request, prepare_chat), request.scope["request_id"])
+        return await self._answer(request, prepare_chat)
 
     async def complete(self, request: Request) -> Response:
-        job = await self._work_on(request, prepare_completion)
-        return await answer(self._backend, job, request.scope["request_id"])
+        return await self._answer(request, prepare_completion)
 
     async def tokenize(self, request: Request) -> Response:
         return json_response(await self._work_on(request, tokens.tokenize))
@@ -104,6 +104,16 @@ class Routes:
 
     async def openapi(self, request: Request) -> Response:
         return json_response(openapi_document(self.endpoints()))
+
+    async def _answer(self, request: Request, prepare: Callable[[bytes, Model, int], Job]) -> Answer:
+        job, grammars = await self._work_on(request, prepare), None
+        if job.grammar is not None:
+            field, source = job.grammar
+            if job.body.min_tokens:
+                raise BadField("min_tokens", f"cannot be used with {field}, which may leave nothing to add")
+            grammars = await self._backend.model.grammars.compile(field, source, len(job.prompts) * job.body.n)
+        kind = StreamedAnswer if job.body.stream else Answer
+        return kind(self._backend, job, grammars, request.scope["request_id"])
 
     async def _work_on(self, request: Request, work: Callable[[bytes, Model, int], T]) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""

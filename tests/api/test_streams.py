@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from rankguard.api import answer
+from rankguard.api import stream as streams
 from rankguard.scheduler.request import RequestError
 from tests.api.scripted import events_of, raw_request, until
 
@@ -27,7 +27,7 @@ def ended_by(server, error, **fields):
 
 @pytest.fixture
 def quick_keep_alive(monkeypatch):
-    monkeypatch.setattr(answer, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.02)
 
 
 @pytest.mark.parametrize(
@@ -149,4 +149,4 @@ def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scr
     chunks = [event["choices"][0] for event in events]
     for index in range(8):
         assert [token for chunk in chunks if chunk["index"] == index for token in chunk["token_ids"]] == service.script
-    assert max(len(chunk["token_ids"]) for chunk in chunks) == answer.BACKLOG_TOKENS
+    assert max(len(chunk["token_ids"]) for chunk in chunks) == streams.BACKLOG_TOKENS
