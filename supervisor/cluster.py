@@ -1,7 +1,7 @@
 """Where ranks can run: the devices, and the keeper of each one's host."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rankguard.spec.errors import SetupError
@@ -9,12 +9,12 @@ from rankguard.spec.settings import Settings
 from rankguard.supervisor.keeper import Keeper, LocalKeeper
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Slot:
     """A place for one rank. The first slots make up the full group, in order of rank, and any others are spares."""
 
     index: int
-    host: str
+    host: str = field(compare=False)  # It changes when another host takes the place of a lost one.
     device_id: int
 
 
@@ -28,10 +28,10 @@ class Cluster(Protocol):
         """Where other ranks reach this host."""
 
     async def answers(self, host: str) -> bool:
-        """Whether its keeper can be reached now. It takes a fraction of the heartbeat timeout at most."""
+        """Whether its keeper can be reached now. It waits only until the host counts as lost."""
 
     async def revive(self, host: str) -> bool:
-        """Tries to get a lost host's keeper back, with none of its old ranks left."""
+        """Whether the host has a keeper. A lost one is replaced, by one that shares nothing with the old ranks."""
 
     def cut_off(self, host: str, *, lost: bool) -> None:
         """The injected fault `host_lost`, and its end."""
@@ -67,4 +67,8 @@ class LocalCluster:
 
 
 async def open_cluster(settings: Settings) -> Cluster:
-    return LocalCluster(settings)
+    if settings.distributed_executor_backend == "mp":
+        return LocalCluster(settings)
+    from rankguard.supervisor.ray_cluster import open_ray_cluster
+
+    return await open_ray_cluster(settings)
