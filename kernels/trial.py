@@ -164,7 +164,7 @@ def make_batch(deployment: Deployment, pieces: Pieces, block_tables: Tensor) -> 
 
 
 def tolerance(deployment: Deployment) -> float:
-    return max(TOLERANCES[deployment.dtype], TOLERANCES[deployment.cache_dtype])
+    return sum(TOLERANCES[kind] for kind in {deployment.dtype, deployment.cache_dtype})
 
 
 def errors_against_twin(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.cuda import nccl
 
 from rankguard.kernels.cuda.target import INTERPRETED
 from rankguard.rpc.messages import Launch
@@ -76,7 +77,7 @@ class Card:
         os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | _WATCHDOG_OFF)
         if launch.shares_device:
             os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
-            if torch.cuda.nccl.version() < (2, 30):  # type: ignore[no-untyped-call]
+            if nccl.version() < (2, 30):  # type: ignore[no-untyped-call]
                 # Older versions refuse two ranks on a card unless they seem to be on different hosts.
                 os.environ.update(NCCL_HOSTID=f"rankguard-rank-{launch.rank}", NCCL_IB_DISABLE="1")
         return "nccl"

@@ -135,6 +135,10 @@ def graphs_pad_on_the_scratch_row(device):
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
+def has_fp8():
+    return open_card(0).report().has_fp8
+
+
 def memory_is_found_lasting():
     assert survey(0).lasting_memory
 
