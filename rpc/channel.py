@@ -35,6 +35,7 @@ class Hub:
     def __init__(self, address: str | None) -> None:
         self.listeners: dict[int, Callable[[FromRank], None]] = {}
         self._loop = asyncio.get_running_loop()
+        self._looks_again = False
         self._context = zmq.Context()
         server_key, server_secret = zmq.curve_keypair()
         self._steps, self._heartbeats = (self._listen(address, server_secret) for _ in range(2))
@@ -47,7 +48,9 @@ class Hub:
             self._steps.send(_identity(message.epoch, rank), _MORE)
             self._steps.send(payload)
         # The descriptor signals edges, and a send may have consumed one.
-        self._loop.call_soon(self._receive, self._steps)
+        if not self._looks_again:
+            self._looks_again = True
+            self._loop.call_soon(self._look_again)
 
     def close(self) -> None:
         for socket in (self._steps, self._heartbeats):
@@ -60,16 +63,25 @@ class Hub:
         socket.curve_server = True
         socket.maxmsgsize = MAX_MESSAGE_BYTES
         socket.router_handover = True
+        socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60  # A lost host's connections never close by themselves.
         socket.bind(f"tcp://{address}:*" if address else f"ipc://@rankguard-{secrets.token_hex(12)}")
         self._loop.add_reader(socket.fileno(), self._receive, socket)
         return socket
 
+    def _look_again(self) -> None:
+        self._looks_again = False
+        self._receive(self._steps)
+
     def _receive(self, socket: zmq.Socket[bytes]) -> None:
+        # Read first and act afterwards. Acting sends steps, and ranks that are faster than the front would otherwise
+        # keep this loop, and so every client and heartbeat, waiting for ever.
+        payloads = []
         while not socket.closed and int(socket.get(_EVENTS)) & _POLLIN:
-            payload = socket.recv_multipart()[-1]
+            payloads.append(socket.recv_multipart()[-1])
+        for payload in payloads:
             try:
                 message = _decode_from_rank(payload)
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 logger.warning("dropped a malformed message from a rank: %s", error)
                 continue
             if listener := self.listeners.get(message.epoch):

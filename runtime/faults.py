@@ -47,7 +47,7 @@ class Faults:
     def before_step(self, step: Step, runner: Runner, collectives: Collectives[Any]) -> Collectives[Any] | None:
         """Returns collectives to run the step over, if a fault is to strike inside it."""
         limit, poison = self._lasting.oom_above_tokens, self._lasting.poison_token_ids
-        if limit is not None and sum(piece.stop - piece.start for piece in step.pieces) > limit:
+        if limit is not None and max(1, sum(piece.stop - piece.start for piece in step.pieces)) > limit:
             raise MemoryError(f"cannot allocate a step of more than {limit} tokens (injected)")
         if poison and runner.holds_any(step, poison):
             os.kill(os.getpid(), signal.SIGKILL)

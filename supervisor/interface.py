@@ -31,7 +31,7 @@ class Fault(Struct, forbid_unknown_fields=True):
     rank: Annotated[int, Meta(ge=0)] = 0
     factor: Annotated[float, Meta(ge=1, le=1000)] = 3.0
     seconds: Annotated[float, Meta(gt=0, le=86400)] = 5.0
-    above_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    above_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     token_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 

@@ -9,6 +9,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -53,6 +54,7 @@ class Recovery:
         self._epochs = count(1)
         self._cache_of: Placement | None = None  # The placement whose memory the scheduler's blocks stand for.
         self._failures = 0  # Since the last commit.
+        self._down_since: float | None = None  # The first of those failures.
         self._recomputed = 0
         self._timeout: asyncio.TimerHandle | None = None
 
@@ -111,14 +113,19 @@ class Recovery:
         if self._timeout:
             self._timeout.cancel()
         if not resumed:
-            self._failures = 0
+            self._failures, self._down_since = 0, None
         self.has_served.set()
         if placement.deployment.standby:
             self.standby.keep(lambda: self._new_group(placement))
 
     def _deactivate(self) -> list[Plan]:
         self.standby.stop()
-        self._timeout = asyncio.get_running_loop().call_later(self._around.settings.recovery_timeout, self._give_up)
+        # A group that starts but commits nothing does not restart the requests' wait.
+        now = time.monotonic()
+        self._down_since = self._down_since or now
+        oldest = min((request.times.arrived for request in self.engine.scheduler.unfinished()), default=now)
+        left = max(self._down_since, oldest) + self._around.settings.recovery_timeout - now
+        self._timeout = asyncio.get_running_loop().call_later(max(0, left), self._give_up)
         return self.engine.detach()
 
     async def _bury(self, group: Group, verdict: Verdict, lost: list[Plan]) -> None:
@@ -171,7 +178,7 @@ class Recovery:
         return Group(next(self._epochs), placement, self._around)
 
     def _on_commit(self) -> None:
-        self._failures = 0
+        self._failures, self._down_since = 0, None
         self._placer.pool.note_commit()
 
     def _give_up(self) -> None:

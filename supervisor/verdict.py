@@ -48,7 +48,7 @@ class Wait:
 
 def judge(ranks: Sequence[Observation], now: float, heartbeat_timeout: float, wait: Wait | None) -> Verdict | None:
     return (
-        _exited(ranks, now)
+        _exited(ranks)
         or _reported(ranks, now)
         or _silent(ranks, now, heartbeat_timeout)
         or _cut_off(ranks, now, heartbeat_timeout)
@@ -84,10 +84,12 @@ def describe_exit(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
-def _exited(ranks: Sequence[Observation], now: float) -> Verdict | None:
+def _exited(ranks: Sequence[Observation]) -> Verdict | None:
     for rank, seen in enumerate(ranks):
         if seen.exit_code is not None:
-            return Verdict("exited", rank, describe_exit(seen.exit_code), now, -seen.exit_code in WILD_SIGNALS)
+            return Verdict(
+                "exited", rank, describe_exit(seen.exit_code), seen.heard_at, -seen.exit_code in WILD_SIGNALS
+            )
     return None
 
 

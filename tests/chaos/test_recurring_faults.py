@@ -101,6 +101,16 @@ def test_a_crash_loop_fails_nobody(server, tiny_model):
     load.assert_unharmed()
 
 
+def test_groups_that_start_but_never_commit_do_not_keep_a_request_waiting_for_ever(tiny_model):
+    with Server(tiny_model, "--dtype", "float32", "--enable-chaos", "--recovery-timeout", 2) as server:
+        server.chaos("oom", rank=0, above_tokens=0)
+        response = server.client.post("/v1/completions", json={"prompt": [0], "max_tokens": 1})
+        assert (response.status_code, "retry-after" in response.headers) == (503, True)
+        server.chaos("clear")
+        server.wait_for_standby()
+        assert_greedy(tiny_model, [0], server.complete([0], 5))
+
+
 def test_without_a_standby_a_new_group_takes_over_the_kept_cache(tiny_model):
     with Server(tiny_model, "--dtype", "float32", "--enable-chaos", "--no-standby") as server:
         load = Load(server, tiny_model)
