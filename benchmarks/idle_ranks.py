@@ -1,0 +1,58 @@
+"""`rankguard serve` with ranks that do no arithmetic. Everything in the front, and the RPC, is the real thing."""
+
+import asyncio
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+
+import msgspec
+
+from rankguard.rpc.channel import Line
+from rankguard.rpc.messages import Heartbeat, Launch, Ready, Result
+
+STEP_SECONDS = "IDLE_RANKS_STEP_SECONDS"
+
+
+def run_rank():
+    launch = msgspec.json.decode(sys.stdin.readline(), type=Launch)
+    epoch, rank, deployment = launch.epoch, launch.rank, launch.deployment
+    pause, tokens = float(os.environ.get(STEP_SECONDS, 0)), random.Random(0).choices(range(300, 20000), k=2048)
+
+    def beat():
+        line = Line(launch.endpoints.heartbeats, launch.endpoints, epoch, rank)
+        while True:
+            line.send(Heartbeat(epoch, rank, 0, 1.0))
+            time.sleep(launch.heartbeat_seconds)
+
+    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+    line = Line(launch.endpoints.steps, launch.endpoints, epoch, rank)
+    line.send(Ready(epoch, rank, deployment.num_blocks, False, 0, 0))
+    while step := line.receive():
+        if pause:
+            time.sleep(pause)
+        drawn = tokens[step.id % 1024 :][: len(step.pieces)]
+        line.send(Result(epoch, rank, step.id, deployment.shape.collectives_per_step, 0.0, 0, drawn, [], {}, {}))
+
+
+def run_front():
+    from rankguard.cli.main import main
+    from rankguard.supervisor.keeper import LocalKeeper
+
+    ranks = []
+
+    async def start_rank(_keeper, launch, _memory_id):
+        ranks.append(subprocess.Popen([sys.executable, __file__, "rank"], stdin=subprocess.PIPE, bufsize=0))
+        ranks[-1].stdin.write(msgspec.json.encode(launch) + b"\n")
+        return ranks[-1].pid
+
+    LocalKeeper.start_rank = start_rank
+    LocalKeeper.wait_for_exit = lambda *_: asyncio.Event().wait()
+    return main()
+
+
+if __name__ == "__main__":
+    sys.exit(run_rank() if sys.argv[1:] == ["rank"] else run_front())
