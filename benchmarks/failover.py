@@ -40,7 +40,8 @@ def report(server, context, fault, rounds, ranks):
     added = [seconds for _, seconds, _ in trials]
     named = sum(incident["rank"] == rank for rank, _, incident in trials)
     print(
-        f"{fault:6} at {context:4} tokens on {ranks} ranks: adds {median(added):.3f} s (median), {max(added):.3f} s (worst);"
+        f"{fault:6} at {context:4} tokens on {ranks} ranks:"
+        f" adds {median(added):.3f} s (median), {max(added):.3f} s (worst);"
         f" named rightly {named} of {len(trials)};"
         f" {sum(incident['tokens_recomputed'] for _, _, incident in trials)} tokens recomputed;"
         f" verdict to serving {median(incident['recover_seconds'] for _, _, incident in trials):.3f} s",

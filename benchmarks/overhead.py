@@ -51,15 +51,9 @@ def idle():
         used = sum(sum(process.cpu_times()[:2]) for process in family) - before
         print(f"idle: {used / IDLE_SECONDS:.1%} of one core, over {len(family)} processes")
         maps = [region for process in family for region in process.memory_maps()]
-        kept = sum(
-            region.pss
-            for region in maps
-            if region.path.startswith("/memfd:rankguard ") or region.path == "/memfd:rankguard"
-        )
+        kept = sum(region.pss for region in maps if region.path.split()[0] == "/memfd:rankguard")
         weights = sum(rank["weight_bytes"] for rank in status["ranks"])
-        print(
-            f"PSS: {kept / MIB:.0f} MiB of weights and used KV cache, standby included ({weights / MIB:.0f} MiB of weights)"
-        )
+        print(f"PSS: {kept / MIB:.0f} MiB of weights ({weights / MIB:.0f} MiB) and used cache, for both groups")
         print(f"PSS of everything else: {(sum(region.pss for region in maps) - kept) / MIB:.0f} MiB")
 
 

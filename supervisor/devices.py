@@ -7,7 +7,7 @@ from rankguard.supervisor.cluster import Slot
 from rankguard.supervisor.pace import back_off
 
 FAULTS_IN_A_ROW = 2  # With no request in the step, and no commit between them.
-FAULTS_IN_WINDOW, WINDOW_SECONDS = 10, 600.0
+FAULTS_IN_WINDOW, WINDOW_SECONDS = 5, 600.0
 
 
 @dataclass
@@ -41,6 +41,10 @@ class DevicePool:
         self._faults_in_a_row[slot] = self._faults_in_a_row.get(slot, 0) + unprovoked
         frequent = len(faults) == FAULTS_IN_WINDOW and now - faults[0] < WINDOW_SECONDS
         return frequent or self._faults_in_a_row[slot] >= FAULTS_IN_A_ROW
+
+    def note_other_fault(self) -> None:
+        """Errors that come mixed with kills and freezes point at the surroundings, and not at one device."""
+        self._faults.clear()
 
     def pardon(self, slot: Slot) -> None:
         """Its last fault has turned out to be a request's."""

@@ -154,6 +154,7 @@ class Recovery:
 
     def _is_device_at_fault(self, slot: Slot, verdict: Verdict, lost: list[Plan], lesson: Lesson) -> bool:
         if verdict.cause not in ("error", "corrupt") or verdict.is_setup_error or not self.has_served.is_set():
+            self._placer.pool.note_other_fault()
             return verdict.cause == "device_lost"
         if lesson.convicted:
             self._placer.pool.pardon(slot)

@@ -56,7 +56,7 @@ def test_a_spare_keeps_the_group_at_full_size(tiny_model):
 
 def test_a_device_that_keeps_giving_errors_is_set_aside(tiny_model):
     with Server(tiny_model, "-tp", 2, *FLAGS) as server:
-        for count in range(10):
+        for count in range(5):
             assert server.status()["set_aside"] == []
             server.chaos("nan" if count % 2 else "error", rank=1)
             assert_greedy(tiny_model, prompt(9), server.complete(prompt(9), 5))

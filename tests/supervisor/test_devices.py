@@ -23,10 +23,10 @@ def test_a_device_is_at_fault_when_its_errors_come_in_a_row_or_often():
     ]
 
     def with_commits_between(slot, gap):
-        return [pool.note_commit() or pool.note_fault(slot, index * gap, unprovoked=True) for index in range(10)]
+        return [pool.note_commit() or pool.note_fault(slot, index * gap, unprovoked=True) for index in range(5)]
 
-    assert with_commits_between(B, 10) == [False] * 9 + [True]
-    assert with_commits_between(SPARE, 100) == [False] * 10
+    assert with_commits_between(B, 10) == [False] * 4 + [True]
+    assert with_commits_between(SPARE, 200) == [False] * 5
 
 
 def test_faults_that_were_a_requests_never_add_up():
@@ -34,6 +34,13 @@ def test_faults_that_were_a_requests_never_add_up():
     for now in range(20):
         assert not pool.note_fault(A, now, unprovoked=False)
         pool.pardon(A)
+
+
+def test_errors_among_faults_of_other_kinds_never_add_up():
+    pool = DevicePool(SLOTS, 2)
+    for now in range(20):
+        assert not pool.note_fault(A, now, unprovoked=False)
+        pool.note_other_fault()
 
 
 def test_a_flapping_device_stays_away_longer_each_time():
