@@ -1,0 +1,45 @@
+"""Gloo's collectives between real processes, judged by the doctor's own check."""
+
+import os
+import socket
+
+import numpy as np
+import pytest
+import torch.distributed
+
+from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS
+from rankguard.kernels.trial import make_deployment
+from rankguard.runtime.cpu import CpuDevice
+from rankguard.runtime.device import CommunicatorError
+from rankguard.runtime.doctor_checks import REDUCED_WIDTH, check_collectives
+from rankguard.runtime.standalone import standalone_launch
+from tests.kernels.cuda.workers import start_workers
+
+
+def test_uneven_ranks_agree_count_and_notice_a_lost_peer():
+    with socket.create_server(("127.0.0.1", 0)) as listener, start_workers(2) as workers:
+        ranks = [workers.submit(_rank, rank, listener, listener.getsockname()) for rank in range(2)]
+        assert [rank.result() for rank in ranks] == [0, 1]
+
+
+def _rank(rank, listener, address):
+    launch = standalone_launch(make_deployment(ranks=2, hidden=REDUCED_WIDTH), rank, (0, 1), address)
+    device = CpuDevice(launch, os.dup(listener.fileno()))
+    listener.close()
+    collectives = device.connect()
+    assert [finding.passed for finding in check_collectives(launch, device, collectives)] == [True]
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+
+    ticks = int(collectives.tally()[TICKS])
+    assert np.isnan(collectives.all_reduce(np.full((2, 8), np.nan if rank else 0, np.float32))).all()
+    tally = collectives.tally()
+    assert (tally[TICKS], tally[FIRST_BAD_TICK]) == (ticks + 2, ticks + 1 if rank else 0)
+    assert not collectives.tally()[FIRST_BAD_TICK]
+
+    if rank:
+        torch.distributed.destroy_process_group()
+    else:
+        with pytest.raises(CommunicatorError):
+            collectives.all_reduce(np.zeros((2, 8), np.float32))
+        assert device.progress[TICKS] == ticks + 3
+    return rank
