@@ -1,5 +1,6 @@
 """From the bytes of a request to a checked value, or to an error that names the field."""
 
+import asyncio
 import codecs
 import re
 from typing import Any, TypeVar
@@ -23,10 +24,14 @@ async def read_body(request: Request, limit: int) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > limit:
-            raise too_large
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise RequestError(408, f"the body did not arrive within {limits.BODY_SECONDS} s", retry=True) from None
     return bytes(body)
 
 
@@ -72,6 +77,8 @@ def convert(value: object, kind: type[T], field: str = "") -> T:
 def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
     if _containers(body) > limits.MAX_CONTAINERS:
         raise BadField("body", f"holds more than {limits.MAX_CONTAINERS} arrays and objects")
+    if body.count(b",") > limits.MAX_VALUES:
+        raise BadField("body", f"holds more than {limits.MAX_VALUES} values")
     try:
         return _split_fields(body)
     except RecursionError:

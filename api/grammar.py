@@ -31,7 +31,7 @@ class Grammar:
             if self._matcher.is_error():
                 self.failure = BadField(self._field, f"could not be followed: {self._matcher.get_error()}")
                 self._mask = self._end_mask
-        return self._mask
+        return self._mask[: len(self._end_mask)]  # llguidance pads its masks, and a step's must all have one length.
 
     def accept(self, token: int) -> None:
         self._mask = None
@@ -43,7 +43,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, end_token_ids: frozenset[int]) -> None:
         self._vocabulary = vocabulary
         self._end_token_ids = sorted(end_token_ids)
-        self._end_mask = sum(1 << token for token in end_token_ids).to_bytes(-(-vocabulary.size // 32) * 4, "little")
+        self._end_mask = sum(1 << token for token in end_token_ids).to_bytes(-(-vocabulary.size // 8), "little")
         self._threads = ThreadPoolExecutor(2, "grammar")  # Its own, so that slow grammars hold up no tokenizing.
         self._lock = Lock()
         self._tokenizer: LLTokenizer | None = None

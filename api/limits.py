@@ -2,6 +2,8 @@
 
 MAX_NESTING = 128
 MAX_CONTAINERS = 2**20  # Each `[` or `{` costs a hundred times its size once parsed.
+MAX_VALUES = 2**22  # Parsing holds the GIL.
+BODY_SECONDS = 300
 MAX_N = 128
 MAX_CHOICES = 2048  # Prompts times n.
 MAX_PROMPT_TOKENS = 2**24  # Over all choices, each of which holds its own copy.

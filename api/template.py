@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
@@ -69,6 +70,11 @@ class ChatTemplates:
         return self._variables | effort | chat.chat_template_kwargs | own
 
 
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
 def read_templates(folder: Path, config: dict[str, Any], override: str | None) -> ChatTemplates:
     """`override` is --chat-template: a file's name, or the template itself."""
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
@@ -84,7 +90,10 @@ def read_templates(folder: Path, config: dict[str, Any], override: str | None) -
     elif isinstance(inline, str):
         sources = {"default": inline}
     else:
-        sources = {entry["name"]: entry["template"] for entry in inline}
+        try:
+            sources = {entry.name: entry.template for entry in msgspec.convert(inline, list[_NamedTemplate])}
+        except msgspec.ValidationError as error:
+            raise SetupError(f"tokenizer_config.json has a wrong chat_template: {error}") from None
     return ChatTemplates(sources, special_tokens(config))
 
 

@@ -24,7 +24,7 @@ def marked_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _scripted(plain_model):
-    with ScriptedServer(plain_model, served_model_name=("tiny", "org/other"), max_body_bytes=4 * 2**20) as server:
+    with ScriptedServer(plain_model, served_model_name=("tiny", "org/other"), max_body_bytes=9 * 2**20) as server:
         yield server
 
 

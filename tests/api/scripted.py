@@ -43,6 +43,7 @@ class ScriptedService:
         self.submitted = []
         self.running = []
         self.faults = []
+        self.mask_lengths = set()
         self.forbidden = []  # The places in the script that a grammar did not allow.
 
     def submit(self, requests):
@@ -76,6 +77,7 @@ class ScriptedService:
             return
         token, wanted = self.script[place], request.sampling.logprobs
         if request.constraint:
+            self.mask_lengths.add(len(request.constraint.allowed()))
             if not allows(request.constraint.allowed(), token):
                 self.forbidden.append(place)
                 self.finish(request, "length")

@@ -1,6 +1,7 @@
 """What a request is refused for, and what an accepted one asks of the engine."""
 
 import json
+import socket
 
 import pytest
 
@@ -116,6 +117,7 @@ def test_fields_that_do_not_fit_together(scripted, fields, field):
         (b'{"prompt": "\\ud83d cut"}', "prompt"),
         (b'{"prompt": ' + b"[" * 100_000, "nested"),
         (b'{"prompt": [' + b"[]," * limits.MAX_CONTAINERS + b"[]]}", "arrays"),
+        (b'{"prompt": [' + b"1," * (limits.MAX_VALUES + 1) + b"1]}", "values"),
     ],
     ids=lambda value: value[:30],
 )
@@ -129,6 +131,13 @@ def test_a_large_body_gets_413_with_or_without_a_length(scripted):
     body = b" " * (scripted.settings.max_body_bytes + 1)
     for content in (body, iter([body])):
         assert scripted.http.post("/v1/completions", content=content).status_code == 413
+
+
+def test_a_body_that_never_comes_gets_408(scripted, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", scripted.port), timeout=30) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
 def test_every_served_name_answers_and_another_is_404(scripted):

@@ -1,5 +1,7 @@
 """Tools, reasoning and grammars through the openai SDK, with the model's words dictated."""
 
+import math
+
 import openai
 import pytest
 
@@ -94,6 +96,7 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
     ) as client:
         whole = client.chat.completions.create(**request)
         assert server.service.forbidden == []
+        assert server.service.mask_lengths <= {math.ceil(530 / 8)}
         with client.chat.completions.stream(**request) as stream:
             joined = stream.get_final_completion()
     assert [summary(choice) for choice in whole.choices + joined.choices] == [(reasoning, content, calls)] * 4
