@@ -1,5 +1,8 @@
 """Matrices as panels of 32 outputs, in the order in which native/tiles.py reads them. The layout suits every chip.
 
+    dense   [4 strands, panels, inputs / 4, 32]
+    4-bit   [1, panels, groups, the bytes of a group]
+
 A panel has two halves of 16 outputs. In a gated matrix they are 16 gates and the 16 outputs that those multiply.
 """
 
@@ -8,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL
+from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, STRANDS
 from rankguard.kernels.interface import Layout, Matrix, MatrixForm, MatrixValues
 from rankguard.spec.model_shape import DType
 
@@ -22,10 +25,10 @@ class CpuPacking:
 
     def layout(self, form: MatrixForm) -> Layout:
         panels = -(-form.outputs // PANEL)
-        layout: Layout = {"panels": ((panels, form.inputs, PANEL), self._dtype)}
+        layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // STRANDS), PANEL), self._dtype)}
         if form.group_size:
             group_bytes = SCALE_BYTES + ZERO_BYTES + form.group_size * HALF_PANEL
-            layout["panels"] = (panels, form.inputs // form.group_size, group_bytes), torch.uint8
+            layout["panels"] = (1, panels, form.inputs // form.group_size, group_bytes), torch.uint8
         if form.biased:
             layout["bias"] = (panels, 1, PANEL), torch.float32
         return layout
@@ -35,13 +38,18 @@ class CpuPacking:
         if values.bias is not None:
             _fill(into.parts["bias"], values.bias[:, None].to(self._dtype), form)
         if values.scales is not None and values.zeros is not None:
-            _fill(panels[..., :SCALE_BYTES].view(torch.float16), values.scales, form)
-            _fill(panels[..., SCALE_BYTES : SCALE_BYTES + ZERO_BYTES], values.zeros, form)
-            codes = panels[..., SCALE_BYTES + ZERO_BYTES :].unflatten(2, (form.group_size, HALF_PANEL))
+            codes, scales, zeros = panels[0].split_with_sizes(
+                [form.group_size * HALF_PANEL, SCALE_BYTES, ZERO_BYTES], 2
+            )
+            _fill(scales.view(torch.float16), values.scales, form)
+            _fill(zeros, values.zeros, form)
+            lines = codes.unflatten(2, (form.group_size, HALF_PANEL))
             for part, low, high in _halves(values.weight, form):
-                codes[part] = (low | high << 4).mT.unflatten(1, (-1, form.group_size))
+                lines[part] = (low | high << 4).mT.unflatten(1, (-1, form.group_size))
         else:
-            _fill(panels, values.weight, form)
+            for index, strand in enumerate(panels):
+                inputs = values.weight[:, index::STRANDS]
+                _fill(strand[:, : inputs.shape[1]], inputs, form)
 
 
 def _fill(panels: Tensor, rows: Tensor, form: MatrixForm) -> None:

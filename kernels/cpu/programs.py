@@ -10,7 +10,8 @@ from rankguard.kernels.cpu.threads import Phase, Program, workspace
 from rankguard.kernels.interface import LayerWeights, Matrix, Weights
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
-RUN_ROWS = 48  # Query rows that share one pass over the keys and values.
+RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
+INPUTS_IN_CACHE = 2048
 NO_BIAS = np.zeros(PANEL, np.float32)
 
 
@@ -96,13 +97,19 @@ class Programs:
     def _packed(self, matrix: Matrix) -> Struct:
         form, panels = matrix.form, matrix.parts["panels"]
         format = structs.INT4 if form.group_size else structs.FORMATS[self._deployment.dtype]
+        _, panel_count, units, _ = panels.shape
+        unit_inputs, unit_bytes = form.group_size or structs.STRANDS, panels.shape[3] * panels.itemsize
+        parts = -(-form.inputs // INPUTS_IN_CACHE)
+        part_units = -(-units // parts)
         return structs.Packed(
             panels=panels.data_ptr(),
-            panel_bytes=panels.nbytes // len(panels),
-            panel_count=len(panels),
+            panel_bytes=units * unit_bytes,
+            panel_count=panel_count,
             format=format,
-            multiply=library().address(structs.multiply_name(format, PANEL)),
-            group_size=form.group_size,
+            multiply=library().address(structs.weight_product(format)),
+            spacing=form.group_size or panel_count * units * unit_bytes,
+            part_inputs=part_units * unit_inputs,
+            part_bytes=part_units * unit_bytes,
             inputs=form.inputs,
             bias=matrix.parts["bias"].data_ptr() if form.biased else address_of(NO_BIAS),
             bias_stride=PANEL if form.biased else 0,
@@ -132,6 +139,6 @@ class Programs:
             format=format,
             item_bytes=ITEM_BYTES[cache_dtype],
             value_width=value_width,
-            multiply_keys=library().address(structs.multiply_name(format, PANEL)),
-            multiply_values=library().address(structs.multiply_name(format, value_width)),
+            multiply_keys=library().address(structs.page_product(format, PANEL)),
+            multiply_values=library().address(structs.page_product(format, value_width)),
         )

@@ -12,6 +12,7 @@ Struct = Any  # An instance of one of the records below.
 
 PANEL = 32  # Columns of a packed matrix that lie together. In 16 bits, one input's weights fill a cache line.
 HALF_PANEL = PANEL // 2
+STRANDS = 4  # A dense matrix is stored in this many parts, and input i is in part i % STRANDS.
 ROW_BLOCK = 96  # Rows that meet a panel while it is in the cache.
 ROW_GROUP = 8  # Rows in one task of an element-wise phase.
 KEY_SPAN = 128  # Positions in one step of the online softmax.
@@ -113,11 +114,13 @@ class Team:
 @record
 class Packed:
     panels: BytePointer
-    panel_bytes: c_int64
+    panel_bytes: c_int64  # In each strand.
     panel_count: c_int64
     format: c_int64
     multiply: c_int64  # The address of this format's function in native/tiles.py.
-    group_size: c_int64
+    spacing: c_int64  # As that function takes it.
+    part_inputs: c_int64  # So many inputs' weights stay in the cache while a block of rows passes.
+    part_bytes: c_int64
     inputs: c_int64
     bias: FloatPointer
     bias_stride: c_int64  # 0 gives every panel the same zeros.
@@ -207,5 +210,9 @@ def field_address(owner: Any, name: str) -> int:
     return ctypes.addressof(owner) + offset
 
 
-def multiply_name(format: int, width: int) -> str:
-    return f"multiply_{format}_{width}"
+def weight_product(format: int) -> str:
+    return f"multiply_weights_{format}"
+
+
+def page_product(format: int, width: int) -> str:
+    return f"multiply_page_{format}_{width}"

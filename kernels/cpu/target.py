@@ -15,6 +15,7 @@ class Target:
     features: str
     lanes: int  # float32 values in a vector.
     registers: int
+    vector_register: str  # Its letter in LLVM's inline assembly. Empty if a vector is wider than a register.
 
     @property
     def is_arm(self) -> bool:
@@ -31,14 +32,14 @@ class Target:
 def host() -> Target:
     triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
     if triple.startswith("aarch64"):
-        lanes, registers = 4, 32
+        vectors = 4, 32, "w"
     elif features.get("avx512f"):
-        lanes, registers = 16, 32
+        vectors = 16, 32, "v"
     elif features.get("f16c"):
-        lanes, registers = 8, 16
+        vectors = 8, 16, "x"
     else:
         raise SetupError("--device cpu needs 64-bit Arm, or x86-64 with AVX and F16C; a virtual machine may hide them")
-    return Target(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+    return Target(triple, binding.get_host_cpu_name(), features.flatten(), *vectors)
 
 
 # The compiled sources read this once, on import, so another target needs another process.

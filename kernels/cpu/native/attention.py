@@ -8,7 +8,10 @@ the same bits whichever run it is in.
 import math
 from typing import Any, NamedTuple
 
-from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, as_step, exported, inlined
+from numba.core import types
+
+from rankguard.kernels.cpu.native.emit import CACHE_LINE, Emitter
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, as_step, exported, inlined, primitive
 from rankguard.kernels.cpu.native.pages import as_attention, head_of, page_of, rotate, scales_of, table_of, values_of
 from rankguard.kernels.cpu.native.products import multiply
 from rankguard.kernels.cpu.native.vectors import (
@@ -25,6 +28,8 @@ from rankguard.kernels.cpu.native.vectors import (
 )
 from rankguard.kernels.cpu.structs import INT8, KEY_SPAN, PANEL, SCORE_STRIDE
 from rankguard.spec.deployment import BLOCK_TOKENS
+
+prefetch = primitive(types.void, None)(lambda builder, address: Emitter(builder).prefetch(address))
 
 NO_PEAK = -1e30  # Finite, so that a span that a row cannot see gives zeros rather than NaN.
 
@@ -66,8 +71,9 @@ def attend(argument: int, step_address: int, rows_address: int, first: int, stop
         head = max(0, kv_head * layer.queries_per_kv - layer.head_offset)
         heads = min(layer.heads, (kv_head + 1) * layer.queries_per_kv - layer.head_offset) - head
         run = _lay_out(layer, step, kv_head, token, step.run_starts[index + 1] - token, heads, as_floats(scratch))
-        _begin(layer, run, token, head)
         start, end = _first_seen(layer, run.position), run.position + run.tokens
+        _prefetch_keys(layer, run, start, min(end, start + KEY_SPAN))
+        _begin(layer, run, token, head)
         for span in range(start - start % KEY_SPAN, end, KEY_SPAN):
             low, high = max(start, span), min(end, span + KEY_SPAN)
             _score(layer, run, span, low, high)
@@ -92,6 +98,16 @@ def _lay_out(layer: Struct, step: Struct, kv_head: int, token: int, tokens: int,
 @inlined
 def _first_seen(layer: Struct, position: int) -> Any:
     return max(0, position + 1 - layer.window) if layer.window else 0
+
+
+@inlined
+def _prefetch_keys(layer: Struct, run: Run, low: int, high: int) -> None:
+    """Each span's products prefetch the next one's keys, which leaves the first."""
+    for offset in range(0, BLOCK_TOKENS * layer.head_dim * layer.item_bytes, 4 * CACHE_LINE):
+        for position in range(low, high, BLOCK_TOKENS):
+            keys = page_of(layer, run.table, run.kv_head, position) + offset
+            for line in range(4):
+                prefetch(keys + line * CACHE_LINE)
 
 
 @inlined

@@ -1,5 +1,6 @@
 """Compiles every kernel into one object file, which needs only the C library to run."""
 
+from itertools import product
 from typing import Any
 
 from llvmlite import binding, ir
@@ -7,36 +8,50 @@ from numba import cfunc
 
 from rankguard.kernels.cpu.native import attention, exchange, sampling, team, tiles  # noqa: F401  (They fill EXPORTS.)
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
-from rankguard.kernels.cpu.structs import HALF_PANEL, INT4, PANEL, multiply_name
+from rankguard.kernels.cpu.structs import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FORMATS,
+    HALF_PANEL,
+    INT4,
+    PANEL,
+    page_product,
+    weight_product,
+)
 from rankguard.kernels.cpu.target import TARGET
 
 INTERPRETER_PREFIXES = ("numba", "NRT", "Py", "_Py")
 
 
 def compile_kernels() -> bytes:
-    machine = TARGET.machine()
-    module = _tiles()
-    _optimize(module, machine)
+    code: bytes = TARGET.machine().emit_object(linked_module())
+    return code
+
+
+def linked_module() -> Any:
+    machine, module = TARGET.machine(), tile_module()
     for name, (function, signature) in EXPORTS.items():
         module.link_in(_exported(name, function, signature, machine))
     # LLVM ends the process on a symbol that it cannot find, so this is checked where it can still be explained.
     needed = {function.name for function in module.functions if function.is_declaration}
     if missing := {name for name in needed if name.startswith(INTERPRETER_PREFIXES)}:
         raise RuntimeError(f"a CPU kernel can raise or allocate, for it calls {sorted(missing)}")
-    code: bytes = machine.emit_object(module)
-    return code
+    return module
 
 
-def _tiles() -> Any:
-    module = ir.Module()
-    module.triple, module.data_layout = TARGET.triple, str(TARGET.machine().target_data)
-    for format in tiles.BITS:
-        for width in (PANEL,) if format == INT4 else (PANEL, HALF_PANEL):
-            tiles.Multiply(module, multiply_name(format, width), format, width).define()
-    return binding.parse_assembly(str(module))
+def tile_module() -> Any:
+    machine, module = TARGET.machine(), ir.Module()
+    module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
+    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
+        tile = tiles.QuantizedTile if format == INT4 else tiles.StrandedTile
+        tiles.Multiply(module, weight_product(format), tile, format, PANEL).define()
+    for format, width in product(FORMATS.values(), (PANEL, HALF_PANEL)):
+        tiles.Multiply(module, page_product(format, width), tiles.Tile, format, width).define()
+    return _optimized(binding.parse_assembly(str(module)), machine)
 
 
-def _optimize(module: Any, machine: Any) -> None:
+def _optimized(module: Any, machine: Any) -> Any:
     """The tiles are unrolled and vectorised by hand, and only need their variables put in registers."""
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -44,6 +59,7 @@ def _optimize(module: Any, machine: Any) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
 
 
 def _exported(name: str, function: Any, signature: Any, machine: Any) -> Any:

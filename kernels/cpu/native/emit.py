@@ -1,6 +1,7 @@
 """Vector operations as LLVM IR. They name no instruction set, so LLVM picks AVX2, AVX-512 or NEON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -9,6 +10,7 @@ from numba.core import cgutils
 from rankguard.kernels.cpu.target import TARGET
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+CACHE_LINE = 64
 BYTES, FLOATS = I8.as_pointer(), F32.as_pointer()
 
 
@@ -23,6 +25,11 @@ class Emitter:
 
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.b, value)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
+        with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
+            yield index
 
     def load(self, pointer: Any) -> Any:
         vector = ir.VectorType(pointer.type.pointee, self.lanes)
@@ -50,6 +57,20 @@ class Emitter:
             vector = combine(vector, self.b.shuffle_vector(vector, vector, partners))
             distance //= 2
         return vector
+
+    def pin(self, vector: Any) -> Any:
+        """Emits no instruction, but keeps the order. Otherwise LLVM moves loads up until it runs out of registers."""
+        if not TARGET.vector_register:
+            return vector
+        signature = ir.FunctionType(vector.type, [vector.type])
+        return self.b.asm(signature, "", f"={TARGET.vector_register},0", [vector], side_effect=True)
+
+    def pause(self) -> None:
+        """For a loop that waits on memory."""
+        if TARGET.is_arm:
+            self.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
+        else:
+            self.call("llvm.x86.sse2.pause", ir.VoidType())
 
     def prefetch(self, address: Any) -> None:
         read, every_level, data = I32(0), I32(3), I32(1)

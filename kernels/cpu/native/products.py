@@ -16,10 +16,9 @@ from rankguard.kernels.cpu.native.language import (
     view_as,
 )
 from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
-from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
+from rankguard.kernels.cpu.structs import HALF_PANEL, INT4, PANEL, ROW_BLOCK, ROW_GROUP, STRANDS
 
-DEPTH_IN_CACHE = 2048
-PREFETCH_BYTES = 2048
+DENSE_PREFETCH_BYTES, QUANTIZED_PREFETCH_BYTES = 512, 6144
 STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather than for arithmetic.
 
 as_product, as_lookup = view_as(structs.Product), view_as(structs.Lookup)
@@ -47,20 +46,19 @@ def multiply_panels(argument: int, step_address: int, rows_address: int, first: 
 
 @inlined
 def _multiply_panel(matrix: Struct, panel: int, source: Pointer, rows: int, result: Pointer, stride: int) -> None:
-    inputs, unit = matrix.inputs, max(1, matrix.group_size)
+    inputs, streaming = matrix.inputs, rows <= STREAMING_ROWS
     weights = matrix.panels + panel * matrix.panel_bytes
     start, start_stride = matrix.bias + panel * matrix.bias_stride, 0
-    part = inputs if rows <= STREAMING_ROWS else max(1, DEPTH_IN_CACHE // unit) * unit
+    distance = QUANTIZED_PREFETCH_BYTES if matrix.format == INT4 else DENSE_PREFETCH_BYTES
     done = 0
     while done < inputs:
-        depth = min(part, inputs - done)
-        size = matrix.panel_bytes * depth // inputs
-        upcoming = weights + (PREFETCH_BYTES if rows <= STREAMING_ROWS else size)
+        depth = inputs if streaming else min(matrix.part_inputs, inputs - done)
+        upcoming = weights + (distance if streaming else min(matrix.part_bytes, matrix.panel_bytes))
         multiply(
-            matrix.multiply, source + done, inputs, rows, weights, depth, unit,
+            matrix.multiply, source + done, inputs, rows, weights, depth, matrix.spacing,
             start, start_stride, result, stride, upcoming,
         )  # fmt: skip
-        done, weights, start, start_stride = done + depth, weights + size, result, stride
+        done, weights, start, start_stride = done + depth, weights + matrix.part_bytes, result, stride
 
 
 @inlined
@@ -88,6 +86,8 @@ def look_up_tokens(argument: int, step_address: int, rows_address: int, first: i
             result[index] = residual[index] = 0.0
         output = step.token_ids[token] - lookup.first_id
         if 0 <= output < lookup.ids:
-            panel, place = matrix.panels + output // PANEL * matrix.panel_bytes, output % PANEL
+            panel = matrix.panels + output // PANEL * matrix.panel_bytes
+            place = place_of(output % PANEL, PANEL, matrix.format)
             for index in range(width):
-                result[index] = read_item(panel, index * PANEL + place_of(place, PANEL, matrix.format), matrix.format)
+                strand = panel + index % STRANDS * matrix.spacing
+                result[index] = read_item(strand, index // STRANDS * PANEL + place, matrix.format)

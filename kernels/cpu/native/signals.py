@@ -58,12 +58,7 @@ def _futex(builder: Any, signal: Any, operation: Any, value: Any) -> None:
     builder.call(syscall, [I64(FUTEX_CALL), _field(builder, signal), operation, value, I64(0)])
 
 
-@primitive(types.void)
-def _pause(builder: Any) -> None:
-    if TARGET.is_arm:
-        Emitter(builder).call("llvm.aarch64.isb", ir.VoidType(), I32(15))
-    else:
-        Emitter(builder).call("llvm.x86.sse2.pause", ir.VoidType())
+_pause = primitive(types.void)(lambda builder: Emitter(builder).pause())
 
 
 @primitive(types.int64)

@@ -1,4 +1,4 @@
-"""The one matrix product that weights, keys and values all go through, written as LLVM IR for each storage format.
+"""The one matrix product that weights, keys and values all go through, written as LLVM IR for each way to store them.
 
     result[rows, width] = start[rows, width] + source[rows, depth] @ panel[depth, width]
 
@@ -6,21 +6,16 @@ A tile keeps some rows' sums in registers while it walks the panel. Every sum ad
 so a row gets the same bits from a tile of any shape.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from rankguard.kernels.cpu.native.emit import BYTES, F32, FLOATS, I8, I32, I64, Emitter
-from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8
+from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, F32, FLOATS, I8, I32, I64, Emitter
+from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, STRANDS
 from rankguard.kernels.cpu.target import TARGET
 
-TALLEST = 8 if TARGET.lanes == 16 else 6
-UNROLL = 4
-CACHE_LINE = 64
+UNROLL = STRANDS
 BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, INT8: 8, INT4: 4}
 PARAMETERS = {
     "source": FLOATS,
@@ -28,12 +23,12 @@ PARAMETERS = {
     "rows": I64,
     "panel": BYTES,
     "depth": I64,
-    "group_size": I64,
+    "spacing": I64,  # The bytes between strands, or the inputs in a 4-bit group.
     "start": FLOATS,
     "start_stride": I64,
     "result": FLOATS,
     "result_stride": I64,
-    "upcoming": BYTES,  # As many bytes as the panel has are prefetched from here, evenly over the call.
+    "upcoming": BYTES,  # A panel like this one is prefetched from here, evenly over the call.
 }
 SIGNATURE = ir.FunctionType(ir.VoidType(), list(PARAMETERS.values()))
 
@@ -41,22 +36,24 @@ Sums = dict[tuple[int, int], Any]  # A vector variable for each (row, first colu
 
 
 class Multiply(Emitter):
-    def __init__(self, module: Any, name: str, format: int, width: int) -> None:
+    """Emits one function, which covers its rows and columns with tiles."""
+
+    def __init__(self, module: Any, name: str, tile: type["Tile"], format: int, width: int) -> None:
         function = ir.Function(module, SIGNATURE, name)
         super().__init__(ir.IRBuilder(function.append_basic_block()), min(TARGET.lanes, width // 2))
         self.given = dict(zip(PARAMETERS, function.args, strict=True))
-        self.format, self.half, self.line_bytes = format, width // 2, width * BITS[format] // 8
+        self.tile, self.format, self.half, self.line_bytes = tile, format, width // 2, width * BITS[format] // 8
         self.upcoming = self.variable(self.given["upcoming"])
-        tiles = self.b.udiv(self.b.add(self.given["rows"], I64(TALLEST - 1)), I64(TALLEST))
-        self.pace = self.b.udiv(self.b.add(tiles, I64(CACHE_LINE - 1)), tiles)
+        self.bands = self.b.udiv(self.b.add(self.given["rows"], I64(tile.tallest - 1)), I64(tile.tallest))
+        self.entry = self.b.block
 
     def define(self) -> None:
-        b, rows = self.b, self.given["rows"]
-        left = b.urem(rows, I64(TALLEST))
+        b, rows, tallest = self.b, self.given["rows"], self.tile.tallest
+        left = b.urem(rows, I64(tallest))
         whole = b.sub(rows, left)
-        with self.loop(I64(0), whole, TALLEST) as first_row:
-            self.band(first_row, TALLEST)
-        for height in range(1, TALLEST):
+        with self.loop(I64(0), whole, tallest) as first_row:
+            self.band(first_row, tallest)
+        for height in range(1, tallest):
             with b.if_then(b.icmp_signed("==", left, I64(height))):
                 self.band(whole, height)
         b.ret_void()
@@ -67,24 +64,27 @@ class Multiply(Emitter):
         while pairs > 1 and 2 * pairs * height + min(height, 2 * pairs) + 2 > TARGET.registers:
             pairs //= 2
         with self.loop(I64(0), I64(self.half), pairs * self.lanes) as first_column:
-            tile = QuantizedTile if self.format == INT4 else Tile
-            tile(self, first_row, height, first_column, pairs).emit()
+            self.tile(self, first_row, height, first_column, pairs).emit()
 
-    @contextmanager
-    def loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
-        with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
-            yield index
-
-    def prefetch_upcoming(self, lines: int) -> None:
+    def prefetch_share(self, size: int, offsets: list[Any]) -> None:
+        """Prefetches this band's share of the next `size` bytes at each offset from the upcoming panel."""
         address = self.b.load(self.upcoming)
-        for _ in range(lines):
-            self.prefetch(address)
-            address = self.b.gep(address, [self.pace])
-        self.b.store(address, self.upcoming)
+        for offset, start in product(offsets, range(0, size, CACHE_LINE)):
+            self.prefetch(self.b.gep(address, [self.b.add(offset, self.share_of(start))]))
+        self.b.store(self.b.gep(address, [self.share_of(size)]), self.upcoming)
+
+    def share_of(self, size: int) -> Any:
+        with self.b.goto_block(self.entry):
+            return self.b.udiv(self.b.add(self.bands, I64(size - 1)), self.bands)
 
 
 class Tile:
-    """Columns come in pairs of vectors, half a panel apart, because the narrow formats store them in the same words."""
+    """For a panel whose lines, one for each input, follow one another.
+
+    Columns come in pairs of vectors, half a panel apart, because the narrow formats store them in the same words.
+    """
+
+    tallest = 8 if TARGET.lanes == 16 else 6
 
     def __init__(self, owner: Multiply, first_row: Any, height: int, first_column: Any, pairs: int) -> None:
         self.e, self.b, self.given = owner, owner.b, owner.given
@@ -92,17 +92,28 @@ class Tile:
         self.lows = [pair * owner.lanes for pair in range(pairs)]
         self.columns = [low + offset for low in self.lows for offset in (0, owner.half)]
         self.sources = [self.row_of("source", row) for row in self.rows]
+        self.bytes_per_input = len(self.columns) * owner.lanes * BITS[owner.format] // 8
 
     def emit(self) -> None:
-        sums = {key: self.e.variable(self.e.load(self.cell("start", *key))) for key in product(self.rows, self.columns)}
-        depth = self.given["depth"]
-        unrolled = self.b.and_(depth, I64(-UNROLL))
-        with self.e.loop(I64(0), unrolled, UNROLL) as index:
-            self.add_inputs(sums, self.given["panel"], index, index, UNROLL)
-        with self.e.loop(unrolled, depth, 1) as index:
-            self.add_inputs(sums, self.given["panel"], index, index, 1)
+        e, b, depth = self.e, self.b, self.given["depth"]
+        sums = {key: e.variable(e.load(self.cell("start", *key))) for key in product(self.rows, self.columns)}
+        rounds = b.udiv(depth, I64(UNROLL))
+        with e.loop(I64(0), rounds, 1) as index:
+            self.prefetch_round()
+            for step in range(UNROLL):
+                self.add_input(sums, self.line(index, I64(step)), b.mul(index, I64(UNROLL)), I64(step))
+        with e.loop(I64(0), b.urem(depth, I64(UNROLL)), 1) as last_step:
+            self.add_input(sums, self.line(rounds, last_step), b.mul(rounds, I64(UNROLL)), last_step)
         for key, total in sums.items():
-            self.e.store(self.cell("result", *key), self.b.load(total))
+            e.store(self.cell("result", *key), b.load(total))
+
+    def line(self, index: Any, step: Any) -> Any:
+        """The weights of input `index * UNROLL + step`."""
+        b, size = self.b, self.e.line_bytes
+        return b.gep(b.gep(self.given["panel"], [b.mul(index, I64(UNROLL * size))]), [b.mul(step, I64(size))])
+
+    def prefetch_round(self) -> None:
+        self.e.prefetch_share(UNROLL * self.bytes_per_input, [I64(0)])
 
     def row_of(self, name: str, row: int) -> Any:
         offset = self.b.mul(self.b.add(self.first_row, I64(row)), self.given[f"{name}_stride"])
@@ -111,18 +122,13 @@ class Tile:
     def cell(self, name: str, row: int, column: int) -> Any:
         return self.b.gep(self.row_of(name, row), [self.b.add(self.first_column, I64(column))])
 
-    def add_inputs(self, sums: Sums, lines: Any, first_line: Any, first_input: Any, count: int) -> None:
+    def add_input(self, sums: Sums, line: Any, first_input: Any, step: Any) -> None:
         e, b = self.e, self.b
-        bytes_read = count * len(self.columns) * e.lanes * BITS[e.format] // 8
-        e.prefetch_upcoming(-(-bytes_read // CACHE_LINE))
-        lines = b.gep(lines, [b.mul(first_line, I64(e.line_bytes))])
-        for step in range(count):
-            line = b.gep(lines, [I64(step * e.line_bytes)])
-            weights = [vector for low in self.lows for vector in self.read_pair(line, low)]
-            for row, source in enumerate(self.sources):
-                value = e.spread(b.load(b.gep(b.gep(source, [first_input]), [I64(step)])))
-                for column, weight in zip(self.columns, weights, strict=True):
-                    b.store(e.fma(value, weight, b.load(sums[row, column])), sums[row, column])
+        weights = [vector for low in self.lows for vector in self.read_pair(line, low)]
+        for row, source in enumerate(self.sources):
+            value = e.spread(b.load(b.gep(b.gep(source, [first_input]), [step])))
+            for column, weight in zip(self.columns, weights, strict=True):
+                b.store(e.pin(e.fma(value, weight, b.load(sums[row, column]))), sums[row, column])
 
     def read(self, line: Any, item: Any, column: int) -> Any:
         items = self.b.bitcast(line, item.as_pointer())
@@ -142,47 +148,91 @@ class Tile:
         return [self.read(line, F32, column) for column in columns]
 
 
-class QuantizedTile(Tile):
-    """A group is float16 scales, uint8 zeros, then a line of bytes for each input, two codes in a byte.
+class StrandedTile(Tile):
+    """For dense weights, whose lines are dealt out to strands: a core reads several streams faster than one."""
 
-    The inner loop sums inputs times raw codes. Scales and zeros are applied once for the group.
+    def line(self, index: Any, step: Any) -> Any:
+        b = self.b
+        first = b.gep(self.given["panel"], [b.mul(index, I64(self.e.line_bytes))])
+        return b.gep(first, [b.mul(step, self.given["spacing"])])
+
+    def prefetch_round(self) -> None:
+        strands = [self.b.mul(I64(strand), self.given["spacing"]) for strand in range(STRANDS)]
+        self.e.prefetch_share(self.bytes_per_input, strands)
+
+
+class Group(NamedTuple):
+    codes: Any
+    first_input: Any
+    sums: Sums  # Of inputs times raw codes.
+    input_sums: list[Any]
+
+
+class QuantizedTile(Tile):
+    """For 4-bit groups: lines of codes, a pair of columns in each byte, then float16 scales and uint8 zeros.
+
+    The inner loop sums inputs times low codes, and inputs times whole bytes. The high codes' sums, the zeros and the
+    scales are all worked out from those, once for the group.
     """
 
+    tallest = Tile.tallest if TARGET.registers == 32 else 4  # Unpacking needs registers too.
+
     def emit(self) -> None:
-        e, b, size = self.e, self.b, self.given["group_size"]
+        e, b, size = self.e, self.b, self.given["spacing"]
         for key in product(self.rows, self.columns):
             e.store(self.cell("result", *key), e.load(self.cell("start", *key)))
-        header_bytes = 3 * 2 * e.half
-        group_bytes = b.add(b.mul(size, I64(e.line_bytes)), I64(header_bytes))
-        with e.loop(I64(0), b.udiv(self.given["depth"], size), 1) as index:
-            group, first_input = b.gep(self.given["panel"], [b.mul(index, group_bytes)]), b.mul(index, size)
-            sums = {key: e.variable(e.spread(F32(0))) for key in product(self.rows, self.columns)}
-            e.prefetch_upcoming(1)
-            with e.loop(I64(0), size, 2 * UNROLL) as line:
-                self.add_inputs(sums, b.gep(group, [I64(header_bytes)]), line, b.add(first_input, line), 2 * UNROLL)
-            self.add_group(sums, group, self.sum_inputs(first_input))
+        groups, paired = b.udiv(self.given["depth"], size), I64(0)
+        if len(self.rows) == 1:  # One row's sums are too few to hide the adder's latency, so two groups go together.
+            paired = b.and_(groups, I64(-2))
+            with e.loop(I64(0), paired, 2) as index:
+                self.add_groups([index, b.add(index, I64(1))])
+        with e.loop(paired, groups, 1) as index:
+            self.add_groups([index])
+
+    def add_groups(self, indices: list[Any]) -> None:
+        e, b, size = self.e, self.b, self.given["spacing"]
+        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), 3 * 2 * e.half
+        groups = [
+            Group(
+                b.gep(self.given["panel"], [b.mul(index, b.add(code_bytes, I64(trailer_bytes)))]),
+                b.mul(index, size),
+                {key: e.variable(e.spread(F32(0))) for key in product(self.rows, self.columns)},
+                self.sum_inputs(b.mul(index, size)),
+            )
+            for index in indices
+        ]
+        with e.loop(I64(0), size, UNROLL) as done:
+            e.prefetch_share(len(groups) * UNROLL * self.bytes_per_input, [I64(0)])
+            for step, group in product(range(UNROLL), groups):
+                line = b.gep(b.gep(group.codes, [b.mul(done, I64(e.line_bytes))]), [I64(step * e.line_bytes)])
+                self.add_input(group.sums, line, b.add(group.first_input, done), I64(step))
+        for group in groups:
+            e.prefetch_share(3 * len(self.columns) * e.lanes, [I64(0)])
+            self.scale_and_add(group, b.gep(group.codes, [code_bytes]))
 
     def read_pair(self, line: Any, low: int) -> list[Any]:
-        """The low code and the whole byte. `add_group` takes one sum from the other, which saves a shift here."""
-        both = self.b.zext(self.read(line, I8, low), self.e.words)
-        return [self.b.sitofp(codes, self.e.floats) for codes in (self.b.and_(both, self.e.spread(I32(15))), both)]
+        e, b = self.e, self.b
+        both = e.pin(b.zext(self.read(line, I8, low), e.words))
+        return [b.sitofp(codes, e.floats) for codes in (b.and_(both, e.spread(I32(15))), both)]
 
     def sum_inputs(self, first_input: Any) -> list[Any]:
         e, b = self.e, self.b
         totals = [e.variable(e.spread(F32(0))) for _ in self.rows]
-        with e.loop(first_input, b.add(first_input, self.given["group_size"]), e.lanes) as index:
+        with e.loop(first_input, b.add(first_input, self.given["spacing"]), e.lanes) as index:
             for total, source in zip(totals, self.sources, strict=True):
                 b.store(b.fadd(b.load(total), e.load(b.gep(source, [index]))), total)
         return [e.fold(b.load(total), b.fadd) for total in totals]
 
-    def add_group(self, sums: Sums, group: Any, input_sums: list[Any]) -> None:
+    def scale_and_add(self, group: Group, scales: Any) -> None:
         e, b = self.e, self.b
-        zeros = b.gep(group, [I64(2 * 2 * e.half)])
-        for row, column in sums:
-            total = b.load(sums[row, column])
-            if column >= e.half:
-                total = b.fmul(b.fsub(total, b.load(sums[row, column - e.half])), e.spread(F32(1 / 16)))
+        zeros = b.gep(scales, [I64(2 * 2 * e.half)])
+        for column in self.columns:
             zero = b.uitofp(self.read(zeros, I8, column), e.floats)
-            scale = b.fpext(self.read(group, ir.HalfType(), column), e.floats)
-            cell = self.cell("result", row, column)
-            e.store(cell, e.fma(e.fma(b.fneg(zero), input_sums[row], total), scale, e.load(cell)))
+            scale = b.fpext(self.read(scales, ir.HalfType(), column), e.floats)
+            for row in self.rows:
+                total = b.load(group.sums[row, column])
+                if column >= e.half:
+                    total = b.fmul(b.fsub(total, b.load(group.sums[row, column - e.half])), e.spread(F32(1 / 16)))
+                total = e.fma(b.fneg(zero), group.input_sums[row], total)
+                cell = self.cell("result", row, column)
+                e.store(cell, e.fma(total, scale, e.load(cell)))

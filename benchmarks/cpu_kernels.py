@@ -1,0 +1,163 @@
+"""How close the CPU kernels come to this machine's limits, on random weights in the shapes of real models.
+
+python benchmarks/cpu_kernels.py [--threads N] [CASE ...]
+"""
+
+import argparse
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import binding
+from rich.console import Console
+from rich.table import Table
+
+from rankguard.kernels import trial
+from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
+from rankguard.kernels.cpu.cores import allowed_cores
+from rankguard.kernels.cpu.target import TARGET
+from rankguard.kernels.interface import Batch, Weights
+
+SMOLLM2_135M = {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "head_dim": 64, "intermediate": 1536}
+SMOLLM2_135M |= {"vocab": 49152, "tied": True}
+# Four of its 22 layers, which is far more than any cache holds, and a vocabulary cut in proportion.
+TINYLLAMA_1B = {"layers": 4, "hidden": 2048, "heads": 32, "kv_heads": 4, "head_dim": 64, "intermediate": 5632}
+TINYLLAMA_1B |= {"vocab": 32000 * 4 // 22}
+SECONDS_PER_CASE = 2.0
+FMA_CHAINS, FMA_ROUNDS = 12, 5_000_000
+
+
+@dataclass(frozen=True)
+class Case:
+    model: dict[str, Any]
+    streams: int
+    context: int
+    tokens: int  # For each stream.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+CASES = {
+    "decode": Case(SMOLLM2_135M, 1, 192, 1),
+    "decode-long": Case(SMOLLM2_135M, 1, 4096, 1),
+    "decode-long-int8": Case(SMOLLM2_135M, 1, 4096, 1, {"cache_dtype": "int8"}),
+    "decode-16": Case(SMOLLM2_135M, 16, 192, 1),
+    "prefill": Case(SMOLLM2_135M, 1, 0, 256),
+    "prefill-long": Case(SMOLLM2_135M, 1, 3840, 256),
+    "1b-decode": Case(TINYLLAMA_1B, 1, 192, 1),
+    "1b-decode-4bit": Case(TINYLLAMA_1B, 1, 192, 1, {"group_size": 128}),
+    "1b-prefill": Case(TINYLLAMA_1B, 1, 0, 128),
+    "1b-prefill-4bit": Case(TINYLLAMA_1B, 1, 0, 128, {"group_size": 128}),
+}
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def fma_loop() -> tuple[Any, Callable[[], None]]:
+    """A function that does nothing but independent multiply-adds in registers, and the engine that holds its code."""
+    vector, chains = f"<{TARGET.lanes} x float>", range(FMA_CHAINS)
+    fma = f"{vector} @llvm.fmuladd.v{TARGET.lanes}f32"
+    lines = [
+        f"declare {fma}({vector}, {vector}, {vector})",
+        f"@cell = global {vector} zeroinitializer",
+        "define void @spin() { entry:",
+        *(f"%first{i} = load volatile {vector}, ptr @cell" for i in (*chains, "")),
+        "br label %loop\nloop: %round = phi i64 [0, %entry], [%next, %loop]",
+        *(f"%old{i} = phi {vector} [%first{i}, %entry], [%new{i}, %loop]" for i in chains),
+        *(f"%new{i} = call {fma}({vector} %first, {vector} %first, {vector} %old{i})" for i in chains),
+        f"%next = add i64 %round, 1\n%more = icmp ult i64 %next, {FMA_ROUNDS}",
+        "br i1 %more, label %loop, label %done\ndone:",
+        *(f"store volatile {vector} %new{i}, ptr @cell" for i in chains),
+        "ret void }",
+    ]
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), TARGET.machine())
+    code = TARGET.machine().emit_object(binding.parse_assembly("\n".join(lines)))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, ctypes.CFUNCTYPE(None)(engine.get_function_address("spin"))
+
+
+class Limits:
+    """Measured again between a case's steps, because a shared machine's speed drifts."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool, self._threads = ThreadPoolExecutor(threads), threads
+        self._memory = np.ones((threads, 2**26 // threads), np.uint32)
+        self._engine, self._spin = fma_loop()
+
+    def bytes_per_second(self) -> float:
+        return self._memory.nbytes / seconds(lambda: list(self._pool.map(np.max, self._memory)))
+
+    def flops(self) -> float:
+        elapsed = seconds(lambda: list(self._pool.map(lambda _: self._spin(), range(self._threads))))
+        return self._threads * 2 * TARGET.lanes * FMA_CHAINS * FMA_ROUNDS / elapsed
+
+
+def run_step(kernels: CpuKernels, batch: Batch, layers: int) -> None:
+    delta = kernels.embed(batch)
+    for layer in range(layers):
+        delta = kernels.mlp(layer, kernels.attention(layer, delta))
+    kernels.sample(torch.from_numpy(kernels.logits(delta)), None)
+
+
+def work_of(case: Case, weights: Weights, cache_bytes_per_token: float) -> tuple[float, float]:
+    """The bytes that a step must read and the operations that it must do."""
+    matrices = [matrix for own in weights.layers for matrix in (own.qkv, own.output, own.gate_up, own.down)]
+    stored = sum(part.nbytes for matrix in (*matrices, weights.head) for part in matrix.parts.values())
+    products = case.tokens * sum(matrix.form.inputs * matrix.form.outputs for matrix in matrices)
+    products += weights.head.form.inputs * weights.head.form.outputs
+    pairs = case.tokens * (case.context + (case.tokens + 1) / 2)
+    attention = 2 * pairs * case.model["layers"] * case.model["heads"] * case.model["head_dim"]
+    return stored + case.streams * case.context * cache_bytes_per_token, 2 * case.streams * (products + attention)
+
+
+def measure(case: Case, threads: int, limits: Limits) -> list[str]:
+    length = case.context + case.tokens
+    sizes = {"max_model_len": length, "max_num_seqs": case.streams, "max_step_tokens": case.streams * case.tokens}
+    deployment = trial.make_deployment(dtype="bfloat16", **sizes, **case.model, **case.settings)
+    weights = trial.random_weights(deployment, 0, CpuPacking("bfloat16"))
+    cache = torch.full_like(trial.nan_cache(deployment, 0), 0x3C)  # A small number in every type.
+    kernels = CpuKernels(deployment, 0, weights, cache, list(range(threads)))
+    pieces = [(row, case.context, length) for row in range(case.streams)]
+    batch = trial.make_batch(deployment, pieces, trial.shuffled_block_tables(deployment))
+    samples, deadline = [], time.monotonic() + SECONDS_PER_CASE
+    while len(samples) < 3 or time.monotonic() < deadline:
+        step = seconds(lambda: run_step(kernels, batch, deployment.shape.layers))
+        samples.append((step, limits.bytes_per_second(), limits.flops()))
+    step, bandwidth, flops = map(median, zip(*samples, strict=True))
+    read, operations = work_of(case, weights, deployment.block_bytes(0) / 32)
+    return [
+        f"{step * 1e3:.2f}",
+        f"{case.streams * case.tokens / step:.0f}",
+        f"{read / step / 1e9:.1f} ({read / step / bandwidth:.0%})",
+        f"{operations / step / 1e9:.0f} ({operations / step / flops:.0%})",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--threads", type=int, default=len(allowed_cores()))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    limits = Limits(arguments.threads)
+    table = Table("case", "ms a step", "tokens/s", "GB/s (of the limit)", "GFLOP/s (of the limit)", box=None)
+    table.title = f"{TARGET.cpu}, {arguments.threads} threads"
+    for name in arguments.cases or CASES:
+        table.add_row(name, *measure(CASES[name], arguments.threads, limits))
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
