@@ -31,7 +31,7 @@ class Outcome(msgspec.Struct):
     incidents: int = 0
     tokens_recomputed: int = 0
     tensor_parallel_size: int | None = None
-    streams: int = 0  # Those that ended between this fault and the next.
+    streams: int = 0  # Those under way between this fault and the next. One may count for several faults.
     streams_lost: int = 0
     problems: list[str] = []
 
@@ -75,13 +75,15 @@ class Experiment:
 
     async def run(self, events: list[Event]) -> Verdict:
         self._new_incidents(await self._client.get("/status", Status))
-        try:
-            async with self._load.running(self._timeout):
+        async with self._load.running(self._timeout):
+            try:
                 await self._play_all(events)
-        finally:
-            await self._lift_faults()
+            finally:
+                await self._lift_faults()  # The last streams may be waiting for a device to come back.
         with contextlib.suppress(GaveUpError, ServerError):
-            await self._wait("all of its ranks serve", _is_whole)
+            status = await self._wait("all of its ranks serve", _is_whole)
+            late = self._new_incidents(status)
+            self._outcomes[-1].problems += misjudgements(Event("clear"), late, status, self._recurring)
         return await self._judge_streams()
 
     async def _play_all(self, events: list[Event]) -> None:
@@ -157,22 +159,28 @@ class Experiment:
 
     async def _judge_streams(self) -> Verdict:
         streams = self._load.streams()
-        losses: list[Counter[str]] = [Counter() for _ in self._outcomes]
-        for script, answer in streams:
-            index = max(0, bisect.bisect(self._injected, answer.ended or math.inf) - 1)
-            self._outcomes[index].streams += 1
-            if not self._drew_poison(script, answer) and (problem := await self._load.problem(script, answer)):
-                losses[index][problem] += 1
-        for outcome, counts in zip(self._outcomes, losses, strict=True):
-            outcome.streams_lost = counts.total()
-            outcome.problems += [f"{count} lost: {problem}" for problem, count in counts.most_common(10)]
+        problems = [
+            None if self._drew_poison(script, answer) else await self._load.problem(script, answer)
+            for script, answer in streams
+        ]
+        under_way: list[Counter[str | None]] = [Counter() for _ in self._outcomes]
+        for (_, answer), problem in zip(streams, problems, strict=True):
+            for counts in under_way[self._fault_at(answer.sent) : self._fault_at(answer.ended or math.inf) + 1]:
+                counts[problem] += 1
+        for outcome, counts in zip(self._outcomes, under_way, strict=True):
+            outcome.streams = counts.total()
+            outcome.streams_lost = outcome.streams - counts.pop(None, 0)
+            outcome.problems += [f"{count} lost: {problem}" for problem, count in counts.most_common(5)]
         return Verdict(
             passed=not any(outcome.problems for outcome in self._outcomes),
             streams=len(streams),
             streams_identical=sum(answer.token_ids == script.baseline.token_ids for script, answer in streams),
-            streams_lost=sum(outcome.streams_lost for outcome in self._outcomes),
+            streams_lost=sum(problem is not None for problem in problems),
             faults=self._outcomes,
         )
+
+    def _fault_at(self, moment: float) -> int:
+        return max(0, bisect.bisect(self._injected, moment) - 1)
 
     def _drew_poison(self, script: Script, answer: Answer) -> bool:
         """A stream that holds the poison token is a poison request too, and is right to fail."""

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import urllib.request
@@ -6,7 +7,7 @@ import urllib.request
 import pytest
 
 from tests.ops.support import COMMAND, ROOT, assert_refused, event, rankguard, serving, status_body
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 
 LIGHT = ("--concurrency", 2, "--output-len", 24)
 
@@ -17,7 +18,7 @@ def chaos(scenario, url, *flags):
     return result.returncode, json.loads(result.stdout)
 
 
-def lossy_proxy(server, harm):
+def lossy_proxy(server, harm=lambda events: None, unstreamed=lambda content: content):
     """Passes everything on, but lets `harm` change each stream's events."""
 
     def respond(path, body, headers):
@@ -25,7 +26,7 @@ def lossy_proxy(server, harm):
         with urllib.request.urlopen(request) as response:
             content = response.read()
         if not (body and body.get("stream")):
-            return 200, [content]
+            return 200, [unstreamed(content)]
         events = [json.loads(line[6:]) for line in content.splitlines() if line.startswith(b"data: {")] + [b"[DONE]"]
         harm(events)
         return 200, map(event, events)
@@ -102,8 +103,17 @@ def test_a_lossy_server_is_exit_1(server, harm, problem):
 
 
 def test_the_proxy_itself_loses_nothing(server):
-    with lossy_proxy(server, lambda events: None) as url:
+    with lossy_proxy(server) as url:
         assert chaos("kill", url, *LIGHT)[0] == 0
+
+
+@pytest.mark.parametrize(("tolerance", "expected_code"), [(1, 0), (0, 1)])
+def test_a_sound_answer_passes_though_the_baseline_took_another_path(server, tolerance, expected_code):
+    with lossy_proxy(
+        server, unstreamed=lambda content: re.sub(rb'("token_ids":\[)(\d)', rb"\g<1>9,\2", content)
+    ) as url:
+        code, verdict = chaos("clear", url, *LIGHT, "--tolerance", tolerance)
+    assert (code, verdict["streams_identical"]) == (expected_code, 0), verdict
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
@@ -120,6 +130,15 @@ def test_faults_are_lifted_when_it_is_interrupted(server, tmp_path, ending):
         assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == 128 + ending
     assert len(server.complete([5, 1], 4)) == 4
+
+
+def test_a_server_left_without_a_device_fails_the_run_and_is_restored(tiny_model):
+    with Server(tiny_model, "--enable-chaos") as server:
+        code, verdict = chaos("device_lost", server.url, *LIGHT)
+        assert server.status()["state"] == "serving"
+    problems = verdict["faults"][0]["problems"]
+    assert (code, problems[0].partition(":")[0]) == (1, "the server cannot serve")
+    assert not any("without [DONE]" in problem for problem in problems)
 
 
 def test_mistakes_are_one_line(server):
