@@ -1,8 +1,11 @@
-"""A rank's arithmetic on CPU: one compiled call for each half-layer."""
+"""A rank's arithmetic on CPU: one compiled call for each half-layer, or one for the whole pass."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.programs import Programs
@@ -33,6 +36,52 @@ class CpuKernels:
         self._partial = programs.partial[:0]
 
     def embed(self, batch: Batch) -> Floats:
+        self._begin(batch)
+        self._team.run(self._programs.embed)
+        return self._partial
+
+    def attention(self, layer: int, delta: Floats) -> Floats:
+        self._team.run(self._programs.attention[layer], self._address(delta))
+        return self._partial
+
+    def mlp(self, layer: int, delta: Floats) -> Floats:
+        self._team.run(self._programs.mlp[layer], self._address(delta))
+        return self._partial
+
+    def logits(self, delta: Floats) -> Floats:
+        self._team.run(self._programs.logits, self._address(delta))
+        return self._programs.partial_logits[: self._programs.logit_rows.count]
+
+    def fuse(self, collectives: SharedMemoryCollectives) -> Callable[[Batch], Tensor]:
+        """The whole forward pass in one call, with the same bits and the same ticks.
+
+        Python is slow between half-layers, because each one's weights have just swept it out of the caches.
+        """
+        programs = self._programs
+        whole_pass = programs.whole_pass(collectives.exchange)
+
+        def forward(batch: Batch) -> Tensor:
+            self._begin(batch)
+            self._team.run(whole_pass, self._partial_address)
+            return collectives.gather_logits(programs.partial_logits[: programs.logit_rows.count])
+
+        return forward
+
+    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+        rows, vocab = logits.shape
+        if vocab > self._vocab or logits.dtype != torch.float32 or not logits.is_contiguous():
+            raise ValueError(f"logits must be contiguous float32 rows of at most {self._vocab}")
+        choice, chosen = self._programs.choice, torch.empty(rows, dtype=torch.int32)
+        choice.logits, choice.vocab, choice.result = logits.data_ptr(), vocab, chosen.data_ptr()
+        choice.sampled = draw is not None
+        if draw is not None:
+            knobs, keys = draw.knobs.contiguous(), draw.keys.contiguous()
+            choice.knobs, choice.keys = knobs.data_ptr(), keys.data_ptr()
+        self._programs.sampled_rows.count = rows
+        self._team.run(self._programs.sample)
+        return chosen
+
+    def _begin(self, batch: Batch) -> None:
         programs, step = self._programs, self._programs.step
         tokens, logit_rows = batch.tokens.numel(), batch.logit_tokens.numel()
         if tokens > len(programs.partial) or logit_rows > len(programs.partial_logits):
@@ -48,34 +97,6 @@ class CpuKernels:
         _count(programs.logit_rows, logit_rows)
         self._partial = programs.partial[:tokens]
         self._partial_address = address_of(self._partial)
-        self._team.run(programs.embed)
-        return self._partial
-
-    def attention(self, layer: int, delta: Floats) -> Floats:
-        self._team.run(self._programs.attention[layer], self._address(delta))
-        return self._partial
-
-    def mlp(self, layer: int, delta: Floats) -> Floats:
-        self._team.run(self._programs.mlp[layer], self._address(delta))
-        return self._partial
-
-    def logits(self, delta: Floats) -> Floats:
-        self._team.run(self._programs.logits, self._address(delta))
-        return self._programs.partial_logits[: self._programs.logit_rows.count]
-
-    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
-        rows, vocab = logits.shape
-        if vocab > self._vocab or logits.dtype != torch.float32 or not logits.is_contiguous():
-            raise ValueError(f"logits must be contiguous float32 rows of at most {self._vocab}")
-        choice, chosen = self._programs.choice, torch.empty(rows, dtype=torch.int32)
-        choice.logits, choice.vocab, choice.result = logits.data_ptr(), vocab, chosen.data_ptr()
-        choice.sampled = draw is not None
-        if draw is not None:
-            knobs, keys = draw.knobs.contiguous(), draw.keys.contiguous()
-            choice.knobs, choice.keys = knobs.data_ptr(), keys.data_ptr()
-        self._programs.sampled_rows.count = rows
-        self._team.run(self._programs.sample)
-        return chosen
 
     def _address(self, delta: Floats) -> int:
         if delta is self._partial:  # It was reduced in place.

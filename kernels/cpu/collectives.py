@@ -38,7 +38,7 @@ class SharedMemoryCollectives:
         self._progress, self._alone = progress, len(shards) == 1
         self._vocab_starts = np.array([*(shard.vocab.start for shard in shards), shape.vocab], np.int64)
         self._logits = workspace(deployment.max_logit_rows, shape.vocab)
-        self._exchange = structs.Exchange(
+        self.exchange = structs.Exchange(
             rank=rank,
             ranks=len(shards),
             spin_ns=0 if crowded else SPIN_NS,
@@ -46,9 +46,10 @@ class SharedMemoryCollectives:
             arrivals=address_of(self._shared),
             slots=address_of(self._shared) + signal_bytes,
             slot_size=self._slot_size,
+            hidden=shape.hidden,
             vocab_starts=address_of(self._vocab_starts),
         )
-        self._address = ctypes.addressof(self._exchange)
+        self._address = ctypes.addressof(self.exchange)
         self._all_reduce = library().function("all_reduce", 4)
         self._gather = library().function("gather_columns", 5)
 

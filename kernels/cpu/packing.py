@@ -43,9 +43,9 @@ class CpuPacking:
             )
             _fill(scales.view(torch.float16), values.scales, form)
             _fill(zeros, values.zeros, form)
-            lines = codes.unflatten(2, (form.group_size, HALF_PANEL))
+            lines = torch.unflatten(codes, 2, (form.group_size, HALF_PANEL))
             for part, low, high in _halves(values.weight, form):
-                lines[part] = (low | high << 4).mT.unflatten(1, (-1, form.group_size))
+                lines[part] = torch.unflatten((low | high << 4).mT, 1, (-1, form.group_size))
         else:
             for index, strand in enumerate(panels):
                 inputs = values.weight[:, index::STRANDS]
@@ -55,7 +55,9 @@ class CpuPacking:
 def _fill(panels: Tensor, rows: Tensor, form: MatrixForm) -> None:
     """Copies rows [outputs, depth] into panels [count, depth, 32]."""
     interleaved = panels.dtype == torch.bfloat16
-    halves = panels.unflatten(2, (HALF_PANEL, 2)).mT if interleaved else panels.unflatten(2, (2, HALF_PANEL))
+    halves = (
+        torch.unflatten(panels, 2, (HALF_PANEL, 2)).mT if interleaved else torch.unflatten(panels, 2, (2, HALF_PANEL))
+    )
     for part, low, high in _halves(rows, form):
         halves[part, :, 0] = low.mT
         halves[part, :, 1] = high.mT
@@ -76,4 +78,4 @@ def _panels(rows: Tensor, part: slice, size: int) -> Tensor:
     rows = rows[part.start * size : part.stop * size]
     if missing := -len(rows) % size:
         rows = torch.nn.functional.pad(rows, (0, 0, 0, missing))
-    return rows.unflatten(0, (-1, size))
+    return torch.unflatten(rows, 0, (-1, size))

@@ -12,6 +12,7 @@ from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
 INPUTS_IN_CACHE = 2048
+ONCE = structs.Rows(count=1), "count"
 NO_BIAS = np.zeros(PANEL, np.float32)
 
 
@@ -40,6 +41,14 @@ class Programs:
         )
         self.sample = Program(Phase("choose_tokens", self.choice, self.sampled_rows, (self.sampled_rows, "count")))
 
+    def whole_pass(self, exchange: Struct) -> Program:
+        """Every program up to the logits, with an all-reduce between each two."""
+        all_reduce = Phase("all_reduce_delta", exchange, self.tokens, ONCE)
+        phases = [*self.embed.phases, all_reduce]
+        for attention, mlp in zip(self.attention, self.mlp, strict=True):
+            phases += [*attention.phases, all_reduce, *mlp.phases, all_reduce]
+        return Program(*phases, *self.logits.phases)
+
     def scratch_size(self) -> int:
         """The floats that one thread needs: the most of a product's, attention's and sampling's."""
         shape, rows = self._shape, max(RUN_ROWS, self._shape.queries_per_kv)
@@ -55,7 +64,7 @@ class Programs:
             result=address_of(self.partial),
         )
         return Program(
-            Phase("plan_runs", self.step, self.tokens, (structs.Rows(count=1), "count")),
+            Phase("plan_runs", self.step, self.tokens, ONCE),
             Phase("look_up_tokens", lookup, self.tokens, (self.tokens, "groups")),
         )
 
@@ -124,8 +133,8 @@ class Programs:
             qkv=address_of(self._qkv),
             result=address_of(self._attended),
             rope=self._weights.rope.data_ptr(),
-            query_norm=None if layer.query_norm is None else layer.query_norm.data_ptr(),
-            key_norm=None if layer.key_norm is None else layer.key_norm.data_ptr(),
+            query_norm=0 if layer.query_norm is None else layer.query_norm.data_ptr(),
+            key_norm=0 if layer.key_norm is None else layer.key_norm.data_ptr(),
             epsilon=shape.norm_eps,
             heads=shard.heads.size,
             kv_heads=shard.kv_heads.size,

@@ -1,8 +1,7 @@
 """The records and constants that Python shares with the machine code."""
 
 import ctypes
-from ctypes import c_double, c_int64, c_void_p
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,46 +23,37 @@ FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8}
 
 
-class FloatPointer(c_void_p):
-    pass
+# A field's annotation is its type in Python and its type in C. Pointers are written as addresses, and 0 is null.
+Int = Annotated[int, ctypes.c_int64]
+Double = Annotated[float, ctypes.c_double]
+FloatPointer = Annotated[int, ctypes.c_void_p, "float32"]
+Int32Pointer = Annotated[int, ctypes.c_void_p, "int32"]
+Int64Pointer = Annotated[int, ctypes.c_void_p, "int64"]
+BytePointer = Annotated[int, ctypes.c_void_p, "int8"]
+CacheLine = Annotated[object, ctypes.c_int64 * 8]
+
+Record = TypeVar("Record", bound=type[ctypes.Structure])
 
 
-class Int32Pointer(c_void_p):
-    pass
-
-
-class Int64Pointer(c_void_p):
-    pass
-
-
-class BytePointer(c_void_p):
-    pass
-
-
-class Record(ctypes.Structure):
-    """A C struct whose fields are its annotations."""
-
-
-def record(declared: type) -> Any:
-    fields = list(declared.__annotations__.items())
-    return type(declared.__name__, (Record,), {"_fields_": fields, "__doc__": declared.__doc__})
-
-
-CacheLine: Any = c_int64 * 8
+def record(struct: Record) -> Record:
+    """Makes a C struct's fields from its annotations."""
+    annotations = struct.__annotations__.items()
+    struct._fields_ = [(name, get_args(kind)[1] if get_args(kind) else kind) for name, kind in annotations]
+    return struct
 
 
 @record
-class Signal:
+class Signal(ctypes.Structure):
     """A counter that can be waited on, with cache lines to itself."""
 
     before: CacheLine
-    value: c_int64
-    sleepers: c_int64
+    value: Int
+    sleepers: Int
     after: CacheLine
 
 
 @record
-class Step:
+class Step(ctypes.Structure):
     """The batch in hand, and how many tasks it makes."""
 
     token_ids: Int32Pointer
@@ -72,131 +62,132 @@ class Step:
     piece_starts: Int32Pointer
     logit_tokens: Int32Pointer
     block_tables: Int32Pointer
-    table_stride: c_int64
-    pieces: c_int64
+    table_stride: Int
+    pieces: Int
     run_starts: Int32Pointer  # A run is up to `run_tokens` tokens of one piece, which attend together.
-    run_tokens: c_int64
-    runs: c_int64
+    run_tokens: Int
+    runs: Int
     delta: FloatPointer
 
 
 @record
-class Rows:
-    count: c_int64
-    groups: c_int64
-    blocks: c_int64
+class Rows(ctypes.Structure):
+    count: Int
+    groups: Int
+    blocks: Int
 
 
 @record
-class Phase:
+class Phase(ctypes.Structure):
     """Tasks that may run at once. The function takes (argument, step, rows, first task, stop task, scratch)."""
 
-    function: c_int64
-    argument: c_int64
-    rows: c_int64  # The address of a `Rows`.
+    function: Int
+    argument: Int
+    rows: Int  # The address of a `Rows`.
     repeats: Int64Pointer  # There are `units * repeats[0]` tasks.
-    units: c_int64
-    uneven: c_int64  # Tasks differ in length, so they are claimed one at a time.
+    units: Int
+    uneven: Int  # Tasks differ in length, so they are claimed one at a time.
 
 
 @record
-class Team:
-    step: c_int64
-    threads: c_int64
-    spin_ns: c_int64
+class Team(ctypes.Structure):
+    step: Int
+    threads: Int
+    spin_ns: Int
     unclaimed: Signal  # Negative dismisses the helpers.
-    phase: c_int64
-    tasks: c_int64
-    uneven: c_int64
+    phase: Int
+    tasks: Int
+    uneven: Int
     unfinished: Signal
 
 
 @record
-class Packed:
+class Packed(ctypes.Structure):
     panels: BytePointer
-    panel_bytes: c_int64  # In each strand.
-    panel_count: c_int64
-    format: c_int64
-    multiply: c_int64  # The address of this format's function in native/tiles.py.
-    spacing: c_int64  # As that function takes it.
-    part_inputs: c_int64  # So many inputs' weights stay in the cache while a block of rows passes.
-    part_bytes: c_int64
-    inputs: c_int64
+    panel_bytes: Int  # In each strand.
+    panel_count: Int
+    format: Int
+    multiply: Int  # The address of this format's function in native/tiles.py.
+    spacing: Int  # As that function takes it.
+    part_inputs: Int  # So many inputs' weights stay in the cache while a block of rows passes.
+    part_bytes: Int
+    inputs: Int
     bias: FloatPointer
-    bias_stride: c_int64  # 0 gives every panel the same zeros.
+    bias_stride: Int  # 0 gives every panel the same zeros.
 
 
 @record
-class Product:
+class Product(ctypes.Structure):
     matrix: Packed
     source: FloatPointer
     result: FloatPointer
-    width: c_int64
-    gated: c_int64
+    width: Int
+    gated: Int
 
 
 @record
-class Lookup:
+class Lookup(ctypes.Structure):
     matrix: Packed
-    first_id: c_int64
-    ids: c_int64
+    first_id: Int
+    ids: Int
     residual: FloatPointer
     result: FloatPointer
 
 
 @record
-class Norm:
+class Norm(ctypes.Structure):
     weight: FloatPointer
-    epsilon: c_double
-    width: c_int64
+    epsilon: Double
+    width: Int
     residual: FloatPointer
     result: FloatPointer
-    logit_rows_only: c_int64
+    logit_rows_only: Int
 
 
 @record
-class Attention:
+class Attention(ctypes.Structure):
     qkv: FloatPointer
     result: FloatPointer
     rope: FloatPointer
     query_norm: FloatPointer  # Null where the model has none, as is `key_norm`.
     key_norm: FloatPointer
-    epsilon: c_double
-    heads: c_int64
-    kv_heads: c_int64
-    head_dim: c_int64
-    head_offset: c_int64
-    queries_per_kv: c_int64
-    window: c_int64
+    epsilon: Double
+    heads: Int
+    kv_heads: Int
+    head_dim: Int
+    head_offset: Int
+    queries_per_kv: Int
+    window: Int
     cache: BytePointer  # This layer's part of block 0.
-    block_bytes: c_int64
-    page_bytes: c_int64  # A page is one KV head's part of a block in one layer.
-    format: c_int64
-    item_bytes: c_int64
-    value_width: c_int64
-    multiply_keys: c_int64
-    multiply_values: c_int64
+    block_bytes: Int
+    page_bytes: Int  # A page is one KV head's part of a block in one layer.
+    format: Int
+    item_bytes: Int
+    value_width: Int
+    multiply_keys: Int
+    multiply_values: Int
 
 
 @record
-class Choice:
+class Choice(ctypes.Structure):
     logits: FloatPointer
-    vocab: c_int64
-    sampled: c_int64  # 0 when every row is greedy.
+    vocab: Int
+    sampled: Int  # 0 when every row is greedy.
     knobs: FloatPointer
     keys: Int64Pointer
     result: Int32Pointer
 
 
 @record
-class Exchange:
-    rank: c_int64
-    ranks: c_int64
-    spin_ns: c_int64
+class Exchange(ctypes.Structure):
+    rank: Int
+    ranks: Int
+    spin_ns: Int
     progress: Int64Pointer
-    arrivals: c_int64  # The address of a `Signal` for each rank, which counts the collectives it has entered.
+    arrivals: Int  # The address of a `Signal` for each rank, which counts the collectives it has entered.
     slots: FloatPointer  # [2, ranks, slot_size]
-    slot_size: c_int64
+    slot_size: Int
+    hidden: Int
     vocab_starts: Int64Pointer  # [ranks + 1]
 
 

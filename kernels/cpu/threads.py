@@ -39,7 +39,7 @@ class Program:
     """Phases that one call runs in order. It keeps alive the records that they point to."""
 
     def __init__(self, *phases: Phase) -> None:
-        self._phases = phases
+        self.phases = phases
         self._records = (structs.Phase * len(phases))(*map(_record, phases))
         self.address, self.length = ctypes.addressof(self._records), len(phases)
 

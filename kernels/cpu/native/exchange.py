@@ -10,7 +10,16 @@ from typing import Any
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native import signals
-from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, exported, inlined, view_as
+from rankguard.kernels.cpu.native.language import (
+    Pointer,
+    Struct,
+    as_floats,
+    as_rows,
+    as_step,
+    exported,
+    inlined,
+    view_as,
+)
 from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS, WAITED_NS
 
 SIGNAL_BYTES = ctypes.sizeof(structs.Signal)
@@ -21,19 +30,14 @@ as_exchange, as_signal = view_as(structs.Exchange), view_as(structs.Signal)
 
 @exported
 def all_reduce(address: int, partial: int, rows: int, width: int) -> None:
-    """In place. Every rank adds the parts in the order of the ranks."""
-    exchange, values, size = as_exchange(address), as_floats(partial), rows * width
-    began = _enter(exchange, values, rows, width)
-    if exchange.ranks > 1:
-        slots = _meet(exchange, values, size)
-        for start in range(0, size, SUM_IN_CACHE):
-            count, total = min(SUM_IN_CACHE, size - start), values + start
-            _copy(slots + start, count, total)
-            for rank in range(1, exchange.ranks):
-                part = slots + (rank * exchange.slot_size + start)
-                for index in range(count):
-                    total[index] += part[index]
-    _leave(exchange, began)
+    _reduce(as_exchange(address), as_floats(partial), rows, width)
+
+
+@exported
+def all_reduce_delta(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+    """The same as a phase of one task."""
+    exchange = as_exchange(argument)
+    _reduce(exchange, as_step(step_address).delta, as_rows(rows_address).count, exchange.hidden)
 
 
 @exported
@@ -46,6 +50,22 @@ def gather_columns(address: int, partial: int, rows: int, width: int, result: in
             part, columns = slots + rank * exchange.slot_size, starts[rank + 1] - starts[rank]
             for row in range(rows):
                 _copy(part + row * columns, columns, as_floats(result) + (row * starts[exchange.ranks] + starts[rank]))
+    _leave(exchange, began)
+
+
+@inlined
+def _reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None:
+    """In place. Every rank adds the parts in the order of the ranks."""
+    began, size = _enter(exchange, values, rows, width), rows * width
+    if exchange.ranks > 1:
+        slots = _meet(exchange, values, size)
+        for start in range(0, size, SUM_IN_CACHE):
+            count, total = min(SUM_IN_CACHE, size - start), values + start
+            _copy(slots + start, count, total)
+            for rank in range(1, exchange.ranks):
+                part = slots + (rank * exchange.slot_size + start)
+                for index in range(count):
+                    total[index] += part[index]
     _leave(exchange, began)
 
 

@@ -1,6 +1,5 @@
 """What makes Numba a small systems language here: records, pointers, and calls through addresses."""
 
-import ctypes
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import njit
 from numba.core import types
+from numba.core.types.misc import CPointer, VarArg
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
 from numba.extending import (
     intrinsic,
@@ -29,12 +29,12 @@ Function = Callable[..., Any]
 OPTIONS = {"error_model": "numpy", "forceinline": True}
 EXPORTS: dict[str, tuple[Function, Any]] = {}
 FIELD_TYPES = {
-    ctypes.c_int64: types.int64,
-    ctypes.c_double: types.float64,
-    structs.FloatPointer: types.CPointer(types.float32),
-    structs.Int32Pointer: types.CPointer(types.int32),
-    structs.Int64Pointer: types.CPointer(types.int64),
-    structs.BytePointer: types.CPointer(types.int8),
+    structs.Int: types.int64,
+    structs.Double: types.float64,
+    structs.FloatPointer: CPointer(types.float32),
+    structs.Int32Pointer: CPointer(types.int32),
+    structs.Int64Pointer: CPointer(types.int64),
+    structs.BytePointer: CPointer(types.int8),
 }
 
 
@@ -72,13 +72,13 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Function], Function]:
         def name() -> None: ...
 
         declare(name, lambda *given: result(*[own or other for own, other in zip(parameters, given, strict=True)]))
-        lower_builtin(name, types.VarArg(types.Any))(generate)
+        lower_builtin(name, VarArg(types.Any))(generate)
         return name
 
     return define
 
 
-class RecordType(types.Type):  # type: ignore[misc]
+class RecordType(types.Type):
     """The address of one of structs.py's records. Numba's own records cannot hold pointers."""
 
     def __init__(self, record: Any) -> None:
@@ -86,8 +86,8 @@ class RecordType(types.Type):  # type: ignore[misc]
         self.record = record
 
     def type_of(self, field: str) -> Any:
-        c_type = dict(self.record._fields_)[field]
-        return FIELD_TYPES.get(c_type) or RecordType(c_type)
+        kind = self.record.__annotations__[field]
+        return FIELD_TYPES.get(kind) or RecordType(kind)
 
     def locate(self, context: Any, builder: Any, address: Any, field: str) -> Any:
         place = builder.gep(address, [I64(getattr(self.record, field).offset)])
@@ -131,7 +131,7 @@ def view_as(kind: Any) -> Function:
 
 
 as_floats, as_bytes, as_int16s, as_int32s = (
-    view_as(types.CPointer(item)) for item in (types.float32, types.int8, types.int16, types.int32)
+    view_as(CPointer(item)) for item in (types.float32, types.int8, types.int16, types.int32)
 )
 as_step, as_rows = view_as(structs.Step), view_as(structs.Rows)
 
@@ -152,5 +152,5 @@ def caller(*parameters: Any) -> Function:
     return call
 
 
-declare(operator.add, lambda left, _: left(left, types.int64) if isinstance(left, types.CPointer) else None)
-lower_builtin(operator.add, types.CPointer, types.int64)(lambda _, builder, __, given: builder.gep(given[0], given[1:]))
+declare(operator.add, lambda left, _: left(left, types.int64) if isinstance(left, CPointer) else None)
+lower_builtin(operator.add, CPointer, types.int64)(lambda _, builder, __, given: builder.gep(given[0], given[1:]))

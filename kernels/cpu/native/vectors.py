@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import types
+from numba.core.types.misc import CPointer
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
 from rankguard.kernels.cpu.native.emit import F32, I32, Emitter
@@ -18,7 +19,7 @@ MANTISSA_BITS = 23
 Vector = Any
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):
     def __init__(self, name: str, item: Any) -> None:
         super().__init__(name)
         self.item = item
@@ -38,7 +39,7 @@ Floats, Words, Mask = (
     VectorType("Words", types.uint32),
     VectorType("Mask", types.boolean),
 )
-FloatPointer = types.CPointer(types.float32)
+FloatPointer = CPointer(types.float32)
 
 
 def _spread_number(context: Any, builder: Any, source: Any, vector: VectorType, value: Any) -> Any:

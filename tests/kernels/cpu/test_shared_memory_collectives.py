@@ -8,9 +8,11 @@ import numpy as np
 import psutil
 import pytest
 
+from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.interface import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
-from tests.kernels.harness import make_deployment
+from rankguard.runtime import model
+from tests.kernels.harness import STEPS, make_batch, make_deployment, nan_cache, random_weights, shuffled_block_tables
 from tests.support.server import wait_until
 
 
@@ -80,3 +82,17 @@ def test_ranks_that_are_out_of_step_still_return():
 
     deployment, group, _ = make_group(2)
     assert on_each(group, work) == [(128, 96), (1, deployment.shape.vocab)]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_fused_pass_gives_the_same_bits_and_ticks_as_the_models(ranks):
+    def work(rank, own):
+        weights, tables = random_weights(deployment, rank, CpuPacking("float32")), shuffled_block_tables(deployment)
+        plain, fused = (CpuKernels(deployment, rank, weights, nan_cache(deployment, rank), [0, 1]) for _ in range(2))
+        forward, batches = fused.fuse(own), [make_batch(deployment, pieces, tables) for pieces in STEPS]
+        expected = [model.forward(plain, own, deployment.shape.layers, batch).tolist() for batch in batches]
+        return [forward(batch).tolist() for batch in batches] == expected
+
+    deployment, group, progress = make_group(ranks)
+    assert all(on_each(group, work))
+    assert (progress[:, TICKS] == 2 * 2 * len(STEPS) * deployment.shape.collectives_per_step).all()
