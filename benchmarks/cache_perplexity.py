@@ -30,7 +30,7 @@ def perplexity(server: Server, windows: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=4)
     args = parser.parse_args()
     print(f"{args.model}: {args.windows} windows of {WINDOW_TOKENS} tokens, from Python {platform.python_version()}")
     results = {}

@@ -27,7 +27,8 @@ PATIENCE_SECONDS = 3600
 
 
 def workload_a(folder: Path, tokens_in: int = 15_000, tokens_out: int = 15_000) -> dict[str, object]:
-    write_checkpoint(folder, **QWEN, num_attention_heads=8, num_key_value_heads=8, hidden_size=128)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 128}
+    write_checkpoint(folder, **QWEN, **sizes)
     began = time.monotonic()
     with ThreadPoolExecutor(5) as clients, Server(folder, "-tp", 8, "--dtype", "float32", "--enable-chaos") as server:
         server.wait_for_standby()
