@@ -14,6 +14,8 @@ from rankguard.api.tools import ToolUse
 
 # Room for a line break and deep indentation, but not for padding without end.
 JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
+# Otherwise each mask spells out and tokenizes all the text that must follow, however long it is.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_OBJECT = {"type": "object"}
 
@@ -87,7 +89,7 @@ class _Writer:
         self._parts: list[dict[str, Any]] = []
 
     def finish(self, start: str) -> tuple[str, str]:
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         source = msgspec.json.encode({"grammars": [main, *self._parts]})
         if len(source) > limits.MAX_GRAMMAR_BYTES:
             raise BadField(self._field, f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes")

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 from typing import TYPE_CHECKING
 
+from rankguard.api import limits
 from rankguard.api.errors import BadField
+from rankguard.api.grammar_trial import SAFE_CHARACTERS, compiles_safely
 from rankguard.api.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-_LEAD = "\x02"  # Takes the space that some tokenizers put before a text, and merges with nothing.
 
 
 class Grammar:
@@ -27,16 +27,23 @@ class Grammar:
 
     def allowed(self) -> bytes:
         if self._mask is None:
-            self._mask = self._end_mask if self._matcher.is_stopped() else self._matcher.compute_bitmask()
-            if self._matcher.is_error():
-                self.failure = BadField(self._field, f"could not be followed: {self._matcher.get_error()}")
-                self._mask = self._end_mask
+            self._mask = self._next_mask()
         return self._mask[: len(self._end_mask)]  # llguidance pads its masks, and a step's must all have one length.
 
     def accept(self, token: int) -> None:
         self._mask = None
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
+
+    def _next_mask(self) -> bytes:
+        """This runs between steps, so a grammar that is slow to follow is ended before it slows everyone."""
+        started = time.thread_time()
+        mask = self._end_mask if self.failure or self._matcher.is_stopped() else self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            self.failure = BadField(self._field, f"could not be followed: {self._matcher.get_error()}")
+        elif time.thread_time() - started > limits.MASK_SECONDS:
+            self.failure = BadField(self._field, f"took more than {limits.MASK_SECONDS} s for one token")
+        return self._end_mask if self.failure else mask
 
 
 class GrammarCompiler:
@@ -56,6 +63,8 @@ class GrammarCompiler:
     def _compile(self, field: str, source: str, copies: int) -> list[Grammar]:
         from llguidance import LLMatcher, LLParserLimits
 
+        if len(source) > SAFE_CHARACTERS and not compiles_safely(source):
+            raise BadField(field, "cannot be compiled: it is too deep or too complex")
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = _TokenTable(self._vocabulary, self._end_token_ids).indexed()
@@ -75,15 +84,12 @@ class _TokenTable:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, end_token_ids: list[int]) -> None:
-        self._vocabulary = vocabulary
+        self._tokenizer = vocabulary.tokenizer
         self._end_token_ids = end_token_ids
         self.eos_token_id = end_token_ids[0]
         pieces = map(vocabulary.pieces.look_up, range(vocabulary.size))
         self.tokens = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
-        self._special = {token for token in (*vocabulary.control_ids, *end_token_ids) if token < vocabulary.size}
-        self.special_token_ids = sorted(self._special)
-        self._token_of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
-        self._lead_tokens = len(self._encode(_LEAD))
+        self.special_token_ids = [id for id in vocabulary.control_ids.union(end_token_ids) if id < vocabulary.size]
 
     def indexed(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -93,12 +99,5 @@ class _TokenTable:
         return plain.with_slices(LLTokenizer.general_slices())
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes what a grammar forces, as the middle of a text and with no special token."""
-        tokens = self._encode(_LEAD + text.decode(errors="replace"))[self._lead_tokens :]
-        usable = self._special.isdisjoint(tokens) and max(tokens, default=0) < len(self.tokens)
-        if usable and b"".join(self.tokens[token] for token in tokens) == text:
-            return tokens
-        return [self._token_of_byte[byte] for byte in text if byte in self._token_of_byte]
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._vocabulary.tokenizer.encode(text, add_special_tokens=False).ids)
+        """llguidance asks for this, but tokenizes only text that it forces, and our grammars force none."""
+        return list(self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False).ids)

@@ -13,4 +13,5 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_SALT_CHARACTERS = 1024
 MAX_TOOLS = 1024
 MAX_GRAMMAR_BYTES = 2**20
+MASK_SECONDS = 0.25  # Of processor time, for a grammar's verdict on the next token.
 MAX_TOKENIZED = 2**19  # By /tokenize and /detokenize, unless the context is longer.

@@ -204,6 +204,16 @@ def test_a_finished_grammar_still_gives_max_tokens_with_ignore_eos(server):
     assert server.complete("a", 5, guided_choice=["7"], logit_bias={"2": 100})[1:] == [2] * 4
 
 
+def test_a_chain_of_references_that_overflows_the_compilers_stack_is_a_400(server):
+    def chain(length):
+        links = {f"a{link}": {"$ref": f"#/$defs/a{link + 1}"} for link in range(length)}
+        schema = {"$defs": links | {f"a{length}": {"const": 7}}, "$ref": "#/$defs/a0"}
+        return server.client.post("/v1/completions", json={"prompt": "a", "guided_json": schema})
+
+    assert chain(20_000).json()["error"]["param"] == "guided_json"
+    assert chain(200).json()["choices"][0]["text"] == "7"
+
+
 def test_cached_tokens_are_counted_and_a_salt_keeps_them_apart(sdk):
     def cached(**fields):
         answer = sdk.completions.create(model="tiny", prompt=prompt(100, 77), max_tokens=1, extra_body=fields)

@@ -5,6 +5,7 @@ import math
 import openai
 import pytest
 
+from rankguard.api import limits
 from tests.api.scripted import ScriptedServer
 
 USER = [{"role": "user", "content": "hi"}]
@@ -147,6 +148,14 @@ def test_a_call_cut_short_ends_with_length(servers):
     [choice] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"x": '}
+
+
+def test_a_grammar_that_is_slow_to_follow_is_ended_with_an_error(servers, monkeypatch):
+    monkeypatch.setattr(limits, "MASK_SECONDS", 0)
+    server = servers["llama"]
+    server.say("1")
+    response = server.http.post("/v1/completions", json={"prompt": "a", "guided_regex": r"\d{9}"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "guided_regex")
 
 
 def test_a_grammar_allows_no_token_that_is_not_text(servers):
