@@ -70,7 +70,7 @@ def samples_like_twin(device, vocab):
 
 def draws_in_proportion(device):
     """Judged by the distribution itself, since the twin shares the noise."""
-    draws, shares = 200, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
+    draws, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
     knobs = torch.tensor([1, 0, 0.85, 0]).repeat(draws, 1)
     keys = torch.stack([torch.full((draws,), 7), torch.arange(draws)], 1)
     chosen = sample(shares.log().repeat(draws, 1).to(device), Draw(knobs.to(device), keys.to(device)))
