@@ -2,8 +2,10 @@
 
 import importlib
 import logging
+import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from rankguard import __version__
 from rankguard.cli.options import Parser
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         name = _choose(words[:1])
         # Only the chosen command is imported, since `serve` must answer /live within a second.
-        command = importlib.import_module(f"rankguard.cli.{name}")
+        command = _import_interruptibly(f"rankguard.cli.{name}")
         parser = Parser(prog=f"rankguard {name}", description=COMMANDS[name])
         command.configure(parser)
         return int(command.run(parser.parse_args(words[1:])))
@@ -42,6 +44,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _import_interruptibly(module: str) -> ModuleType:
+    """Python's own handler would lose a Ctrl-C that lands in one of the import system's callbacks."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return importlib.import_module(module)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _choose(words: list[str]) -> str:

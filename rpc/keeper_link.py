@@ -19,6 +19,7 @@ class RunRank(Struct, tag=True):
     """To the zygote, with `link`, `lifeline` and `stacks`, and with `meeting`, `weights` and `cache` if they exist."""
 
     launch: Launch
+    edition: str  # Of the files on this host when its keeper started.
 
 
 class RunSurvey(Struct, tag=True):

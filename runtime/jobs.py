@@ -10,7 +10,10 @@ from rankguard.rpc.keeper_link import Descriptors, Job, RunRank, RunSurvey, Surv
 from rankguard.runtime import faults
 from rankguard.runtime.rank import Rank, summarize
 from rankguard.spec.deployment import DeviceReport
+from rankguard.spec.edition import installed_edition
 from rankguard.spec.host import host_report
+
+EDITION = installed_edition()
 
 
 def preload(job: Job) -> None:
@@ -26,7 +29,7 @@ def preload(job: Job) -> None:
 def run(job: Job, link: socket.socket, descriptors: Descriptors) -> None:
     torch.set_num_threads(1)
     if isinstance(job, RunRank):
-        Rank(job.launch, link, descriptors).run()
+        Rank(job.launch, link, descriptors).run(files_changed=job.edition != EDITION)
     else:
         try:
             answer = Surveyed(_survey(job))

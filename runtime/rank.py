@@ -33,9 +33,11 @@ class Rank:
         self._device: Device[Any] | None = None
         self._loaded = 0.0
 
-    def run(self) -> NoReturn:
+    def run(self, *, files_changed: bool) -> NoReturn:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         try:
+            if files_changed:
+                raise SetupError("rankguard's files have changed since this server started; restart it")
             with torch.inference_mode():
                 self._serve(*self._start())
         except Exception as error:

@@ -12,6 +12,7 @@ from typing import Protocol
 from rankguard.rpc import keeper_link
 from rankguard.rpc.keeper_link import Descriptors, Keep, Message, RunRank, RunSurvey, Surveyed
 from rankguard.rpc.messages import Launch
+from rankguard.spec.edition import installed_edition
 from rankguard.supervisor.processes import POLL_SECONDS, Child, Zygote
 
 FORK_ATTEMPTS = 3
@@ -61,6 +62,7 @@ class _LocalGroup:
 class LocalKeeper:
     def __init__(self) -> None:
         self._zygote = Zygote()
+        self._edition = installed_edition()
         self._groups: dict[int, _LocalGroup] = {}
         self._memory_id: int | None = None
         self._memory: defaultdict[int, Descriptors] = defaultdict(dict)
@@ -115,7 +117,7 @@ class LocalKeeper:
         if group.meeting is not None and (launch.rank == 0 or not launch.meeting_address):
             descriptors["meeting"] = group.meeting
         child = group.ranks[launch.rank] = Child(keep)
-        await self._zygote.fork(child, RunRank(launch), descriptors)
+        await self._zygote.fork(child, RunRank(launch, self._edition), descriptors)
         return child.pid
 
     async def wait_for_exit(self, epoch: int, rank: int) -> int | None:
@@ -138,7 +140,7 @@ class LocalKeeper:
             async with asyncio.timeout(STACK_SECONDS):
                 while not all(_has_written_stacks(child) for child in ranks.values()):
                     await asyncio.sleep(POLL_SECONDS)
-        return {rank: child.stacks() for rank, child in ranks.items()}
+        return {rank: _main_thread_first(child.stacks()) for rank, child in ranks.items()}
 
     async def fence(self, epoch: int) -> list[int]:
         group = self._groups.pop(epoch, _LocalGroup())
@@ -168,6 +170,10 @@ class LocalKeeper:
 
     def _ranks(self, epoch: int) -> dict[int, Child]:
         return dict(self._groups[epoch].ranks) if epoch in self._groups else {}
+
+
+def _main_thread_first(stacks: str) -> str:
+    return "\n\n".join(sorted(stacks.strip().split("\n\n"), key=lambda stack: " in _beat" in stack))
 
 
 def _has_written_stacks(child: Child) -> bool:

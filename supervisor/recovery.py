@@ -146,7 +146,9 @@ class Recovery:
 
         # A rank that may still write pins its memory, so its device counts as lost.
         for rank in survivors:
-            self._placer.set_aside(slots[rank], verdict.detail if rank in cut_off else "its rank would not die")
+            self._placer.set_aside(
+                slots[rank], "its host does not answer" if rank in cut_off else "its rank would not die"
+            )
         if verdict.rank is not None and self._is_device_at_fault(slots[verdict.rank], verdict, lost, lesson):
             self._placer.set_aside(slots[verdict.rank], verdict.detail)
         if any(slot in self._placer.pool.aside for slot in slots):

@@ -1,13 +1,16 @@
 """Faults that are still there after the recovery, and deaths in the middle of one."""
 
 import os
+import shutil
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+import rankguard
 from tests.support.checkpoints import write_checkpoint
 from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
@@ -119,6 +122,17 @@ def test_without_a_standby_a_new_group_takes_over_the_kept_cache(tiny_model):
         (incident,) = server.incidents_after(0)
         assert (incident["rank"], incident["recovery"], incident["tokens_recomputed"]) == (0, "restart", 0)
         assert server.status()["standby"] == "off"
+
+
+def test_ranks_of_an_upgrade_in_place_never_read_the_old_memory(tiny_model, tmp_path):
+    package = shutil.copytree(Path(rankguard.__file__).parent, tmp_path / "rankguard")
+    with Server(tiny_model, "--dtype", "float32", "--no-standby", env={"PYTHONPATH": str(tmp_path)}) as server:
+        with (package / "runtime" / "loader.py").open("a") as source:
+            source.write("# The next release.\n")
+        kill(named(server, "rg-zygote")[0].pid)
+        kill(server.status()["ranks"][0]["pid"])
+        server.wait_for_status(lambda status: any("restart it" in i["detail"] for i in status["incidents"]))
+        assert server.status()["ranks"] == []
 
 
 def test_a_rank_that_is_killed_during_the_launch_is_replaced(tiny_model):

@@ -1,0 +1,15 @@
+"""Tells apart two versions of the code that lays out the weights and the KV cache."""
+
+from hashlib import sha256
+from pathlib import Path
+
+import rankguard
+
+
+def installed_edition() -> str:
+    """Ranks of one edition would read another's memory wrongly, and with no error."""
+    package, digest = Path(rankguard.__file__).parent, sha256()
+    for folder in ("kernels", "runtime", "spec"):
+        for source in sorted((package / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
