@@ -4,33 +4,42 @@ python benchmarks/cpu_kernels.py [--threads N] [CASE ...]
 """
 
 import argparse
-import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import binding
+from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
 
 from rankguard.kernels import trial
 from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
 from rankguard.kernels.cpu.cores import allowed_cores
+from rankguard.kernels.cpu.library import Library
+from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.interface import Batch, Weights
+from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
+from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.sharding import split
 
 SMOLLM2_135M = {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "head_dim": 64, "intermediate": 1536}
 SMOLLM2_135M |= {"vocab": 49152, "tied": True}
 # Four of its 22 layers, which is far more than any cache holds, and a vocabulary cut in proportion.
 TINYLLAMA_1B = {"layers": 4, "hidden": 2048, "heads": 32, "kv_heads": 4, "head_dim": 64, "intermediate": 5632}
 TINYLLAMA_1B |= {"vocab": 32000 * 4 // 22}
-SECONDS_PER_CASE = 2.0
+LONGEST = 4097
+SMALL_IN_EVERY_TYPE = 0x3C
+SECONDS_PER_CASE = 1.5
 FMA_CHAINS, FMA_ROUNDS = 12, 5_000_000
+STREAMS, STREAM_BYTES = 6, 25_000_000  # For each thread. One stream alone would not reach the limit.
 
 
 @dataclass(frozen=True)
@@ -56,14 +65,16 @@ CASES = {
 }
 
 
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def seconds(work: Callable[[], object], threads: int) -> float:
+    """One thread is timed in CPU time, which other work on the machine disturbs less."""
+    clock = time.process_time if threads == 1 else time.perf_counter
+    began = clock()
     work()
-    return time.perf_counter() - began
+    return clock() - began
 
 
-def fma_loop() -> tuple[Any, Callable[[], None]]:
-    """A function that does nothing but independent multiply-adds in registers, and the engine that holds its code."""
+def limit_loops() -> str:
+    """LLVM IR. `spin` only multiplies and adds in registers, and `read` only loads one word of each cache line."""
     vector, chains = f"<{TARGET.lanes} x float>", range(FMA_CHAINS)
     fma = f"{vector} @llvm.fmuladd.v{TARGET.lanes}f32"
     lines = [
@@ -71,35 +82,44 @@ def fma_loop() -> tuple[Any, Callable[[], None]]:
         f"@cell = global {vector} zeroinitializer",
         "define void @spin() { entry:",
         *(f"%first{i} = load volatile {vector}, ptr @cell" for i in (*chains, "")),
-        "br label %loop\nloop: %round = phi i64 [0, %entry], [%next, %loop]",
+        "br label %loop loop: %round = phi i64 [0, %entry], [%next, %loop]",
         *(f"%old{i} = phi {vector} [%first{i}, %entry], [%new{i}, %loop]" for i in chains),
         *(f"%new{i} = call {fma}({vector} %first, {vector} %first, {vector} %old{i})" for i in chains),
-        f"%next = add i64 %round, 1\n%more = icmp ult i64 %next, {FMA_ROUNDS}",
-        "br i1 %more, label %loop, label %done\ndone:",
+        f"%next = add i64 %round, 1 %more = icmp ult i64 %next, {FMA_ROUNDS}",
+        "br i1 %more, label %loop, label %done done:",
         *(f"store volatile {vector} %new{i}, ptr @cell" for i in chains),
         "ret void }",
+        "define void @read(ptr %memory) { entry:",
+        "br label %loop loop: %offset = phi i64 [0, %entry], [%next, %loop]",
+        *(
+            f"%line{i} = getelementptr [{STREAM_BYTES} x i8], ptr %memory, i64 {i}, i64 %offset "
+            f"%word{i} = load volatile i64, ptr %line{i}"
+            for i in range(STREAMS)
+        ),
+        f"%next = add i64 %offset, 64 %more = icmp ult i64 %next, {STREAM_BYTES}",
+        "br i1 %more, label %loop, label %done done: ret void }",
     ]
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), TARGET.machine())
-    code = TARGET.machine().emit_object(binding.parse_assembly("\n".join(lines)))
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine, ctypes.CFUNCTYPE(None)(engine.get_function_address("spin"))
+    return "\n".join(lines)
 
 
 class Limits:
     """Measured again between a case's steps, because a shared machine's speed drifts."""
 
     def __init__(self, threads: int) -> None:
-        self._pool, self._threads = ThreadPoolExecutor(threads), threads
-        self._memory = np.ones((threads, 2**26 // threads), np.uint32)
-        self._engine, self._spin = fma_loop()
+        self._pool = ThreadPoolExecutor(threads)
+        self._memory = np.ones((threads, STREAMS * STREAM_BYTES), np.uint8)
+        self._code = Library(TARGET.machine().emit_object(binding.parse_assembly(limit_loops())))
+        self._read, self._spin = self._code.function("read", 1), self._code.function("spin", 0)
 
     def bytes_per_second(self) -> float:
-        return self._memory.nbytes / seconds(lambda: list(self._pool.map(np.max, self._memory)))
+        return self._memory.nbytes / self._on_each_thread(self._read)
 
     def flops(self) -> float:
-        elapsed = seconds(lambda: list(self._pool.map(lambda _: self._spin(), range(self._threads))))
-        return self._threads * 2 * TARGET.lanes * FMA_CHAINS * FMA_ROUNDS / elapsed
+        operations = len(self._memory) * 2 * TARGET.lanes * FMA_CHAINS * FMA_ROUNDS
+        return operations / self._on_each_thread(lambda _: self._spin())
+
+    def _on_each_thread(self, work: Callable[[int], None]) -> float:
+        return seconds(lambda: list(self._pool.map(work, map(address_of, self._memory))), len(self._memory))
 
 
 def run_step(kernels: CpuKernels, batch: Batch, layers: int) -> None:
@@ -120,21 +140,29 @@ def work_of(case: Case, weights: Weights, cache_bytes_per_token: float) -> tuple
     return stored + case.streams * case.context * cache_bytes_per_token, 2 * case.streams * (products + attention)
 
 
+@lru_cache(maxsize=2)
+def weights_for(shape: ModelShape) -> Weights:
+    deployment = replace(trial.make_deployment(max_model_len=LONGEST), shape=shape, shards=split(shape, 1))
+    return trial.random_weights(deployment, 0, CpuPacking("bfloat16"))
+
+
 def measure(case: Case, threads: int, limits: Limits) -> list[str]:
     length = case.context + case.tokens
-    sizes = {"max_model_len": length, "max_num_seqs": case.streams, "max_step_tokens": case.streams * case.tokens}
+    sizes = {"max_model_len": LONGEST, "max_num_seqs": case.streams, "max_step_tokens": case.streams * case.tokens}
     deployment = trial.make_deployment(dtype="bfloat16", **sizes, **case.model, **case.settings)
-    weights = trial.random_weights(deployment, 0, CpuPacking("bfloat16"))
-    cache = torch.full_like(trial.nan_cache(deployment, 0), 0x3C)  # A small number in every type.
+    weights = weights_for(deployment.shape)
+    width = blocks_for(length)
+    tables = torch.randperm(case.streams * width, dtype=torch.int32).view(-1, width)
+    cache = torch.full([tables.numel() * deployment.block_bytes(0)], SMALL_IN_EVERY_TYPE, dtype=torch.uint8)
     kernels = CpuKernels(deployment, 0, weights, cache, list(range(threads)))
     pieces = [(row, case.context, length) for row in range(case.streams)]
-    batch = trial.make_batch(deployment, pieces, trial.shuffled_block_tables(deployment))
+    batch = trial.make_batch(deployment, pieces, tables)
     samples, deadline = [], time.monotonic() + SECONDS_PER_CASE
     while len(samples) < 3 or time.monotonic() < deadline:
-        step = seconds(lambda: run_step(kernels, batch, deployment.shape.layers))
+        step = seconds(lambda: run_step(kernels, batch, deployment.shape.layers), threads)
         samples.append((step, limits.bytes_per_second(), limits.flops()))
     step, bandwidth, flops = map(median, zip(*samples, strict=True))
-    read, operations = work_of(case, weights, deployment.block_bytes(0) / 32)
+    read, operations = work_of(case, weights, deployment.block_bytes(0) / BLOCK_TOKENS)
     return [
         f"{step * 1e3:.2f}",
         f"{case.streams * case.tokens / step:.0f}",
@@ -156,7 +184,7 @@ def main() -> None:
     table.title = f"{TARGET.cpu}, {arguments.threads} threads"
     for name in arguments.cases or CASES:
         table.add_row(name, *measure(CASES[name], arguments.threads, limits))
-    Console().print(table)
+    Console(width=120).print(table)
 
 
 if __name__ == "__main__":
