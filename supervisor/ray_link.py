@@ -66,7 +66,8 @@ class Connection:
         self._ids = count()
         self._replies: dict[int, asyncio.Future[Raw | None]] = {}
         self._heard = asyncio.Event()
-        self._socket = Context.instance().socket(zmq.DEALER)
+        self._context = Context()
+        self._socket = self._context.socket(zmq.DEALER)
         self._socket.curve_serverkey = door.public_key.encode()
         self._socket.curve_publickey, self._socket.curve_secretkey = keys
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
@@ -104,8 +105,7 @@ class Connection:
         for call_id in self._replies:
             self._settle(call_id, None)
         self._socket.disable_monitor()
-        self._breaks.close(linger=0)
-        self._socket.close(linger=0)
+        self._context.destroy(linger=0)
 
     def _settle(self, call_id: int, value: Raw | None) -> None:
         if (reply := self._replies.get(call_id)) and not reply.done():
