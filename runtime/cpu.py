@@ -36,6 +36,7 @@ class CpuDevice:
         self.progress = np.zeros(PROGRESS_FIELDS, np.int64)
         self._launch = launch
         self._meeting = meeting
+        self._shared_memory: SharedMemoryCollectives | None = None
 
     def connect(self) -> Collectives[NDArray[np.float32]]:
         launch = self._launch
@@ -44,8 +45,10 @@ class CpuDevice:
 
             return GlooCollectives(launch, self._meeting, self.progress)
         assert self._meeting is not None
-        crowded = launch.local_ranks > len(allowed_cores())
-        return SharedMemoryCollectives(launch.deployment, launch.rank, self._meeting, self.progress, crowded)
+        self._shared_memory = SharedMemoryCollectives(
+            launch.deployment, launch.rank, self._meeting, self.progress, launch.local_ranks > len(allowed_cores())
+        )
+        return self._shared_memory
 
     def create_region(self, size: int) -> Region:
         return memory.create_host_region(size)
@@ -58,15 +61,15 @@ class CpuDevice:
 
     def kernels(self, weights: Weights, cache: Tensor) -> Kernels[NDArray[np.float32]]:
         launch = self._launch
-        return CpuKernels(
-            launch.deployment, launch.rank, weights, cache, cores_of(launch.local_rank, launch.local_ranks)
-        )
+        cores = cores_of(launch.local_rank, launch.local_ranks)
+        self._kernels = CpuKernels(launch.deployment, launch.rank, weights, cache, cores)
+        return self._kernels
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         return self._launch.deployment.num_blocks
 
     def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
-        return forward
+        return self._kernels.fuse(self._shared_memory) if self._shared_memory else forward
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)

@@ -3,12 +3,10 @@
 from hashlib import sha256
 from pathlib import Path
 
-import rankguard
-
 
 def installed_edition() -> str:
     """Ranks of one edition would read another's memory wrongly, and with no error."""
-    package, digest = Path(rankguard.__file__).parent, sha256()
+    package, digest = Path(__file__).parents[1], sha256()
     for folder in ("kernels", "runtime", "spec"):
         for source in sorted((package / folder).rglob("*.py")):
             digest.update(source.read_bytes())
