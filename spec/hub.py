@@ -7,10 +7,14 @@ from huggingface_hub import errors, snapshot_download
 
 from rankguard.spec.errors import SetupError
 
+# A file that is asked for brings these along, where the model has them.
+_SIBLINGS = {"chat_template.jinja": "additional_chat_templates/*.jinja"}
+
 
 def fetch(model: str, revision: str | None, required: list[str], optional: list[str]) -> Path:
     """The folder that holds these files. The network is not touched when the cache has them."""
     files = required + optional
+    files += [pattern for file, pattern in _SIBLINGS.items() if file in files]
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=files, local_files_only=True))
         if all((folder / file).exists() for file in required):

@@ -5,11 +5,13 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 
+from rankguard.api.schemas import Conversation, Message
+from rankguard.api.template import read_templates
 from rankguard.spec.checkpoint import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings import Settings
@@ -27,7 +29,7 @@ class Hub(BaseHTTPRequestHandler):
         elif "org/tiny" not in path:
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
-            content = files[path.rpartition("/")[2]]
+            content = files[unquote(path).partition("/resolve/")[2].partition("/")[2]]
             self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
@@ -89,6 +91,14 @@ def test_each_use_downloads_only_what_it_needs_and_only_once(hub):
     hub.paths.clear()
     assert files_of() == hub.files.keys() - {"consolidated.safetensors"}
     assert hub.paths == []
+
+
+def test_a_named_chat_template_is_downloaded_and_used(hub):
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"Use {{ tools[0].name }}."
+    assert "additional_chat_templates" not in files_of(weights=False)
+    folder = Path(open_checkpoint(Settings(model="org/tiny"), weights=True).folder)
+    chat = Conversation(messages=[Message("user", "hi")], tools=[{"name": "f"}])
+    assert read_templates(folder, {}, None).render(chat) == "Use f."
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
