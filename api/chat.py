@@ -13,7 +13,7 @@ from rankguard.api.errors import BadField
 from rankguard.api.logprobs import LogprobWriter
 from rankguard.api.reasoning import ReasoningParser
 from rankguard.api.sampling import answer_length, read_sampling
-from rankguard.api.schemas import ChatRequest
+from rankguard.api.schemas import ChatRequest, Tool
 from rankguard.api.template import text_of
 from rankguard.api.tool_calls import CallPiece
 from rankguard.api.tools import ToolUse, read_tool_use
@@ -34,7 +34,7 @@ def prepare_chat(data: bytes, model: Model, limit: int) -> Job:
     text = model.templates.render(body)
     tokens = vocabulary.encode_prompt(text, "messages", limit, add_special_tokens=body.add_special_tokens)
     vocabulary.check(tokens, "messages")
-    prompt = Prompt(tokens, answer_length(body, len(tokens), limit, model.defaults.max_new_tokens, "messages"))
+    prompt = Prompt(tokens, answer_length(body, model, len(tokens), limit, model.defaults.max_new_tokens, "messages"))
     if len(tokens) * body.n > limits.MAX_PROMPT_TOKENS:
         raise BadField("n", f"the prompts of all choices have more than {limits.MAX_PROMPT_TOKENS} tokens")
 
@@ -107,6 +107,7 @@ class ChatFormat:
         chunk: dict[str, Any] = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
         if last:
             called = self._parsed and self._parsers[choice.index].called and choice.finish_reason == "stop"
+            called = called and not isinstance(body.tool_choice, Tool)  # A named call ends with `stop`, as at OpenAI.
             chunk.update(finish_reason="tool_calls" if called else choice.finish_reason, stop_reason=choice.stop_reason)
         if body.logprobs:
             chunk["logprobs"] = self._writer.for_chat(choice.tokens[start:stop], choice.logprobs[start:stop])

@@ -58,7 +58,7 @@ def _read_prompt(given: str | list[int], body: CompletionRequest, model: Model, 
         else given
     )
     vocabulary.check(tokens, "prompt")
-    max_tokens = answer_length(body, len(tokens), limit, DEFAULT_MAX_TOKENS, "prompt")
+    max_tokens = answer_length(body, model, len(tokens), limit, DEFAULT_MAX_TOKENS, "prompt")
     if not body.echo:
         return Prompt(tokens, max_tokens)
     scored = body.logprobs is not None

@@ -54,12 +54,15 @@ def grammar_for_chat(
 
 def _read_demand(body: GenerationRequest) -> tuple[str, StructuredOutputs] | None:
     """vLLM has three spellings of the same thing."""
+    options = body.structured_outputs or StructuredOutputs()
+    if options.disable_additional_properties:
+        raise BadField("structured_outputs", "for disable_additional_properties, set additionalProperties to false")
     demands = {
         "guided_json": StructuredOutputs(json=body.guided_json),
         "guided_regex": StructuredOutputs(regex=body.guided_regex),
         "guided_choice": StructuredOutputs(choice=body.guided_choice),
         "guided_grammar": StructuredOutputs(grammar=body.guided_grammar),
-        "structured_outputs": body.structured_outputs or StructuredOutputs(),
+        "structured_outputs": options,
     }
     format = body.response_format
     if format is not None and format.type == "json_object":
@@ -69,7 +72,7 @@ def _read_demand(body: GenerationRequest) -> tuple[str, StructuredOutputs] | Non
             raise BadField("response_format", "json_schema needs json_schema.schema")
         demands["response_format"] = StructuredOutputs(json=format.json_schema.schema)
     given = [
-        (field, demand)
+        (field, msgspec.structs.replace(demand, disable_any_whitespace=options.disable_any_whitespace))
         for field, demand in demands.items()
         for part in (demand.json, demand.json_object or None, demand.regex, demand.choice, demand.grammar)
         if part is not None

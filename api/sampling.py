@@ -63,7 +63,9 @@ def seeded(sampling: Sampling, body: GenerationRequest, model: Model) -> Iterato
     return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(body.n))
 
 
-def answer_length(body: GenerationRequest, prompt_length: int, limit: int, default: int | None, field: str) -> int:
+def answer_length(
+    body: GenerationRequest, model: Model, prompt_length: int, limit: int, default: int | None, field: str
+) -> int:
     """The most tokens that the answer may have. A default shrinks to the room left; a given value must fit."""
     asked = body.max_completion_tokens or body.max_tokens
     room = limit - prompt_length
@@ -77,6 +79,9 @@ def answer_length(body: GenerationRequest, prompt_length: int, limit: int, defau
     elif asked > room:
         name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         raise BadField(name, f"{context}, so a prompt of {prompt_length} leaves room for {room}, not {asked}")
+    # The operator's max_new_tokens is a cap, as in vLLM. The model's own is only a default.
+    if "max_new_tokens" in model.settings.override_generation_config:
+        asked = min(asked, model.defaults.max_new_tokens or asked)
     if body.min_tokens > asked:
         raise BadField("min_tokens", f"must be at most max_tokens, which is {asked}")
     return asked

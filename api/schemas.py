@@ -19,17 +19,22 @@ REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "audio": (),
     "bad_words": ([],),
     "chat_template": (),
+    "ec_transfer_params": ({},),
     "function_call": ("none",),
     "functions": ([],),
     "guided_whitespace_pattern": (),
+    "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "repetition_detection": (),
+    "return_prompt_text": (False,),
+    "return_weight_versions": (False,),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_token_budget": (),
+    "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
@@ -60,6 +65,7 @@ class StructuredOutputs(Struct):
     structural_tag: None = None
     whitespace_pattern: None = None
     disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None  # Refused when true.
 
 
 class SamplingDefaults(Struct, kw_only=True):
@@ -138,6 +144,7 @@ class Message(Struct):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tools: list[dict[str, Any]] | None = None  # Refused unless empty.
 
 
 class Function(Struct):

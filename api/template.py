@@ -105,6 +105,8 @@ def _read(path: Path) -> str:
 
 
 def _plain_message(message: Message, knows_developer: bool) -> dict[str, Any]:
+    if message.tools:
+        raise BadField("messages", "a message cannot have its own tools; use the request's `tools`")
     reasoning = message.reasoning_content if message.reasoning_content is not None else message.reasoning
     fields = {
         "role": "system" if message.role == "developer" and not knows_developer else message.role,

@@ -10,7 +10,7 @@ import yaml
 
 from rankguard.spec.errors import SetupError, suggestion
 from rankguard.spec.setting_values import SETTINGS, TRUTHS, Written, flag_of
-from rankguard.spec.settings import API_KEY_VARIABLE, Settings
+from rankguard.spec.settings import API_KEY_VARIABLES, Settings
 from rankguard.spec.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, is_switch
 
 log = logging.getLogger("rankguard")
@@ -28,8 +28,9 @@ class Entry(NamedTuple):
 def gather_settings(flags: dict[str, Written], config: str | None) -> Settings:
     """A flag wins over the file, and the file over the environment."""
     entries: dict[str, Entry] = {}
-    if API_KEY_VARIABLE in os.environ:
-        entries["api_key"] = Entry(os.environ[API_KEY_VARIABLE], API_KEY_VARIABLE)
+    for variable in API_KEY_VARIABLES:
+        if variable in os.environ:
+            entries.setdefault("api_key", Entry(os.environ[variable], variable))
     if config is not None:
         entries |= {name: entry for name, entry in _read_config(config).items() if entry.written is not None}
     entries |= {name: Entry(written, "MODEL" if name == "model" else flag_of(name)) for name, written in flags.items()}

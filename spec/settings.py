@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from rankguard.spec.model_shape import DType
 
-API_KEY_VARIABLE = "RANKGUARD_API_KEY"
+API_KEY_VARIABLES = ("RANKGUARD_API_KEY", "VLLM_API_KEY")  # The first that is set counts.
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Bytes = Annotated[int, Meta(ge=1, lt=2**60)]
@@ -51,9 +51,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     generation_config: Annotated[
         Literal["auto", "vllm"], _help("`vllm` leaves out the sampling defaults in generation_config.json.")
     ] = "auto"
-    override_generation_config: Annotated[dict[str, Any], _help("JSON that replaces those sampling defaults.")] = field(
-        default_factory=dict
-    )
+    override_generation_config: Annotated[
+        dict[str, Any], _help("JSON that replaces those sampling defaults. Its `max_new_tokens` caps every answer.")
+    ] = field(default_factory=dict)
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), _help("Seeds dummy weights, and requests that bring no seed.")] = 0
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("`auto` is cuda where there is a card.")] = "auto"
@@ -119,9 +119,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     host: Annotated[str, _help("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on. 0 takes any free one.")] = 8000
-    api_key: Annotated[str | None, _help("The bearer token that clients must send.", unset=f"${API_KEY_VARIABLE}")] = (
-        None
-    )
+    api_key: Annotated[
+        str | None, _help("The bearer token that clients must send.", unset="$" + ", else $".join(API_KEY_VARIABLES))
+    ] = None
     ssl_certfile: Annotated[str | None, _help("The TLS certificate's file. With it, the server speaks HTTPS.")] = None
     ssl_keyfile: Annotated[str | None, _help("The TLS private key's file.")] = None
     ssl_ca_certs: Annotated[str | None, _help("The file of certificate authorities.")] = None

@@ -17,11 +17,18 @@ IGNORED = _reasons(
         "max_cudagraph_capture_size max_seq_len_to_capture disable_custom_all_reduce disable_cascade_attn "
         "disable_frontend_multiprocessing disable_async_output_proc num_scheduler_steps use_v2_block_manager "
         "long_prefill_token_threshold max_num_partial_prefills max_parallel_loading_workers safetensors_load_strategy "
-        "prefix_caching_hash_algo api_server_count tokenizer_pool_size guided_decoding_backend optimization_level",
+        "prefix_caching_hash_algo api_server_count tokenizer_pool_size guided_decoding_backend optimization_level "
+        "performance_mode cuda_graph_sizes attention_config enable_flashinfer_autotune numa_bind "
+        "model_loader_extra_config multi_step_stream_outputs",
         "the log has one level, and holds no requests": "uvicorn_log_level disable_uvicorn_access_log "
         "disable_log_requests enable_log_requests enable_log_outputs disable_log_stats max_log_len log_config_file "
-        "use_tqdm_on_load",
-        "only text models are served": "limit_mm_per_prompt language_model_only mm_processor_cache_gb",
+        "use_tqdm_on_load log_level log_error_stack enable_log_deltas enable_logging_iteration_details "
+        "disable_access_log_for_endpoints",
+        "the set of metrics is fixed": "kv_cache_metrics cudagraph_metrics enable_mfu_metrics "
+        "enable_server_load_tracking",
+        "a stream has a chunk for each token, and its own keep-alive": "stream_interval sse_keep_alive_interval",
+        "only text models are served": "limit_mm_per_prompt language_model_only mm_processor_cache_gb "
+        "mm_processor_kwargs skip_mm_profiling allowed_local_media_path",
         "there is no page of API docs": "disable_fastapi_docs",
         "--stall-timeout finds a stuck collective": "distributed_timeout_seconds",
     }
@@ -42,6 +49,8 @@ REFUSED = _reasons(
         "only text generation from Hugging Face checkpoints is supported": "task runner convert config_format "
         "model_impl enable_prompt_embeds",
         "weights and cache stay on the device": "cpu_offload_gb kv_transfer_config enable_sleep_mode",
+        "use --drain-timeout": "shutdown_timeout",
+        "use --max-queued-requests": "max_num_queued_reqs",
         "use --kv-cache-memory-bytes": "num_gpu_blocks_override",
         "an 8-bit cache always has a scale for each token and head": "calculate_kv_scales",
         "set HF_HUB_CACHE": "download_dir",
@@ -80,8 +89,11 @@ HARMLESS_VALUES = {
 }
 
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "skip_", "return_", "calculate_", "async_", "language_")
+_OTHER_SWITCHES = {"numa_bind", "multi_step_stream_outputs", "log_error_stack", "kv_cache_metrics", "cudagraph_metrics"}
 
 
 def is_switch(name: str) -> bool:
     """Whether vLLM's flag takes no value."""
-    return name.startswith(_SWITCH_PREFIXES)
+    if name == "disable_access_log_for_endpoints":
+        return False
+    return name.startswith(_SWITCH_PREFIXES) or name in _OTHER_SWITCHES

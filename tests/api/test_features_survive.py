@@ -62,7 +62,7 @@ def test_a_tool_call_is_whole(server, sdk, real_model, choice):
     assert len(answer.choices) == 2
     for each in answer.choices:
         [call] = each.message.tool_calls
-        assert (each.finish_reason, call.function.name) == ("tool_calls", "City")
+        assert (each.finish_reason, call.function.name) == ("tool_calls" if choice == "required" else "stop", "City")
         assert City(**json.loads(call.function.arguments)) == call.function.parsed_arguments
 
 

@@ -1,6 +1,7 @@
 """What a request is refused for, and what an accepted one asks of the engine."""
 
 import json
+import shutil
 import socket
 
 import pytest
@@ -62,7 +63,13 @@ BAD_VALUES = {
         {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}},
         {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": 2, "maximum": 1}}},
     ],
-    "structured_outputs": [{"regex": "("}, {"choice": []}, {"regex": "a", "choice": ["a"]}, {"structural_tag": "x"}],
+    "structured_outputs": [
+        {"regex": "("},
+        {"choice": []},
+        {"regex": "a", "choice": ["a"]},
+        {"structural_tag": "x"},
+        {"json": {}, "disable_additional_properties": True},
+    ],
     "guided_json": ["{", "[]"],
     "guided_grammar": ["root ::= missing", "?"],
     "guided_regex": ["a" * limits.MAX_GRAMMAR_BYTES, r"[^\s\S]"],
@@ -85,6 +92,7 @@ def test_a_bad_value_is_refused_by_its_fields_name(scripted, field):
         ({"prompt": "a", "min_tokens": 1, "stop_token_ids": list(range(530))}, "stop_token_ids"),
         ({"prompt": "a", "min_tokens": 1, "guided_regex": "a"}, "min_tokens"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "developer", "content": "hi", "tools": [TOOL]}]}, "messages"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages"),
@@ -199,6 +207,14 @@ def test_the_generation_config_fills_what_is_left_out(plain_model):
         server.say("ok")
         server.http.post("/v1/chat/completions", json={"messages": USER})
         assert server.service.submitted[0].max_tokens == 9
+
+
+def test_only_the_operators_max_new_tokens_is_a_cap(plain_model, tmp_path):
+    folder = shutil.copytree(plain_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 9}')
+    for override, lengths in (({}, [5, 50]), ({"max_new_tokens": 20}, [5, 20])):
+        with ScriptedServer(folder, override_generation_config=override) as server:
+            assert [submitted(server, max_tokens=asked)[0].max_tokens for asked in (5, 50)] == lengths
 
 
 @pytest.mark.parametrize(

@@ -43,11 +43,11 @@ def servers(request):
         yield {"qwen": qwen, "llama": llama, "deepseek": deepseek}
 
 
-def summary(choice):
+def summary(choice, named):
     message = choice.message
     calls = message.tool_calls or []
     assert len({call.id for call in calls}) == len(calls) and message.role == "assistant"
-    assert (choice.finish_reason == "tool_calls") == bool(calls)
+    assert choice.finish_reason == ("tool_calls" if calls and not named else "stop")
     reasoning = getattr(message, "reasoning_content", None)
     assert reasoning == getattr(message, "reasoning", None)
     return reasoning, message.content or None, [(call.function.name, call.function.arguments) for call in calls]
@@ -100,7 +100,9 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
         assert server.service.mask_lengths <= {math.ceil(530 / 8)}
         with client.chat.completions.stream(**request) as stream:
             joined = stream.get_final_completion()
-    assert [summary(choice) for choice in whole.choices + joined.choices] == [(reasoning, content, calls)] * 4
+    assert [summary(choice, fields is NAMED) for choice in whole.choices + joined.choices] == [
+        (reasoning, content, calls)
+    ] * 4
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,7 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
         ("qwen", FORMAT, "{\n" + " " * 40, " "),
         ("qwen", FORMAT, "{\n", "\n"),
         ("qwen", {"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": True}}, "{", " "),
+        ("qwen", FORMAT | {"structured_outputs": {"disable_any_whitespace": True}}, "{", " "),
         ("qwen", {"guided_json": SCHEMA | {"x-guidance": {"whitespace_pattern": r"\s+"}}}, "{\n", "\n"),
         ("qwen", {"response_format": {"type": "json_object"}}, "", "[]"),
         ("qwen", NAMED, "{", "}"),

@@ -49,6 +49,7 @@ add_settings(PARSER)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RANKGUARD_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
 def read(*words, file=None):
@@ -132,6 +133,11 @@ def test_a_vllm_file_works_and_says_what_it_ignores(caplog):
     ]
 
 
+def test_vllms_tuning_flags_take_a_value_only_where_they_do_in_vllm():
+    words = "--kv-cache-metrics --numa-bind --performance-mode throughput --no-log-error-stack m --stream-interval 4"
+    assert read(*words.split()) == Settings(model="m")
+
+
 def test_each_vllm_setting_has_one_fate():
     assert len(SETTINGS | IGNORED | REFUSED) == len(SETTINGS) + len(IGNORED) + len(REFUSED)
     assert HARMLESS_VALUES.keys() <= REFUSED.keys()
@@ -192,10 +198,19 @@ def test_a_wrong_file_is_named(file, message):
 
 
 def test_the_key_comes_from_the_flag_then_the_file_then_the_environment(monkeypatch):
+    monkeypatch.setitem(os.environ, "VLLM_API_KEY", "vllm")
+    assert read("m").api_key == "vllm"
     monkeypatch.setitem(os.environ, "RANKGUARD_API_KEY", "environment\n")
     assert read("m").api_key == "environment"
     assert read("m", file="api-key: [file]").api_key == "file"
     assert read("m", "--api-key", "flag", file="api-key: file").api_key == "flag"
+
+
+@pytest.mark.parametrize("variable", ["RANKGUARD_API_KEY", "VLLM_API_KEY"])
+def test_an_empty_variable_never_leaves_the_server_open(monkeypatch, variable):
+    monkeypatch.setitem(os.environ, variable, "")
+    assert refusal("m").startswith(f"{variable} must be")
+    assert read("m", "--api-key", "flag").api_key == "flag"
 
 
 def test_the_key_is_never_shown():
