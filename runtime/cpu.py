@@ -1,5 +1,6 @@
 """The host's cores as a rank's device."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class CpuDevice:
         self.progress = np.zeros(PROGRESS_FIELDS, np.int64)
         self._launch = launch
         self._meeting = meeting
+        self._cores = cores_of(launch.local_rank, launch.local_ranks)
         self._shared_memory: SharedMemoryCollectives | None = None
 
     def connect(self) -> Collectives[NDArray[np.float32]]:
@@ -61,8 +63,10 @@ class CpuDevice:
 
     def kernels(self, weights: Weights, cache: Tensor) -> Kernels[NDArray[np.float32]]:
         launch = self._launch
-        cores = cores_of(launch.local_rank, launch.local_ranks)
-        self._kernels = CpuKernels(launch.deployment, launch.rank, weights, cache, cores)
+        # Ranks that wake each other tend to end up on one core. Under a quota the cores are a count and not a place.
+        if 1 < launch.local_ranks <= len(allowed_cores()) == len(os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, self._cores)
+        self._kernels = CpuKernels(launch.deployment, launch.rank, weights, cache, self._cores)
         return self._kernels
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:

@@ -87,7 +87,7 @@ class Sampler:
         return self._rows.tokens[row, positions.minimum(stop - 1)].long(), positions < stop
 
     def _constrain(self, logits: Tensor, indices: list[int], masks: list[bytes]) -> None:
-        packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks])
+        packed = np.stack([np.frombuffer(mask, np.uint8, -(-logits.shape[1] // 8)) for mask in masks])
         banned = np.unpackbits(~packed, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
         rows = self._longs(indices)
         logits[rows] = logits[rows].masked_fill_(self._device.upload(banned), -torch.inf)
