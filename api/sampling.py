@@ -33,8 +33,8 @@ def read_sampling(body: GenerationRequest, model: Model, logprobs: int | None, l
         raise BadField("stop_token_ids", "holds every token, so none is left to reach min_tokens")
 
     sampling = Sampling(
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
+        presence_penalty=_first(body.presence_penalty, defaults.presence_penalty, 0.0),
+        frequency_penalty=_first(body.frequency_penalty, defaults.frequency_penalty, 0.0),
         repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty, 1.0),
         logit_bias=_read_bias(body.logit_bias, size),
         min_tokens=body.min_tokens,

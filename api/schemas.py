@@ -76,6 +76,8 @@ class SamplingDefaults(Struct, kw_only=True):
     top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
 
 
 class GenerationConfig(SamplingDefaults, kw_only=True):
@@ -90,8 +92,6 @@ class GenerationRequest(SamplingDefaults, kw_only=True):
     max_completion_tokens: PositiveCount | None = None
     min_tokens: Count = 0
     seed: int | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
     logit_bias: dict[str, float] = {}
     stop: StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = []

@@ -202,7 +202,9 @@ def exact_request(model: str, prompt: str | list[int], max_tokens: int) -> dict[
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
     parser.add_argument(
-        "--api-key", default=os.environ.get("RANKGUARD_API_KEY"), help="its key (default: $RANKGUARD_API_KEY)"
+        "--api-key",
+        default=os.environ.get("RANKGUARD_API_KEY", os.environ.get("VLLM_API_KEY")),
+        help="its key (default: $RANKGUARD_API_KEY, else $VLLM_API_KEY)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rankguard.cli.client import Answer, Client, ServerError, exact_request
 from rankguard.rpc.doctor import Finding, Group, end_with_parent
+from rankguard.spec.settings import API_KEY_VARIABLES
 from rankguard.supervisor.status import Incident, Status
 
 DEADLINE_SECONDS = 400
@@ -50,7 +51,7 @@ def check_failover(group: Group, *, enforce_eager: bool) -> list[Finding]:
         folder, log = Path(name), Path(name, "log")
         write_dummy_model(folder, len(group.device_ids))
         command = [sys.executable, "-P", "-m", "rankguard.cli.main", "serve", name, *_flags(group, enforce_eager)]
-        environment = {key: value for key, value in os.environ.items() if key != "RANKGUARD_API_KEY"}
+        environment = {key: value for key, value in os.environ.items() if key not in API_KEY_VARIABLES}
         with log.open("wb") as output:
             server = subprocess.Popen(
                 command, stdout=output, stderr=output, env=environment, preexec_fn=end_with_parent

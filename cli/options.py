@@ -11,6 +11,7 @@ from rankguard.spec.settings import Settings
 from rankguard.spec.vllm_settings import IGNORED, REFUSED, is_switch
 
 _VLLM_SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
+_VLLM_LISTS = {"cudagraph_capture_sizes", "cuda_graph_sizes", "lora_modules", "logits_processors"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,6 +50,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **_form(setting))
     for name in IGNORED | REFUSED:
         form: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch(name) else {}
+        if name in _VLLM_LISTS:
+            form["nargs"] = "+"
         flags = [flag_of(name), *_VLLM_SHORT_FLAGS.get(name, [])]
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
 

@@ -209,6 +209,13 @@ def test_the_generation_config_fills_what_is_left_out(plain_model):
         assert server.service.submitted[0].max_tokens == 9
 
 
+def test_a_penalty_of_zero_wins_over_the_generation_configs(plain_model):
+    defaults = {"presence_penalty": 1.5, "frequency_penalty": 0.5}
+    with ScriptedServer(plain_model, override_generation_config=defaults) as server:
+        sampling = submitted(server, frequency_penalty=0)[0].sampling
+        assert (sampling.presence_penalty, sampling.frequency_penalty) == (1.5, 0)
+
+
 def test_only_the_operators_max_new_tokens_is_a_cap(plain_model, tmp_path):
     folder = shutil.copytree(plain_model, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"max_new_tokens": 9}')

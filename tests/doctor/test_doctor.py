@@ -37,7 +37,7 @@ def verdicts(result):
 def test_this_machine_passes_with_a_launch_file_and_no_download(tmp_path):
     config = tmp_path / "launch.yaml"
     config.write_text("model: nobody/nothing\ndevice: cpu\ntensor-parallel-size: 2\n")
-    result = doctor("--config", str(config), "--json", HF_HUB_OFFLINE="1", RANKGUARD_API_KEY="secret")
+    result = doctor("--config", str(config), "--json", HF_HUB_OFFLINE="1", RANKGUARD_API_KEY="a", VLLM_API_KEY="b")
     assert result.returncode == 0, result.stdout + result.stderr
     checks = ("device", "all-reduce", "kernels", "sampler", "failover", "lasting memory")
     assert verdicts(result) == {"versions": {None}, "bandwidth": {None}} | {check: {True} for check in checks}

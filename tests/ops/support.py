@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-W", "error", "-m", "rankguard.cli.main"]
 
 
 def rankguard(*arguments, env=None):
-    environment = {name: value for name, value in os.environ.items() if name != "RANKGUARD_API_KEY"} | (env or {})
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")} | (env or {})
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=240, check=False)
 

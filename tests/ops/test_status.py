@@ -42,6 +42,7 @@ def test_the_key_comes_from_a_flag_or_the_environment():
     with serving(respond) as url:
         assert_refused(rankguard("status", "--url", url), "--api-key")
         assert rankguard("status", "--url", url, env={"RANKGUARD_API_KEY": "sesame\r\n"}).returncode == 0
+        assert rankguard("status", "--url", url, env={"VLLM_API_KEY": "sesame"}).returncode == 0
         assert rankguard("status", "--url", url, "--api-key=sesame", env={"RANKGUARD_API_KEY": "x"}).returncode == 0
 
 

@@ -135,7 +135,8 @@ def test_a_vllm_file_works_and_says_what_it_ignores(caplog):
 
 def test_vllms_tuning_flags_take_a_value_only_where_they_do_in_vllm():
     words = "--kv-cache-metrics --numa-bind --performance-mode throughput --no-log-error-stack m --stream-interval 4"
-    assert read(*words.split()) == Settings(model="m")
+    assert read(*words.split(), "--cudagraph-capture-sizes", "1", "2") == Settings(model="m")
+    assert "--lora-modules is a vLLM setting" in refusal("m", "--lora-modules", "a=b", "c=d")
 
 
 def test_each_vllm_setting_has_one_fate():
