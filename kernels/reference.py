@@ -82,7 +82,7 @@ def dense(matrix: Matrix) -> Tensor:
     weight = matrix.parts["weight"].float()
     if not matrix.form.group_size:
         return weight
-    groups = weight.unflatten(1, (-1, matrix.form.group_size))
+    groups = torch.unflatten(weight, 1, (-1, matrix.form.group_size))
     return ((groups - matrix.parts["zeros"][..., None]) * matrix.parts["scales"][..., None]).flatten(1)
 
 
@@ -157,7 +157,7 @@ class ReferenceKernels:
         weights, batch, eps = self._weights.layers[layer], self._batch, self._shape.norm_eps
         heads = linear(self._add_and_norm(delta, weights.attention_norm), weights.qkv)
         sizes = [self._shard.heads.size, self._shard.kv_heads.size, self._shard.kv_heads.size]
-        queries, keys, values = torch.split(heads.unflatten(1, (-1, self._shape.head_dim)), sizes, 1)
+        queries, keys, values = torch.split(torch.unflatten(heads, 1, (-1, self._shape.head_dim)), sizes, 1)
         if weights.query_norm is not None and weights.key_norm is not None:
             queries, keys = rms_norm(queries, weights.query_norm, eps), rms_norm(keys, weights.key_norm, eps)
         angles = self._weights.rope[batch.positions]

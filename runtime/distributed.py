@@ -109,7 +109,7 @@ def _join(launch: Launch, meeting: int | None, backend: str, device: torch.devic
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     with _blaming_the_communicator():
-        store = distributed.TCPStore(
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
             *launch.meeting_address, ranks, hosting, PATIENCE, master_listen_fd=meeting if hosting else None
         )
         distributed.init_process_group(

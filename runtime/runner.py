@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -55,11 +54,12 @@ class Runner:
         batch = self._rows.batch(pieces)
         logits = self._forward_over(faulty, batch) if faulty else self._forward(batch)
         scores = Scores(logits, pieces, self._rows, self._device) if self._launch.rank == 0 else None
+        sums = logits.sum(1)  # Finite only if every logit is.
         if len(logits) > len(pieces):
-            # A bad value in any of a piece's tokens reaches its last one through attention, or is in that row alone.
-            ends = list(accumulate(piece.stop - piece.start if piece.scores else 1 for piece in pieces))
-            logits = logits[self._device.upload(np.array(ends, np.int64) - 1)]
-        sums = logits.sum(1)
+            rows = np.array([piece.stop - piece.start if piece.scores else 1 for piece in pieces], np.int64)
+            owners = self._device.upload(np.arange(len(pieces)).repeat(rows))
+            sums = sums.new_zeros(len(pieces)).index_add_(0, owners, sums)
+            logits = logits[self._device.upload(rows.cumsum() - 1)]
         drawn = self._kernels.sample(logits, self._sampler.prepare(logits, pieces))
         self._rows.append(pieces, drawn)
         wanted = [self._collectives.tally(), drawn, sums, *(scores.tensors() if scores else [])]

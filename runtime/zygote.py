@@ -4,10 +4,12 @@ It has one thread and touches no device, which is what makes forking safe. It ho
 its restart. Its keeper passes the socket for requests as descriptor 3, and the lifeline as descriptor 4.
 """
 
+import ctypes
 import faulthandler
 import fcntl
 import gc
 import os
+import resource
 import select
 import signal
 import socket
@@ -21,6 +23,7 @@ from rankguard.rpc import keeper_link
 from rankguard.rpc.keeper_link import Descriptors, Forked, Job, RunRank, RunSurvey
 
 REQUESTS, LIFELINE = 3, 4
+PR_SET_PDEATHSIG = 1
 
 
 def hold_lifeline(descriptor: int) -> None:
@@ -35,6 +38,10 @@ def hold_lifeline(descriptor: int) -> None:
 def main() -> None:
     hold_lifeline(LIFELINE)
     name_process("rg-zygote")
+    # Dumping a crashed rank's weights and cache would hold up its exit, and write users' text to disk. A limit of 1
+    # stops dumps to a pipe too, which a limit of 0 does not.
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if most else 0, most))
     gc.disable()
     from rankguard.runtime import jobs  # Takes seconds, so it comes after the lifeline.
 
@@ -47,12 +54,15 @@ def main() -> None:
             jobs.preload(job)
         gc.freeze()  # A child's collections would otherwise copy every page of ours.
         if not (middle := os.fork()):
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             os.close(requests.detach())
             os.close(LIFELINE)
             _fork_orphan(job, descriptors, jobs.run)
         for descriptor in descriptors.values():
             os.close(descriptor)
-        os.waitpid(middle, 0)
+        if os.WIFSTOPPED(os.waitpid(middle, os.WUNTRACED)[1]):
+            os.kill(middle, signal.SIGKILL)
+            os.waitpid(middle, 0)
 
 
 def name_process(name: str) -> None:
@@ -66,7 +76,9 @@ def _fork_orphan(
     status = 1
     try:
         link = socket.socket(fileno=descriptors["link"])
-        if not os.fork():
+        if child := os.fork():
+            keeper_link.send(link, Forked(child))  # The child says so too, as either may be stopped or killed first.
+        else:
             hold_lifeline(descriptors["lifeline"])
             # These handlers are plain C, so they write a stack even while the interpreter is stuck in native code.
             faulthandler.enable(descriptors["stacks"])
@@ -76,6 +88,8 @@ def _fork_orphan(
             gc.enable()
             run(job, link, descriptors)
         status = 0
+    except BrokenPipeError:
+        pass  # The keeper is gone, or has given up on this child.
     except Exception:
         traceback.print_exc()
     finally:

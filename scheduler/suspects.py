@@ -30,6 +30,10 @@ class Suspects:
         """The only requests that the next step may hold, or None for all."""
         return self._trials[0] if self._trials else None
 
+    @property
+    def is_last_chance(self) -> bool:
+        return self._lone_deaths > 0
+
     def repeats(self, positions: Mapping[Request, int]) -> bool:
         return not self._died_at.keys().isdisjoint(positions)
 

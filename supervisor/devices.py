@@ -28,8 +28,8 @@ class DevicePool:
         self._returned_at: dict[Slot, float] = {}
         self._relapses: dict[Slot, int] = {}
 
-    def usable(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot not in self.aside][: self.full_size]
+    def sound(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot not in self.aside]
 
     def note_commit(self) -> None:
         self._faults_in_a_row.clear()

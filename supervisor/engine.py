@@ -19,6 +19,8 @@ from rankguard.supervisor.pace import StallDeadline, StepBudget, Work, measure_w
 from rankguard.supervisor.verdict import Verdict, judge_result, judge_step
 
 STEPS_IN_FLIGHT = 2
+# The kernel's out-of-memory killer looks like any other kill, so a request's last chance comes in small steps.
+LAST_CHANCE_TOKENS = 16
 
 
 @dataclass(slots=True)
@@ -58,6 +60,7 @@ class Engine:
         self._flights: deque[Flight] = deque()
         self._step_ids = count()
         self._suspects = Suspects()
+        self._fatal_tokens = 0  # The size of the last step that a suspect died in.
         self._budget = StepBudget(deployment.max_step_tokens)
         self._deadline = StallDeadline(settings.stall_timeout)
         self._shape = deployment.shape
@@ -87,6 +90,7 @@ class Engine:
         if verdict.cause == "out_of_memory" and largest_step > 1:
             self._budget.shrink(largest_step, self._clock.now())
             return lesson
+        self._fatal_tokens = largest_step or self._fatal_tokens
         if lesson.repeated and verdict.cause == "stalled":
             self._deadline.lengthen()
         may_be_a_request = lost and verdict.cause not in ("device_lost", "host_lost")
@@ -123,7 +127,10 @@ class Engine:
         if not group or group.verdict:
             return
         if self._suspects.any:
+            had_last_chance = self._suspects.is_last_chance
             self._suspects.clear_survivors()
+            if had_last_chance and not self._suspects.is_last_chance and self._fatal_tokens > LAST_CHANCE_TOKENS:
+                self._budget.shrink(self._fatal_tokens, self._clock.now())
             if not self._suspects.any:
                 self._deadline.relax()
         # With suspects about, a death must point at one step.
@@ -135,7 +142,8 @@ class Engine:
     def _plan(self) -> Plan | None:
         if self._suspects.probe_next:
             return self.scheduler.plan_probe()
-        return self.scheduler.plan(self._budget.tokens, self._suspects.on_trial)
+        budget = min(self._budget.tokens, LAST_CHANCE_TOKENS) if self._suspects.is_last_chance else self._budget.tokens
+        return self.scheduler.plan(budget, self._suspects.on_trial)
 
     def _send(self, group: Group, plan: Plan) -> None:
         step_id, now = next(self._step_ids), self._clock.now()

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 
 from msgspec.structs import replace
 
 from rankguard.rpc.keeper_link import RunSurvey, Surveyed
 from rankguard.spec.checkpoint import Checkpoint
-from rankguard.spec.deployment import DeviceReport
+from rankguard.spec.deployment import Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
 from rankguard.spec.memory_plan import deploy
 from rankguard.supervisor.cluster import Slot
@@ -33,6 +34,7 @@ class Placer:
         self._reports: dict[Slot, DeviceReport] = {}
         self._ids = count()
         self._size = 0
+        self._has_placed = False
 
     async def survey(self) -> None:
         """Looks at every device before the first start. A spare may stand in for one that is unsound."""
@@ -52,16 +54,11 @@ class Placer:
             self.set_aside(slot, answer.problem)
 
     def place(self) -> Placement:
-        """The largest group that the model splits over and fits on. Raises SetupError if there is none."""
+        """The largest group that the model fits on. Raises SetupError if there is none."""
         self.can_grow.clear()
-        usable, least = self.pool.usable(), self._around.settings.min_tensor_parallel_size
-        self._size = len(usable)
-        if len(usable) < least:
-            raise SetupError(f"{len(usable)} of the devices work, and --min-tensor-parallel-size is {least}")
-        report = min((self._reports[slot] for slot in usable), key=lambda report: report.free_bytes)
-        sharing = max(Counter(map(self._device_of, usable)).values())
-        settings, shrunk = self._around.settings, len(usable) < self.pool.full_size
-        deployment = deploy(settings, self._checkpoint, report, len(usable), sharing, shrunk=shrunk)
+        self._size = 0
+        usable, deployment = self._largest_fit()
+        self._size, self._has_placed, settings = len(usable), True, self._around.settings
         lasting = all(self._reports[slot].lasting_memory for slot in usable)
         if not lasting:
             logger.warning("This device's memory does not outlive a rank, so a recovery reloads the model and replays.")
@@ -84,11 +81,30 @@ class Placer:
                 if answer.report:
                     self._reports.setdefault(slot, answer.report)  # Ours may fill it now, so an older report is truer.
                     logger.info("%s on %s works again", self.name(slot), slot.host)
-            if len(self.pool.usable()) > self._size:
-                self.can_grow.set()
+                    with suppress(SetupError):
+                        if len(self._largest_fit()[0]) > self._size:
+                            self.can_grow.set()
 
     def name(self, slot: Slot) -> str:
         return f"{self.kind}:{slot.device_id}"
+
+    def _largest_fit(self) -> tuple[list[Slot], Deployment]:
+        """At launch the group is as asked for, or refused. Later, a device with too little room is left out."""
+        settings, sound = self._around.settings, self.pool.sound()
+        least = settings.min_tensor_parallel_size
+        if len(sound) < least:
+            raise SetupError(f"{len(sound)} of the devices work, and --min-tensor-parallel-size is {least}")
+        while True:
+            slots = sound[: self.pool.full_size]
+            tightest = min(slots, key=lambda slot: self._reports[slot].free_bytes)
+            sharing, shrunk = max(Counter(map(self._device_of, slots)).values()), len(slots) < self.pool.full_size
+            try:
+                report = self._reports[tightest]
+                return slots, deploy(settings, self._checkpoint, report, len(slots), sharing, shrunk=shrunk)
+            except SetupError:
+                if not self._has_placed or len(sound) == least:
+                    raise
+                sound.remove(tightest)
 
     def _device_of(self, slot: Slot) -> tuple[str, int]:
         return slot.host, 0 if self.kind == "cpu" else slot.device_id
@@ -102,5 +118,5 @@ class Placer:
         job = RunSurvey(self.kind, slot.device_id, self._around.faults_of(slot).device_lost)
         try:
             return await self._around.cluster.keeper(slot.host).survey(job)
-        except HostLostError as error:
+        except (HostLostError, OSError) as error:
             return Surveyed(None, str(error))

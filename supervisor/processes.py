@@ -5,10 +5,9 @@ import ctypes
 import fcntl
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rankguard.rpc import keeper_link
@@ -16,6 +15,7 @@ from rankguard.rpc.keeper_link import Descriptors, Forked, Job, Message
 
 PR_SET_CHILD_SUBREAPER = 36
 POLL_SECONDS = 0.001
+RESTART_SECONDS = 1.0
 MAX_STACK_BYTES = 1 << 16
 # A thread pool that starts on import would make forking unsafe.
 ZYGOTE_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -38,6 +38,7 @@ class Child:
         self.ended = asyncio.Event()
         self.exit_code: int | None = None
         self.link, their_link = keeper_link.pair()
+        self.link.setblocking(False)
         their_lifeline, lifeline = os.pipe()
         self._lifeline: int | None = lifeline
         self._stacks: int | None = os.memfd_create("rankguard-stacks")
@@ -65,7 +66,10 @@ class Child:
 
     def receive(self) -> bool:
         """False once the link has closed."""
-        message, descriptors = keeper_link.receive(self.link)
+        try:
+            message, descriptors = keeper_link.receive(self.link)
+        except BlockingIOError:
+            return True
         if isinstance(message, Forked):
             self.pid = message.pid
             self.forked.set()
@@ -99,11 +103,7 @@ class Zygote:
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.forked.wait(), 0.25)
             if not child.forked.is_set() and process_state(self._pid) == "T":
-                self.restart()
-
-    def restart(self) -> None:
-        self._stop()
-        self._start()
+                self._replace()
 
     async def close(self, seconds: float) -> None:
         self._closed = True
@@ -117,42 +117,46 @@ class Zygote:
                     await asyncio.sleep(POLL_SECONDS)
 
     def _start(self) -> None:
-        self._requests, their_requests = keeper_link.pair()
-        self._requests.setblocking(False)
-        their_lifeline, self._lifeline = os.pipe()
-        # Copies above the targets, so that neither is overwritten while the other is moved into place.
-        sources = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5) for fd in (their_requests.fileno(), their_lifeline)]
-        self._pid = os.posix_spawn(
-            sys.executable,
-            [sys.executable, "-P", "-m", "rankguard.runtime.zygote"],
-            os.environ | ZYGOTE_ENVIRONMENT,
-            file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(sources, 3)],
-            setsid=True,
-            setsigmask=(),
-        )
-        for descriptor in (*sources, their_requests.detach(), their_lifeline):
-            os.close(descriptor)
-        self._process_groups.add(self._pid)
         self._started_at = self._loop.time()
-        self._loop.add_reader(self._requests.fileno(), self._on_death, self._requests)
+        with ExitStack() as theirs, ExitStack() as ours:
+            requests, their_requests = keeper_link.pair()
+            ours.enter_context(requests)
+            theirs.enter_context(their_requests)
+            their_lifeline, lifeline = os.pipe()
+            ours.callback(os.close, lifeline)
+            theirs.callback(os.close, their_lifeline)
+            moves = []
+            for target, descriptor in enumerate((their_requests.fileno(), their_lifeline), 3):
+                # A copy above the targets, so that neither is overwritten while the other is moved into place.
+                source = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 5)
+                theirs.callback(os.close, source)
+                moves.append((os.POSIX_SPAWN_DUP2, source, target))
+            command = [sys.executable, "-P", "-m", "rankguard.runtime.zygote"]
+            environment = os.environ | ZYGOTE_ENVIRONMENT
+            self._pid = os.posix_spawn(command[0], command, environment, file_actions=moves, setsid=True, setsigmask=())
+            self._our_ends = ours.pop_all()
+        self._requests = requests
+        requests.setblocking(False)
+        self._process_groups.add(self._pid)
+        self._loop.add_reader(requests.fileno(), self._replace)
 
     def _stop(self) -> None:
-        if self._requests.fileno() < 0:
-            return
-        self._loop.remove_reader(self._requests.fileno())
-        self._requests.close()
-        os.close(self._lifeline)
-        self._reap_until_gone(self._pid)
+        if self._requests.fileno() >= 0:
+            self._loop.remove_reader(self._requests.fileno())
+            self._our_ends.close()
+            self._reap_until_gone(self._pid)
 
-    def _on_death(self, requests: socket.socket) -> None:
+    def _replace(self) -> None:
         self._stop()
-
-        def revive() -> None:
-            if self._requests is requests and not self._closed:
-                self._start()
-
         # One that cannot even import must not be restarted in a tight loop.
-        self._loop.call_at(self._started_at + 1, revive)
+        self._loop.call_at(self._started_at + RESTART_SECONDS, self._revive)
+
+    def _revive(self) -> None:
+        if self._requests.fileno() < 0 and not self._closed:
+            try:
+                self._start()
+            except OSError:
+                self._replace()
 
     def _receive(self, child: Child) -> None:
         if child.receive():
@@ -182,6 +186,8 @@ class Zygote:
                 self._process_groups.remove(group)
 
     def _note_exit(self, pid: int, status: int) -> None:
+        for child in [child for child in self._children if not child.pid]:
+            child.receive()  # It may have ended before its first message, which has its pid, was read.
         for child in [child for child in self._children if child.pid == pid]:
             self._children.remove(child)
             child.exit_code = os.waitstatus_to_exitcode(status)

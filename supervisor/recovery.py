@@ -19,7 +19,6 @@ import msgspec
 from rankguard.scheduler.request import RequestError
 from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.errors import SetupError
-from rankguard.supervisor.cluster import Slot
 from rankguard.supervisor.engine import Engine, Lesson
 from rankguard.supervisor.group import Group, Placement, Surroundings
 from rankguard.supervisor.incidents import Incidents
@@ -149,13 +148,16 @@ class Recovery:
             self._placer.set_aside(
                 slots[rank], "its host does not answer" if rank in cut_off else "its rank would not die"
             )
-        if verdict.rank is not None and self._is_device_at_fault(slots[verdict.rank], verdict, lost, lesson):
+        if verdict.rank is not None and self._is_device_at_fault(group, verdict.rank, verdict, lost, lesson):
             self._placer.set_aside(slots[verdict.rank], verdict.detail)
         if any(slot in self._placer.pool.aside for slot in slots):
             await self._leave_placement()
 
-    def _is_device_at_fault(self, slot: Slot, verdict: Verdict, lost: list[Plan], lesson: Lesson) -> bool:
-        if verdict.cause not in ("error", "corrupt") or verdict.is_setup_error or not self.has_served.is_set():
+    def _is_device_at_fault(self, group: Group, rank: int, verdict: Verdict, lost: list[Plan], lesson: Lesson) -> bool:
+        slot, never_ready = group.placement.slots[rank], group.epoch != self.epoch
+        cannot_start = never_ready and (verdict.cause in ("out_of_memory", "stalled") or verdict.crashed)
+        counts = cannot_start or verdict.cause in ("error", "corrupt")
+        if not counts or verdict.is_setup_error or not self.has_served.is_set():
             self._placer.pool.note_other_fault()
             return verdict.cause == "device_lost"
         if lesson.convicted:

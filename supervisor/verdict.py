@@ -34,6 +34,7 @@ class Verdict:
     detail: str
     since: float  # The last sign of health.
     cache_is_suspect: bool = False
+    crashed: bool = False  # It ended by itself, and was not killed.
     bad_pieces: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
 
@@ -87,9 +88,9 @@ def describe_exit(code: int) -> str:
 def _exited(ranks: Sequence[Observation]) -> Verdict | None:
     for rank, seen in enumerate(ranks):
         if seen.exit_code is not None:
-            return Verdict(
-                "exited", rank, describe_exit(seen.exit_code), seen.heard_at, -seen.exit_code in WILD_SIGNALS
-            )
+            wild, detail = -seen.exit_code in WILD_SIGNALS, describe_exit(seen.exit_code)
+            crashed = wild or seen.exit_code >= 0
+            return Verdict("exited", rank, detail, seen.heard_at, cache_is_suspect=wild, crashed=crashed)
     return None
 
 

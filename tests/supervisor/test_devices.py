@@ -4,15 +4,6 @@ from rankguard.supervisor.devices import DevicePool
 A, B, SPARE = SLOTS = [Slot(index, "host", index) for index in range(3)]
 
 
-def test_a_spare_stands_in_before_the_group_shrinks():
-    pool = DevicePool(SLOTS, 2)
-    assert pool.usable() == [A, B]
-    pool.set_aside(A, "gone", 0, 0)
-    assert pool.usable() == [B, SPARE]
-    pool.set_aside(SPARE, "gone", 0, 0)
-    assert pool.usable() == [B]
-
-
 def test_a_device_is_at_fault_when_its_errors_come_in_a_row_or_often():
     pool = DevicePool(SLOTS, 2)
     assert [pool.note_fault(A, 0, unprovoked=each) for each in (False, False, True, True)] == [
