@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rankguard.kernels.cpu.bfloat16 import native_bfloat16
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.packing import CpuPacking
@@ -25,6 +26,8 @@ def preload(deployment: Deployment) -> None:
     if deployment.cache_dtype not in FORMATS:
         raise SetupError(f"--kv-cache-dtype {deployment.cache_dtype} does not run on CPU; use int8")
     library()
+    if deployment.dtype == "bfloat16":
+        native_bfloat16()
 
 
 class CpuKernels:

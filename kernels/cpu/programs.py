@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu import bfloat16, structs
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, Program, workspace
@@ -37,7 +37,7 @@ class Programs:
         self.mlp = [self._mlp(layer) for layer in weights.layers]
         self.logits = Program(
             self._norm(weights.final_norm, self.logit_rows),
-            self._product(self._normed, weights.head, self.partial_logits, self.logit_rows),
+            *self._product(self._normed, weights.head, self.partial_logits, self.logit_rows),
         )
         self.sample = Program(Phase("choose_tokens", self.choice, self.sampled_rows, (self.sampled_rows, "count")))
 
@@ -72,17 +72,17 @@ class Programs:
         heads, kv_heads = self._heads(index, layer), self._shard.kv_heads.size
         return Program(
             self._norm(layer.attention_norm, self.tokens),
-            self._product(self._normed, layer.qkv, self._qkv, self.tokens),
+            *self._product(self._normed, layer.qkv, self._qkv, self.tokens),
             Phase("write_pages", heads, self.tokens, (self.tokens, "groups"), kv_heads),
             Phase("attend", heads, self.tokens, (self.step, "runs"), kv_heads, uneven=True),
-            self._product(self._attended, layer.output, self.partial, self.tokens),
+            *self._product(self._attended, layer.output, self.partial, self.tokens),
         )
 
     def _mlp(self, layer: LayerWeights) -> Program:
         return Program(
             self._norm(layer.mlp_norm, self.tokens),
-            self._product(self._normed, layer.gate_up, self._activated, self.tokens),
-            self._product(self._activated, layer.down, self.partial, self.tokens),
+            *self._product(self._normed, layer.gate_up, self._activated, self.tokens),
+            *self._product(self._activated, layer.down, self.partial, self.tokens),
         )
 
     def _norm(self, weight: Tensor, rows: Struct) -> Phase:
@@ -96,12 +96,17 @@ class Programs:
         )
         return Phase("add_and_normalize", norm, rows, (rows, "groups"))
 
-    def _product(self, source: Floats, matrix: Matrix, result: Floats, rows: Struct) -> Phase:
+    def _product(self, source: Floats, matrix: Matrix, result: Floats, rows: Struct) -> list[Phase]:
+        """It may overwrite its source."""
         form, packed, width = matrix.form, self._packed(matrix), result.shape[1]
         if (form.inputs, form.outputs) != (source.shape[1], width * (1 + form.gated)):
             raise ValueError(f"{form} does not take {source.shape[1]} columns to {width}")
         product = structs.Product(packed, address_of(source), address_of(result), width, form.gated)
-        return Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
+        phases = [Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)]
+        if packed.format == structs.BFLOAT16 and (native := bfloat16.native_bfloat16()):
+            product.matrix.multiply = native.address(bfloat16.MULTIPLY)
+            phases.insert(0, Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native))
+        return phases
 
     def _packed(self, matrix: Matrix) -> Struct:
         form, panels = matrix.form, matrix.parts["panels"]

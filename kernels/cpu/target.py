@@ -21,6 +21,10 @@ class Target:
     def is_arm(self) -> bool:
         return self.triple.startswith("aarch64")
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
+
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()

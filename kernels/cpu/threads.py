@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.library import library
+from rankguard.kernels.cpu.library import Library, library
 
 # Longer than the gaps within a step and between two steps, which a sleep and a wake-up would both lengthen.
 SPIN_NS = 300_000
@@ -33,6 +33,7 @@ class Phase:
     repeats: tuple[Any, str]
     units: int = 1
     uneven: bool = False
+    code: Library | None = None  # Where the function is, if not with the other kernels.
 
 
 class Program:
@@ -64,7 +65,7 @@ class Team:
 
 def _record(phase: Phase) -> Any:
     return structs.Phase(
-        function=library().address(phase.function),
+        function=(phase.code or library()).address(phase.function),
         argument=ctypes.addressof(phase.argument),
         rows=ctypes.addressof(phase.rows),
         repeats=structs.field_address(*phase.repeats),

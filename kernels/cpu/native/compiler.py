@@ -1,5 +1,6 @@
 """Compiles every kernel into one object file, which needs only the C library to run."""
 
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -23,6 +24,8 @@ from rankguard.kernels.cpu.target import TARGET
 
 INTERPRETER_PREFIXES = ("numba", "NRT", "Py", "_Py")
 
+Product = tuple[str, type[tiles.Tile], int, int]  # Its name, tile, format and width.
+
 
 def compile_kernels() -> bytes:
     code: bytes = TARGET.machine().emit_object(linked_module())
@@ -32,7 +35,7 @@ def compile_kernels() -> bytes:
 def linked_module() -> Any:
     machine, module = TARGET.machine(), tile_module()
     for name, (function, signature) in EXPORTS.items():
-        module.link_in(_exported(name, function, signature, machine))
+        module.link_in(c_function(name, function, signature, machine))
     # LLVM ends the process on a symbol that it cannot find, so this is checked where it can still be explained.
     needed = {function.name for function in module.functions if function.is_declaration}
     if missing := {name for name in needed if name.startswith(INTERPRETER_PREFIXES)}:
@@ -40,14 +43,18 @@ def linked_module() -> Any:
     return module
 
 
-def tile_module() -> Any:
+def portable_products() -> Iterator[Product]:
+    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
+        yield weight_product(format), tiles.QuantizedTile if format == INT4 else tiles.StrandedTile, format, PANEL
+    for format, width in product(FORMATS.values(), (PANEL, HALF_PANEL)):
+        yield page_product(format, width), tiles.Tile, format, width
+
+
+def tile_module(products: Iterable[Product] = ()) -> Any:
     machine, module = TARGET.machine(), ir.Module()
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
-    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
-        tile = tiles.QuantizedTile if format == INT4 else tiles.StrandedTile
-        tiles.Multiply(module, weight_product(format), tile, format, PANEL).define()
-    for format, width in product(FORMATS.values(), (PANEL, HALF_PANEL)):
-        tiles.Multiply(module, page_product(format, width), tiles.Tile, format, width).define()
+    for definition in products or portable_products():
+        tiles.Multiply(module, *definition).define()
     return _optimized(binding.parse_assembly(str(module)), machine)
 
 
@@ -62,7 +69,7 @@ def _optimized(module: Any, machine: Any) -> Any:
     return module
 
 
-def _exported(name: str, function: Any, signature: Any, machine: Any) -> Any:
+def c_function(name: str, function: Any, signature: Any, machine: Any) -> Any:
     compiled = cfunc(signature, **OPTIONS)(function)
     module = binding.parse_assembly(compiled.inspect_llvm())
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)

@@ -45,8 +45,12 @@ def inlined(function: Function) -> Function:
 
 def exported(function: Function) -> Function:
     """Becomes a C function of the same name. It returns nothing, and takes 64-bit integers and addresses."""
-    EXPORTS[function.__name__] = function, types.void(*[types.int64] * function.__code__.co_argcount)
+    EXPORTS[function.__name__] = function, signature_of(function)
     return function
+
+
+def signature_of(function: Function) -> Any:
+    return types.void(*[types.int64] * function.__code__.co_argcount)
 
 
 def declare(function: Any, typer: Function) -> None:

@@ -95,8 +95,14 @@ class Tile:
         self.bytes_per_input = len(self.columns) * owner.lanes * BITS[owner.format] // 8
 
     def emit(self) -> None:
-        e, b, depth = self.e, self.b, self.given["depth"]
+        e = self.e
         sums = {key: e.variable(e.load(self.cell("start", *key))) for key in product(self.rows, self.columns)}
+        self.walk(sums)
+        for key, total in sums.items():
+            e.store(self.cell("result", *key), self.b.load(total))
+
+    def walk(self, sums: Sums) -> None:
+        e, b, depth = self.e, self.b, self.given["depth"]
         rounds = b.udiv(depth, I64(UNROLL))
         with e.loop(I64(0), rounds, 1) as index:
             self.prefetch_round()
@@ -104,8 +110,6 @@ class Tile:
                 self.add_input(sums, self.line(index, I64(step)), b.mul(index, I64(UNROLL)), I64(step))
         with e.loop(I64(0), b.urem(depth, I64(UNROLL)), 1) as last_step:
             self.add_input(sums, self.line(rounds, last_step), b.mul(rounds, I64(UNROLL)), last_step)
-        for key, total in sums.items():
-            e.store(self.cell("result", *key), b.load(total))
 
     def line(self, index: Any, step: Any) -> Any:
         """The weights of input `index * UNROLL + step`."""

@@ -4,6 +4,7 @@ run CHIP     tests that chip's vector width and tile shapes, in this chip's inst
 tiles CHIP   prints that chip's own assembly for the tiles
 """
 
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ def run(chip):
     chip.machine().emit_object(portable)
     code = target.TARGET.machine().emit_object(module)
     library.cached = lambda path, build: code
+    os.environ["RANKGUARD_CPU_BFLOAT16"] = "off"  # That product belongs to the host.
     files = [str(Path(__file__).with_name(name)) for name in ("test_model_kernels.py", "test_sampling_kernel.py")]
     return pytest.main(
         ["-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestAssertRewriteWarning", "-k", TESTS, *files]

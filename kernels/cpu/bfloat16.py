@@ -1,0 +1,63 @@
+"""Whether this chip multiplies bfloat16 weights with AVX-512 BF16. Run as a program, it prints the choice and why."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+
+from msgspec import DecodeError, Struct, msgpack
+
+from rankguard.kernels.cpu import library, target
+from rankguard.spec.errors import SetupError
+
+VARIABLE = "RANKGUARD_CPU_BFLOAT16"
+MULTIPLY, ROUND = "multiply_pairs", "round_to_pairs"
+LEAST_SPEEDUP = 1.2  # Beyond a timing's noise, and worth the activations' lost bits.
+TRIAL_COMMAND = sys.executable, "-P", "-m", "rankguard.kernels.cpu.native.pairs_trial"
+TRIAL_SECONDS = 120
+
+
+class Trial(Struct):
+    code: bytes = b""  # Only code that gave the right results.
+    speedup: float = 0.0
+    failure: str = ""
+
+
+@cache
+def native_bfloat16() -> library.Library | None:
+    code, _ = choose()
+    return library.Library(code) if code else None
+
+
+def choose() -> tuple[bytes, str]:
+    """The machine code, which is empty if it is not to be used, and the reason."""
+    wish = os.environ.get(VARIABLE, "").strip().lower() or "auto"
+    if wish not in ("auto", "on", "off"):
+        raise SetupError(f"{VARIABLE} must be auto, on or off, not {wish!r}")
+    if not target.TARGET.has_bfloat16:
+        return b"", "this chip lacks it"
+    if wish == "off":
+        return b"", f"{VARIABLE} is off"
+    path = library.cache_folder() / f"cpu-{library.fingerprint()}-bfloat16.bin"
+    trial = msgpack.decode(library.cached(path, lambda: msgpack.encode(run_trial())), type=Trial)
+    if trial.failure:
+        return b"", f"its trial failed: {trial.failure}"
+    wanted = wish == "on" or trial.speedup >= LEAST_SPEEDUP
+    return trial.code if wanted else b"", f"it ran at {trial.speedup:.2f} times the speed of float32 arithmetic"
+
+
+def run_trial() -> Trial:
+    """In a process of its own, because an illegal instruction or an error in LLVM ends the process."""
+    try:
+        ended = subprocess.run(TRIAL_COMMAND, capture_output=True, timeout=TRIAL_SECONDS, check=False)
+        if ended.returncode:
+            last_words = ended.stderr[-400:].decode(errors="replace")
+            return Trial(failure=f"status {ended.returncode} {last_words}".strip())
+        return msgpack.decode(ended.stdout, type=Trial)
+    except (OSError, subprocess.TimeoutExpired, DecodeError) as error:
+        return Trial(failure=str(error))
+
+
+if __name__ == "__main__":
+    chosen, reason = choose()
+    print(f"AVX-512 BF16 is {'used' if chosen else 'not used'}: {reason}")

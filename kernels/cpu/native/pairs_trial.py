@@ -1,0 +1,69 @@
+"""A program that compiles pairs.py, checks and times it against the float32 arithmetic, and writes out a `Trial`."""
+
+import ctypes
+import sys
+import time
+
+import torch
+from msgspec import msgpack
+from torch import Tensor
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.bfloat16 import MULTIPLY, ROUND, Trial
+from rankguard.kernels.cpu.library import Library
+from rankguard.kernels.cpu.native import compiler, pairs, tiles
+from rankguard.kernels.cpu.native.language import signature_of
+from rankguard.kernels.cpu.structs import BFLOAT16, PANEL, ROW_BLOCK, STRANDS
+from rankguard.kernels.cpu.target import TARGET
+
+TIMED_INPUTS, TIMED_PANELS, TIMINGS = 1024, 16, 50
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    machine = TARGET.machine()
+    module = compiler.tile_module([(MULTIPLY, pairs.PairedTile, BFLOAT16, PANEL)])
+    module.link_in(compiler.c_function(ROUND, pairs.round_to_pairs, signature_of(pairs.round_to_pairs), machine))
+    code = machine.emit_object(module)
+    plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.StrandedTile, BFLOAT16, PANEL)])))
+    native = Library(code)
+    check(native, plain)
+    source, panels = operands(ROW_BLOCK, TIMED_INPUTS, TIMED_PANELS)
+    turns = [[multiply(kernels, source, panels)[1] for kernels in (plain, native)] for _ in range(TIMINGS)]
+    plain_seconds, native_seconds = map(min, zip(*turns, strict=True))
+    sys.stdout.buffer.write(msgpack.encode(Trial(code, plain_seconds / native_seconds)))
+
+
+def check(native: Library, plain: Library) -> None:
+    """Every height of tile, and every number of inputs left over."""
+    for inputs in range(200, 200 + STRANDS):
+        source, panels = operands(2 * pairs.PairedTile.tallest + 1, inputs, 2)
+        (whole, _), (expected, _) = multiply(native, source, panels), multiply(plain, source.bfloat16().float(), panels)
+        if not torch.allclose(whole, expected, rtol=0, atol=1e-3):
+            sys.exit("its sums are wrong")
+        if not all(multiply(native, source[row:], panels)[0].equal(whole[:, row:]) for row in range(len(source))):
+            sys.exit("a row's sums depend on its batch")
+
+
+def operands(rows: int, inputs: int, panels: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(rows, inputs), torch.randn(STRANDS, panels, -(-inputs // STRANDS), PANEL).bfloat16()
+
+
+def multiply(kernels: Library, source: Tensor, panels: Tensor) -> tuple[Tensor, float]:
+    """Each panel's sums, and the seconds that they took with any rounding."""
+    source, (rows, inputs) = source.clone(), source.shape
+    start, sums = torch.ones(PANEL), torch.zeros(panels.shape[1], rows, PANEL)
+    product, count = structs.Product(structs.Packed(inputs=inputs), source.data_ptr()), structs.Rows(rows)
+    tile, spacing = kernels.function(MULTIPLY, len(tiles.PARAMETERS)), panels[0].nbytes
+    places = [(panel.data_ptr(), result.data_ptr()) for panel, result in zip(panels[0], sums, strict=True)]
+    began = time.perf_counter()
+    if kernels.address(ROUND):
+        kernels.function(ROUND, 6)(ctypes.addressof(product), 0, ctypes.addressof(count), 0, rows, 0)
+    for panel, result in places:
+        tile(product.source, inputs, rows, panel, inputs, spacing, start.data_ptr(), 0, result, PANEL, panel)
+    return sums, time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    main()
