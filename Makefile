@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: run test test-gpu lint
 
 run: $(VENV)/.installed
-	$(BIN)/rankguard serve --config $(CONFIG)
+	$(BIN)/rankguard serve --config $(CONFIG) $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
