@@ -5,8 +5,9 @@ python -m benchmarks.overhead [launch] [idle] [supervision] [ranks]
 
 import argparse
 import time
-from contextlib import ExitStack
-from statistics import median
+from contextlib import ExitStack, contextmanager
+from math import log
+from statistics import mean, median, stdev
 
 from tests.support.prompts import prompt
 from tests.support.server import REAL_MODEL, Server
@@ -57,16 +58,36 @@ def idle():
         print(f"PSS of everything else: {(sum(region.pss for region in maps) - kept) / MIB:.0f} MiB")
 
 
+@contextmanager
+def paused(server):
+    family = server.family()
+    for process in family:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in family:
+            process.resume()
+
+
 def supervision():
-    """The two servers never run at once, or the watched one's heartbeats would slow the other too."""
+    """Short turns, since the machine's speed drifts by more than the effect. The other server is stopped meanwhile."""
     unwatched = "--no-standby", "--heartbeat-timeout", 1000, "--stall-timeout", 1000
 
-    def rate(*flags):
-        with Server(REAL_MODEL, "-tp", 2, *flags) as server:
-            server.wait_for_status(lambda status: status["standby"] != "warming")
-            return median(decode_rate(server, seed) for seed in range(3))
+    def seconds(server, other):
+        with paused(other):
+            stream = server.stream(prompt(4), 40)
+            stream.finish()
+        return stream.times[-1] - stream.times[8]
 
-    take_turns({"default": lambda _: rate(), "no standby, a heartbeat every 2 s": lambda _: rate(*unwatched)}, 7)
+    costs = []
+    for _ in range(6):
+        with Server(REAL_MODEL, "-tp", 2) as default, Server(REAL_MODEL, "-tp", 2, *unwatched) as bare:
+            default.wait_for_standby()
+            costs.append(mean(log(seconds(default, bare) / seconds(bare, default)) for _ in range(25)))
+    print(
+        f"supervision and the standby cost {mean(costs):.1%} ± {stdev(costs) / len(costs) ** 0.5:.1%} (standard error)"
+    )
 
 
 def ranks():

@@ -22,6 +22,7 @@ from rankguard.runtime.runner import Launched, Runner
 from rankguard.spec.errors import SetupError
 
 SUMMARY_CHARACTERS = 400
+STANDBY_BEAT_FACTOR = 4  # Until its first step a rank has no progress to report, and beats less often.
 
 
 class Rank:
@@ -32,6 +33,7 @@ class Rank:
         self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
         self._device: Device[Any] | None = None
         self._loaded = 0.0
+        self._in_use = threading.Event()
 
     def run(self, *, files_changed: bool) -> NoReturn:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
@@ -53,7 +55,10 @@ class Rank:
         while True:
             ticks = int(self._device.progress[TICKS]) if self._device else 0
             line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded))
-            time.sleep(launch.heartbeat_seconds)
+            if self._in_use.is_set():
+                time.sleep(launch.heartbeat_seconds)
+            else:
+                self._in_use.wait(STANDBY_BEAT_FACTOR * launch.heartbeat_seconds)
 
     def _start(self) -> tuple[Runner, Collectives[Any]]:
         launch = self._launch
@@ -107,6 +112,8 @@ class Rank:
             if isinstance(message, Inject):
                 faults.inject(message)
                 continue
+            if not self._in_use.is_set():
+                self._in_use.set()
             launched = runner.launch(message, faults.before_step(message, runner, collectives))
             if pending:
                 self._line.send(runner.result(pending))
