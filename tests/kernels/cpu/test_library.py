@@ -65,8 +65,11 @@ print(len(os.listdir("/proc/self/task")) - before, "numba" in sys.modules)
     assert python("-c", script).split() == ["0", "False"]
 
 
-@pytest.mark.parametrize("chip", ["avx512", "neon"])
 @on_x86
-def test_another_chips_vector_width_runs_here_and_its_code_compiles(chip):
-    assert " passed" in python(HERE / "other_chip.py", "run", chip, cwd=HERE.parents[2])
-    assert {"avx512": "zmm", "neon": "fmla"}[chip] in python(HERE / "other_chip.py", "tiles", chip)
+def test_other_chips_vector_widths_run_here_and_their_code_compiles():
+    def check(chip, in_assembly):
+        assert " passed" in python(HERE / "other_chip.py", "run", chip, cwd=HERE.parents[2])
+        assert in_assembly in python(HERE / "other_chip.py", "tiles", chip)
+
+    with ThreadPoolExecutor(2) as pool:  # Each compiles every kernel, on one core.
+        list(pool.map(check, ["avx512", "neon"], ["zmm", "fmla"]))
