@@ -6,7 +6,6 @@ A server whose best settings differ by workload can be several: `NAME@WORKLOAD=U
 """
 
 import argparse
-import os
 import random
 import statistics
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 import uvloop
 
 from rankguard.cli.bench_load import measure, random_jobs
-from rankguard.cli.client import Client
+from rankguard.cli.client import Client, environment_api_key
 from rankguard.cli.terminal import whole_number
 from rankguard.spec.errors import SetupError
 
@@ -62,7 +61,7 @@ def read_servers(pairs: list[str], workload: str) -> dict[str, str]:
 
 
 async def speed(url: str, workload: Workload, seed: int) -> float:
-    async with Client(url, os.environ.get("RANKGUARD_API_KEY")) as client:
+    async with Client(url, environment_api_key()) as client:
         jobs = random_jobs(workload.requests, workload.input_len, seed)
         model = await client.model_name()
         report = await measure(client, model, jobs, workload.output_len, concurrency=workload.clients)

@@ -12,6 +12,7 @@ from yarl import URL
 
 from rankguard.cli.terminal import one_line
 from rankguard.spec.errors import SetupError
+from rankguard.spec.settings import API_KEY_VARIABLES
 
 T = TypeVar("T")
 
@@ -186,6 +187,10 @@ class Client:
             raise ServerError(f"{self.url}{path} gave an unexpected answer: {error}", 200) from error
 
 
+def environment_api_key() -> str | None:
+    return next((os.environ[name] for name in API_KEY_VARIABLES if name in os.environ), None)
+
+
 def exact_request(model: str, prompt: str | list[int], max_tokens: int) -> dict[str, Any]:
     """Asks for exactly `max_tokens` greedy tokens, whatever the model's own defaults are."""
     return {
@@ -203,7 +208,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
     parser.add_argument(
         "--api-key",
-        default=os.environ.get("RANKGUARD_API_KEY", os.environ.get("VLLM_API_KEY")),
+        default=environment_api_key(),
         help="its key (default: $RANKGUARD_API_KEY, else $VLLM_API_KEY)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
