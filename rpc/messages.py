@@ -64,6 +64,10 @@ class Piece(Struct, array_like=True, gc=False):
     scores: bool = False  # The prompt's log-probabilities after each of these tokens are wanted.
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
 
+    @property
+    def logit_rows(self) -> int:
+        return self.stop - self.start if self.scores else 1
+
 
 class Step(Struct, tag=True, array_like=True):
     """A step with no pieces is a probe: one token on the scratch row."""

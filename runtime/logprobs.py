@@ -23,7 +23,7 @@ class Scores:
         end = 0
         for index, piece in enumerate(pieces):
             state = rows.states[piece.row]
-            end += piece.stop - piece.start if piece.scores else 1
+            end += piece.logit_rows
             if state.sampling.logprobs is None:
                 continue
             prompt = range(piece.start + 1, min(piece.stop + 1, state.prompt_length)) if piece.scores else ()

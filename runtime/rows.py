@@ -50,7 +50,7 @@ class Rows:
         for piece, length, end in zip(pieces, lengths, starts[1:], strict=True):
             positions += range(piece.start, piece.stop)
             token_rows += [piece.row] * length
-            logit_tokens += range(end - length if piece.scores else end - 1, end)
+            logit_tokens += range(end - piece.logit_rows, end)
         at, rows, piece_starts, wanted = self._upload_together(positions, token_rows, starts, logit_tokens)
         return Batch(
             tokens=self.tokens[rows, at],

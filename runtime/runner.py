@@ -56,7 +56,7 @@ class Runner:
         scores = Scores(logits, pieces, self._rows, self._device) if self._launch.rank == 0 else None
         sums = logits.sum(1)  # Finite only if every logit is.
         if len(logits) > len(pieces):
-            rows = np.array([piece.stop - piece.start if piece.scores else 1 for piece in pieces], np.int64)
+            rows = np.array([piece.logit_rows for piece in pieces], np.int64)
             owners = self._device.upload(np.arange(len(pieces)).repeat(rows))
             sums = sums.new_zeros(len(pieces)).index_add_(0, owners, sums)
             logits = logits[self._device.upload(rows.cumsum() - 1)]

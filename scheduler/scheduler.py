@@ -164,7 +164,7 @@ class Scheduler:
         plan.requests.append(request)
         plan.pieces.append(piece)
         plan.tokens += count
-        plan.logit_rows += count if scores else 1
+        plan.logit_rows += piece.logit_rows
 
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
         """Gives a request one more block. It preempts newer ones only if no blocks are on their way back."""

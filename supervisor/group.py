@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from rankguard.rpc.channel import Hub
 from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Ready, Result, ToRank
@@ -12,10 +12,8 @@ from rankguard.spec.deployment import Deployment
 from rankguard.spec.settings import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster, Slot
-from rankguard.supervisor.keeper import HostLostError, Keeper
+from rankguard.supervisor.keeper import HostLostError
 from rankguard.supervisor.verdict import Observation, Verdict, Wait, judge
-
-T = TypeVar("T")
 
 BEATS_PER_TIMEOUT = 20
 # Multiples of --heartbeat-timeout. Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
@@ -93,7 +91,13 @@ class Group:
 
     async def collect_stacks(self, hosts: list[str]) -> dict[int, str]:
         """A rank that reported an error has left the code that raised it, so its traceback stands for its stack."""
-        found = await self._on_keepers(hosts, lambda keeper: keeper.collect_stacks(self.epoch))
+
+        async def stacks_on(host: str) -> dict[int, str]:
+            with suppress(HostLostError):
+                return await self._around.cluster.keeper(host).collect_stacks(self.epoch)
+            return {}
+
+        found = await asyncio.gather(*map(stacks_on, hosts))
         stacks = {rank: stack for host in found for rank, stack in host.items()}
         return stacks | {rank: m.seen.trouble.stack for rank, m in enumerate(self.members) if m.seen.trouble}
 
@@ -111,14 +115,6 @@ class Group:
             return [rank for rank, member in enumerate(self.members) if member.slot.host == host]
 
         return [rank for ranks in await asyncio.gather(*map(fence_host, self.hosts)) for rank in ranks]
-
-    async def _on_keepers(self, hosts: list[str], call: Callable[[Keeper], Awaitable[T]]) -> list[T]:
-        async def attempt(host: str) -> list[T]:
-            with suppress(HostLostError):
-                return [await call(self._around.cluster.keeper(host))]
-            return []
-
-        return [answer for answers in await asyncio.gather(*map(attempt, hosts)) for answer in answers]
 
     def abandon(self) -> None:
         """Stops hearing and judging the ranks."""

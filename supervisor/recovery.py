@@ -44,7 +44,6 @@ class Recovery:
         self.standby = Standby()
         self.starting: Group | None = None
         self.epoch = 0  # Of the group that served last.
-        self.has_served = asyncio.Event()
         self.failure: str | None = None  # Why no group is to be expected soon.
         self._around = surroundings
         self._placer = placer
@@ -56,6 +55,10 @@ class Recovery:
         self._down_since: float | None = None  # The first of those failures.
         self._recomputed = 0
         self._timeout: asyncio.TimerHandle | None = None
+
+    @property
+    def has_served(self) -> bool:
+        return self.epoch > 0
 
     async def run(self) -> None:
         """Ends only by raising SetupError, if the very first group cannot be started."""
@@ -101,19 +104,17 @@ class Recovery:
             self._recomputed += self.engine.use_empty_cache(placement.deployment)
             self._cache_of = placement
         resumed = len(self.engine.scheduler.unfinished())
-        self.epoch = group.epoch
         self.engine.attach(group)
         self._incidents.resolve(way, resumed, self._recomputed)
-        if self.has_served.is_set():
+        if self.has_served:
             self._metrics.note_resumed(resumed, self._recomputed)
             if way == "resize":
                 logger.info("serving on %d of %d ranks", len(group.members), self._placer.pool.full_size)
-        self._recomputed, self.failure = 0, None
+        self.epoch, self._recomputed, self.failure = group.epoch, 0, None
         if self._timeout:
             self._timeout.cancel()
         if not resumed:
             self._failures, self._down_since = 0, None
-        self.has_served.set()
         if placement.deployment.standby:
             self.standby.keep(lambda: self._new_group(placement))
 
@@ -137,7 +138,7 @@ class Recovery:
         stacks = await group.collect_stacks(hosts)
         survivors = await group.fence(hosts)
         self._failures += 1
-        if not self.has_served.is_set():
+        if not self.has_served:
             self._check_first_start(verdict)
         self._incidents.record(group, verdict, found_at, stacks, lost)
         lesson = self.engine.learn_from(verdict, lost)
@@ -157,7 +158,7 @@ class Recovery:
         slot, never_ready = group.placement.slots[rank], group.epoch != self.epoch
         cannot_start = never_ready and (verdict.cause in ("out_of_memory", "stalled") or verdict.crashed)
         counts = cannot_start or verdict.cause in ("error", "corrupt")
-        if not counts or verdict.is_setup_error or not self.has_served.is_set():
+        if not counts or verdict.is_setup_error or not self.has_served:
             self._placer.pool.note_other_fault()
             return verdict.cause == "device_lost"
         if lesson.convicted:
@@ -204,7 +205,7 @@ class Recovery:
 
     def _check_first_cache(self, placement: Placement) -> None:
         deployment, asked = placement.deployment, self._around.settings.max_model_len
-        if not self.has_served.is_set() and asked and deployment.num_blocks <= deployment.blocks_per_row:
+        if not self.has_served and asked and deployment.num_blocks <= deployment.blocks_per_row:
             raise SetupError(f"measured on the device, the KV cache has no room for --max-model-len {asked}")
 
 

@@ -53,7 +53,7 @@ class Supervisor:
     @property
     def loaded(self) -> float | None:
         """The share of the weights that the first group has, 1 once it serves, and None before it is forked."""
-        if self._recovery and self._recovery.has_served.is_set():
+        if self._recovery and self._recovery.has_served:
             return 1.0
         group = self._recovery.starting if self._recovery else None
         if not group or not all(member.pid for member in group.members):
