@@ -15,7 +15,7 @@ from rankguard.api.backend import Backend
 from rankguard.api.gate import Gate
 from rankguard.api.routes import Routes
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 
 # Longer than clients and load balancers keep an idle connection, so that they never write to one as we close it.
 IDLE_CONNECTION_SECONDS = 75

@@ -16,9 +16,9 @@ from rankguard.api.schemas import GenerationConfig
 from rankguard.api.template import ChatTemplates, read_templates
 from rankguard.api.vocabulary import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
 from rankguard.scheduler.request import RequestError
-from rankguard.spec.checkpoint import Checkpoint
+from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Service
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from rankguard.api.openapi import Endpoint, openapi_document
 from rankguard.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from rankguard.api.stream import StreamedAnswer
 from rankguard.scheduler.request import RequestError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Fault
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from rankguard.api.body import convert
 from rankguard.api.errors import BadField
 from rankguard.api.schemas import ChatRequest, Function, Tool
 from rankguard.api.tool_calls import NamedCallParser, Style, ToolCallParser
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import uvloop
 
-from rankguard.cli.bench_load import measure, random_jobs
-from rankguard.cli.client import Client, environment_api_key
-from rankguard.cli.terminal import whole_number
 from rankguard.spec.errors import SetupError
+from rankguard.tools.bench.load import measure, random_jobs
+from rankguard.tools.client import Client, environment_api_key
+from rankguard.tools.terminal import whole_number
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from rankguard.kernels.cpu.cores import allowed_cores
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
-from rankguard.kernels.interface import Batch, Weights
+from rankguard.kernels.ops import Batch, Weights
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
@@ -155,8 +155,8 @@ def measure(case: Case, threads: int, limits: Limits) -> list[str]:
     tables = torch.randperm(case.streams * width, dtype=torch.int32).view(-1, width)
     cache = torch.full([tables.numel() * deployment.block_bytes(0)], SMALL_IN_EVERY_TYPE, dtype=torch.uint8)
     kernels = CpuKernels(deployment, 0, weights, cache, list(range(threads)))
-    pieces = [(row, case.context, length) for row in range(case.streams)]
-    batch = trial.make_batch(deployment, pieces, tables)
+    segments = [(row, case.context, length) for row in range(case.streams)]
+    batch = trial.make_batch(deployment, segments, tables)
     samples, deadline = [], time.monotonic() + SECONDS_PER_CASE
     while len(samples) < 3 or time.monotonic() < deadline:
         step = seconds(lambda: run_step(kernels, batch, deployment.shape.layers), threads)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 
-from rankguard.cli import terminal
-from rankguard.cli.doctor_failover import write_dummy_model
 from rankguard.kernels import trial
 from rankguard.kernels.cuda.attention import attend
 from rankguard.kernels.cuda.cache import layer_pages
 from rankguard.runtime.cuda.card import open_card
+from rankguard.tools import terminal
+from rankguard.tools.doctor.failover import write_dummy_model
 from tests.support.server import Server
 
 TARGET_SHARE = 0.7
@@ -94,8 +94,8 @@ def decode_attention(card, run, cache_dtype):
     # Bytes below 0x40 are small finite numbers in every type.
     cache = trial.nan_cache(deployment, 0, card.device).random_(0x20, 0x40)
     (pages,) = layer_pages(deployment, 0, cache)
-    pieces = [(row, run.context - 1, run.context) for row in range(run.batch)]
-    batch = trial.make_batch(deployment, pieces, trial.shuffled_block_tables(deployment, card.device))
+    segments = [(row, run.context - 1, run.context) for row in range(run.batch)]
+    batch = trial.make_batch(deployment, segments, trial.shuffled_block_tables(deployment, card.device))
     qkv = torch.randn(run.batch, heads + 2 * kv_heads, head_dim, device=card.device).bfloat16()
     seconds = seconds_in_a_graph(card, lambda: attend(qkv, pages, batch, heads // kv_heads, 0, 0), run.repeats)
     return seconds, len(cache) - deployment.block_bytes(0)

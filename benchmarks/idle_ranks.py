@@ -34,13 +34,13 @@ def run_rank():
     while step := line.receive():
         if pause:
             time.sleep(pause)
-        drawn = tokens[step.id % 1024 :][: len(step.pieces)]
-        line.send(Result(epoch, rank, step.id, deployment.shape.collectives_per_step, 0.0, 0, drawn, [], {}, {}))
+        sampled = tokens[step.id % 1024 :][: len(step.segments)]
+        line.send(Result(epoch, rank, step.id, deployment.shape.collectives_per_step, 0.0, 0, sampled, [], {}, {}))
 
 
 def run_front():
     from rankguard.cli.main import main
-    from rankguard.supervisor.keeper import LocalKeeper
+    from rankguard.supervisor.keeper.local import LocalKeeper
 
     ranks = []
 

@@ -12,10 +12,10 @@ import torch
 
 from rankguard.cli.options import Parser, add_settings, read_settings
 from rankguard.kernels.cpu.packing import CpuPacking
-from rankguard.runtime.loader import load_weights
-from rankguard.spec.checkpoint import open_checkpoint
-from rankguard.spec.host import host_report
-from rankguard.spec.memory_plan import deploy
+from rankguard.runtime.weights.loader import load_weights
+from rankguard.spec.checkpoint.reader import open_checkpoint
+from rankguard.spec.memory.host import host_report
+from rankguard.spec.memory.plan import deploy
 from rankguard.spec.units import format_bytes
 from tests.models.in_process import HostDevice
 from tests.support.server import REAL_MODEL

@@ -8,11 +8,11 @@ import msgspec
 import uvloop
 from rich.progress import MofNCompleteColumn, Progress
 
-from rankguard.cli import terminal
-from rankguard.cli.bench_load import LONGEST, Job, Report, measure, random_jobs, read_jobs
-from rankguard.cli.client import Client, add_server_arguments
-from rankguard.cli.terminal import number, whole_number
 from rankguard.spec.errors import SetupError
+from rankguard.tools import terminal
+from rankguard.tools.bench.load import LONGEST, Job, Report, measure, random_jobs, read_jobs
+from rankguard.tools.client import Client, add_server_arguments
+from rankguard.tools.terminal import number, whole_number
 
 MOST_REQUESTS = 1_000_000
 MOST_PROMPT_TOKENS = 100_000_000

@@ -7,13 +7,13 @@ import signal
 import uvloop
 from rich.text import Text
 
-from rankguard.cli import terminal
-from rankguard.cli.chaos_load import Load
-from rankguard.cli.chaos_run import Experiment, Verdict
-from rankguard.cli.chaos_scenario import FAULT_NAMES, Event, named_events, read_scenario
-from rankguard.cli.client import Client, add_server_arguments
-from rankguard.cli.terminal import number, seconds, whole_number
 from rankguard.spec.errors import SetupError
+from rankguard.tools import terminal
+from rankguard.tools.chaos.load import Load
+from rankguard.tools.chaos.run import Experiment, Verdict
+from rankguard.tools.chaos.scenario import FAULT_NAMES, Event, named_events, read_scenario
+from rankguard.tools.client import Client, add_server_arguments
+from rankguard.tools.terminal import number, seconds, whole_number
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

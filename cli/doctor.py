@@ -11,12 +11,12 @@ from importlib.metadata import version
 import msgspec
 
 from rankguard import __version__
-from rankguard.cli import terminal
-from rankguard.cli.doctor_failover import check_failover
 from rankguard.cli.options import add_settings, read_settings
-from rankguard.rpc.doctor import Examination, Finding, Group, end_with_parent
-from rankguard.spec.settings import Settings
-from rankguard.supervisor.processes import ZYGOTE_ENVIRONMENT
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor.keeper.processes import ZYGOTE_ENVIRONMENT
+from rankguard.tools import terminal
+from rankguard.tools.doctor.failover import check_failover
+from rankguard.tools.doctor.messages import Examination, Finding, Group, end_with_parent
 
 _RESULTS = {True: "ok", False: "FAILED", None: "-"}
 _LIBRARIES = ("torch", "triton", "numba", "cuda-bindings")
@@ -60,7 +60,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
 def _examine_devices(settings: Settings) -> Iterator[Finding | Group]:
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     examination = Examination(settings.device, settings.device_ids, settings.tensor_parallel_size, dtype)
-    command = [sys.executable, "-P", "-m", "rankguard.runtime.doctor", msgspec.json.encode(examination).decode()]
+    command = [sys.executable, "-P", "-m", "rankguard.tools.doctor.devices", msgspec.json.encode(examination).decode()]
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,

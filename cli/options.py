@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rankguard.spec.errors import SetupError, suggestion
-from rankguard.spec.setting_sources import gather_settings
-from rankguard.spec.setting_values import SETTINGS, Setting, flag_of
-from rankguard.spec.settings import Settings
-from rankguard.spec.vllm_settings import IGNORED, REFUSED, is_switch
+from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.sources import gather_settings
+from rankguard.spec.settings.values import SETTINGS, Setting, flag_of
+from rankguard.spec.settings.vllm_settings import IGNORED, REFUSED, is_switch
 
 _VLLM_SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
 _VLLM_LISTS = {"cudagraph_capture_sizes", "cuda_graph_sizes", "lora_modules", "logits_processors"}

@@ -6,15 +6,15 @@ from collections import Counter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rankguard.cli import terminal
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.cli.plan_device import planned_device
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
-from rankguard.spec.footprint import footprint
-from rankguard.spec.memory_plan import Planner
-from rankguard.spec.settings import Settings
+from rankguard.spec.memory.footprint import footprint
+from rankguard.spec.memory.plan import Planner
+from rankguard.spec.settings.schema import Settings
 from rankguard.spec.units import format_bytes
+from rankguard.tools import terminal
 
 
 class RankReport(Struct):

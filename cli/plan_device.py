@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.host import host_report
-from rankguard.spec.settings import Settings
+from rankguard.spec.memory.host import host_report
+from rankguard.spec.settings.schema import Settings
 from rankguard.spec.units import format_bytes, parse_size
 
 _QUERY = [

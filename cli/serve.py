@@ -23,9 +23,9 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rankguard.api.app import create_app, server_options
 from rankguard.api.backend import Backend
 from rankguard.cli.options import add_settings, read_settings
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.cluster import Cluster, open_cluster
 from rankguard.supervisor.supervisor import Supervisor
 

@@ -7,11 +7,11 @@ import uvloop
 from rich.table import Table
 from rich.text import Text
 
-from rankguard.cli import terminal
-from rankguard.cli.client import Client, add_server_arguments
-from rankguard.cli.terminal import one_line, seconds, whole_number
 from rankguard.spec.errors import SetupError
-from rankguard.supervisor.status import Incident, Status
+from rankguard.supervisor.telemetry.status import Incident, Status
+from rankguard.tools import terminal
+from rankguard.tools.client import Client, add_server_arguments
+from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_INCIDENTS = 10
 COLOURS = {"serving": "green", "failed": "red"}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rankguard.kernels.interface import Batch, Draw, Layout, Matrix, MatrixForm, MatrixValues, Weights
+from rankguard.kernels.ops import Batch, Layout, Matrix, MatrixForm, MatrixValues, SamplingBatch, Weights
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
 from rankguard.spec.model_shape import DType
 
@@ -36,9 +36,9 @@ def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def sample_row(logits: Tensor, knobs: list[float], seed: int, position: int) -> int:
+def sample_row(logits: Tensor, sampling_params: list[float], seed: int, position: int) -> int:
     """NaN counts as a ban. Each filter keeps a prefix of the tokens, ordered by falling logit and then by rising id."""
-    temperature, top_k, top_p, min_p = knobs
+    temperature, top_k, top_p, min_p = sampling_params
     logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
     if temperature == 0 or logits.max() == -torch.inf:
         return int(logits.argmax())
@@ -54,10 +54,10 @@ def sample_row(logits: Tensor, knobs: list[float], seed: int, position: int) -> 
     return int(kept[(scaled + gumbel_noise(seed, position, len(logits)))[kept].argmax()])
 
 
-def sample(logits: Tensor, draw: Draw | None) -> Tensor:
-    knobs = draw.knobs.tolist() if draw else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
+def sample(logits: Tensor, draw: SamplingBatch | None) -> Tensor:
+    sampling_params = draw.sampling_params.tolist() if draw else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
     keys = draw.keys.tolist() if draw else [[0, 0]] * len(logits)
-    chosen = [sample_row(row, settings, *key) for row, settings, key in zip(logits, knobs, keys, strict=True)]
+    chosen = [sample_row(row, settings, *key) for row, settings, key in zip(logits, sampling_params, keys, strict=True)]
     return torch.tensor(chosen, dtype=torch.int32)
 
 
@@ -165,8 +165,8 @@ class ReferenceKernels:
         blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
         stored = encode_heads(torch.cat([keys, values], 1), self._cache_dtype)
         self._cache[blocks, layer, batch.positions % BLOCK_TOKENS] = stored
-        starts = batch.piece_starts.tolist()
-        mixed = [self._attend_piece(layer, queries, piece) for piece in map(slice, starts, starts[1:])]
+        starts = batch.segment_starts.tolist()
+        mixed = [self._attend_segment(layer, queries, segment) for segment in map(slice, starts, starts[1:])]
         return linear(torch.cat(mixed).flatten(1), weights.output)
 
     def mlp(self, layer: int, delta: Tensor) -> Tensor:
@@ -177,17 +177,17 @@ class ReferenceKernels:
         normed = self._add_and_norm(delta, self._weights.final_norm)
         return linear(normed[self._batch.logit_tokens], self._weights.head)
 
-    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
         return sample(logits, draw)
 
     def _add_and_norm(self, delta: Tensor, weight: Tensor) -> Tensor:
         self._residual += delta
         return rms_norm(self._residual, weight, self._shape.norm_eps)
 
-    def _attend_piece(self, layer: int, queries: Tensor, piece: slice) -> Tensor:
-        positions = self._batch.positions[piece]
+    def _attend_segment(self, layer: int, queries: Tensor, segment: slice) -> Tensor:
+        positions = self._batch.positions[segment]
         context = torch.arange(int(positions[-1]) + 1)
-        blocks = self._batch.block_tables[self._batch.token_rows[piece.start], context // BLOCK_TOKENS]
+        blocks = self._batch.block_tables[self._batch.token_rows[segment.start], context // BLOCK_TOKENS]
         keys, values = decode_heads(self._cache[blocks, layer, context % BLOCK_TOKENS], self._cache_dtype).chunk(2, 1)
         window = self._weights.layers[layer].window
-        return attend(queries[piece], keys[:, self._kv_head_of], values[:, self._kv_head_of], positions, window)
+        return attend(queries[segment], keys[:, self._kv_head_of], values[:, self._kv_head_of], positions, window)

@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels import reference
-from rankguard.kernels.interface import (
+from rankguard.kernels.ops import (
     Batch,
-    Draw,
     Kernels,
     LayerWeights,
     Matrix,
     MatrixForm,
     MatrixValues,
     Packing,
+    SamplingBatch,
     Weights,
 )
 from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind, blocks_for
 from rankguard.spec.model_shape import DType, ModelShape, Quantization, Rope
 from rankguard.spec.sharding import split
 
-Pieces = Sequence[tuple[int, int, int]]  # (row, start, stop)
+Segments = Sequence[tuple[int, int, int]]  # (row, start, stop)
 MakeKernels = Callable[[Deployment, int, Weights, Tensor], Kernels[Any]]
 
 HOST = torch.device("cpu")
 # Prefill across blocks, then a mixed step whose chunk starts inside a block, then decode.
-STEPS: Sequence[Pieces] = (
+STEPS: Sequence[Segments] = (
     [(2, 0, 1), (0, 0, 70), (1, 0, 31)],
     [(0, 70, 71), (1, 31, 32), (2, 1, 40), (3, 0, 1)],
     [(1, 32, 33), (0, 71, 72), (2, 40, 41)],
@@ -141,25 +141,25 @@ def shuffled_block_tables(deployment: Deployment, device: torch.device = HOST) -
     return tables.to(device)
 
 
-def make_batch(deployment: Deployment, pieces: Pieces, block_tables: Tensor) -> Batch:
-    """Tokens from the whole vocabulary that depend on row and position alone. Each piece's last one gets logits."""
+def make_batch(deployment: Deployment, segments: Segments, block_tables: Tensor) -> Batch:
+    """Tokens from the whole vocabulary that depend on row and position alone. Each segment's last one gets logits."""
 
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=block_tables.device)
 
-    places = [(row, position) for row, start, stop in pieces for position in range(start, stop)]
-    lengths = [stop - start for _, start, stop in pieces]
+    places = [(row, position) for row, start, stop in segments for position in range(start, stop)]
+    lengths = [stop - start for _, start, stop in segments]
     starts = [0, *accumulate(lengths)]
     return Batch(
         tokens=tensor([hash(place) % deployment.shape.vocab for place in places]),
         positions=tensor([position for _, position in places]),
         token_rows=tensor([row for row, _ in places]),
-        piece_starts=tensor(starts),
+        segment_starts=tensor(starts),
         logit_tokens=tensor([start - 1 for start in starts[1:]]),
         block_tables=block_tables,
-        single_pieces=next((index for index, length in enumerate(lengths) if length > 1), len(pieces)),
-        longest_piece=max(lengths),
-        longest_context=max(stop for _, _, stop in pieces),
+        single_segments=next((index for index, length in enumerate(lengths) if length > 1), len(segments)),
+        longest_segment=max(lengths),
+        longest_context=max(stop for _, _, stop in segments),
     )
 
 
@@ -173,7 +173,7 @@ def errors_against_twin(
     packing: Packing,
     *,
     rank: int = 0,
-    steps: Sequence[Pieces] = STEPS,
+    steps: Sequence[Segments] = STEPS,
     device: torch.device = HOST,
 ) -> dict[str, float]:
     """The worst error of each call, as a share of the twin's largest value. Both get the tested kernels' deltas."""
@@ -191,8 +191,8 @@ def errors_against_twin(
         errors[name] = max(errors.get(name, 0.0), worst)
         return result, actual
 
-    for pieces in steps:
-        batch, twin_batch = make_batch(deployment, pieces, tables), make_batch(deployment, pieces, twin_tables)
+    for segments in steps:
+        batch, twin_batch = make_batch(deployment, segments, tables), make_batch(deployment, segments, twin_tables)
         delta, twin_delta = judge("embed", kernels.embed(batch), twin.embed(twin_batch))
         for layer in range(deployment.shape.layers):
             delta, twin_delta = judge("attention", kernels.attention(layer, delta), twin.attention(layer, twin_delta))
@@ -201,9 +201,9 @@ def errors_against_twin(
     return errors
 
 
-def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, Draw]:
+def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, SamplingBatch]:
     """Every filter, on rows that are smooth, full of ties, mostly banned, and not finite."""
-    knobs = [
+    sampling_params = [
         (0, 0, 1, 0),
         (1, 0, 1, 0),
         (1e-5, 0, 1, 0),
@@ -217,12 +217,12 @@ def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, Draw]:
         (4, 20, 0.7, 0.1),
     ] * repeats
     generator = torch.Generator().manual_seed(vocab)
-    smooth = torch.randn(len(knobs), vocab, generator=generator) * 2
+    smooth = torch.randn(len(sampling_params), vocab, generator=generator) * 2
     banned = smooth.masked_fill(smooth < 3.5, -torch.inf) - 10
     broken = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]]).expand(3, vocab)
     logits = torch.cat([smooth, smooth.round().clamp(max=3), banned, broken])
     keys = torch.stack([torch.randint(top, (len(logits),), generator=generator) for top in (2**63 - 1, 2**20)], 1)
-    return logits, Draw(torch.tensor([*knobs * 3, *[(1, 3, 0.5, 0)] * 3], dtype=torch.float32), keys)
+    return logits, SamplingBatch(torch.tensor([*sampling_params * 3, *[(1, 3, 0.5, 0)] * 3], dtype=torch.float32), keys)
 
 
 def wrong_draws(kernels: Kernels[Any], vocab: int, repeats: int = 1, device: torch.device = HOST) -> list[int]:
@@ -230,7 +230,10 @@ def wrong_draws(kernels: Kernels[Any], vocab: int, repeats: int = 1, device: tor
     logits, draw = sampling_cases(vocab, repeats)
     wrong = torch.zeros(len(logits), dtype=torch.bool)
     sound = logits.amax(1).isfinite()
-    for twin_draw, own_draw in ((None, None), (draw, Draw(draw.knobs.to(device), draw.keys.to(device)))):
+    for twin_draw, own_draw in (
+        (None, None),
+        (draw, SamplingBatch(draw.sampling_params.to(device), draw.keys.to(device))),
+    ):
         chosen = kernels.sample(logits.to(device, copy=True), own_draw).cpu()
         wrong |= (sound & (chosen != reference.sample(logits, twin_draw))) | (chosen < 0) | (chosen >= vocab)
     return wrong.nonzero().flatten().tolist()

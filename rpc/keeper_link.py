@@ -16,10 +16,10 @@ Descriptors = dict[str, int]
 
 
 class RunRank(Struct, tag=True):
-    """To the zygote, with `link`, `lifeline` and `stacks`, and with `meeting`, `weights` and `cache` if they exist."""
+    """To the zygote, with `link`, `lifeline` and `stacks`, and any of `rendezvous`, `weights` and `cache`."""
 
     launch: Launch
-    edition: str  # Of the files on this host when its keeper started.
+    layout_version: str  # Of the files on this host when its keeper started.
 
 
 class RunSurvey(Struct, tag=True):

@@ -37,9 +37,9 @@ class Launch(Struct, frozen=True, kw_only=True):
     lasting_memory: bool
     memory_share: float  # Of the card, for the active group and the standby together. 0 fixes `num_blocks`.
     endpoints: Endpoints
-    # Where rank 0 listens for torch.distributed; it inherits the listening socket as its meeting descriptor.
-    # None for CPU ranks on one host, whose meeting descriptor is one empty memfd.
-    meeting_address: tuple[str, int] | None
+    # Where rank 0 listens for torch.distributed; it inherits the listening socket as its rendezvous descriptor.
+    # None for CPU ranks on one host, whose rendezvous descriptor is one empty memfd.
+    rendezvous_address: tuple[str, int] | None
     heartbeat_seconds: float
     faults: LastingFaults
 
@@ -53,13 +53,13 @@ class Admission(Struct, array_like=True):
     sampling: Sampling
 
 
-class Piece(Struct, array_like=True, gc=False):
+class Segment(Struct, array_like=True, gc=False):
     """Computes a row's tokens in [start, stop)."""
 
     row: int
     start: int
     stop: int
-    draws: bool  # The token at `stop` is drawn, and the row's next piece may read it.
+    samples: bool  # The token at `stop` is sampled, and the row's next segment may read it.
     new_blocks: list[int] | None = None  # Appended to the row's block table.
     scores: bool = False  # The prompt's log-probabilities after each of these tokens are wanted.
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
@@ -70,12 +70,12 @@ class Piece(Struct, array_like=True, gc=False):
 
 
 class Step(Struct, tag=True, array_like=True):
-    """A step with no pieces is a probe: one token on the scratch row."""
+    """A step with no segments is a probe: one token on the scratch row."""
 
     epoch: int
     id: int
     admissions: list[Admission]
-    pieces: list[Piece]
+    segments: list[Segment]
 
 
 Action = Literal["hang", "skip_collective", "error", "nan", "slow", "end_slow", "clear"]
@@ -107,22 +107,22 @@ class Result(Struct, tag=True, array_like=True):
     collectives: int
     waited_seconds: float
     first_bad_tick: int
-    tokens: list[int]  # One for each piece, whether it draws or not.
-    non_finite: list[int]  # Indices of pieces.
-    # From rank 0 alone, by index of piece: the drawn token's, and those of the prompt tokens after a scored piece's.
+    tokens: list[int]  # One for each segment, whether it draws or not.
+    non_finite: list[int]  # Indices of segments.
+    # From rank 0 alone, by index of segment: the sampled token's, and those of a scored segment's next prompt tokens.
     logprobs: dict[int, Logprobs]
     prompt_logprobs: dict[int, list[Logprobs]]
 
 
-TroubleKind = Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
+RankErrorKind = Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
 
 
-class Trouble(Struct, tag=True, array_like=True):
+class RankError(Struct, tag=True, array_like=True):
     """A rank that meets an error reports it, and waits to be killed."""
 
     epoch: int
     rank: int
-    kind: TroubleKind
+    kind: RankErrorKind
     summary: str
     stack: str
 
@@ -135,4 +135,4 @@ class Heartbeat(Struct, tag=True, array_like=True):
 
 
 ToRank = Step | Inject
-FromRank = Ready | Result | Trouble | Heartbeat
+FromRank = Ready | Result | RankError | Heartbeat

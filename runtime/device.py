@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rankguard.kernels.interface import Activations, Batch, Collectives, Kernels, Packing, Weights
+from rankguard.kernels.ops import Activations, Batch, Collectives, Kernels, Packing, Weights
 
 Forward = Callable[[Batch], Tensor]
 
@@ -33,7 +33,7 @@ class Download(Protocol):
 
 
 class Device(Protocol[Activations]):
-    """Built in the rank, from (launch, meeting descriptor or None). The constructor touches the device first."""
+    """Built in the rank, from (launch, rendezvous descriptor or None). The constructor touches the device first."""
 
     torch_device: torch.device
     packing: Packing

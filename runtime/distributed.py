@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
 
-from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS, WAITED_NS
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.device import CommunicatorError
 
@@ -22,9 +22,9 @@ PATIENCE = timedelta(days=7)
 
 
 class Communicator:
-    """The group's ranks, of which a process has one. A lone rank needs no meeting and no backend."""
+    """The group's ranks, of which a process has one. A lone rank needs no rendezvous and no backend."""
 
-    def __init__(self, launch: Launch, meeting: int | None, backend: str, device: torch.device) -> None:
+    def __init__(self, launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> None:
         deployment = launch.deployment
         self.ranks = len(deployment.shards)
         self._device = device
@@ -32,7 +32,7 @@ class Communicator:
         # One buffer for all steps, so that no CUDA graph keeps an output of its own.
         self._logits = torch.empty(deployment.max_logit_rows, deployment.shape.vocab, device=device)
         if self.ranks > 1:
-            _join(launch, meeting, backend, device)
+            _join(launch, rendezvous, backend, device)
 
     def add_up(self, partial: Tensor) -> None:
         if self.ranks > 1:
@@ -62,8 +62,8 @@ class Communicator:
 
 
 class GlooCollectives:
-    def __init__(self, launch: Launch, meeting: int | None, progress: NDArray[np.int64]) -> None:
-        self._communicator = Communicator(launch, meeting, "gloo", torch.device("cpu"))
+    def __init__(self, launch: Launch, rendezvous: int | None, progress: NDArray[np.int64]) -> None:
+        self._communicator = Communicator(launch, rendezvous, "gloo", torch.device("cpu"))
         self._progress = progress
 
     def all_reduce(self, partial: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -101,16 +101,16 @@ def interface_toward(address: tuple[str, int]) -> str:
     return next(name for name, entries in interfaces if any(e.address.partition("%")[0] == own for e in entries))
 
 
-def _join(launch: Launch, meeting: int | None, backend: str, device: torch.device) -> None:
-    assert launch.meeting_address is not None
+def _join(launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> None:
+    assert launch.rendezvous_address is not None
     ranks, hosting = len(launch.deployment.shards), launch.rank == 0
     # Left alone, both libraries pick an interface by the host's name, which may be public or unreachable.
-    interface = interface_toward(launch.meeting_address)
+    interface = interface_toward(launch.rendezvous_address)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     with _blaming_the_communicator():
         store = distributed.TCPStore(  # type: ignore[attr-defined]
-            *launch.meeting_address, ranks, hosting, PATIENCE, master_listen_fd=meeting if hosting else None
+            *launch.rendezvous_address, ranks, hosting, PATIENCE, master_listen_fd=rendezvous if hosting else None
         )
         distributed.init_process_group(
             backend,

@@ -75,7 +75,7 @@ class Request:
     # What the steps in flight add to it. A roll-back forgets this.
     planned: int = field(default=0, init=False)
     steps_in_flight: int = field(default=0, init=False)
-    draws_in_flight: int = field(default=0, init=False)
+    samples_in_flight: int = field(default=0, init=False)
     blocks_sent: int = field(default=0, init=False)  # 0 until the group has been told of the request.
 
     def __post_init__(self) -> None:
@@ -92,9 +92,9 @@ class Request:
     @property
     def unplanned(self) -> int:
         """Tokens that a step could compute now. The last token of an answer is never computed."""
-        known = len(self.tokens) + self.draws_in_flight
+        known = len(self.tokens) + self.samples_in_flight
         return 0 if 0 < self.max_tokens <= known - self.prompt_length else known - self.planned
 
     def forget_plans(self) -> None:
         self.planned = self.computed
-        self.steps_in_flight = self.draws_in_flight = self.blocks_sent = 0
+        self.steps_in_flight = self.samples_in_flight = self.blocks_sent = 0

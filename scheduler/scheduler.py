@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from rankguard.rpc.messages import Admission, Piece, Result
+from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.request import FinishReason, Request, RequestError
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
@@ -18,8 +18,8 @@ from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 
 @dataclass(slots=True)
 class Plan:
-    requests: list[Request] = field(default_factory=list)  # One for each piece.
-    pieces: list[Piece] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)  # One for each segment.
+    segments: list[Segment] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     tokens: int = 0
     logit_rows: int = 0
@@ -84,15 +84,15 @@ class Scheduler:
                 prefilling.append(request)
             elif unplanned and request in self.running and self._has_room(plan, budget):
                 if request.planned < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
-                    self._add_piece(plan, request, 1)
+                    self._add_segment(plan, request, 1)
                 else:
                     short_of_blocks = True
         for request in prefilling:
             if request in self.running and self._has_room(plan, budget):
-                self._add_piece(plan, request, budget - plan.tokens)
+                self._add_segment(plan, request, budget - plan.tokens)
         if not short_of_blocks:
             self._admit_waiting(plan, budget, only)
-        if not plan.pieces:
+        if not plan.segments:
             return None
         self.in_flight.append(plan)
         return plan
@@ -105,14 +105,14 @@ class Scheduler:
         """Makes the oldest step final, and returns the requests that it gave a token."""
         plan = self.in_flight.popleft()
         advanced = []
-        for index, (request, piece) in enumerate(zip(plan.requests, plan.pieces, strict=True)):
-            request.draws_in_flight -= piece.draws
+        for index, (request, segment) in enumerate(zip(plan.requests, plan.segments, strict=True)):
+            request.samples_in_flight -= segment.samples
             if not request.finished:
-                request.computed = piece.stop
-                if self._prefix_caching and piece.start // BLOCK_TOKENS != piece.stop // BLOCK_TOKENS:
-                    self.pool.publish(request, piece.start, piece.stop)
-                self._deliver(request, piece, result, index)
-                if piece.draws:
+                request.computed = segment.stop
+                if self._prefix_caching and segment.start // BLOCK_TOKENS != segment.stop // BLOCK_TOKENS:
+                    self.pool.publish(request, segment.start, segment.stop)
+                self._deliver(request, segment, result, index)
+                if segment.samples:
                     advanced.append(request)
             request.steps_in_flight -= 1
         for request in [request for request in self._leaving if not request.steps_in_flight]:
@@ -145,26 +145,28 @@ class Scheduler:
     def _has_room(self, plan: Plan, budget: int) -> bool:
         return plan.tokens < budget and plan.logit_rows < self._max_logit_rows
 
-    def _add_piece(self, plan: Plan, request: Request, most: int) -> None:
+    def _add_segment(self, plan: Plan, request: Request, most: int) -> None:
         start, unplanned = request.planned, request.unplanned
         scores = request.needs_scores and start < request.prompt_length - 1
         count = min(unplanned, most, self._max_logit_rows - plan.logit_rows if scores else most)
-        piece = Piece(request.row, start, start + count, count == unplanned and request.max_tokens > 0, scores=scores)
+        segment = Segment(
+            request.row, start, start + count, count == unplanned and request.max_tokens > 0, scores=scores
+        )
         if not request.blocks_sent:
             plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
         if request.blocks_sent < len(request.blocks):
-            piece.new_blocks = request.blocks[request.blocks_sent :]
+            segment.new_blocks = request.blocks[request.blocks_sent :]
             request.blocks_sent = len(request.blocks)
-        if piece.draws and request.constraint:
-            piece.allowed = request.constraint.allowed()
+        if segment.samples and request.constraint:
+            segment.allowed = request.constraint.allowed()
             plan.blocks_next_plan = True
         request.planned += count
         request.steps_in_flight += 1
-        request.draws_in_flight += piece.draws
+        request.samples_in_flight += segment.samples
         plan.requests.append(request)
-        plan.pieces.append(piece)
+        plan.segments.append(segment)
         plan.tokens += count
-        plan.logit_rows += piece.logit_rows
+        plan.logit_rows += segment.logit_rows
 
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
         """Gives a request one more block. It preempts newer ones only if no blocks are on their way back."""
@@ -184,8 +186,8 @@ class Scheduler:
             if request is None:
                 return
             if self._admit(request):
-                self._add_piece(plan, request, budget - plan.tokens)
-            elif not plan.pieces and not self.in_flight and (bystander := self._bystander(only)):
+                self._add_segment(plan, request, budget - plan.tokens)
+            elif not plan.segments and not self.in_flight and (bystander := self._bystander(only)):
                 self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
             else:
                 return
@@ -214,11 +216,11 @@ class Scheduler:
         self.running[request] = None
         return True
 
-    def _deliver(self, request: Request, piece: Piece, result: Result, index: int) -> None:
-        if piece.scores and (unheard := result.prompt_logprobs[index][request.scored - piece.start :]):
+    def _deliver(self, request: Request, segment: Segment, result: Result, index: int) -> None:
+        if segment.scores and (unheard := result.prompt_logprobs[index][request.scored - segment.start :]):
             request.scored += len(unheard)
             request.listener.on_prompt_logprobs(unheard)
-        if not piece.draws:
+        if not segment.samples:
             if request.computed == len(request.tokens):
                 self.finish(request, "length")
             return

@@ -10,7 +10,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.supervisor.cluster import Cluster, Slot
 from rankguard.supervisor.group import Group
 from rankguard.supervisor.interface import Fault
-from rankguard.supervisor.keeper import HostLostError
+from rankguard.supervisor.keeper.local import HostLostError
 
 
 class Chaos:

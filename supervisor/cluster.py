@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
-from rankguard.supervisor.keeper import Keeper, LocalKeeper
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor.keeper.local import Keeper, LocalKeeper
 
 
 @dataclass(unsafe_hash=True)
@@ -69,6 +69,6 @@ class LocalCluster:
 async def open_cluster(settings: Settings) -> Cluster:
     if settings.distributed_executor_backend == "mp":
         return LocalCluster(settings)
-    from rankguard.supervisor.ray_cluster import open_ray_cluster
+    from rankguard.supervisor.ray.cluster import open_ray_cluster
 
     return await open_ray_cluster(settings)

@@ -43,7 +43,7 @@ class DevicePool:
         return frequent or self._faults_in_a_row[slot] >= FAULTS_IN_A_ROW
 
     def note_other_fault(self) -> None:
-        """Errors that come mixed with kills and freezes point at the surroundings, and not at one device."""
+        """Errors that come mixed with kills and freezes point at the context, and not at one device."""
         self._faults.clear()
 
     def pardon(self, slot: Slot) -> None:

@@ -11,12 +11,12 @@ from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Plan, Scheduler
 from rankguard.scheduler.suspects import Suspects
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
+from rankguard.supervisor.detection import Verdict, judge_result, judge_step
 from rankguard.supervisor.group import Group
-from rankguard.supervisor.metrics import Metrics
 from rankguard.supervisor.pace import StallDeadline, StepBudget, Work, measure_work
-from rankguard.supervisor.verdict import Verdict, judge_result, judge_step
+from rankguard.supervisor.telemetry.metrics import Metrics
 
 STEPS_IN_FLIGHT = 2
 # The kernel's out-of-memory killer looks like any other kill, so a request's last chance comes in small steps.
@@ -82,9 +82,9 @@ class Engine:
 
     def learn_from(self, verdict: Verdict, lost: list[Plan]) -> Lesson:
         """Changes the next steps so that the fault cannot come back for ever."""
-        positions = {r: piece.stop for plan in lost for r, piece in zip(plan.requests, plan.pieces, strict=True)}
-        if verdict.bad_pieces and lost[0].pieces:
-            positions = {lost[0].requests[index]: lost[0].pieces[index].stop for index in verdict.bad_pieces}
+        positions = {r: segment.stop for plan in lost for r, segment in zip(plan.requests, plan.segments, strict=True)}
+        if verdict.bad_segments and lost[0].segments:
+            positions = {lost[0].requests[index]: lost[0].segments[index].stop for index in verdict.bad_segments}
         lesson = Lesson(repeated=self._suspects.repeats(positions))
         largest_step = max((plan.tokens for plan in lost), default=0)
         if verdict.cause == "out_of_memory" and largest_step > 1:
@@ -100,7 +100,7 @@ class Engine:
             lesson.convicted = True
         if verdict.cache_is_suspect:
             lesson.tokens_to_recompute = self.scheduler.replay(self.scheduler.running)
-        elif lesson.repeated and verdict.bad_pieces:
+        elif lesson.repeated and verdict.bad_segments:
             lesson.tokens_to_recompute = self.scheduler.replay(positions)
         return lesson
 
@@ -147,10 +147,10 @@ class Engine:
 
     def _send(self, group: Group, plan: Plan) -> None:
         step_id, now = next(self._step_ids), self._clock.now()
-        group.send(Step(group.epoch, step_id, plan.admissions, plan.pieces))
+        group.send(Step(group.epoch, step_id, plan.admissions, plan.segments))
         if not self._flights:
             group.moved_at = now
-        work = measure_work(self._shape, plan.pieces, plan.tokens, plan.logit_rows)
+        work = measure_work(self._shape, plan.segments, plan.tokens, plan.logit_rows)
         self._flights.append(Flight(step_id, plan, work, now))
         if plan.admissions:
             self._metrics.note_scheduled(plan.requests, time.monotonic())
@@ -178,7 +178,7 @@ class Engine:
         self._budget.note_step(now)
         if self._flights:
             self._flights[0].started_at = now
-        if not flight.plan.pieces:
+        if not flight.plan.segments:
             self._suspects.note_probe_passed()
         self._metrics.note_step(results, self.scheduler.commit(results[0]), time.monotonic())
         self._on_commit()

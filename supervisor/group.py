@@ -9,11 +9,11 @@ from typing import Any
 from rankguard.rpc.channel import Hub
 from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Ready, Result, ToRank
 from rankguard.spec.deployment import Deployment
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster, Slot
-from rankguard.supervisor.keeper import HostLostError
-from rankguard.supervisor.verdict import Observation, Verdict, Wait, judge
+from rankguard.supervisor.detection import Observation, Verdict, Wait, judge
+from rankguard.supervisor.keeper.local import HostLostError
 
 BEATS_PER_TIMEOUT = 20
 # Multiples of --heartbeat-timeout. Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
@@ -21,7 +21,7 @@ STARTING_SILENCE = {"cpu": 2.5, "cuda": 60}
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Context:
     """What all groups share."""
 
     settings: Settings
@@ -52,12 +52,12 @@ class Member:
 
 
 class Group:
-    def __init__(self, epoch: int, placement: Placement, surroundings: Surroundings) -> None:
+    def __init__(self, epoch: int, placement: Placement, context: Context) -> None:
         self._loop = asyncio.get_running_loop()
-        self._around = surroundings
+        self._context = context
         self.epoch = epoch
         self.placement = placement
-        self.moved_at = surroundings.clock.now()  # When a counter last moved, or an idle group got a step.
+        self.moved_at = context.clock.now()  # When a counter last moved, or an idle group got a step.
         self.members = [Member(slot, Observation(self.moved_at)) for slot in placement.slots]
         self.stall_seconds: float | None = None  # Set while a step is out.
         self.on_result: Callable[[Result], None] | None = None
@@ -66,7 +66,7 @@ class Group:
         self.settled = asyncio.Event()  # It is ready, or has failed.
         self._fencing: asyncio.Task[list[int]] | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        surroundings.hub.listeners[epoch] = self._hear
+        context.hub.listeners[epoch] = self._hear
         self._spawn(self._start())
         self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
 
@@ -79,8 +79,8 @@ class Group:
         return list(dict.fromkeys(slot.host for slot in self.placement.slots))
 
     def send(self, message: ToRank, rank: int | None = None) -> None:
-        if self.epoch in self._around.hub.listeners:
-            self._around.hub.send(range(len(self.members)) if rank is None else [rank], message)
+        if self.epoch in self._context.hub.listeners:
+            self._context.hub.send(range(len(self.members)) if rank is None else [rank], message)
 
     def fail(self, verdict: Verdict) -> None:
         if not self.verdict:
@@ -94,12 +94,12 @@ class Group:
 
         async def stacks_on(host: str) -> dict[int, str]:
             with suppress(HostLostError):
-                return await self._around.cluster.keeper(host).collect_stacks(self.epoch)
+                return await self._context.cluster.keeper(host).collect_stacks(self.epoch)
             return {}
 
         found = await asyncio.gather(*map(stacks_on, hosts))
         stacks = {rank: stack for host in found for rank, stack in host.items()}
-        return stacks | {rank: m.seen.trouble.stack for rank, m in enumerate(self.members) if m.seen.trouble}
+        return stacks | {rank: m.seen.error.stack for rank, m in enumerate(self.members) if m.seen.error}
 
     def fence(self, hosts: list[str] | None = None) -> Awaitable[list[int]]:
         """Kills every rank, and gives those that would not die. It goes on even if nobody waits for it."""
@@ -111,14 +111,14 @@ class Group:
         async def fence_host(host: str) -> list[int]:
             with suppress(HostLostError):
                 if host in hosts:
-                    return await self._around.cluster.keeper(host).fence(self.epoch)
+                    return await self._context.cluster.keeper(host).fence(self.epoch)
             return [rank for rank, member in enumerate(self.members) if member.slot.host == host]
 
         return [rank for ranks in await asyncio.gather(*map(fence_host, self.hosts)) for rank in ranks]
 
     def abandon(self) -> None:
         """Stops hearing and judging the ranks."""
-        self._around.hub.listeners.pop(self.epoch, None)
+        self._context.hub.listeners.pop(self.epoch, None)
         self._timer.cancel()
         for task in self._tasks:
             task.cancel()
@@ -130,23 +130,23 @@ class Group:
             except HostLostError as error:
                 self.fail(Verdict("host_lost", rank, str(error), self.members[rank].seen.heard_at))
             except OSError as error:
-                self.fail(Verdict("error", None, f"a rank could not be started: {error}", self._around.clock.now()))
+                self.fail(Verdict("error", None, f"a rank could not be started: {error}", self._context.clock.now()))
 
         self._tasks.append(self._loop.create_task(guarded()))
         self._tasks[-1].add_done_callback(lambda _: work.close())
 
     async def _start(self) -> None:
-        cluster, first_host = self._around.cluster, self.placement.slots[0].host
+        cluster, first_host = self._context.cluster, self.placement.slots[0].host
         over_sockets = self.placement.deployment.device != "cpu" or len(self.hosts) > 1
         address = cluster.address(first_host) if over_sockets else None
-        meeting = await cluster.keeper(first_host).open_meeting(self.epoch, address)
+        rendezvous = await cluster.keeper(first_host).open_rendezvous(self.epoch, address)
         for rank in range(len(self.members)):
-            self._spawn(self._keep(rank, meeting), rank)
+            self._spawn(self._keep(rank, rendezvous), rank)
 
-    async def _keep(self, rank: int, meeting: tuple[str, int] | None) -> None:
-        member, clock = self.members[rank], self._around.clock
-        keeper = self._around.cluster.keeper(member.slot.host)
-        member.pid = await keeper.start_rank(self._launch(rank, meeting), self.placement.id)
+    async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
+        member, clock = self.members[rank], self._context.clock
+        keeper = self._context.cluster.keeper(member.slot.host)
+        member.pid = await keeper.start_rank(self._launch(rank, rendezvous), self.placement.id)
         self.moved_at = member.seen.heard_at = clock.now()
         self._settle_if_ready()
         member.seen.exit_code = await keeper.wait_for_exit(self.epoch, rank)
@@ -154,8 +154,8 @@ class Group:
             self.fail(Verdict("exited", rank, "ended before it could run", clock.now()))
         self._judge()
 
-    def _launch(self, rank: int, meeting: tuple[str, int] | None) -> Launch:
-        settings, placement, slot = self._around.settings, self.placement, self.placement.slots[rank]
+    def _launch(self, rank: int, rendezvous: tuple[str, int] | None) -> Launch:
+        settings, placement, slot = self._context.settings, self.placement, self.placement.slots[rank]
         neighbours = [other for other in placement.slots if other.host == slot.host]
         return Launch(
             epoch=self.epoch,
@@ -167,16 +167,16 @@ class Group:
             shares_device=len({(other.host, other.device_id) for other in placement.slots}) < len(placement.slots),
             lasting_memory=placement.lasting_memory,
             memory_share=placement.memory_share,
-            endpoints=self._around.hub.endpoints,
-            meeting_address=meeting,
+            endpoints=self._context.hub.endpoints,
+            rendezvous_address=rendezvous,
             heartbeat_seconds=min(settings.heartbeat_timeout, settings.stall_timeout, 40) / BEATS_PER_TIMEOUT,
-            faults=self._around.faults_of(slot),
+            faults=self._context.faults_of(slot),
         )
 
     def _hear(self, message: FromRank) -> None:
         if not 0 <= message.rank < len(self.members):
             return
-        member, now = self.members[message.rank], self._around.clock.now()
+        member, now = self.members[message.rank], self._context.clock.now()
         seen = member.seen
         if isinstance(message, Result):
             seen.answered, self.moved_at = message.step, now
@@ -190,7 +190,7 @@ class Group:
             member.ready, seen.heard_at = message, now
             self._settle_if_ready()
         else:
-            seen.trouble, seen.troubled_at = message, now
+            seen.error, seen.error_at = message, now
             self._judge()
 
     def _settle_if_ready(self) -> None:
@@ -202,7 +202,7 @@ class Group:
         self._judge()
 
     def _judge(self) -> None:
-        settings, now = self._around.settings, self._around.clock.now()
+        settings, now = self._context.settings, self._context.clock.now()
         seen, timeout, stall_seconds = [m.seen for m in self.members], settings.heartbeat_timeout, self.stall_seconds
         if not self.settled.is_set():
             # A rank that the zygote has yet to fork cannot be heard.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Protocol
 from msgspec import Meta, Struct
 
 from rankguard.scheduler.request import Request
-from rankguard.supervisor.status import State, Status
+from rankguard.supervisor.telemetry.status import State, Status
 
 FaultName = Literal[
     "kill",

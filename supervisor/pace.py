@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankguard.rpc.messages import Piece
+from rankguard.rpc.messages import Segment
 from rankguard.spec.model_shape import ModelShape
 
 ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying this many rows by it.
@@ -24,10 +24,10 @@ class Work:
     longest_tick: float
 
 
-def measure_work(shape: ModelShape, pieces: Sequence[Piece], tokens: int, logit_rows: int) -> Work:
+def measure_work(shape: ModelShape, segments: Sequence[Segment], tokens: int, logit_rows: int) -> Work:
     width = shape.heads * shape.head_dim
     matrices = shape.hidden * (2 * width + 2 * shape.kv_heads * shape.head_dim + 3 * shape.intermediate)
-    attended = sum((piece.stop - piece.start + 1) * piece.stop for piece in pieces)
+    attended = sum((segment.stop - segment.start + 1) * segment.stop for segment in segments)
     layer = (tokens + ROWS_PER_WEIGHT_READ) * matrices + 2 * width * attended
     head = (logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden
     return Work(shape.layers * layer + head, max(layer, head))

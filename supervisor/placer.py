@@ -10,14 +10,14 @@ from itertools import count
 from msgspec.structs import replace
 
 from rankguard.rpc.keeper_link import RunSurvey, Surveyed
-from rankguard.spec.checkpoint import Checkpoint
+from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.memory_plan import deploy
+from rankguard.spec.memory.plan import deploy
 from rankguard.supervisor.cluster import Slot
 from rankguard.supervisor.devices import DevicePool
-from rankguard.supervisor.group import Placement, Surroundings
-from rankguard.supervisor.keeper import HostLostError
+from rankguard.supervisor.group import Context, Placement
+from rankguard.supervisor.keeper.local import HostLostError
 
 logger = logging.getLogger("rankguard")
 
@@ -25,11 +25,11 @@ PROBE_CHECK_SECONDS = 0.25
 
 
 class Placer:
-    def __init__(self, surroundings: Surroundings, checkpoint: Checkpoint) -> None:
-        self.pool = DevicePool(surroundings.cluster.slots, surroundings.settings.tensor_parallel_size)
+    def __init__(self, context: Context, checkpoint: Checkpoint) -> None:
+        self.pool = DevicePool(context.cluster.slots, context.settings.tensor_parallel_size)
         self.can_grow = asyncio.Event()
-        self.kind = surroundings.settings.device
-        self._around = surroundings
+        self.kind = context.settings.device
+        self._context = context
         self._checkpoint = checkpoint
         self._reports: dict[Slot, DeviceReport] = {}
         self._ids = count()
@@ -58,7 +58,7 @@ class Placer:
         self.can_grow.clear()
         self._size = 0
         usable, deployment = self._largest_fit()
-        self._size, self._has_placed, settings = len(usable), True, self._around.settings
+        self._size, self._has_placed, settings = len(usable), True, self._context.settings
         lasting = all(self._reports[slot].lasting_memory for slot in usable)
         if not lasting:
             logger.warning("This device's memory does not outlive a rank, so a recovery reloads the model and replays.")
@@ -69,10 +69,10 @@ class Placer:
     def set_aside(self, slot: Slot, reason: str) -> None:
         if slot not in self.pool.aside:
             logger.warning("%s on %s is set aside: %s", self.name(slot), slot.host, reason)
-            self.pool.set_aside(slot, reason, self._around.clock.now(), time.time())
+            self.pool.set_aside(slot, reason, self._context.clock.now(), time.time())
 
     async def probe_for_ever(self) -> None:
-        clock = self._around.clock
+        clock = self._context.clock
         while True:
             await asyncio.sleep(PROBE_CHECK_SECONDS)
             due = self.pool.due(clock.now())
@@ -90,7 +90,7 @@ class Placer:
 
     def _largest_fit(self) -> tuple[list[Slot], Deployment]:
         """At launch the group is as asked for, or refused. Later, a device with too little room is left out."""
-        settings, sound = self._around.settings, self.pool.sound()
+        settings, sound = self._context.settings, self.pool.sound()
         least = settings.min_tensor_parallel_size
         if len(sound) < least:
             raise SetupError(f"{len(sound)} of the devices work, and --min-tensor-parallel-size is {least}")
@@ -110,13 +110,13 @@ class Placer:
         return slot.host, 0 if self.kind == "cpu" else slot.device_id
 
     async def _examine_again(self, slot: Slot) -> Surveyed:
-        if await self._around.cluster.revive(slot.host):
+        if await self._context.cluster.revive(slot.host):
             return await self._examine(slot)
         return Surveyed(None, "its host does not answer")
 
     async def _examine(self, slot: Slot) -> Surveyed:
-        job = RunSurvey(self.kind, slot.device_id, self._around.faults_of(slot).device_lost)
+        job = RunSurvey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost)
         try:
-            return await self._around.cluster.keeper(slot.host).survey(job)
+            return await self._context.cluster.keeper(slot.host).survey(job)
         except (HostLostError, OSError) as error:
             return Surveyed(None, str(error))

@@ -19,16 +19,16 @@ import msgspec
 from rankguard.scheduler.request import RequestError
 from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.errors import SetupError
+from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.engine import Engine, Lesson
-from rankguard.supervisor.group import Group, Placement, Surroundings
-from rankguard.supervisor.incidents import Incidents
-from rankguard.supervisor.keeper import HostLostError
-from rankguard.supervisor.metrics import Metrics
+from rankguard.supervisor.group import Context, Group, Placement
+from rankguard.supervisor.keeper.local import HostLostError
 from rankguard.supervisor.pace import back_off
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.standby import Standby
-from rankguard.supervisor.status import Way
-from rankguard.supervisor.verdict import Verdict
+from rankguard.supervisor.telemetry.incidents import Incidents
+from rankguard.supervisor.telemetry.metrics import Metrics
+from rankguard.supervisor.telemetry.status import RecoveryKind
 
 logger = logging.getLogger("rankguard")
 
@@ -37,15 +37,15 @@ FAILURES_BEFORE_BACK_OFF = 4  # Enough to find a request that kills every group.
 
 
 class Recovery:
-    def __init__(self, surroundings: Surroundings, placer: Placer, incidents: Incidents, metrics: Metrics) -> None:
+    def __init__(self, context: Context, placer: Placer, incidents: Incidents, metrics: Metrics) -> None:
         placement = placer.place()
         self.placement: Placement | None = placement
-        self.engine = Engine(surroundings.settings, placement.deployment, surroundings.clock, metrics, self._on_commit)
+        self.engine = Engine(context.settings, placement.deployment, context.clock, metrics, self._on_commit)
         self.standby = Standby()
         self.starting: Group | None = None
         self.epoch = 0  # Of the group that served last.
         self.failure: str | None = None  # Why no group is to be expected soon.
-        self._around = surroundings
+        self._context = context
         self._placer = placer
         self._incidents = incidents
         self._metrics = metrics
@@ -76,7 +76,7 @@ class Recovery:
                 await group.fence()
                 await self._leave_placement()
 
-    async def _next_group(self) -> tuple[Group, Way]:
+    async def _next_group(self) -> tuple[Group, RecoveryKind]:
         if standby := self.standby.take():
             if not standby.verdict:
                 self.starting = standby
@@ -95,7 +95,7 @@ class Recovery:
         self.starting = self._new_group(self.placement)
         return self.starting, "restart" if self.placement is self._cache_of else "resize"
 
-    def _activate(self, group: Group, way: Way) -> None:
+    def _activate(self, group: Group, way: RecoveryKind) -> None:
         placement, ready = group.placement, [member.ready for member in group.members if member.ready]
         if placement is not self._cache_of or not all(rank.kept_cache for rank in ready):
             placement.deployment = msgspec.structs.replace(placement.deployment, num_blocks=ready[0].num_blocks)
@@ -124,12 +124,12 @@ class Recovery:
         now = time.monotonic()
         self._down_since = self._down_since or now
         oldest = min((request.times.arrived for request in self.engine.scheduler.unfinished()), default=now)
-        left = max(self._down_since, oldest) + self._around.settings.recovery_timeout - now
+        left = max(self._down_since, oldest) + self._context.settings.recovery_timeout - now
         self._timeout = asyncio.get_running_loop().call_later(max(0, left), self._give_up)
         return self.engine.detach()
 
     async def _bury(self, group: Group, verdict: Verdict, lost: list[Plan]) -> None:
-        found_at, cluster, slots = self._around.clock.now(), self._around.cluster, group.placement.slots
+        found_at, cluster, slots = self._context.clock.now(), self._context.cluster, group.placement.slots
         answers = await asyncio.gather(*map(cluster.answers, group.hosts))
         hosts = [host for host, answered in zip(group.hosts, answers, strict=True) if answered]
         if cut_off := [rank for rank, slot in enumerate(slots) if slot.host not in hosts]:
@@ -165,23 +165,25 @@ class Recovery:
             self._placer.pool.pardon(slot)
         if lesson.repeated:
             return False
-        unprovoked = not any(plan.pieces for plan in lost)
-        return self._placer.pool.note_fault(slot, self._around.clock.now(), unprovoked=unprovoked)
+        unprovoked = not any(plan.segments for plan in lost)
+        return self._placer.pool.note_fault(slot, self._context.clock.now(), unprovoked=unprovoked)
 
     async def _leave_placement(self) -> None:
         """Frees the devices for a group of another shape."""
         placement, self.placement = self.placement, None
         slots = placement.slots if placement else []
         hosts = list({slot.host for slot in slots if slot not in self._placer.pool.aside})
-        hosts += [host for host in {slot.host for slot in slots} - {*hosts} if await self._around.cluster.answers(host)]
+        hosts += [
+            host for host in {slot.host for slot in slots} - {*hosts} if await self._context.cluster.answers(host)
+        ]
         if standby := self.standby.take():
             await standby.fence(hosts)
         for host in hosts:
             with suppress(HostLostError):
-                await self._around.cluster.keeper(host).release_memory()
+                await self._context.cluster.keeper(host).release_memory()
 
     def _new_group(self, placement: Placement) -> Group:
-        return Group(next(self._epochs), placement, self._around)
+        return Group(next(self._epochs), placement, self._context)
 
     def _on_commit(self) -> None:
         self._failures, self._down_since = 0, None
@@ -190,7 +192,7 @@ class Recovery:
     def _give_up(self) -> None:
         """Lets the waiting requests go. The search for a working group goes on."""
         last = self._incidents.recent[-1].detail if self._incidents.recent else "it is still starting"
-        self.failure = self.failure or f"no group has worked for {self._around.settings.recovery_timeout:g} s: {last}"
+        self.failure = self.failure or f"no group has worked for {self._context.settings.recovery_timeout:g} s: {last}"
         logger.error("failing the waiting requests: %s", self.failure)
         for request in self.engine.scheduler.unfinished():
             self.engine.scheduler.finish(request, "error", RequestError(503, self.failure, retry=True))
@@ -204,7 +206,7 @@ class Recovery:
             raise SetupError(f"{who} could not start ({verdict.cause}): {verdict.detail}")
 
     def _check_first_cache(self, placement: Placement) -> None:
-        deployment, asked = placement.deployment, self._around.settings.max_model_len
+        deployment, asked = placement.deployment, self._context.settings.max_model_len
         if not self.has_served and asked and deployment.num_blocks <= deployment.blocks_per_row:
             raise SetupError(f"measured on the device, the KV cache has no room for --max-model-len {asked}")
 

@@ -7,18 +7,18 @@ from typing import Literal
 from rankguard.rpc.channel import Hub
 from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Totals
-from rankguard.spec.checkpoint import Checkpoint
-from rankguard.spec.settings import Settings
+from rankguard.spec.checkpoint.reader import Checkpoint
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.chaos import Chaos
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster
-from rankguard.supervisor.group import Group, Surroundings
-from rankguard.supervisor.incidents import Incidents
+from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Fault
-from rankguard.supervisor.metrics import Metrics
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.recovery import Recovery
-from rankguard.supervisor.status import RankStatus, SetAsideDevice, State, Status
+from rankguard.supervisor.telemetry.incidents import Incidents
+from rankguard.supervisor.telemetry.metrics import Metrics
+from rankguard.supervisor.telemetry.status import RankStatus, SetAsideDevice, State, Status
 
 
 class Supervisor:
@@ -37,10 +37,10 @@ class Supervisor:
     async def run(self, cluster: Cluster, checkpoint: Checkpoint) -> None:
         """Runs until it is cancelled, or raises SetupError if the first group cannot start."""
         self._hub, self._chaos = Hub(cluster.front_address), Chaos(cluster)
-        surroundings = Surroundings(self._settings, cluster, self._hub, self._clock, self._chaos.faults_of)
-        self._placer = Placer(surroundings, checkpoint)
+        context = Context(self._settings, cluster, self._hub, self._clock, self._chaos.faults_of)
+        self._placer = Placer(context, checkpoint)
         await self._placer.survey()
-        self._recovery = Recovery(surroundings, self._placer, self._incidents, self._metrics)
+        self._recovery = Recovery(context, self._placer, self._incidents, self._metrics)
         probing = asyncio.create_task(self._placer.probe_for_ever())
         try:
             await self._recovery.run()

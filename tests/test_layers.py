@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FRONT = ["cli", "api", "supervisor", "scheduler", "rpc", "spec"]
+FRONT = ["cli", "tools", "api", "supervisor", "scheduler", "rpc", "spec"]
 MAY_IMPORT = {layer: set(FRONT[index:]) for index, layer in enumerate(FRONT)} | {
     "runtime": {"runtime", "kernels", "rpc", "spec"},
     "kernels": {"kernels", "spec"},
 }
+# `rankguard doctor` runs these in a process of their own, on the devices.
+ON_DEVICES = {ROOT / "tools/doctor/devices.py", ROOT / "tools/doctor/checks.py"}
 RANKS_ONLY = {"torch", "triton", "numba", "llvmlite", "cuda"}
 
 
@@ -27,7 +29,7 @@ def imports(path):
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_one_way(layer):
-    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
+    found = [(path.name, name) for path in {*(ROOT / layer).rglob("*.py")} - ON_DEVICES for name in imports(path)]
     forbidden = {"transformers"} | (RANKS_ONLY if layer in FRONT else set())
     assert found
     for file, (package, *rest) in found:

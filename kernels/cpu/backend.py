@@ -12,7 +12,7 @@ from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.programs import Programs
 from rankguard.kernels.cpu.structs import FORMATS, HALF_PANEL, ROW_BLOCK, ROW_GROUP, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Team
-from rankguard.kernels.interface import Batch, Draw, Weights
+from rankguard.kernels.ops import Batch, SamplingBatch, Weights
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
 
@@ -70,7 +70,7 @@ class CpuKernels:
 
         return forward
 
-    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
         rows, vocab = logits.shape
         if vocab > self._vocab or logits.dtype != torch.float32 or not logits.is_contiguous():
             raise ValueError(f"logits must be contiguous float32 rows of at most {self._vocab}")
@@ -78,8 +78,8 @@ class CpuKernels:
         choice.logits, choice.vocab, choice.result = logits.data_ptr(), vocab, chosen.data_ptr()
         choice.sampled = draw is not None
         if draw is not None:
-            knobs, keys = draw.knobs.contiguous(), draw.keys.contiguous()
-            choice.knobs, choice.keys = knobs.data_ptr(), keys.data_ptr()
+            sampling_params, keys = draw.sampling_params.contiguous(), draw.keys.contiguous()
+            choice.sampling_params, choice.keys = sampling_params.data_ptr(), keys.data_ptr()
         self._programs.sampled_rows.count = rows
         self._team.run(self._programs.sample)
         return chosen
@@ -93,7 +93,7 @@ class CpuKernels:
         step.token_ids = batch.tokens.data_ptr()
         step.positions = batch.positions.data_ptr()
         step.token_rows = batch.token_rows.data_ptr()
-        step.piece_starts, step.pieces = batch.piece_starts.data_ptr(), batch.piece_starts.numel() - 1
+        step.segment_starts, step.segments = batch.segment_starts.data_ptr(), batch.segment_starts.numel() - 1
         step.logit_tokens = batch.logit_tokens.data_ptr()
         step.block_tables, step.table_stride = batch.block_tables.data_ptr(), batch.block_tables.stride(0)
         _count(programs.tokens, tokens)

@@ -13,7 +13,7 @@ from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.structs import Floats, address_of
 from rankguard.kernels.cpu.threads import SPIN_NS, workspace
-from rankguard.kernels.interface import FIRST_BAD_TICK
+from rankguard.kernels.ops import FIRST_BAD_TICK
 from rankguard.spec.deployment import Deployment
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import llvmlite
 from llvmlite import binding
 
-from rankguard.kernels import interface, reference
+from rankguard.kernels import ops, reference
 from rankguard.kernels.cpu import target
 from rankguard.spec.deployment import BLOCK_TOKENS
 
@@ -43,7 +43,7 @@ def cache_folder() -> Path:
 def fingerprint() -> str:
     """Of all that the machine code depends on."""
     here = Path(__file__).parent
-    counters = interface.TICKS, interface.WAITED_NS, interface.FIRST_BAD_TICK
+    counters = ops.TICKS, ops.WAITED_NS, ops.FIRST_BAD_TICK
     noise = reference.MIX_FIRST, reference.MIX_SECOND, reference.KEY_OFFSET, reference.NOISE_BITS
     digest = hashlib.sha256(repr((target.TARGET, llvmlite.__version__, BLOCK_TOKENS, counters, noise)).encode())
     for source in (here / "structs.py", here / "target.py", *sorted(here.glob("native/*.py"))):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, STRANDS
-from rankguard.kernels.interface import Layout, Matrix, MatrixForm, MatrixValues
+from rankguard.kernels.ops import Layout, Matrix, MatrixForm, MatrixValues
 from rankguard.spec.model_shape import DType
 
 SCALE_BYTES, ZERO_BYTES = 2 * PANEL, PANEL

@@ -7,7 +7,7 @@ from rankguard.kernels.cpu import bfloat16, structs
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, Program, workspace
-from rankguard.kernels.interface import LayerWeights, Matrix, Weights
+from rankguard.kernels.ops import LayerWeights, Matrix, Weights
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.

@@ -59,12 +59,12 @@ class Step(ctypes.Structure):
     token_ids: Int32Pointer
     positions: Int32Pointer
     token_rows: Int32Pointer
-    piece_starts: Int32Pointer
+    segment_starts: Int32Pointer
     logit_tokens: Int32Pointer
     block_tables: Int32Pointer
     table_stride: Int
-    pieces: Int
-    run_starts: Int32Pointer  # A run is up to `run_tokens` tokens of one piece, which attend together.
+    segments: Int
+    run_starts: Int32Pointer  # A run is up to `run_tokens` tokens of one segment, which attend together.
     run_tokens: Int
     runs: Int
     delta: FloatPointer
@@ -173,7 +173,7 @@ class Choice(ctypes.Structure):
     logits: FloatPointer
     vocab: Int
     sampled: Int  # 0 when every row is greedy.
-    knobs: FloatPointer
+    sampling_params: FloatPointer
     keys: Int64Pointer
     result: Int32Pointer
 

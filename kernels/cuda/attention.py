@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rankguard.kernels.cuda.cache import PAGE_TOKENS
 from rankguard.kernels.cuda.target import multiprocessors, operand_type, power_of_two, tiles
-from rankguard.kernels.interface import Batch
+from rankguard.kernels.ops import Batch
 
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 64
 _PROGRAMS_PER_MULTIPROCESSOR = 16
@@ -44,18 +44,18 @@ def attend(qkv: Tensor, pages: Tensor, batch: Batch, group: int, head_offset: in
         # Tiles are sized for the 99 KiB of shared memory that sm_86 and sm_89 allow.
         "KEYS": max(16, min(64, 16384 // row_bytes)),
     }
-    if batch.single_pieces:
+    if batch.single_segments:
         _launch_decode(qkv, pages, batch, out, sizes)
-    if pieces := len(batch.piece_starts) - 1 - batch.single_pieces:
+    if segments := len(batch.segment_starts) - 1 - batch.single_segments:
         rows = max(16, min(128, 32768 // row_bytes))
-        grid = (tiles(batch.longest_piece * group, rows), sizes["KV_HEADS"], pieces)
-        tables = (batch.positions, batch.token_rows, batch.block_tables, batch.piece_starts[batch.single_pieces :])
+        grid = (tiles(batch.longest_segment * group, rows), sizes["KV_HEADS"], segments)
+        tables = (batch.positions, batch.token_rows, batch.block_tables, batch.segment_starts[batch.single_segments :])
         _prefill[grid](qkv, pages, *tables, out, ROWS=rows, num_warps=8, num_stages=2, **sizes)
     return out
 
 
 def _launch_decode(qkv: Tensor, pages: Tensor, batch: Batch, out: Tensor, sizes: dict[str, Any]) -> None:
-    count, heads, head_dim = batch.single_pieces, out.shape[1], out.shape[2]
+    count, heads, head_dim = batch.single_segments, out.shape[1], out.shape[2]
     wanted = tiles(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(qkv.device), count * sizes["KV_HEADS"])
     splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
     parts = torch.empty(count, heads, splits, head_dim, dtype=torch.float32, device=qkv.device)
@@ -126,14 +126,14 @@ def _scan(
     return mixed / weight_sum[:, None], highest + tl.log2(weight_sum)
 
 
-@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "piece_starts"])
+@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "segment_starts"])
 def _prefill(
     qkv: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     token_rows: tl.tensor,
     block_tables: tl.tensor,
-    piece_starts: tl.tensor,
+    segment_starts: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -149,10 +149,10 @@ def _prefill(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """Row r of a piece is member r % GROUP of the group, at the piece's token r // GROUP."""
+    """Row r of a segment is member r % GROUP of the group, at the segment's token r // GROUP."""
     first_row, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
-    first_token = tl.load(piece_starts + tl.program_id(2))
-    length = tl.load(piece_starts + tl.program_id(2) + 1) - first_token
+    first_token = tl.load(segment_starts + tl.program_id(2))
+    length = tl.load(segment_starts + tl.program_id(2) + 1) - first_token
     if first_row >= length * GROUP:
         return
     row, dim = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]

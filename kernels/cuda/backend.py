@@ -7,7 +7,7 @@ from rankguard.kernels.cuda import rowwise, sampling
 from rankguard.kernels.cuda.attention import attend
 from rankguard.kernels.cuda.cache import layer_pages, rotate_and_store
 from rankguard.kernels.cuda.matrices import linear
-from rankguard.kernels.interface import Batch, Draw, Weights
+from rankguard.kernels.ops import Batch, SamplingBatch, Weights
 from rankguard.spec.deployment import Deployment
 
 
@@ -41,7 +41,7 @@ class CudaKernels:
         normed = self._add_and_norm(delta, self._weights.final_norm, self._batch.logit_tokens)
         return linear(normed, self._weights.head)
 
-    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
         return sampling.sample(logits, draw)
 
     def _add_and_norm(self, delta: Tensor, weight: Tensor, picks: Tensor | None = None) -> Tensor:

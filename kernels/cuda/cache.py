@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda.target import power_of_two, tiles
-from rankguard.kernels.interface import Batch, LayerWeights
+from rankguard.kernels.ops import Batch, LayerWeights
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels.cuda.target import multiprocessors, operand_type, tiles
-from rankguard.kernels.interface import Layout, Matrix, MatrixForm, MatrixValues
+from rankguard.kernels.ops import Layout, Matrix, MatrixForm, MatrixValues
 from rankguard.spec.model_shape import DType
 
 # A 4-bit product has one variant up to each of these token counts, and one above. Warm-up must meet them all.

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from rankguard.kernels.cuda.target import INTERPRETED
-from rankguard.kernels.interface import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
+from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
 
 _TICKS = tl.constexpr(TICKS)
 _WAITED_NS = tl.constexpr(WAITED_NS)

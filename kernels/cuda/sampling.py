@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda.target import power_of_two
-from rankguard.kernels.interface import Draw
+from rankguard.kernels.ops import SamplingBatch
 
 _MIX_FIRST = tl.constexpr(reference.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(reference.MIX_SECOND)
@@ -26,25 +26,30 @@ _WEIGHTLESS = tl.constexpr(-32.0)  # Scaled logits below this add nothing to a f
 _LARGEST_TILE = 4096
 
 
-def sample(logits: Tensor, draw: Draw | None) -> Tensor:
+def sample(logits: Tensor, draw: SamplingBatch | None) -> Tensor:
     rows, vocab = logits.shape
     chosen = torch.empty(rows, dtype=torch.int32, device=logits.device)
-    knobs, keys = (draw.knobs.contiguous(), draw.keys.contiguous()) if draw else (None, None)
+    sampling_params, keys = (draw.sampling_params.contiguous(), draw.keys.contiguous()) if draw else (None, None)
     tile = min(power_of_two(vocab), _LARGEST_TILE)
-    _sample[(rows,)](logits.contiguous(), knobs, keys, chosen, vocab, tile, num_warps=16)
+    _sample[(rows,)](logits.contiguous(), sampling_params, keys, chosen, vocab, tile, num_warps=16)
     return chosen
 
 
-@triton.jit(do_not_specialize=["logits", "knobs", "keys"])
+@triton.jit(do_not_specialize=["logits", "sampling_params", "keys"])
 def _sample(
-    logits: tl.tensor, knobs: tl.tensor, keys: tl.tensor, chosen: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    logits: tl.tensor,
+    sampling_params: tl.tensor,
+    keys: tl.tensor,
+    chosen: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * VOCAB
     best, token = _best(row, VOCAB, TILE)
-    if knobs is not None:  # noqa: SIM102 (This one is decided at compile time.)
-        if (tl.load(knobs + 4 * index) > 0) & (best > _BANNED):
-            token = _draw(row, best, knobs + 4 * index, keys + 2 * index, VOCAB, TILE)
+    if sampling_params is not None:  # noqa: SIM102 (This one is decided at compile time.)
+        if (tl.load(sampling_params + 4 * index) > 0) & (best > _BANNED):
+            token = _draw(row, best, sampling_params + 4 * index, keys + 2 * index, VOCAB, TILE)
     tl.store(chosen + index, token)
 
 
@@ -69,9 +74,19 @@ def _best(row: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _draw(
-    row: tl.tensor, best: tl.tensor, knobs: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    row: tl.tensor,
+    best: tl.tensor,
+    sampling_params: tl.tensor,
+    keys: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    scale, top_k, top_p, min_p = 1 / tl.load(knobs), tl.load(knobs + 1), tl.load(knobs + 2), tl.load(knobs + 3)
+    scale, top_k, top_p, min_p = (
+        1 / tl.load(sampling_params),
+        tl.load(sampling_params + 1),
+        tl.load(sampling_params + 2),
+        tl.load(sampling_params + 3),
+    )
     most_count = tl.where((top_k > 0) & (top_k < VOCAB), top_k, VOCAB).to(tl.int32)
     value, token = tl.full([], _BANNED, tl.float32), tl.full([], 0, tl.int32)
     most_mass = tl.full([], _LARGEST, tl.float32)

@@ -13,7 +13,7 @@ from torch.cuda import nccl
 
 from rankguard.kernels.cuda.target import INTERPRETED
 from rankguard.rpc.messages import Launch
-from rankguard.runtime import memory
+from rankguard.runtime.cpu import memory
 from rankguard.runtime.cuda import virtual_memory
 from rankguard.runtime.device import Region
 from rankguard.spec.deployment import DeviceReport

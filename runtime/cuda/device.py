@@ -11,7 +11,7 @@ from rankguard.kernels.cuda.backend import CudaKernels
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import INTERPRETED
-from rankguard.kernels.interface import PROGRESS_FIELDS, Collectives, Kernels, Packing, Weights
+from rankguard.kernels.ops import PROGRESS_FIELDS, Collectives, Kernels, Packing, Weights
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cuda.cache_size import Profile, blocks_that_fit
 from rankguard.runtime.cuda.card import open_card
@@ -22,9 +22,9 @@ from rankguard.runtime.distributed import Communicator
 
 
 class CudaDevice:
-    def __init__(self, launch: Launch, meeting: int | None) -> None:
+    def __init__(self, launch: Launch, rendezvous: int | None) -> None:
         self._launch = launch
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._card = open_card(launch.device_id)
         self._opened = self._card.report()
         self.torch_device = self._card.device
@@ -35,7 +35,7 @@ class CudaDevice:
 
     def connect(self) -> Collectives[Tensor]:
         backend = self._card.prepare_backend(self._launch)
-        self._communicator = Communicator(self._launch, self._meeting, backend, self.torch_device)
+        self._communicator = Communicator(self._launch, self._rendezvous, backend, self.torch_device)
         self._free_when_connected = self._free_bytes()
         return CudaCollectives(self._communicator, self._ticker)
 

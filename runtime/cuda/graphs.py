@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels.cuda import matrices, sampling
-from rankguard.kernels.interface import Batch, Draw
+from rankguard.kernels.ops import Batch, SamplingBatch
 from rankguard.runtime.device import Forward
 from rankguard.spec.deployment import Deployment
 
@@ -26,7 +26,7 @@ def buckets(max_num_seqs: int) -> list[int]:
 
 
 def scratch_batch(deployment: Deployment, block_tables: Tensor, lengths: list[int], logit_rows: int) -> Batch:
-    """Pieces that start at position 0 of the scratch row, the ones of a single token first."""
+    """Segments that start at position 0 of the scratch row, the ones of a single token first."""
 
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=block_tables.device)
@@ -35,11 +35,11 @@ def scratch_batch(deployment: Deployment, block_tables: Tensor, lengths: list[in
         tokens=tensor([NO_TOKEN] * sum(lengths)),
         positions=tensor([position for length in lengths for position in range(length)]),
         token_rows=tensor([deployment.scratch_row] * sum(lengths)),
-        piece_starts=tensor(list(accumulate(lengths, initial=0))),
+        segment_starts=tensor(list(accumulate(lengths, initial=0))),
         logit_tokens=tensor(list(range(logit_rows))),
         block_tables=block_tables,
-        single_pieces=lengths.count(1),
-        longest_piece=max(lengths),
+        single_segments=lengths.count(1),
+        longest_segment=max(lengths),
         longest_context=max(lengths),
     )
 
@@ -51,7 +51,7 @@ def compile_everything(deployment: Deployment, forward: Forward, block_tables: T
         lengths = [1] * (count - 2) + [min(2, deployment.max_model_len)]
         logits = forward(scratch_batch(deployment, block_tables, lengths, logit_rows=1))
     sampling.sample(logits, None)
-    sampling.sample(logits, Draw(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))
+    sampling.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))
 
 
 class GraphedForward:
@@ -71,7 +71,7 @@ class GraphedForward:
 
     def __call__(self, batch: Batch) -> Tensor:
         count = len(batch.tokens)
-        if count > self._sizes[-1] or batch.single_pieces != count or len(batch.logit_tokens) != count:
+        if count > self._sizes[-1] or batch.single_segments != count or len(batch.logit_tokens) != count:
             return self._forward(batch)
         size = self._sizes[bisect_left(self._sizes, count)]
         padded = self._batches[size]

@@ -12,9 +12,9 @@ import uvloop
 
 from rankguard.api.app import create_app, server_options
 from rankguard.api.backend import Backend
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 
 
 def until(predicate, seconds=20):

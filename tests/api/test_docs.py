@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rankguard.api import limits
 from rankguard.api.schemas import REFUSED_FIELDS, ChatRequest, CompletionRequest
-from rankguard.spec import vllm_settings
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings import vllm_settings
+from rankguard.spec.settings.schema import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 FIELDS = {*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__}

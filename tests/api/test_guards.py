@@ -10,7 +10,7 @@ import pytest
 from rankguard import __version__
 from rankguard.api.app import server_options
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from tests.api.scripted import ScriptedServer
 
 KEY = "sesame-é"

@@ -7,8 +7,9 @@ from tests.support.server import Server
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 HOOK = """
 import os, signal, sys
-if sys.orig_argv[-1] == "rankguard.runtime.zygote":
-    from rankguard.runtime import cpu, runner
+if sys.orig_argv[-1] == "rankguard.runtime.process.zygote":
+    from rankguard.runtime.cpu import device
+    from rankguard.runtime.step import runner
     real = {target}
     def planted(self, first, *rest):
         if {condition}:
@@ -24,7 +25,7 @@ def plant(folder, target, condition, signal):
 
 
 def test_a_kernel_that_kills_large_steps_for_memory_convicts_no_request(tiny_model, tmp_path):
-    too_large = "self._launch.rank == 1 and sum(piece.stop - piece.start for piece in first.pieces) > 70"
+    too_large = "self._launch.rank == 1 and sum(segment.stop - segment.start for segment in first.segments) > 70"
     with Server(tiny_model, *FLAGS, env=plant(tmp_path, "runner.Runner.launch", too_large, "SIGKILL")) as server:
         assert_greedy(tiny_model, prompt(900), server.complete(prompt(900), 5))
         incidents = server.last_incident_id()
@@ -35,7 +36,7 @@ def test_a_kernel_that_kills_large_steps_for_memory_convicts_no_request(tiny_mod
 
 def test_a_device_on_which_every_new_rank_crashes_is_set_aside(tiny_model, tmp_path):
     broken = f"first.device_id == 1 and os.path.exists({str(tmp_path / 'broken')!r})"
-    environment = plant(tmp_path, "cpu.CpuDevice.__init__", broken, "SIGSEGV")
+    environment = plant(tmp_path, "device.CpuDevice.__init__", broken, "SIGSEGV")
     with Server(tiny_model, *FLAGS, "--no-standby", env=environment) as server:
         load = Load(server, tiny_model)
         (tmp_path / "broken").touch()

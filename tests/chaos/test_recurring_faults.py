@@ -127,7 +127,7 @@ def test_without_a_standby_a_new_group_takes_over_the_kept_cache(tiny_model):
 def test_ranks_of_an_upgrade_in_place_never_read_the_old_memory(tiny_model, tmp_path):
     package = shutil.copytree(Path(rankguard.__file__).parent, tmp_path / "rankguard")
     with Server(tiny_model, "--dtype", "float32", "--no-standby", env={"PYTHONPATH": str(tmp_path)}) as server:
-        with (package / "runtime" / "loader.py").open("a") as source:
+        with (package / "runtime" / "decoder.py").open("a") as source:
             source.write("# The next release.\n")
         kill(named(server, "rg-zygote")[0].pid)
         kill(server.status()["ranks"][0]["pid"])

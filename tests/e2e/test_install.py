@@ -44,7 +44,7 @@ def test_an_installed_copy_serves(repository, tiny_model, tmp_path, source):
     assert {path.name.partition("-")[0] for path in target.iterdir()} == {"bin", "rankguard"}
 
     environment = {"PYTHONPATH": str(target)}
-    code = "import rankguard.supervisor.keeper as module; print(module.__file__)"
+    code = "import rankguard.supervisor.keeper.local as module; print(module.__file__)"
     found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, cwd=tmp_path, text=True)
     assert found.startswith(str(target))
     command = [target / "bin" / "rankguard"]

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rankguard.cli.client import Answer, Client, exact_request
+from rankguard.tools.client import Answer, Client, exact_request
 from tests.support.load import assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import COMMAND, Server, wait_until

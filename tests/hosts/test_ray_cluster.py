@@ -15,7 +15,7 @@ from threading import Event
 
 import pytest
 
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.cluster import open_cluster
 from tests.hosts.network import CARDS, HEAD, OTHER_ADDRESS, WORKER, two_hosts
 from tests.support.prompts import prompt

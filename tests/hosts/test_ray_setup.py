@@ -9,9 +9,9 @@ from importlib.util import find_spec
 import pytest
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.cluster import open_cluster
-from rankguard.supervisor.ray_driver import divide
+from rankguard.supervisor.ray.driver import divide
 from tests.hosts.network import two_hosts
 from tests.support.server import COMMAND
 

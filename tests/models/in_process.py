@@ -5,14 +5,14 @@ import os
 import torch
 from msgspec.structs import replace
 
-from rankguard.kernels.interface import Batch
-from rankguard.runtime import memory
-from rankguard.runtime.loader import load_weights
-from rankguard.runtime.model import forward
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.kernels.ops import Batch
+from rankguard.runtime.cpu import memory
+from rankguard.runtime.decoder import forward
+from rankguard.runtime.weights.loader import load_weights
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
-from rankguard.spec.memory_plan import deploy
-from rankguard.spec.settings import Settings
+from rankguard.spec.memory.plan import deploy
+from rankguard.spec.settings.schema import Settings
 
 HOST = DeviceReport(kind="cpu", name="a host", total_bytes=2**36, free_bytes=2**36)
 
@@ -96,10 +96,10 @@ def _batch(ids, start, stop, tables):
         tokens=int32(ids[start:stop]),
         positions=int32(range(start, stop)),
         token_rows=int32([0] * count),
-        piece_starts=int32([0, count]),
+        segment_starts=int32([0, count]),
         logit_tokens=int32(range(count)),
         block_tables=tables,
-        single_pieces=int(count == 1),
-        longest_piece=count,
+        single_segments=int(count == 1),
+        longest_segment=count,
         longest_context=stop,
     )

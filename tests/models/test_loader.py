@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rankguard.kernels.reference import ReferencePacking
-from rankguard.runtime.loader import load_weights
+from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.errors import SetupError
-from rankguard.spec.footprint import footprint
+from rankguard.spec.memory.footprint import footprint
 from tests.models.in_process import HostDevice, backend, deployment_of, load, logits
 from tests.support import reference
 from tests.support.checkpoints import write_checkpoint

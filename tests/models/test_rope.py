@@ -3,8 +3,8 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from rankguard.runtime.rope import fill_rope_table
-from rankguard.spec.model_config import read_shape
+from rankguard.runtime.weights.rope import fill_rope_table
+from rankguard.spec.families.config import read_shape
 from tests.support.shapes import QWEN_72B
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

@@ -15,12 +15,12 @@ import zmq
 from zmq.utils import z85
 
 from rankguard.rpc.channel import Hub, Line
-from rankguard.rpc.messages import Heartbeat, Ready, Result, Step, Trouble
+from rankguard.rpc.messages import Heartbeat, RankError, Ready, Result, Step
 from tests.rpc.strangers import dial, is_admitted, malformed, send_bytes
 from tests.support.server import Server, wait_until
 
 EPOCH = 1
-FORGED = msgspec.msgpack.encode(Trouble(EPOCH, 0, "error", "forged", ""))
+FORGED = msgspec.msgpack.encode(RankError(EPOCH, 0, "error", "forged", ""))
 
 
 class Front:
@@ -130,7 +130,7 @@ def test_malformed_bytes_reach_nobody_and_break_no_connection(front):
 def test_malformed_messages_from_a_rank_are_dropped(front):
     """They are of a past epoch, so that those which happen to be well formed are dropped too."""
     noise, past = random.Random(0), EPOCH + 0x7000
-    messages = Ready(past, 0, 9, True, 1, 1), Trouble(past, 0, "error", "é" * 9, "stack")
+    messages = Ready(past, 0, 9, True, 1, 1), RankError(past, 0, "error", "é" * 9, "stack")
     messages += (Result(past, 0, 1, 5, 0.1, 0, [1, 2], [], {}, {}),)
     payloads = [b"", msgspec.msgpack.encode(Step(EPOCH, 0, [], []))]
     payloads.append(b"\x96" + msgspec.msgpack.encode(Heartbeat(past, 0, 0, 0.0))[1:] + b"\x91" * 100_000)
@@ -146,7 +146,7 @@ def test_malformed_messages_from_a_rank_are_dropped(front):
 
 def test_a_past_epochs_rank_is_neither_heard_nor_told(front):
     with front.line(epoch=EPOCH - 1) as old, front.line() as new:
-        old.send(Trouble(EPOCH - 1, 0, "error", "late", ""))
+        old.send(RankError(EPOCH - 1, 0, "error", "late", ""))
         front.assert_hears_only_a_rank(old)
         front.assert_hears_only_a_rank(new)
         front.run(front.hub.send, [0], step := Step(EPOCH, 0, [], []))

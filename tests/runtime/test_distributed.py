@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch.distributed
 
-from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
 from rankguard.kernels.trial import make_deployment
-from rankguard.runtime.cpu import CpuDevice
+from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
-from rankguard.runtime.doctor_checks import REDUCED_WIDTH, check_collectives
-from rankguard.runtime.standalone import standalone_launch
+from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.tools.doctor.checks import REDUCED_WIDTH, check_collectives
 from tests.kernels.cuda.workers import start_workers
 
 

@@ -59,30 +59,30 @@ class Ranks:
 
     def scribble(self, plan):
         """What a step that is cut off may leave behind."""
-        for slots, piece in zip(self._slots(plan), plan.pieces, strict=True):
-            self.cache |= dict.fromkeys(slots[piece.start :], 255)
+        for slots, segment in zip(self._slots(plan), plan.segments, strict=True):
+            self.cache |= dict.fromkeys(slots[segment.start :], 255)
 
     def run(self, plan):
-        drawn, scores = [], {}
-        for index, (slots, piece) in enumerate(zip(self._slots(plan), plan.pieces, strict=True)):
-            tokens, _, prompt_length = self.rows[piece.row]
-            self.cache |= zip(slots[piece.start :], tokens[piece.start : piece.stop], strict=True)
-            drawn.append(next_token([self.cache[slot] for slot in slots]))
-            if piece.draws:
-                tokens[piece.stop :] = drawn[-1:]
-            if piece.scores:
+        sampled, scores = [], {}
+        for index, (slots, segment) in enumerate(zip(self._slots(plan), plan.segments, strict=True)):
+            tokens, _, prompt_length = self.rows[segment.row]
+            self.cache |= zip(slots[segment.start :], tokens[segment.start : segment.stop], strict=True)
+            sampled.append(next_token([self.cache[slot] for slot in slots]))
+            if segment.samples:
+                tokens[segment.stop :] = sampled[-1:]
+            if segment.scores:
                 scores[index] = [
-                    Logprobs(at, [], []) for at in range(piece.start + 1, min(piece.stop + 1, prompt_length))
+                    Logprobs(at, [], []) for at in range(segment.start + 1, min(segment.stop + 1, prompt_length))
                 ]
-        return Result(0, 0, 0, 0, 0, 0, drawn, [], {}, scores)
+        return Result(0, 0, 0, 0, 0, 0, sampled, [], {}, scores)
 
     def _slots(self, plan):
         self.rows |= {entry.row: (list(entry.tokens), [], entry.prompt_length) for entry in plan.admissions}
-        for piece in plan.pieces:
-            blocks = self.rows[piece.row][1]
-            blocks += piece.new_blocks or []
+        for segment in plan.segments:
+            blocks = self.rows[segment.row][1]
+            blocks += segment.new_blocks or []
             assert SCRATCH_BLOCK not in blocks
-            yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(piece.stop)]
+            yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(segment.stop)]
 
 
 def run_to_the_end(scheduler, ranks, budget=40):

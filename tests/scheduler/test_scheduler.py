@@ -71,7 +71,7 @@ def test_a_running_stream_is_in_every_step_of_a_long_prefill():
     under_test.add(request([2] * 600, 1))
     for _ in range(30):
         plan = under_test.plan(16)
-        assert [piece.stop - piece.start for piece in plan.pieces] == [1, 15]
+        assert [segment.stop - segment.start for segment in plan.segments] == [1, 15]
         under_test.commit(ranks.run(plan))
     assert stream.generated == 31
 
@@ -96,8 +96,8 @@ def test_a_grammar_sees_each_token_before_it_is_asked_for_the_next():
 
     under_test, ranks = scheduler(), Ranks()
     under_test.add(request([1], 5, constraint=Grammar()))
-    for drawn in range(5):
+    for sampled in range(5):
         plan = under_test.plan(8)
-        assert plan.pieces[0].allowed == bytes([drawn])
+        assert plan.segments[0].allowed == bytes([sampled])
         assert under_test.plan(8) is None
         under_test.commit(ranks.run(plan))

@@ -18,19 +18,19 @@ def serve(requests, kills, *, replay=False, num_blocks=64):
             assert deaths < 200
             steps.roll_back()
             ranks.replace_group()
-            if convicted := suspects.note_death({r: p.stop for r, p in zip(plan.requests, plan.pieces, strict=True)}):
+            if convicted := suspects.note_death({r: p.stop for r, p in zip(plan.requests, plan.segments, strict=True)}):
                 steps.finish(convicted, "error")
             if replay:
                 steps.replay(steps.running)
         else:
             steps.commit(ranks.run(plan))
-            if not plan.pieces:
+            if not plan.segments:
                 suspects.note_probe_passed()
     return deaths
 
 
 def holds(plan, poison, position):
-    return any(r is poison and p.start <= position < p.stop for r, p in zip(plan.requests, plan.pieces, strict=True))
+    return any(r is poison and p.start <= position < p.stop for r, p in zip(plan.requests, plan.segments, strict=True))
 
 
 def endings(requests):

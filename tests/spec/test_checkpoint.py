@@ -4,10 +4,10 @@ import os
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import Quantization
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from tests.support.checkpoints import quantization_config, write_checkpoint
 from tests.support.shapes import QWEN_32B_AWQ, QWEN_72B, write_config
 

@@ -12,9 +12,9 @@ from huggingface_hub import constants
 
 from rankguard.api.schemas import Conversation, Message
 from rankguard.api.template import read_templates
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from tests.support.checkpoints import write_checkpoint
 
 COMMIT = "ab" * 20

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given, settings, strategies
 from msgspec.structs import replace
 
-from rankguard.spec.checkpoint import Checkpoint
+from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.footprint import footprint
-from rankguard.spec.memory_plan import Planner, deploy
-from rankguard.spec.model_config import read_shape
-from rankguard.spec.setting_values import SETTINGS
-from rankguard.spec.settings import Settings
+from rankguard.spec.families.config import read_shape
+from rankguard.spec.memory.footprint import footprint
+from rankguard.spec.memory.plan import Planner, deploy
+from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.values import SETTINGS
 from tests.support.shapes import QWEN_32B_AWQ, QWEN_72B
 
 GIB = 2**30

@@ -8,10 +8,10 @@ from rich.pretty import pretty_repr
 
 from rankguard.cli.options import Parser, add_settings, read_settings
 from rankguard.spec.errors import SetupError
-from rankguard.spec.setting_values import SETTINGS, flag_of
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.values import SETTINGS, flag_of
+from rankguard.spec.settings.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED
 from rankguard.spec.units import parse_size
-from rankguard.spec.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED
 
 CLEAN = """\
 model: org/name

@@ -1,6 +1,6 @@
 import pytest
 
-from rankguard.rpc.messages import Piece
+from rankguard.rpc.messages import Segment
 from rankguard.spec.model_shape import ModelShape, Rope
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.pace import StallDeadline, StepBudget, measure_work
@@ -12,7 +12,7 @@ SHAPE = ModelShape(
 
 
 def work(start, stop):
-    return measure_work(SHAPE, [Piece(0, start, stop, True)], stop - start, 1)
+    return measure_work(SHAPE, [Segment(0, start, stop, True)], stop - start, 1)
 
 
 def test_the_stall_deadline_grows_with_tokens_and_context_but_never_falls_below_the_setting():

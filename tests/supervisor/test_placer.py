@@ -5,13 +5,13 @@ import pytest
 
 from rankguard.rpc.keeper_link import Surveyed
 from rankguard.rpc.messages import LastingFaults
-from rankguard.spec.checkpoint import open_checkpoint
+from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings import Settings
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.cluster import Slot
-from rankguard.supervisor.group import Surroundings
+from rankguard.supervisor.group import Context
 from rankguard.supervisor.placer import Placer
 
 ROOMY, FULL = 40 * 2**30, 2**20
@@ -24,8 +24,8 @@ def placer_of_cards(model, *free_bytes):
     slots = [Slot(index, "host", index) for index in range(len(free_bytes))]
     cluster = SimpleNamespace(slots=slots, keeper=lambda _: SimpleNamespace(survey=survey))
     settings = Settings(model=str(model), tensor_parallel_size=2)
-    surroundings = Surroundings(settings, cluster, None, RunClock(), lambda _: LastingFaults())
-    placer = Placer(surroundings, open_checkpoint(settings, weights=False))
+    context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults())
+    placer = Placer(context, open_checkpoint(settings, weights=False))
     asyncio.run(placer.survey())
     return placer
 

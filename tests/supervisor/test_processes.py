@@ -2,7 +2,7 @@ import asyncio
 import os
 
 from rankguard.rpc.keeper_link import RunSurvey
-from rankguard.supervisor.processes import Child, Zygote, process_state
+from rankguard.supervisor.keeper.processes import Child, Zygote, process_state
 from tests.support.server import wait_until
 
 JOB = RunSurvey("cpu", 0, device_lost=False)

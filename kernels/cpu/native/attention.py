@@ -52,18 +52,18 @@ class Run(NamedTuple):
 @exported
 def plan_runs(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
     step, runs = as_step(step_address), 0
-    for piece in range(step.pieces):
-        token = step.piece_starts[piece]
-        while token < step.piece_starts[piece + 1]:
+    for segment in range(step.segments):
+        token = step.segment_starts[segment]
+        while token < step.segment_starts[segment + 1]:
             step.run_starts[runs] = token
             runs, token = runs + 1, token + step.run_tokens
-    step.run_starts[runs] = step.piece_starts[step.pieces]
+    step.run_starts[runs] = step.segment_starts[step.segments]
     step.runs = runs
 
 
 @exported
 def attend(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
-    """A task is one KV head of one run. A piece's later runs see more, so they go first."""
+    """A task is one KV head of one run. A segment's later runs see more, so they go first."""
     layer, step = as_attention(argument), as_step(step_address)
     for task in range(first, stop):
         kv_head, index = task // step.runs, step.runs - 1 - task % step.runs

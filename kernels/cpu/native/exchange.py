@@ -20,7 +20,7 @@ from rankguard.kernels.cpu.native.language import (
     inlined,
     view_as,
 )
-from rankguard.kernels.interface import FIRST_BAD_TICK, TICKS, WAITED_NS
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
 
 SIGNAL_BYTES = ctypes.sizeof(structs.Signal)
 SUM_IN_CACHE = 2048

@@ -55,13 +55,13 @@ def choose_tokens(argument: int, step_address: int, rows_address: int, first: in
     choice = as_choice(argument)
     vocab, floats, room = choice.vocab, as_floats(scratch), choice.vocab + CANDIDATE_PADDING
     for row in range(first, stop):
-        logits, knobs = choice.logits + row * vocab, choice.knobs + 4 * row
+        logits, sampling_params = choice.logits + row * vocab, choice.sampling_params + 4 * row
         best = _argmax(logits, vocab)
-        if choice.sampled and knobs[0] > 0 and logits[best] > -math.inf:
+        if choice.sampled and sampling_params[0] > 0 and logits[best] > -math.inf:
             candidates = Candidates(floats, as_int32s(floats + room), floats + 2 * room)
             peak = np.float32(min(logits[best], LARGEST))
-            count = _filter(candidates, logits, vocab, peak, knobs)
-            _add_noise(candidates, count, peak, knobs[0], choice.keys[2 * row], choice.keys[2 * row + 1])
+            count = _filter(candidates, logits, vocab, peak, sampling_params)
+            _add_noise(candidates, count, peak, sampling_params[0], choice.keys[2 * row], choice.keys[2 * row + 1])
             best = candidates.ids[_argmax(candidates.weights, count)]
         choice.result[row] = best
 
@@ -85,8 +85,8 @@ def _argmax(values: Pointer, count: int) -> int:
 
 
 @inlined
-def _filter(candidates: Candidates, logits: Pointer, count: int, peak: float, knobs: Pointer) -> Any:
-    temperature, top_k, top_p, min_p = knobs[0], knobs[1], knobs[2], knobs[3]
+def _filter(candidates: Candidates, logits: Pointer, count: int, peak: float, sampling_params: Pointer) -> Any:
+    temperature, top_k, top_p, min_p = sampling_params[0], sampling_params[1], sampling_params[2], sampling_params[3]
     for index in range(count):
         candidates.logits[index] = min(logits[index], np.float32(LARGEST)) if logits[index] > -math.inf else -math.inf
         candidates.ids[index] = index

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking, preload
-from rankguard.kernels.interface import MatrixForm
+from rankguard.kernels.ops import MatrixForm
 from rankguard.spec.errors import SetupError
 from tests.kernels.harness import (
     assert_matches_twin,
@@ -57,8 +57,8 @@ class Model:
         self.cache = nan_cache(deployment, 0) if cache is None else cache
         self.kernels = make_kernels(threads)(deployment, 0, self.weights, self.cache)
 
-    def logits(self, pieces, spoil=lambda embedded: None):
-        delta = self.kernels.embed(make_batch(self.deployment, pieces, self.tables))
+    def logits(self, segments, spoil=lambda embedded: None):
+        delta = self.kernels.embed(make_batch(self.deployment, segments, self.tables))
         spoil(delta)
         for layer in range(self.deployment.shape.layers):
             delta = self.kernels.mlp(layer, self.kernels.attention(layer, delta))

@@ -5,7 +5,7 @@ import torch
 
 from rankguard.kernels import reference
 from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
-from rankguard.kernels.interface import Draw
+from rankguard.kernels.ops import SamplingBatch
 from tests.kernels.harness import assert_samples_like_twin, make_deployment, nan_cache, random_weights
 
 
@@ -20,10 +20,14 @@ def test_draws_equal_the_twins(vocab, repeats):
     assert_samples_like_twin(make_sampler(vocab), vocab, repeats)
 
 
-@pytest.mark.parametrize("knobs", [(0, 0, 1, 0), (1, 0, 1, 0), (1, 3, 1, 0), (1, 0, 0.5, 0), (1e30, 4, 0.9, 0.5)])
-def test_odd_values_are_read_as_the_twin_reads_them(knobs):
+@pytest.mark.parametrize(
+    "sampling_params", [(0, 0, 1, 0), (1, 0, 1, 0), (1, 3, 1, 0), (1, 0, 0.5, 0), (1e30, 4, 0.9, 0.5)]
+)
+def test_odd_values_are_read_as_the_twin_reads_them(sampling_params):
     values = torch.tensor([torch.nan, -torch.inf, 0.0, -0.0, 1e-42, -1.0, -1e30, 2.0, torch.inf])
     generator = torch.Generator().manual_seed(0)
     logits = torch.cat([values[torch.randint(kinds, (20, 45), generator=generator)] for kinds in range(1, 10)])
-    draw = Draw(torch.tensor([knobs] * len(logits)).float(), torch.arange(2 * len(logits)).view(-1, 2))
+    draw = SamplingBatch(
+        torch.tensor([sampling_params] * len(logits)).float(), torch.arange(2 * len(logits)).view(-1, 2)
+    )
     assert make_sampler(45).sample(logits, draw).tolist() == reference.sample(logits, draw).tolist()

@@ -10,15 +10,15 @@ import pytest
 
 from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
-from rankguard.kernels.interface import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
-from rankguard.runtime import model
+from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
+from rankguard.runtime import decoder
 from tests.kernels.harness import STEPS, make_batch, make_deployment, nan_cache, random_weights, shuffled_block_tables
 from tests.support.server import wait_until
 
 
 def make_group(ranks, crowded=True):
     deployment, progress = make_deployment(ranks=ranks), np.zeros((ranks, PROGRESS_FIELDS), np.int64)
-    descriptor = os.memfd_create("meeting")
+    descriptor = os.memfd_create("rendezvous")
     group = [SharedMemoryCollectives(deployment, rank, descriptor, progress[rank], crowded) for rank in range(ranks)]
     os.close(descriptor)
     return deployment, group, progress
@@ -89,8 +89,8 @@ def test_a_fused_pass_gives_the_same_bits_and_ticks_as_the_models(ranks):
     def work(rank, own):
         weights, tables = random_weights(deployment, rank, CpuPacking("float32")), shuffled_block_tables(deployment)
         plain, fused = (CpuKernels(deployment, rank, weights, nan_cache(deployment, rank), [0, 1]) for _ in range(2))
-        forward, batches = fused.fuse(own), [make_batch(deployment, pieces, tables) for pieces in STEPS]
-        expected = [model.forward(plain, own, deployment.shape.layers, batch).tolist() for batch in batches]
+        forward, batches = fused.fuse(own), [make_batch(deployment, segments, tables) for segments in STEPS]
+        expected = [decoder.forward(plain, own, deployment.shape.layers, batch).tolist() for batch in batches]
         return [forward(batch).tolist() for batch in batches] == expected
 
     deployment, group, progress = make_group(ranks)

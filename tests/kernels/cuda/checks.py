@@ -11,12 +11,12 @@ from rankguard.kernels import reference
 from rankguard.kernels.cuda.backend import CudaKernels
 from rankguard.kernels.cuda.matrices import CudaPacking, linear
 from rankguard.kernels.cuda.sampling import sample
-from rankguard.kernels.interface import Draw, MatrixForm
-from rankguard.runtime import model
+from rankguard.kernels.ops import MatrixForm, SamplingBatch
+from rankguard.runtime import decoder
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.survey import survey
-from rankguard.runtime.standalone import standalone_launch
+from rankguard.runtime.process.standalone import standalone_launch
 from tests.kernels import harness
 
 SMALL = {"layers": 1, "heads": 4, "kv_heads": 2}
@@ -71,9 +71,11 @@ def samples_like_twin(device, vocab):
 def draws_in_proportion(device):
     """Judged by the distribution itself, since the twin shares the noise."""
     draws, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
-    knobs = torch.tensor([1, 0, 0.85, 0]).repeat(draws, 1)
+    sampling_params = torch.tensor([1, 0, 0.85, 0]).repeat(draws, 1)
     keys = torch.stack([torch.full((draws,), 7), torch.arange(draws)], 1)
-    chosen = sample(shares.log().repeat(draws, 1).to(device), Draw(knobs.to(device), keys.to(device)))
+    chosen = sample(
+        shares.log().repeat(draws, 1).to(device), SamplingBatch(sampling_params.to(device), keys.to(device))
+    )
     expected = torch.tensor([0.1, 0.5, 0.3, 0, 0]) / 0.9 * draws
     assert ((chosen.cpu().bincount(minlength=5) - expected).abs() <= 3 * expected.sqrt()).all()
 
@@ -87,8 +89,8 @@ def reaches_past_2_to_the_31(device):
         size = (first_block + deployment.num_blocks) * deployment.block_bytes(0)
         kernels = CudaKernels(deployment, 0, weights, torch.empty(size, dtype=torch.uint8, device=device))
         tables = harness.shuffled_block_tables(deployment, device) + first_block
-        for pieces in ([(0, 0, 40)], [(0, 40, 41), (1, 0, 5)]):
-            result = kernels.attention(0, kernels.embed(harness.make_batch(deployment, pieces, tables)))
+        for segments in ([(0, 0, 40)], [(0, 40, 41), (1, 0, 5)]):
+            result = kernels.attention(0, kernels.embed(harness.make_batch(deployment, segments, tables)))
         results.append(result)
     assert results[0].isfinite().all() and torch.equal(*results)
 
@@ -124,11 +126,11 @@ def graphs_pad_on_the_scratch_row(device):
         cache, tables = harness.nan_cache(deployment, 0, device), harness.shuffled_block_tables(deployment, device)
         kernels = rank.kernels(harness.random_weights(deployment, 0, rank.packing, device), cache)
         collectives = rank.connect()
-        forward = rank.accelerate(partial(model.forward, kernels, collectives, 1), tables)
+        forward = rank.accelerate(partial(decoder.forward, kernels, collectives, 1), tables)
         owned = cache[deployment.block_bytes(0) :].view(torch.float32)
         assert owned.isnan().all()
         ticks = int(rank.progress[0])
-        logits = [forward(harness.make_batch(deployment, pieces, tables)).clone() for pieces in steps]
+        logits = [forward(harness.make_batch(deployment, segments, tables)).clone() for segments in steps]
         assert collectives.tally().tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
         outcomes.append((torch.cat(logits), owned))
     assert outcomes[0][0].isfinite().all()

@@ -14,8 +14,8 @@ from rankguard.kernels import trial
 from rankguard.kernels.cuda.backend import CudaKernels
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker, keep_counting
-from rankguard.kernels.interface import Batch, Draw
-from rankguard.runtime import model
+from rankguard.kernels.ops import Batch, SamplingBatch
+from rankguard.runtime import decoder
 from rankguard.runtime.cuda.collectives import CudaCollectives
 from rankguard.runtime.cuda.graphs import compile_everything
 
@@ -48,7 +48,9 @@ def compile_for(arch, options):
         for index, lengths in enumerate(LATER_STEPS):
             logits = forward(_misaligned_batch(lengths, tables, index))[index % 2 :]
             kernels.sample(logits, None)
-            kernels.sample(logits, Draw(torch.empty(len(logits), 4), torch.empty(len(logits), 2, dtype=torch.int64)))
+            kernels.sample(
+                logits, SamplingBatch(torch.empty(len(logits), 4), torch.empty(len(logits), 2, dtype=torch.int64))
+            )
     return [_describe(kernel) for kernel in warmed.values()], [k.name for h, k in compiled.items() if h not in warmed]
 
 
@@ -62,7 +64,7 @@ def _assemble(deployment):
         gather_logits=lambda partial: torch.empty(len(partial), deployment.shape.vocab),
     )
     collectives = CudaCollectives(communicator, Ticker(torch.empty(3, dtype=torch.int64), META))
-    forward = partial(model.forward, kernels, collectives, deployment.shape.layers)
+    forward = partial(decoder.forward, kernels, collectives, deployment.shape.layers)
     return forward, kernels, trial.shuffled_block_tables(deployment, META)
 
 

@@ -1,0 +1,1 @@
+"""The host's cores and memory as a rank's device."""

@@ -1,0 +1,1 @@
+"""A rank as a process: how it is forked, and its life."""

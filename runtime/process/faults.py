@@ -1,0 +1,93 @@
+"""Faults that `/chaos` asks a rank to suffer. Each leaves the same evidence as the real thing, and no other."""
+
+import math
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+from torch import Tensor
+
+from rankguard.kernels.ops import Collectives
+from rankguard.rpc.messages import Inject, LastingFaults, Step
+from rankguard.runtime.step.runner import Runner
+
+STRIKES_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
+
+
+class DeviceError(Exception):
+    """The rank cannot use its device at all."""
+
+
+def check_device(*, lost: bool) -> None:
+    if lost:
+        raise DeviceError("the device does not answer (injected)")
+
+
+class Faults:
+    def __init__(self, rank: int, lasting: LastingFaults) -> None:
+        self._rank = rank
+        self._lasting = lasting
+        self._once: dict[int, str] = {}
+        self._slow: dict[int, float] = {}
+
+    def inject(self, message: Inject) -> None:
+        self._lasting = message.lasting
+        check_device(lost=self._lasting.device_lost)
+        if message.action == "slow":
+            self._slow[message.victim] = message.slow_factor
+        elif message.action == "end_slow":
+            self._slow.pop(message.victim, None)
+        elif message.action == "clear":
+            self._once, self._slow = {}, {}
+        elif message.action:
+            self._once[message.victim] = message.action
+
+    def before_step(self, step: Step, runner: Runner, collectives: Collectives[Any]) -> Collectives[Any] | None:
+        """Returns collectives to run the step over, if a fault is to strike inside it."""
+        limit, poison = self._lasting.oom_above_tokens, self._lasting.poison_token_ids
+        if limit is not None and max(1, sum(segment.stop - segment.start for segment in step.segments)) > limit:
+            raise MemoryError(f"cannot allocate a step of more than {limit} tokens (injected)")
+        if poison and runner.holds_any(step, poison):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if not self._once and not self._slow:
+            return None
+        once, self._once = self._once, {}
+        return _FaultyCollectives(collectives, once.get(self._rank), self._slow.get(self._rank, 1.0))
+
+
+class _FaultyCollectives:
+    def __init__(self, real: Collectives[Any], fault: str | None, slow_factor: float) -> None:
+        self._real = real
+        self._fault = fault
+        self._slow_factor = slow_factor
+        self._calls = 0
+        self._computing_since = time.monotonic()
+
+    def all_reduce(self, partial: Any) -> Any:
+        self._calls += 1
+        self._dawdle()
+        match self._fault if self._calls == STRIKES_AT_COLLECTIVE else None:
+            case "hang":
+                threading.Event().wait()
+            case "error":
+                raise RuntimeError("an injected error")
+            case "nan":
+                partial[...] = math.nan
+            case "skip_collective":
+                return partial
+        total = self._real.all_reduce(partial)
+        self._computing_since = time.monotonic()
+        return total
+
+    def gather_logits(self, partial: Any) -> Tensor:
+        self._dawdle()
+        return self._real.gather_logits(partial)
+
+    def tally(self) -> Tensor:
+        return self._real.tally()
+
+    def _dawdle(self) -> None:
+        if self._slow_factor > 1:
+            time.sleep((self._slow_factor - 1) * (time.monotonic() - self._computing_since))

@@ -1,0 +1,156 @@
+"""A rank's life: join the group, map or load its share, then run steps until it is killed. It owns nothing."""
+
+import errno
+import socket
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import torch
+
+from rankguard.kernels.ops import TICKS, Collectives, Weights
+from rankguard.rpc import keeper_link
+from rankguard.rpc.channel import Line
+from rankguard.rpc.keeper_link import Descriptors, Keep
+from rankguard.rpc.messages import Heartbeat, Inject, Launch, RankError, RankErrorKind, Ready
+from rankguard.runtime.cpu.device import CpuDevice
+from rankguard.runtime.device import CommunicatorError, Device, Region
+from rankguard.runtime.process.faults import DeviceError, Faults, check_device
+from rankguard.runtime.step.runner import Launched, Runner
+from rankguard.runtime.weights.loader import load_weights
+from rankguard.spec.errors import SetupError
+
+SUMMARY_CHARACTERS = 400
+STANDBY_BEAT_FACTOR = 4  # Until its first step a rank has no progress to report, and beats less often.
+
+
+class Rank:
+    def __init__(self, launch: Launch, link: socket.socket, descriptors: Descriptors) -> None:
+        self._launch = launch
+        self._link = link
+        self._descriptors = descriptors
+        self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
+        self._device: Device[Any] | None = None
+        self._loaded = 0.0
+        self._in_use = threading.Event()
+
+    def run(self, *, files_changed: bool) -> NoReturn:
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        try:
+            if files_changed:
+                raise SetupError("rankguard's files have changed since this server started; restart it")
+            with torch.inference_mode():
+                self._serve(*self._start())
+        except Exception as error:
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            self._line.send(RankError(self._launch.epoch, self._launch.rank, classify(error), summarize(error), stack))
+        # Exiting would break the peers' collectives, and bury this report under theirs.
+        while True:
+            time.sleep(3600)
+
+    def _beat(self) -> None:
+        launch = self._launch
+        line = Line(launch.endpoints.heartbeats, launch.endpoints, launch.epoch, launch.rank)
+        while True:
+            ticks = int(self._device.progress[TICKS]) if self._device else 0
+            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded))
+            if self._in_use.is_set():
+                time.sleep(launch.heartbeat_seconds)
+            else:
+                self._in_use.wait(STANDBY_BEAT_FACTOR * launch.heartbeat_seconds)
+
+    def _start(self) -> tuple[Runner, Collectives[Any]]:
+        launch = self._launch
+        device = self._device = _open_device(launch, self._descriptors.get("rendezvous"))
+        collectives = device.connect()
+        kept_weights = self._descriptors.get("weights")
+        weights, weight_region = load_weights(launch.deployment, launch.rank, device, kept_weights, self._note_loaded)
+        self._hand_over("weights", weight_region)
+        cache = self._open_cache(device, weights, collectives)
+        self._hand_over("cache", cache)
+        runner = Runner(launch, device, device.kernels(weights, cache.data), collectives)
+        runner.warm_up()
+        blocks = cache.data.numel() // launch.deployment.block_bytes(launch.rank)
+        kept_cache = "cache" in self._descriptors
+        self._line.send(Ready(launch.epoch, launch.rank, blocks, kept_cache, len(weight_region.data), len(cache.data)))
+        return runner, collectives
+
+    def _note_loaded(self, share: float) -> None:
+        self._loaded = share
+
+    def _open_cache(self, device: Device[Any], weights: Weights, collectives: Collectives[Any]) -> Region:
+        launch = self._launch
+        block_bytes = launch.deployment.block_bytes(launch.rank)
+        if "cache" in self._descriptors:
+            return device.map_region(
+                self._descriptors["cache"], launch.deployment.num_blocks * block_bytes, writable=True
+            )
+
+        def run_largest_step() -> None:
+            scratch = torch.zeros(block_bytes, dtype=torch.uint8, device=device.torch_device)
+            Runner(launch, device, device.kernels(weights, scratch), collectives).run_largest_step()
+
+        blocks = device.fit_blocks(run_largest_step) if launch.memory_share else launch.deployment.num_blocks
+        return device.create_region(blocks * block_bytes)
+
+    def _hand_over(self, name: str, region: Region) -> None:
+        """Waits for the keeper's answer, so that no later group can start without this memory."""
+        if name not in self._descriptors and region.descriptor is not None:
+            keeper_link.send(self._link, Keep(), {name: region.descriptor})
+            keeper_link.receive(self._link)
+
+    def _serve(self, runner: Runner, collectives: Collectives[Any]) -> NoReturn:
+        faults = Faults(self._launch.rank, self._launch.faults)
+        pending: Launched | None = None
+        while True:
+            # While the device works on one step, the next is queued behind it if it has come.
+            if pending and (pending.download.done() or not self._line.poll(0)):
+                self._line.send(runner.result(pending))
+                pending = None
+            message = self._line.receive()
+            if isinstance(message, Inject):
+                faults.inject(message)
+                continue
+            if not self._in_use.is_set():
+                self._in_use.set()
+            launched = runner.launch(message, faults.before_step(message, runner, collectives))
+            if pending:
+                self._line.send(runner.result(pending))
+            pending = launched
+
+
+def _open_device(launch: Launch, rendezvous: int | None) -> Device[Any]:
+    check_device(lost=launch.faults.device_lost)
+    if launch.deployment.device == "cpu":
+        return CpuDevice(launch, rendezvous)
+    from rankguard.runtime.cuda.device import CudaDevice
+
+    try:
+        return CudaDevice(launch, rendezvous)
+    except RuntimeError as error:
+        raise DeviceError(summarize(error)) from error
+
+
+def classify(error: Exception) -> RankErrorKind:
+    text = str(error).lower()
+    if isinstance(error, SetupError):
+        return "setup"
+    if isinstance(error, DeviceError):
+        return "device"
+    if "illegal memory access" in text or "misaligned address" in text:
+        return "illegal_access"
+    if isinstance(error, CommunicatorError):
+        return "communicator"
+    # torch's host allocator and the CUDA libraries raise plain RuntimeErrors.
+    wording = any(words in text for words in ("out of memory", "can't allocate memory", "alloc_failed"))
+    if wording or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return "out_of_memory"
+    return "error"
+
+
+def summarize(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return (
+        line if isinstance(error, SetupError | DeviceError) else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]
+    )

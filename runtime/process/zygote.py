@@ -1,0 +1,100 @@
+"""A cache of imports: a process that has loaded torch and the kernels, and forks a rank on request.
+
+It has one thread and touches no device, which is what makes forking safe. It holds no state, so its death costs only
+its restart. Its keeper passes the socket for requests as descriptor 3, and the lifeline as descriptor 4.
+"""
+
+import ctypes
+import faulthandler
+import fcntl
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from rankguard.rpc import keeper_link
+from rankguard.rpc.keeper_link import Descriptors, Forked, Job, RunRank, RunSurvey
+
+REQUESTS, LIFELINE = 3, 4
+PR_SET_PDEATHSIG = 1
+
+
+def hold_lifeline(descriptor: int) -> None:
+    """Has the kernel send SIGKILL when the pipe's other end closes, which ends even a stopped process."""
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([descriptor], [], [], 0)[0]:
+        os._exit(1)
+
+
+def main() -> None:
+    hold_lifeline(LIFELINE)
+    name_process("rg-zygote")
+    # Dumping a crashed rank's weights and cache would hold up its exit, and write users' text to disk. A limit of 1
+    # stops dumps to a pipe too, which a limit of 0 does not.
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if most else 0, most))
+    gc.disable()
+    from rankguard.runtime.process import jobs  # Takes seconds, so it comes after the lifeline.
+
+    requests = socket.socket(fileno=REQUESTS)
+    while True:
+        job, descriptors = keeper_link.receive(requests)
+        if not isinstance(job, RunRank | RunSurvey):
+            os._exit(0)
+        with suppress(Exception):  # The child meets the same error, and has the means to report it.
+            jobs.preload(job)
+        gc.freeze()  # A child's collections would otherwise copy every page of ours.
+        if not (middle := os.fork()):
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            os.close(requests.detach())
+            os.close(LIFELINE)
+            _fork_orphan(job, descriptors, jobs.run)
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+        if os.WIFSTOPPED(os.waitpid(middle, os.WUNTRACED)[1]):
+            os.kill(middle, signal.SIGKILL)
+            os.waitpid(middle, 0)
+
+
+def name_process(name: str) -> None:
+    Path("/proc/self/comm").write_text(name)
+
+
+def _fork_orphan(
+    job: Job, descriptors: Descriptors, run: Callable[[Job, socket.socket, Descriptors], None]
+) -> NoReturn:
+    """Forks again and exits, so that the keeper adopts the child and learns its exit status without the zygote."""
+    status = 1
+    try:
+        link = socket.socket(fileno=descriptors["link"])
+        if child := os.fork():
+            keeper_link.send(link, Forked(child))  # The child says so too, as either may be stopped or killed first.
+        else:
+            hold_lifeline(descriptors["lifeline"])
+            # These handlers are plain C, so they write a stack even while the interpreter is stuck in native code.
+            faulthandler.enable(descriptors["stacks"])
+            faulthandler.register(signal.SIGUSR1, descriptors["stacks"])
+            keeper_link.send(link, Forked(os.getpid()))
+            name_process(f"rg-rank{job.launch.rank}" if isinstance(job, RunRank) else "rg-survey")
+            gc.enable()
+            run(job, link, descriptors)
+        status = 0
+    except BrokenPipeError:
+        pass  # The keeper is gone, or has given up on this child.
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

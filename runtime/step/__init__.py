@@ -1,0 +1,1 @@
+"""One step on one rank, from the front's message to its result."""

@@ -1,0 +1,58 @@
+"""Log-probabilities of sampled tokens and of prompts, for the requests that ask for them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rankguard.rpc.messages import Segment
+from rankguard.runtime.device import Device
+from rankguard.runtime.step.rows import Rows
+from rankguard.spec.sampling import Logprobs
+
+
+class Scores:
+    """Made from a step's logits before sampling changes them. Each wanted row scores the token that follows it."""
+
+    def __init__(self, logits: Tensor, segments: list[Segment], rows: Rows, device: Device[Any]) -> None:
+        self._wanted: list[tuple[int, bool, int]] = []  # Index of the segment, whether of its prompt, alternatives.
+        self._scoring = [index for index, segment in enumerate(segments) if segment.scores]
+        places: list[tuple[int, int, int]] = []  # Row of logits, request's row, position of the scored token.
+        end = 0
+        for index, segment in enumerate(segments):
+            state = rows.states[segment.row]
+            end += segment.logit_rows
+            if state.sampling.logprobs is None:
+                continue
+            prompt = range(segment.start + 1, min(segment.stop + 1, state.prompt_length)) if segment.scores else ()
+            for position in [*prompt, *([segment.stop] if segment.samples else [])]:
+                places.append((end - 1 - (segment.stop - position), segment.row, position))
+                self._wanted.append((index, position < state.prompt_length, state.sampling.logprobs))
+        self._rows = rows
+        if places:
+            self._places = device.upload(np.array(places, np.int64))
+            self._logprobs = logits[self._places[:, 0]].log_softmax(1)
+
+    def tensors(self) -> list[Tensor]:
+        """To be called once the sampled tokens are in their rows."""
+        if not self._wanted:
+            return []
+        targets = self._rows.tokens[self._places[:, 1], self._places[:, 2]].long()
+        most = min(max(count for _, _, count in self._wanted), self._logprobs.shape[1])
+        values, ids = torch.topk(self._logprobs, most)
+        return [self._logprobs.gather(1, targets[:, None])[:, 0], ids, values]
+
+    def read(self, arrays: list[NDArray[Any]]) -> tuple[dict[int, Logprobs], dict[int, list[Logprobs]]]:
+        sampled: dict[int, Logprobs] = {}
+        prompts: dict[int, list[Logprobs]] = {index: [] for index in self._scoring}
+        for (index, in_prompt, count), chosen, ids, values in zip(
+            self._wanted, *(array.tolist() for array in arrays), strict=True
+        ):
+            entry = Logprobs(chosen, ids[:count], values[:count])
+            if in_prompt:
+                prompts[index].append(entry)
+            else:
+                sampled[index] = entry
+        return sampled, prompts

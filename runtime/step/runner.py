@@ -1,0 +1,95 @@
+"""Runs steps on one rank: launches the work, and later reads back what the front needs to commit it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS, Batch, Collectives, Kernels
+from rankguard.rpc.messages import Launch, Result, Segment, Step
+from rankguard.runtime import decoder
+from rankguard.runtime.device import Device, Download, Forward
+from rankguard.runtime.step.logprobs import Scores
+from rankguard.runtime.step.rows import Rows
+from rankguard.runtime.step.sampler import Sampler
+
+
+@dataclass(slots=True)
+class Launched:
+    step: Step
+    download: Download
+    scores: Scores | None
+
+
+class Runner:
+    def __init__(self, launch: Launch, device: Device[Any], kernels: Kernels[Any], collectives: Collectives[Any]):
+        self._launch = launch
+        self._device = device
+        self._kernels = kernels
+        self._collectives = collectives
+        self._rows = Rows(launch.deployment, device)
+        self._sampler = Sampler(self._rows, device)
+        self._forward: Forward = partial(self._forward_over, collectives)
+        self._ticks = self._waited_ns = 0
+
+    def warm_up(self) -> None:
+        """Leaves nothing to compile or to map for the first real step. It writes only to the scratch block."""
+        self._forward = self._device.accelerate(self._forward, self._rows.block_tables)
+        deployment = self._launch.deployment
+        self.result(self.launch(self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])))
+
+    def run_largest_step(self) -> None:
+        deployment = self._launch.deployment
+        lengths = [1] * (min(deployment.max_logit_rows, deployment.max_step_tokens) - 1)
+        rest = deployment.max_step_tokens - len(lengths)
+        lengths.append(min(rest, deployment.max_model_len))
+        self.result(self.launch(self._scratch_step(lengths)))
+
+    def launch(self, step: Step, faulty: Collectives[Any] | None = None) -> Launched:
+        for admission in step.admissions:
+            self._rows.admit(admission)
+        segments = step.segments or self._scratch_step([1]).segments
+        batch = self._rows.batch(segments)
+        logits = self._forward_over(faulty, batch) if faulty else self._forward(batch)
+        scores = Scores(logits, segments, self._rows, self._device) if self._launch.rank == 0 else None
+        sums = logits.sum(1)  # Finite only if every logit is.
+        if len(logits) > len(segments):
+            rows = np.array([segment.logit_rows for segment in segments], np.int64)
+            owners = self._device.upload(np.arange(len(segments)).repeat(rows))
+            sums = sums.new_zeros(len(segments)).index_add_(0, owners, sums)
+            logits = logits[self._device.upload(rows.cumsum() - 1)]
+        sampled = self._kernels.sample(logits, self._sampler.prepare(logits, segments))
+        self._rows.append(segments, sampled)
+        wanted = [self._collectives.tally(), sampled, sums, *(scores.tensors() if scores else [])]
+        return Launched(step, self._device.download(wanted), scores)
+
+    def result(self, launched: Launched) -> Result:
+        tally, sampled, sums, *scored = launched.download.wait()
+        ticks, waited_ns = int(tally[TICKS]), int(tally[WAITED_NS])
+        result = Result(
+            self._launch.epoch,
+            self._launch.rank,
+            launched.step.id,
+            (ticks - self._ticks) // 2,
+            (waited_ns - self._waited_ns) / 1e9,
+            int(tally[FIRST_BAD_TICK]),
+            sampled.tolist(),
+            np.flatnonzero(~np.isfinite(sums)).tolist(),
+            *(launched.scores.read(scored) if launched.scores else ({}, {})),
+        )
+        self._ticks, self._waited_ns = ticks, waited_ns
+        return result
+
+    def holds_any(self, step: Step, token_ids: frozenset[int]) -> bool:
+        for admission in step.admissions:
+            self._rows.admit(admission)
+        return any(not token_ids.isdisjoint(self._rows.tokens[p.row, p.start : p.stop].tolist()) for p in step.segments)
+
+    def _forward_over(self, collectives: Collectives[Any], batch: Batch) -> Tensor:
+        return decoder.forward(self._kernels, collectives, self._launch.deployment.shape.layers, batch)
+
+    def _scratch_step(self, lengths: list[int]) -> Step:
+        row = self._launch.deployment.scratch_row
+        return Step(self._launch.epoch, -1, [], [Segment(row, 0, length, samples=False) for length in lengths])

@@ -1,0 +1,147 @@
+"""Finds a model, and reads all that the front needs to know of it."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+from rankguard.spec.checkpoint.tensor_index import INDEX_FILE, has_own_head, index_tensors, weight_files
+from rankguard.spec.errors import SetupError, suggestion
+from rankguard.spec.families.config import ENTRIES_READ, convert, read_shape
+from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.settings.schema import Settings
+
+log = logging.getLogger("rankguard")
+
+_COMPANION_FILES = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX_FILE,
+]
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    folder: str
+    shape: ModelShape
+    generation: dict[str, Any]  # The fields of _SamplingDefaults that are set.
+    end_token_ids: frozenset[int]
+
+
+class _SamplingDefaults(Struct):
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+
+class _EndTokens(Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def open_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
+    """Without `weights`, only config.json has to exist. With them, the shards' headers are checked against it."""
+    if weights:
+        folder = _locate(settings, ["config.json", "tokenizer.json"], _COMPANION_FILES)
+    else:
+        folder = _locate(settings, ["config.json"], ["generation_config.json"])
+    config = _overridden(_read_json(folder / "config.json"), settings.hf_overrides)
+    shape = read_shape(config)
+    _check_quantization(settings, shape)
+    if weights and settings.load_format != "dummy":
+        # A snapshot's folder is named after its commit, which keeps the weights to the config that was just read.
+        _locate(replace(settings, revision=folder.name), weight_files(folder), [])
+        shape = _check_weights(folder, shape)
+    generation_file = folder / "generation_config.json"
+    generation = _read_json(generation_file) if generation_file.exists() else {}
+    end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation, generation_file.name)
+    return Checkpoint(
+        folder=str(folder),
+        shape=shape,
+        generation=_sampling_defaults(settings, generation),
+        end_token_ids=frozenset(token for token in end_tokens if 0 <= token < shape.vocab),
+    )
+
+
+def _locate(settings: Settings, required: list[str], optional: list[str]) -> Path:
+    path = Path(settings.model)
+    try:
+        if path.is_dir():
+            return path.resolve()
+        if path.exists():
+            raise SetupError(
+                f"the model {settings.model!r} is a file: give a checkpoint's folder, or a file to --config"
+            )
+    except OSError as error:
+        raise SetupError(f"cannot open the model {settings.model!r:.200}: {error.strerror}") from None
+    from rankguard.spec.checkpoint.hub import fetch  # Slow to import, and a folder has no need of it.
+
+    return fetch(settings.model, settings.revision, required, optional)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(entries, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return entries
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override wins whichever of transformers' two spellings it and the file use."""
+    if unknown := [key for key in overrides if key not in ENTRIES_READ and key not in config]:
+        near = suggestion(unknown[0], sorted(ENTRIES_READ))
+        raise SetupError(f"--hf-overrides: {unknown[0]!r} is not in config.json, and would have no effect{near}")
+    merged = config | overrides
+    if "torch_dtype" in overrides and "dtype" not in overrides:
+        merged["dtype"] = overrides["torch_dtype"]
+    parameters = config.get("rope_parameters")
+    if isinstance(parameters, dict):
+        merged["rope_theta"] = overrides.get("rope_theta", parameters.get("rope_theta", config.get("rope_theta")))
+        merged["rope_parameters"] = {key: value for key, value in parameters.items() if key != "rope_theta"}
+    if overrides.keys() & {"rope_parameters", "rope_scaling"}:
+        merged |= {key: overrides.get(key) for key in ("rope_parameters", "rope_scaling")}
+    return merged
+
+
+def _check_quantization(settings: Settings, shape: ModelShape) -> None:
+    method = shape.quantization.method.removesuffix("_v2") if shape.quantization else "not quantized"
+    if settings.quantization not in (None, method):
+        raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
+
+
+def _check_weights(folder: Path, shape: ModelShape) -> ModelShape:
+    index = index_tensors(folder, shape)
+    if shape.tied and has_own_head(index):
+        log.warning("tie_word_embeddings is set, but lm_head.weight differs from the embedding, so both are loaded")
+        return _check_weights(folder, replace(shape, tied=False))
+    return shape
+
+
+def _end_tokens(entries: dict[str, Any], file: str) -> set[int]:
+    ids = convert(entries, _EndTokens, file).eos_token_id
+    return {ids} if isinstance(ids, int) else set(ids or ())
+
+
+def _sampling_defaults(settings: Settings, generation: dict[str, Any]) -> dict[str, Any]:
+    overrides = settings.override_generation_config
+    if unknown := [key for key in overrides if key not in _SamplingDefaults.__struct_fields__]:
+        known = ", ".join(_SamplingDefaults.__struct_fields__)
+        raise SetupError(f"--override-generation-config: {unknown[0]!r} is not one of {known}")
+    convert(overrides, _SamplingDefaults, "--override-generation-config")
+    entries = (generation if settings.generation_config == "auto" else {}) | overrides
+    defaults = asdict(convert(entries, _SamplingDefaults, "generation_config.json"))
+    return {key: value for key, value in defaults.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The model families, and how each one's config.json reads."""

@@ -1,0 +1,93 @@
+"""How much KV cache a deployment's devices have room for."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rankguard.spec.deployment import Deployment, DeviceReport
+from rankguard.spec.memory.footprint import footprint
+from rankguard.spec.units import format_bytes
+
+CPU_CACHE_BYTES = 4 * 2**30
+
+
+class Shortfall(NamedTuple):
+    bytes: int = 0
+    problem: str | None = None
+
+
+def fewest_blocks(deployment: Deployment) -> int:
+    """One request at full length, and the scratch block."""
+    return deployment.blocks_per_row + 1
+
+
+def largest_block(deployment: Deployment) -> int:
+    return max(map(deployment.block_bytes, range(len(deployment.shards))))
+
+
+@dataclass(frozen=True)
+class Budget:
+    device: DeviceReport
+    ranks_per_device: int
+    utilization: float
+    stated_cache_bytes: int | None
+    trims_stated_cache: bool = False
+
+    @property
+    def usable_bytes(self) -> int:
+        """Of one device. As in vLLM, a stated cache size sets the utilization aside."""
+        if self.device.kind == "cpu" or self.stated_cache_bytes:
+            return self.device.free_bytes
+        return min(self.device.free_bytes, int(self.device.total_bytes * self.utilization))
+
+    def blocks(self, deployment: Deployment) -> int:
+        devices = self._devices(deployment)
+        room = max(0, min(left // block for left, block in devices))
+        if self.stated_cache_bytes:
+            stated = self.stated_cache_bytes // largest_block(deployment)
+            return min(stated, room) if self.trims_stated_cache else stated
+        if self.device.kind == "cuda":
+            return room
+        modest = min(room // 2, CPU_CACHE_BYTES // max(block for _, block in devices))  # The host is not ours alone.
+        all_requests = deployment.max_num_seqs * deployment.blocks_per_row + 1
+        return min(room, all_requests, max(modest, fewest_blocks(deployment)))
+
+    def shortfall(self, deployment: Deployment) -> Shortfall:
+        request = f"one request of {deployment.max_model_len:,} tokens (--max-model-len)"
+        stated, smallest = self.stated_cache_bytes, fewest_blocks(deployment) * largest_block(deployment)
+        if stated and stated < smallest:
+            missing = smallest - stated
+            return Shortfall(
+                missing, f"--kv-cache-memory-bytes {stated} is {format_bytes(missing)} too small for {request}"
+            )
+        blocks = max(fewest_blocks(deployment), self.blocks(deployment))
+        missing, cache = max((blocks * block - left, blocks * block) for left, block in self._devices(deployment))
+        if missing <= 0:
+            return Shortfall()
+        return Shortfall(
+            missing,
+            f"the model does not fit on {self.device.name}, by {format_bytes(missing)}: "
+            f"{format_bytes(self.usable_bytes)} are usable, weights and working memory take "
+            f"{format_bytes(self.usable_bytes + missing - cache)}, and the KV cache takes {format_bytes(cache)} "
+            f"for {'--kv-cache-memory-bytes' if stated else request}",
+        )
+
+    def longest_request(self, deployment: Deployment) -> int:
+        """The largest --max-model-len that fits, or 0."""
+
+        def is_too_long(length: int) -> bool:
+            return self.shortfall(replace(deployment, max_model_len=length)).bytes > 0
+
+        limit = deployment.shape.max_positions
+        return bisect_left(range(1, limit + 1), True, key=is_too_long) if is_too_long(limit) else limit
+
+    def _devices(self, deployment: Deployment) -> list[tuple[int, int]]:
+        """The bytes left for the cache, and those of one block, for each run of ranks that may share a device."""
+        ranks = range(len(deployment.shards))
+        fixed = [footprint(deployment, rank).total for rank in ranks]
+        blocks = [deployment.block_bytes(rank) for rank in ranks]
+        together = min(self.ranks_per_device, len(ranks))
+        runs = [slice(first, first + together) for first in range(len(ranks) - together + 1)]
+        return [(self.usable_bytes - sum(fixed[run]), sum(blocks[run])) for run in runs]

@@ -1,0 +1,157 @@
+"""Decides what fits on the devices before any weight is loaded, and says what would make the rest fit."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from rankguard.spec.checkpoint.reader import Checkpoint
+from rankguard.spec.deployment import ITEM_BYTES, CacheDType, Deployment, DeviceReport
+from rankguard.spec.errors import SetupError
+from rankguard.spec.memory.budget import Budget, Shortfall, fewest_blocks, largest_block
+from rankguard.spec.model_shape import DType
+from rankguard.spec.settings.schema import Settings
+from rankguard.spec.sharding import split
+
+log = logging.getLogger("rankguard")
+
+STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+USEFUL_LENGTH = 4096  # A length that is ours to choose is cut this far before the standby is given up.
+_MOST_RANKS_SUGGESTED = 64
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    deployment: Deployment
+    longest_request: int
+    shortfall: Shortfall
+    notes: tuple[str, ...]
+
+
+def deploy(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    device: DeviceReport,
+    ranks: int,
+    ranks_per_device: int = 1,
+    *,
+    shrunk: bool = False,
+) -> Deployment:
+    """For a `shrunk` group --max-model-len is only a ceiling, since serving shorter requests beats serving none."""
+    planner = Planner(settings, checkpoint, device, ranks, ranks_per_device, shrunk)
+    plan = planner.plan()
+    if problem := plan.shortfall.problem:
+        cures = " or ".join(planner.cures())
+        raise SetupError(problem + (f"; it would fit with {cures}" if cures else ""))
+    for note in plan.notes:
+        log.warning("%s", note)
+    return plan.deployment
+
+
+@dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    checkpoint: Checkpoint
+    device: DeviceReport
+    ranks: int
+    ranks_per_device: int = 1
+    shrunk: bool = False
+
+    @property
+    def budget(self) -> Budget:
+        share, stated = self.settings.gpu_memory_utilization, self.settings.kv_cache_memory_bytes
+        return Budget(self.device, self.ranks_per_device, share, stated, trims_stated_cache=self.shrunk)
+
+    @property
+    def _may_shorten(self) -> bool:
+        return self.shrunk or self.settings.max_model_len is None
+
+    def plan(self) -> MemoryPlan:
+        budget, wanted = self.budget, self._wanted()
+        chosen = self._acceptable(wanted)
+        longest = budget.longest_request(chosen)
+        if self._may_shorten and longest:
+            chosen = replace(chosen, max_model_len=min(wanted.max_model_len, longest))
+        shortfall = budget.shortfall(chosen)
+        notes = () if shortfall.problem else tuple(_concessions(wanted, chosen))
+        return MemoryPlan(replace(chosen, num_blocks=budget.blocks(chosen)), longest, shortfall, notes)
+
+    def _acceptable(self, wanted: Deployment) -> Deployment:
+        """At the shortest length that is acceptable, and with no standby if the standby is in the way."""
+        short = replace(wanted, max_model_len=min(wanted.max_model_len, USEFUL_LENGTH)) if self._may_shorten else wanted
+        return min(short, replace(short, standby=False), key=lambda choice: self.budget.shortfall(choice).bytes)
+
+    def cures(self) -> Iterator[str]:
+        """For a plan that does not fit, changes of one setting that are each enough."""
+        plan = self.plan()
+        smallest_cache = fewest_blocks(plan.deployment) * largest_block(plan.deployment)
+        if self.settings.kv_cache_memory_bytes and self._fits_with(kv_cache_memory_bytes=smallest_cache):
+            yield f"--kv-cache-memory-bytes {smallest_cache}"
+        if self._fits_with(kv_cache_dtype="int8"):
+            yield "--kv-cache-dtype int8"
+        if plan.deployment.dtype == "float32" and self._fits_with(dtype="bfloat16"):
+            yield "--dtype bfloat16"
+        if plan.longest_request:
+            yield f"--max-model-len {plan.longest_request}"
+        if self.device.kind == "cuda":
+            shares = (percent / 100 for percent in range(int(self.settings.gpu_memory_utilization * 100) + 1, 99))
+            if share := next((share for share in shares if self._fits_with(gpu_memory_utilization=share)), None):
+                yield f"--gpu-memory-utilization {share}"
+            sizes = range(self.ranks + 1, _MOST_RANKS_SUGGESTED + 1)
+            if not self.shrunk and (size := next((size for size in sizes if self._fits_with(ranks=size)), None)):
+                yield f"--tensor-parallel-size {size}"
+
+    def _fits_with(self, ranks: int | None = None, **changes: Any) -> bool:
+        settings = replace(self.settings, **changes)
+        other = Planner(settings, self.checkpoint, self.device, ranks or self.ranks, self.ranks_per_device, self.shrunk)
+        try:
+            return other.budget.shortfall(other._acceptable(other._wanted())).problem is None
+        except SetupError:
+            return False
+
+    def _wanted(self) -> Deployment:
+        """What the settings ask for, before memory has its say."""
+        settings, shape, kind = self.settings, self.checkpoint.shape, self.device.kind
+        if settings.max_model_len and settings.max_model_len > shape.max_positions:
+            raise SetupError(
+                f"--max-model-len {settings.max_model_len} is above the model's {shape.max_positions} positions; "
+                "if the model allows RoPE scaling, give its rope_scaling in --hf-overrides"
+            )
+        stored: DType = "bfloat16" if kind == "cuda" and shape.dtype == "float32" else shape.dtype
+        dtype = stored if settings.dtype == "auto" else settings.dtype
+        step_tokens = settings.max_num_batched_tokens or max(STEP_TOKENS[kind], settings.max_num_seqs)
+        return Deployment(
+            folder=self.checkpoint.folder,
+            shape=shape,
+            shards=split(shape, self.ranks),
+            device=kind,
+            dtype=dtype,
+            cache_dtype=self._cache_dtype(dtype),
+            max_model_len=settings.max_model_len or shape.max_positions,
+            max_num_seqs=min(settings.max_num_seqs, step_tokens),  # Each running request has a token in every step.
+            max_step_tokens=step_tokens,
+            num_blocks=0,
+            standby=settings.standby,
+            dummy_weights=settings.load_format == "dummy",
+            enforce_eager=settings.enforce_eager,
+            seed=settings.seed,
+        )
+
+    def _cache_dtype(self, dtype: DType) -> CacheDType:
+        asked = self.settings.kv_cache_dtype
+        if asked == "auto":
+            return dtype
+        if asked == "fp8" and not self.device.has_fp8:
+            raise SetupError(f"--kv-cache-dtype fp8 needs a card of sm_89 or later; on {self.device.name}, use int8")
+        if ITEM_BYTES[asked] > 1 and asked != dtype:
+            raise SetupError(f"--kv-cache-dtype {asked} must be 8-bit, or the same as --dtype, which is {dtype}")
+        return asked
+
+
+def _concessions(wanted: Deployment, chosen: Deployment) -> Iterator[str]:
+    if chosen.standby != wanted.standby:
+        yield "the standby is off, since the model would not fit beside it; a failover will have to start new ranks"
+    if chosen.max_model_len != wanted.max_model_len:
+        yield f"requests are limited to {chosen.max_model_len:,} tokens, which is all that the KV cache holds"

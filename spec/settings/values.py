@@ -1,0 +1,134 @@
+"""Turns a setting as it was written, after a flag or in a file, into its checked value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings.schema import Settings
+from rankguard.spec.units import parse_size
+
+Written = str | list[str] | dict[str, Any]
+
+TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    annotation: Any
+    kind: inspect.Type  # Without its `| None`.
+    default: Any
+    help: str
+    extra: dict[str, Any]
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.kind, inspect.BoolType)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.kind, inspect.VarTupleType)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.kind, inspect.DictType)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return tuple(map(str, self.kind.values)) if isinstance(self.kind, inspect.LiteralType) else ()
+
+    @property
+    def default_text(self) -> str:
+        if self.is_switch:
+            return "on" if self.default else "off"
+        if self.default in (None, "", (), {}):
+            return str(self.extra.get("unset", "none"))
+        return " ".join(self.default) if self.is_list else str(self.default).removesuffix(".0")
+
+    def parse(self, written: Written, where: str) -> Any:
+        aliases = self.extra.get("aliases", {})
+        if isinstance(written, str) and written.strip().lower() in aliases:
+            return aliases[written.strip().lower()]
+        try:
+            return msgspec.convert(_read(written, self.kind), self.annotation)
+        except (ValueError, KeyError, RecursionError, msgspec.MsgspecError):
+            found = "" if self.name == "api_key" else f", not {written!r:.80}"
+            raise SetupError(f"{where} must be {_expected(self.kind)}{found}") from None
+
+
+def _read(written: Written, kind: inspect.Type) -> Any:
+    match kind, written:
+        case inspect.DictType(), str():
+            return msgspec.json.decode(written)
+        case inspect.DictType(), dict():
+            return written
+        case inspect.VarTupleType(), str() | list():
+            return [_read(item, kind.item_type) for item in _items(written, kind.item_type)]
+        case _, [str() as only]:
+            return _read(only, kind)
+        case _, str() if written.strip():
+            return _read_scalar(written, kind)
+    raise ValueError("the wrong form")
+
+
+def _read_scalar(text: str, kind: inspect.Type) -> Any:
+    word = text.strip().lower()
+    match kind:
+        case inspect.BoolType():
+            return TRUTHS[word]
+        case inspect.IntType():
+            return parse_size(text.strip())
+        case inspect.FloatType():
+            return float(word)
+        case inspect.LiteralType():
+            return word
+    return text if "{" in text else text.strip()  # Spaces around an inline template are part of it.
+
+
+def _items(written: str | list[str], kind: inspect.Type) -> list[str]:
+    items: list[str] = []
+    for text in [written] if isinstance(written, str) else written:
+        if text.lstrip().startswith("["):  # vLLM takes its CORS lists as JSON.
+            items += map(str, msgspec.json.decode(text, type=list[str | int]))
+        else:
+            items += text.replace(",", " ").split() if isinstance(kind, inspect.IntType) else text.split(",")
+    return items
+
+
+def _expected(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType() | inspect.FloatType():
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+            bounds = {"above": kind.gt, "of at least": kind.ge, "below": kind.lt, "at most": kind.le}
+            return f"{noun} " + " and ".join(f"{word} {int(at):,}" for word, at in bounds.items() if at is not None)
+        case inspect.LiteralType():
+            return "one of " + ", ".join(map(str, kind.values))
+        case inspect.VarTupleType():
+            return f"a list, each item {_expected(kind.item_type)}"
+        case inspect.DictType():
+            return "a JSON object"
+    return "one piece of text that is not empty"
+
+
+def _describe(field: msgspec.structs.FieldInfo) -> Setting:
+    info = inspect.type_info(field.type)
+    assert isinstance(info, inspect.Metadata) and info.extra_json_schema
+    kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
+    kind = kinds[0]
+    if isinstance(kind, inspect.LiteralType):
+        values = [value for part in kinds if isinstance(part, inspect.LiteralType) for value in part.values]
+        kind = inspect.LiteralType(tuple(map(str, values)))
+    default = getattr(Settings(), field.name)
+    return Setting(field.name, field.type, kind, default, info.extra_json_schema["description"], info.extra or {})
+
+
+SETTINGS = {field.name: _describe(field) for field in msgspec.structs.fields(Settings)}

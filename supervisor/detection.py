@@ -1,0 +1,144 @@
+"""Whether a group has failed, why, and which rank is at fault. Pure functions of the evidence and a clock."""
+
+import signal
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankguard.rpc.messages import RankError, Result
+from rankguard.supervisor.telemetry.status import Cause
+
+# How long the other ranks get to report the same error, which would clear the first reporter.
+ECHO_SECONDS = 0.1
+# A process that died like this may have written anywhere first.
+WILD_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
+CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost"}
+
+
+@dataclass(slots=True)
+class Observation:
+    """All that the front knows about one rank."""
+
+    heard_at: float
+    ticks: int = 0
+    answered: int = -1  # The last step that it reported.
+    exit_code: int | None = None
+    error: RankError | None = None
+    error_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Cause
+    rank: int | None
+    detail: str
+    since: float  # The last sign of health.
+    cache_is_suspect: bool = False
+    crashed: bool = False  # It ended by itself, and was not killed.
+    bad_segments: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
+    is_setup_error: bool = False
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A step is out, and no counter has moved since then."""
+
+    since: float
+    deadline: float
+
+
+def judge(ranks: Sequence[Observation], now: float, heartbeat_timeout: float, wait: Wait | None) -> Verdict | None:
+    return (
+        _exited(ranks)
+        or _reported(ranks, now)
+        or _silent(ranks, now, heartbeat_timeout)
+        or _cut_off(ranks, now, heartbeat_timeout)
+        or _stalled(ranks, wait)
+    )
+
+
+def judge_result(result: Result, expected_collectives: int, since: float) -> Verdict | None:
+    """The first half of the commit gate. It does not wait for the other ranks, which may never finish the step."""
+    if result.collectives == expected_collectives:
+        return None
+    return Verdict("corrupt", result.rank, f"made {result.collectives} collectives of {expected_collectives}", since)
+
+
+def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
+    """The second half: every rank's logits are finite, and all drew the same tokens."""
+    if any(result.non_finite for result in results):
+        segments = tuple(sorted({index for result in results for index in result.non_finite}))
+        first_bad = {result.rank: result.first_bad_tick for result in results if result.first_bad_tick}
+        rank = 0 if len(results) == 1 else _only_least(first_bad)
+        return Verdict("corrupt", rank, "logits were not finite", since, bad_segments=segments)
+    if any(result.tokens != results[0].tokens for result in results[1:]):
+        votes = Counter(tuple(result.tokens) for result in results)
+        rank = _only_least({result.rank: votes[tuple(result.tokens)] for result in results})
+        return Verdict("corrupt", rank, "the ranks drew different tokens", since)
+    return None
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _exited(ranks: Sequence[Observation]) -> Verdict | None:
+    for rank, seen in enumerate(ranks):
+        if seen.exit_code is not None:
+            wild, detail = -seen.exit_code in WILD_SIGNALS, describe_exit(seen.exit_code)
+            crashed = wild or seen.exit_code >= 0
+            return Verdict("exited", rank, detail, seen.heard_at, cache_is_suspect=wild, crashed=crashed)
+    return None
+
+
+def _reported(ranks: Sequence[Observation], now: float) -> Verdict | None:
+    reports = [(s.error_at, s.error) for s in ranks if s.error and s.error.kind != "communicator"]
+    if not reports:
+        return None
+    since, first = min(reports, key=lambda report: report[0])
+    everyone = len(reports) == len(ranks)
+    if not everyone and now - since < ECHO_SECONDS:
+        return None
+    return Verdict(
+        CAUSES.get(first.kind, "error"),
+        None if everyone and len(ranks) > 1 and first.kind != "device" else first.rank,
+        first.summary,
+        since,
+        cache_is_suspect=any(error.kind == "illegal_access" for _, error in reports),
+        is_setup_error=first.kind == "setup",
+    )
+
+
+def _silent(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict | None:
+    since = min(seen.heard_at for seen in ranks)
+    if now - since <= timeout:
+        return None
+    rank = min(range(len(ranks)), key=lambda rank: ranks[rank].heard_at)
+    all_silent = len(ranks) > 1 and all(now - seen.heard_at > timeout / 2 for seen in ranks)
+    return Verdict("unresponsive", None if all_silent else rank, f"no heartbeat for {now - since:.1f} s", since)
+
+
+def _cut_off(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict | None:
+    """A broken collective is usually the echo of another rank's fault, so that fault gets time to show first."""
+    for seen in ranks:
+        if seen.error and now - seen.error_at > timeout + ECHO_SECONDS:
+            return Verdict("error", None, seen.error.summary, seen.error_at)
+    return None
+
+
+def _stalled(ranks: Sequence[Observation], wait: Wait | None) -> Verdict | None:
+    # Only a heartbeat from after the deadline shows that a rank lives, and that its counter was still standing then.
+    if not wait or any(seen.error or seen.heard_at < wait.since + wait.deadline for seen in ranks):
+        return None
+    rank = _only_least({rank: (seen.ticks, seen.answered) for rank, seen in enumerate(ranks)})
+    counters = ", ".join(str(seen.ticks) for seen in ranks)
+    return Verdict("stalled", rank, f"no progress for {wait.deadline:.1f} s, with counters at {counters}", wait.since)
+
+
+def _only_least(values: dict[int, int] | dict[int, tuple[int, int]]) -> int | None:
+    least = min(values.values(), default=None)
+    ranks = [rank for rank, value in values.items() if value == least]
+    return ranks[0] if len(ranks) == 1 else None

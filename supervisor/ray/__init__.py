@@ -1,0 +1,1 @@
+"""Keepers on a Ray cluster."""

@@ -1,0 +1,180 @@
+"""Ranks on a Ray cluster. Ray reserves the devices and starts a keeper on each host, and has no part in a failover."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import zmq
+
+from rankguard import __version__
+from rankguard.spec.checkpoint.reader import open_checkpoint
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.keeper.connection import Connection
+from rankguard.supervisor.keeper.local import HostLostError
+from rankguard.supervisor.ray.messages import FindRoom, KeeperConfig, Room, Started, StartKeeper
+from rankguard.supervisor.ray.remote import DriverProcess, RemoteKeeper
+
+logger = logging.getLogger("rankguard")
+
+# In multiples of --heartbeat-timeout: how long a keeper spares its ranks while the front is silent, or only paused.
+LEASE = 10
+REVIVE_SECONDS = 5.0
+
+
+class _Host:
+    """Some slots, and whichever node holds them now."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self.keeper: RemoteKeeper | None = None
+        self.driver: DriverProcess | None = None
+        self.replacing: asyncio.Task[None] | None = None
+        self.is_cut_off = False  # An injected fault.
+
+    @property
+    def address(self) -> str:
+        return self.slots[0].host
+
+    @property
+    def is_connected(self) -> bool:
+        return self.keeper is not None and not self.keeper.connection.loss
+
+    async def close(self) -> None:
+        if self.replacing:
+            self.replacing.cancel()
+            await asyncio.wait([self.replacing])
+        if self.keeper:
+            await self.keeper.close()
+        if self.driver:
+            await self.driver.close()
+
+
+class RayCluster:
+    def __init__(self, settings: Settings, model: Settings, room: Room) -> None:
+        self.slots: list[Slot] = []
+        self.front_address: str | None = room.front_address
+        self._hosts: dict[str, _Host] = {}  # Under former addresses too, which a recovery may still hold.
+        for share in room.shares:
+            slots = [Slot(len(self.slots) + device_id, share.address, device_id) for device_id in range(share.ranks)]
+            self._hosts[share.address] = _Host(slots)
+            self.slots += slots
+        self._keys = zmq.curve_keypair()
+        self._silence_seconds = settings.heartbeat_timeout
+        self._charter = KeeperConfig(
+            version=__version__,
+            device=room.device,
+            model=model,
+            front_address=room.front_address,
+            front_key=self._keys[0].decode(),
+            lease_seconds=LEASE * settings.heartbeat_timeout,
+        )
+
+    async def start(self, room: Room) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for share in room.shares:
+                    tasks.create_task(self._start_keeper(self._hosts[share.address], share.node_id))
+        except* SetupError as errors:
+            raise errors.exceptions[0] from None
+
+    def keeper(self, host: str) -> RemoteKeeper:
+        keeper = self._hosts[host].keeper
+        assert keeper
+        return keeper
+
+    def address(self, host: str) -> str:
+        return self._hosts[host].address
+
+    async def answers(self, host: str) -> bool:
+        with suppress(HostLostError):
+            await self.keeper(host).connection.call("ping", None)
+            return True
+        return False
+
+    async def revive(self, host: str) -> bool:
+        """The search for a node goes on between calls, so that Ray's autoscaler sees the demand."""
+        lost = self._hosts[host]
+        if not lost.is_connected and not lost.is_cut_off:
+            if not lost.replacing or lost.replacing.done():
+                lost.replacing = asyncio.create_task(self._replace_keeper(lost))
+            await asyncio.wait([lost.replacing], timeout=REVIVE_SECONDS)
+        return lost.is_connected
+
+    def cut_off(self, host: str, *, lost: bool) -> None:
+        """The keeper and its ranks fall silent with their connections open, as they do behind a cut cable."""
+        if lost and host == self.front_address:
+            raise SetupError("host_lost needs a rank on a host other than the front's")
+        self._hosts[host].is_cut_off = lost
+        if lost:
+            self.keeper(host).connection.send("play_dead")
+
+    async def close(self) -> None:
+        await asyncio.gather(*(host.close() for host in set(self._hosts.values())))
+
+    def _taken(self, host: _Host) -> list[str]:
+        """A lost host's address stays its own too, so that no two hosts ever go by one name."""
+        return [other.address for other in set(self._hosts.values()) - {host}]
+
+    async def _start_keeper(self, host: _Host, node_id: str | None) -> None:
+        host.driver = DriverProcess()
+        order = StartKeeper(self._charter, len(host.slots), node_id, self._taken(host))
+        try:
+            started = await host.driver.ask(order, Started)
+        except SetupError as error:
+            raise SetupError(f"cannot start a keeper for {host.address}: {error}") from None
+        address = started.door.address
+        if address in self._taken(host):
+            raise SetupError(f"{address} cannot stand in for {host.address}, as it has ranks of its own")
+        if address != host.address:
+            logger.info("%s takes the place of %s", address, host.address)
+        if started.cards:
+            logger.info("on %s, cuda:0 and up are the cards %s", address, ", ".join(started.cards))
+        self._hosts[address] = host
+        for slot in host.slots:
+            slot.host = address
+        host.keeper = RemoteKeeper(Connection(started.door, self._keys, self._silence_seconds), address)
+
+    async def _replace_keeper(self, host: _Host) -> None:
+        loss = self.keeper(host.address).connection.loss
+        logger.info("asking Ray for a new keeper, since the one on %s %s", host.address, loss)
+        try:
+            if host.driver:
+                await host.driver.close()  # Ray ends the old keeper with its driver, as soon as it can reach it.
+            await self._start_keeper(host, None)
+        except (SetupError, OSError) as error:
+            logger.warning("%s", error)
+            if host.driver:
+                await host.driver.close()
+
+
+async def open_ray_cluster(settings: Settings) -> RayCluster:
+    if not find_spec("ray"):
+        raise SetupError('--distributed-executor-backend ray needs the ray extra: pip install ".[ray]"')
+    if settings.device_ids:
+        raise SetupError("--device-ids does not apply on Ray: limit a node's cards with CUDA_VISIBLE_DEVICES")
+    driver = DriverProcess()
+    try:
+        model = await asyncio.to_thread(_pin_model, settings)
+        room = await driver.ask(FindRoom(settings.device, settings.tensor_parallel_size), Room)
+    finally:
+        await driver.close()
+    cluster = RayCluster(settings, model, room)
+    try:
+        await cluster.start(room)
+    except BaseException:
+        await cluster.close()
+        raise
+    return cluster
+
+
+def _pin_model(settings: Settings) -> Settings:
+    """Settings that give every host the front's checkpoint: an absolute path, or an id and a commit."""
+    folder = Path(open_checkpoint(settings, weights=False).folder)
+    model, revision = (str(folder), None) if Path(settings.model).is_dir() else (settings.model, folder.name)
+    return Settings(
+        model=model, revision=revision, hf_overrides=settings.hf_overrides, load_format=settings.load_format
+    )

@@ -1,0 +1,1 @@
+"""What operators see: `/status`, metrics and incidents."""

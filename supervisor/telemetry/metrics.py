@@ -1,0 +1,206 @@
+"""Prometheus metrics: our own, and vLLM's under vLLM's names, so that existing dashboards and routers keep working."""
+
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+from rankguard.rpc.messages import Result
+from rankguard.scheduler.request import FinishReason, Request
+from rankguard.scheduler.scheduler import Totals
+from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.supervisor.telemetry.status import Cause, Incident, Status
+
+_STEPS = (1, 2, 5)
+TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80)
+FIRST_TOKEN_SECONDS = (
+    0.001,
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.06,
+    0.08,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    20,
+    40,
+    160,
+    640,
+    2560,
+)
+REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+TOKEN_COUNTS = tuple(step * 10**power for power in range(6) for step in _STEPS)
+RECOVERY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+Labels = dict[str, str]
+
+
+class Histogram:
+    """Without the library's locks, an observation is cheap enough to make for every token."""
+
+    def __init__(self, name: str, documentation: str, bounds: Sequence[float]) -> None:
+        self._name, self._documentation, self._bounds = name, documentation, bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, labels: Labels) -> Metric:
+        family = HistogramMetricFamily(self._name, self._documentation, labels=list(labels))
+        edges = [*map(floatToGoString, self._bounds), "+Inf"]
+        family.add_metric(list(labels.values()), list(zip(edges, accumulate(self._counts), strict=True)), self._sum)
+        return family
+
+
+class Metrics:
+    def __init__(self, model_name: str, ranks: int) -> None:
+        self.generation_tokens = 0
+        self.lag_seconds: defaultdict[int, float] = defaultdict(float)
+        self.collectives: Counter[int] = Counter()
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._prompt_tokens = self._resumed = self._recomputed = 0
+        # Every series starts at 0, or `increase` would miss its first event.
+        self._finished = Counter[str](dict.fromkeys(get_args(FinishReason), 0))
+        self._incidents = Counter({(c, str(r)): 0 for c in get_args(Cause) for r in [*range(ranks), "none"]})
+        self._recovery = Histogram("rankguard_recovery_seconds", "From a verdict to serving again.", RECOVERY_SECONDS)
+        self._histograms: list[Histogram] = []
+        self._first_token = self._vllm("time_to_first_token_seconds", "From arrival to a token.", FIRST_TOKEN_SECONDS)
+        self._between_tokens = self._vllm("inter_token_latency_seconds", "Between two tokens.", TOKEN_SECONDS)
+        self._per_token = self._vllm("request_time_per_output_token_seconds", "A request's mean.", TOKEN_SECONDS)
+        self._whole = self._vllm("e2e_request_latency_seconds", "From arrival to the end.", REQUEST_SECONDS)
+        self._queue = self._vllm("request_queue_time_seconds", "From arrival to the first step.", REQUEST_SECONDS)
+        self._prefill = self._vllm("request_prefill_time_seconds", "From the first step to a token.", REQUEST_SECONDS)
+        self._decode = self._vllm("request_decode_time_seconds", "From the first token to the last.", REQUEST_SECONDS)
+        self._prompt_sizes = self._vllm("request_prompt_tokens", "Tokens in a prompt.", TOKEN_COUNTS)
+        self._answer_sizes = self._vllm("request_generation_tokens", "Tokens in an answer.", TOKEN_COUNTS)
+        self._process = ProcessCollector(registry=None)
+
+    def note_scheduled(self, requests: list[Request], now: float) -> None:
+        for request in requests:
+            request.times.scheduled = request.times.scheduled or now
+
+    def note_step(self, results: list[Result], advanced: list[Request], now: float) -> None:
+        longest_wait = max(result.waited_seconds for result in results)
+        for result in results:
+            # Whoever comes last to a collective waits least in it.
+            self.lag_seconds[result.rank] += longest_wait - result.waited_seconds
+            self.collectives[result.rank] += result.collectives
+        self.generation_tokens += len(advanced)
+        for request in advanced:
+            times = request.times
+            if times.last_token:
+                self._between_tokens.observe(now - times.last_token)
+            else:
+                times.first_token = now
+                self._first_token.observe(now - times.arrived)
+                self._prompt_tokens += request.prompt_length
+            times.last_token = now
+
+    def note_finish(self, request: Request, reason: FinishReason) -> None:
+        now, times = time.monotonic(), request.times
+        scheduled, first_token = times.scheduled or now, times.first_token or now
+        self._finished[reason] += 1
+        self._whole.observe(now - times.arrived)
+        self._queue.observe(scheduled - times.arrived)
+        self._prefill.observe(first_token - scheduled)
+        self._decode.observe(now - first_token)
+        self._prompt_sizes.observe(request.prompt_length)
+        self._answer_sizes.observe(request.generated)
+        if request.generated > 1:
+            self._per_token.observe((now - first_token) / (request.generated - 1))
+
+    def note_incident(self, incident: Incident) -> None:
+        self._incidents[incident.cause, "none" if incident.rank is None else str(incident.rank)] += 1
+
+    def note_recovery(self, seconds: float) -> None:
+        self._recovery.observe(seconds)
+
+    def note_resumed(self, requests: int, recomputed_tokens: int) -> None:
+        self._resumed += requests
+        self._recomputed += recomputed_tokens
+
+    def text(self, status: Status, totals: Totals, num_blocks: int) -> bytes:
+        families = [*self._ours(status), *self._vllms(status, totals, num_blocks), *self._process.collect()]
+        return generate_latest(_Scrape(families))
+
+    def _vllm(self, name: str, documentation: str, bounds: Sequence[float]) -> Histogram:
+        self._histograms.append(Histogram(f"vllm:{name}", documentation, bounds))
+        return self._histograms[-1]
+
+    def _ours(self, status: Status) -> Iterator[Metric]:
+        for name, documentation, value in (
+            ("up", "1 while a group serves.", bool(status.ranks)),
+            ("standby_ready", "1 while a standby can take over.", status.standby == "ready"),
+            ("standby_enabled", "1 unless the standby is off.", status.standby != "off"),
+            ("tensor_parallel_size", "Ranks in the group.", status.tensor_parallel_size),
+            ("full_tensor_parallel_size", "Ranks when every device works.", status.full_tensor_parallel_size),
+            ("requests_resumed_total", "Requests that a new group took over.", self._resumed),
+            ("tokens_recomputed_total", "Committed tokens that were computed again after a fault.", self._recomputed),
+        ):
+            yield _family(f"rankguard_{name}", documentation, [({}, value)])
+        ages = {rank.rank: rank.heartbeat_age_seconds for rank in status.ranks}
+        ranks = range(status.full_tensor_parallel_size)
+        for name, documentation, values in (
+            ("heartbeat_age_seconds", "Since the rank's last heartbeat.", ages),
+            ("collectives_total", "Collectives in committed steps.", {r: self.collectives[r] for r in ranks}),
+            (
+                "lag_seconds_total",
+                "Time that the others spent waiting for it.",
+                {r: self.lag_seconds[r] for r in ranks},
+            ),
+        ):
+            yield _family(f"rankguard_rank_{name}", documentation, [({"rank": str(r)}, v) for r, v in values.items()])
+        incidents = [({"cause": cause, "rank": rank}, number) for (cause, rank), number in self._incidents.items()]
+        yield _family("rankguard_incidents_total", "Faults, by the rank at fault.", incidents)
+        aside = [
+            ({"host": host, "device": device}, 1) for host, device in {(d.host, d.device) for d in status.set_aside}
+        ]
+        yield _family("rankguard_device_set_aside", "1 for each device that is set aside.", aside)
+        yield self._recovery.family({})
+
+    def _vllms(self, status: Status, totals: Totals, num_blocks: int) -> Iterator[Metric]:
+        for name, documentation, value in (
+            ("num_requests_running", "Requests in the batch.", status.requests_running),
+            ("num_requests_waiting", "Requests in the queue.", status.requests_waiting),
+            ("kv_cache_usage_perc", "The share of the KV cache that requests hold.", status.kv_cache_usage),
+            ("prompt_tokens_total", "Prompt tokens.", self._prompt_tokens),
+            ("generation_tokens_total", "Generated tokens.", self.generation_tokens),
+            ("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.", totals.prefix_queries),
+            ("prefix_cache_hits_total", "Prompt tokens found there.", totals.prefix_hits),
+            ("num_preemptions_total", "Requests sent back to the queue for want of blocks.", totals.preemptions),
+        ):
+            yield _family(f"vllm:{name}", documentation, [(self._labels, value)])
+        config = self._labels | {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(num_blocks)}
+        yield _family("vllm:cache_config_info", "The shape of the KV cache.", [(config, 1)])
+        finished = [(self._labels | {"finished_reason": reason}, number) for reason, number in self._finished.items()]
+        yield _family("vllm:request_success_total", "Finished requests.", finished)
+        yield from (histogram.family(self._labels) for histogram in self._histograms)
+
+
+class _Scrape:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def _family(name: str, documentation: str, samples: Sequence[tuple[Labels, float]]) -> Metric:
+    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, documentation)
+    for labels, value in samples:
+        family.add_sample(name, labels, value)
+    return family

@@ -1,0 +1,63 @@
+"""What the supervisor tells operators: the body of `/status`, and of an incident's file."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["starting", "serving", "recovering", "failed", "draining"]
+Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost"]
+RecoveryKind = Literal["standby", "restart", "resize"]
+
+
+class RankStatus(Struct):
+    rank: int
+    pid: int
+    host: str
+    device: str
+    state: Literal["idle", "working", "silent"]
+    heartbeat_age_seconds: float
+    collectives: int
+    lag_seconds: float
+    weight_bytes: int
+    cache_bytes: int
+
+
+class Incident(Struct, kw_only=True):
+    id: int
+    time: float  # Unix time of the verdict.
+    epoch: int
+    cause: Cause
+    rank: int | None
+    detail: str
+    stack: str
+    detect_seconds: float  # From the last sign of health to the verdict.
+    recover_seconds: float | None = None  # From the verdict until a group serves. None until then.
+    recovery: RecoveryKind | None = None
+    requests_resumed: int = 0
+    tokens_recomputed: int = 0
+
+
+class SetAsideDevice(Struct):
+    host: str
+    device: str
+    full_rank: int | None  # Its rank in the full group. None for a spare.
+    reason: str
+    since: float
+
+
+class Status(Struct, kw_only=True):
+    state: State
+    reason: str | None  # Why the state is `failed`.
+    epoch: int
+    ranks: list[RankStatus]
+    standby: Literal["ready", "warming", "off"]
+    standby_pids: list[int]
+    incidents: list[Incident]
+    tensor_parallel_size: int
+    full_tensor_parallel_size: int
+    set_aside: list[SetAsideDevice]
+    time: float
+    requests_running: int
+    requests_waiting: int
+    kv_cache_usage: float
+    generation_tokens: int

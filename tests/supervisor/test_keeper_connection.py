@@ -1,0 +1,109 @@
+"""The connection between the front and a keeper, on loopback and without Ray."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+import msgspec
+import pytest
+import uvloop
+import zmq
+
+from rankguard.supervisor.keeper.connection import Connection, Listener
+from rankguard.supervisor.keeper.local import HostLostError
+from tests.rpc.strangers import is_admitted, malformed, send_bytes
+
+LONG, SHORT = 60.0, 0.5
+FORGED = msgspec.msgpack.encode((0, "echo", ["forged"]))
+
+
+class Ends:
+    def __init__(self, silence, lease):
+        self.calls = []
+        keys = zmq.curve_keypair()
+        self.listener = Listener("127.0.0.1", keys[0].decode())
+        self.serving = asyncio.create_task(self.listener.serve(self._handle, lease))
+        self.connection = Connection(self.listener.door, keys, silence)
+
+    async def _handle(self, method, arguments):
+        [argument] = msgspec.msgpack.decode(arguments)
+        self.calls.append(argument)
+        if method == "sleep":
+            await asyncio.sleep(argument)
+        if method == "fail":
+            raise OSError(argument)
+        return argument
+
+
+@asynccontextmanager
+async def connected(silence=LONG, lease=LONG):
+    async with asyncio.timeout(LONG / 2):
+        ends = Ends(silence, lease)
+        try:
+            assert await ends.connection.call("echo", str, "hello") == "hello"
+            yield ends
+        finally:
+            ends.connection.close()
+            ends.serving.cancel()
+            await asyncio.wait([ends.serving])
+
+
+def on_a_loop(test):
+    return lambda: uvloop.run(test())
+
+
+@on_a_loop
+async def test_a_call_may_outlast_the_timeout_and_holds_up_no_other():
+    async with connected(SHORT, SHORT) as ends:
+        slow = asyncio.create_task(ends.connection.call("sleep", float, 2 * SHORT))
+        assert await ends.connection.call("sleep", float, 0.01) == 0.01 and not slow.done()
+        assert await slow == 2 * SHORT
+
+
+@on_a_loop
+async def test_silence_ends_every_call_for_good():
+    async with connected(silence=SHORT) as ends:
+        ends.listener.is_mute = True
+        with pytest.raises(HostLostError, match="silent"):
+            await ends.connection.call("sleep", float, LONG)
+        ends.listener.is_mute = False
+        with pytest.raises(HostLostError, match="silent"):
+            await ends.connection.call("echo", str, "again")
+
+
+@on_a_loop
+async def test_a_pause_is_no_silence():
+    async with connected(SHORT, SHORT) as ends:
+        time.sleep(2 * SHORT)
+        assert await ends.connection.call("sleep", float, SHORT) == SHORT
+
+
+@on_a_loop
+async def test_a_keepers_end_is_noticed_without_the_timeout():
+    async with connected() as ends:
+        ends.serving.cancel()
+        with pytest.raises(HostLostError, match="closed"):
+            await ends.connection.call("sleep", float, LONG)
+
+
+@on_a_loop
+async def test_a_keeper_that_fails_is_lost_and_ends_without_the_lease():
+    async with connected() as ends:
+        with pytest.raises(HostLostError, match="OSError: too many files"):
+            await ends.connection.call("fail", str, "too many files")
+        await ends.serving
+
+
+@on_a_loop
+async def test_strangers_can_neither_call_a_keeper_nor_end_it():
+    def intrude(door):
+        endpoint = f"tcp://{door.address}:{door.port}"
+        assert not is_admitted(endpoint, FORGED)
+        assert not is_admitted(endpoint, FORGED, server_key=door.public_key.encode())  # Ray's traffic shows this key.
+        for stream in malformed(FORGED):
+            send_bytes(endpoint, stream)
+
+    async with connected() as ends:
+        await asyncio.to_thread(intrude, ends.listener.door)
+        assert await ends.connection.call("sleep", float, 0.3) == 0.3
+        assert ends.calls == ["hello", 0.3]

@@ -1,0 +1,142 @@
+"""What `rankguard chaos` injects and when, and what the server should make of each fault."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import msgspec
+import yaml
+
+from rankguard.spec.errors import SetupError
+from rankguard.supervisor.interface import Fault, FaultName
+from rankguard.supervisor.telemetry.status import Cause, Incident, Status
+from rankguard.tools.terminal import one_line
+
+FAULT_NAMES: tuple[FaultName, ...] = get_args(FaultName)
+LARGEST_FILE = 2**20
+
+# The verdicts that prove a fault was found. Faults that are not here must cause no incident.
+CAUSES: dict[str, set[Cause]] = {
+    "kill": {"exited"},
+    "freeze": {"unresponsive"},
+    "hang": {"stalled"},
+    "skip_collective": {"corrupt", "stalled"},
+    "oom": {"out_of_memory"},
+    "error": {"error"},
+    "nan": {"corrupt"},
+    "poison": {"exited"},
+    "device_lost": {"device_lost"},
+    "host_lost": {"host_lost"},
+}
+# What may be seen before the loss itself is known.
+FIRST_SIGNS: dict[str, set[Cause]] = {
+    "device_lost": {"exited"},
+    "host_lost": {"exited", "unresponsive", "stalled", "error"},
+}
+# These strike again and again, until they are cleared.
+RECURRING = ("oom", "poison")
+
+
+class Event(Fault, forbid_unknown_fields=True):
+    """One line of a timeline. It waits for its time, and for the server to get over the line before."""
+
+    at: Annotated[float, msgspec.Meta(ge=0, le=7 * 86400)] = 0.0
+    wait_for_standby: bool = True
+
+    def body(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Fault.__struct_fields__}
+
+
+class Timeline(msgspec.Struct, forbid_unknown_fields=True):
+    events: Annotated[list[Event], msgspec.Meta(min_length=1)]
+
+
+def read_scenario(text: str) -> str | list[Event]:
+    """Gives `all`, a fault's name, or a file's events."""
+    name = _plain(text)
+    names = ("all", *FAULT_NAMES)
+    if name in names:
+        return name
+    path = Path(text)
+    if not path.suffix and len(path.parts) == 1 and not path.exists():
+        near = difflib.get_close_matches(name, names, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the names are {', '.join(names)}"
+        raise SetupError(one_line(f"{text!r} is neither a scenario's name nor a file; {hint}"))
+    return read_timeline(path)
+
+
+def read_timeline(path: Path) -> list[Event]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+        if len(content) > LARGEST_FILE:
+            raise SetupError(f"{path} is over the limit of {LARGEST_FILE:,} bytes")
+        document = yaml.safe_load(content)
+        if not isinstance(document, dict) or not isinstance(document.get("events"), list):
+            raise SetupError(f"{path}: a timeline has the key `events`, with a list of faults under it")
+        document["events"] = [_plain_event(event) for event in document["events"]]
+        return msgspec.convert(document, Timeline, strict=False).events
+    except (OSError, yaml.YAMLError, ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise SetupError(one_line(f"{path}: {error}")) from error
+
+
+def named_events(name: str, status: Status, rank: int | None) -> list[Event]:
+    """The events of `all` or of one fault, fitted to this server. Each lasting fault is followed by its cure."""
+    if name == "all":
+        names = ["kill", "freeze", "hang", "skip_collective", "error", "nan", "slow", "poison", "oom"]
+        names += ["device_lost"] * (len(status.ranks) > 1)
+        names += ["host_lost"] * (len({each.host for each in status.ranks}) > 1)
+    else:
+        names = ["device_lost" if name == "device_back" else name]
+    events = []
+    for turn, fault in enumerate(names):
+        # The last rank is the likeliest to be on another host than the front.
+        default = (-1 if fault in FIRST_SIGNS else -1 - turn) % len(status.ranks)
+        cures = ["clear"] if fault in RECURRING else ["device_back"] if fault in FIRST_SIGNS else []
+        for each in (fault, *cures):
+            events.append(msgspec.convert({"fault": each, "rank": default if rank is None else rank}, Event))
+    return events
+
+
+def finding(event: Event, incidents: list[Incident]) -> Incident | None:
+    """The first incident that is the right verdict on this fault."""
+    return next((incident for incident in incidents if incident.cause in CAUSES.get(event.fault, ())), None)
+
+
+def misjudgements(event: Event, incidents: list[Incident], before: Status, recurring: set[Cause]) -> list[str]:
+    """What is wrong with the incidents that followed `event`. `recurring` are the causes of uncleared faults."""
+    problems = []
+    found = finding(event, incidents)
+    if found and found.rank not in _ranks_to_blame(event, before):
+        blamed = "no rank" if found.rank is None else f"rank {found.rank}"
+        problems.append(f"{blamed} was blamed instead of rank {event.rank}")
+    # A step limit that an earlier shortage lowered keeps the steps too small to fail.
+    if found is None and event.fault in CAUSES and event.fault != "oom":
+        problems.append(f"no incident had the cause {' or '.join(sorted(CAUSES[event.fault]))}")
+    allowed = recurring | (FIRST_SIGNS[event.fault] | CAUSES[event.fault] if event.fault in FIRST_SIGNS else set())
+    for incident in incidents:
+        if incident is not found and incident.cause not in allowed:
+            problems.append(one_line(f"unexpected incident {incident.id}, {incident.cause}: {incident.detail}"))
+    return problems
+
+
+def _ranks_to_blame(event: Event, before: Status) -> set[int | None]:
+    if event.fault == "poison" or len(before.ranks) == 1:
+        return {None, *(each.rank for each in before.ranks)}
+    if event.fault == "host_lost":
+        hosts = {each.host for each in before.ranks if each.rank == event.rank}
+        return {None, *(each.rank for each in before.ranks if each.host in hosts)}
+    return {event.rank}
+
+
+def _plain_event(event: object) -> object:
+    if not isinstance(event, dict):
+        return event
+    plain = {_plain(str(key)): value for key, value in event.items()}
+    if isinstance(plain.get("fault"), str):
+        plain["fault"] = _plain(plain["fault"])
+    return plain
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")

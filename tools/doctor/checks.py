@@ -1,0 +1,160 @@
+"""The checks that `rankguard doctor` runs on a device, through the same classes that a rank uses."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from rankguard.kernels import trial
+from rankguard.kernels.ops import Collectives, Matrix, MatrixForm
+from rankguard.rpc.messages import Launch
+from rankguard.runtime.cpu.device import CpuDevice
+from rankguard.runtime.device import Device
+from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.spec.deployment import Deployment, DeviceKind
+from rankguard.spec.memory.host import host_report
+from rankguard.spec.model_shape import DType
+from rankguard.spec.units import format_bytes
+from rankguard.tools.doctor.messages import Finding, Group
+
+SIZES: dict[str, Any] = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 128, "intermediate": 256}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "4-bit weights": {"group_size": 128, "qkv_bias": True},
+    "int8 cache, window": {"cache_dtype": "int8", "qk_norm": True, "window": 20, "windowed_layers": (0,)},
+}
+REDUCED_WIDTH = 4096
+READ_BYTES = {"cpu": 2**28, "cuda": 2**30}
+
+
+def survey_device(kind: DeviceKind, device_id: int) -> Iterator[Finding]:
+    subject = f"{kind}:{device_id}"
+    if kind == "cpu":
+        report = host_report()
+    else:
+        from rankguard.runtime.cuda.survey import survey
+
+        report = survey(device_id)
+    memory = f"{format_bytes(report.free_bytes)} of {format_bytes(report.total_bytes)} free"
+    yield Finding("device", subject, True, f"{report.name}, {memory}")
+    if kind == "cuda":
+        good = "it survived a writer killed in mid-kernel, and the writes stopped"
+        bad = "not proven (MPS, or no shareable memory), so a failover reloads and replays"
+        yield Finding("lasting memory", subject, report.lasting_memory, good if report.lasting_memory else bad)
+
+
+def check_rank(
+    group: Group, dtype: DType, rendezvous: int, address: tuple[str, int] | None, rank: int
+) -> Iterator[Finding]:
+    def launch_of(**fields: Any) -> Launch:
+        deployment = trial.make_deployment(device=group.device, dtype=dtype, **fields)
+        return standalone_launch(deployment, rank, group.device_ids, address)
+
+    ranks = len(group.device_ids)
+    launch = launch_of(ranks=ranks, heads=ranks, kv_heads=ranks, hidden=REDUCED_WIDTH, vocab=1000 + ranks)
+    device = _open(launch, rendezvous)
+    yield from check_collectives(launch, device, device.connect())
+
+    # The rest needs no peer, so each rank takes the whole of a model.
+    variants = VARIANTS | ({"fp8 cache": {"cache_dtype": "fp8"}} if _has_fp8(launch) else {})
+    for name, fields in variants.items():
+        launch = replace(launch_of(**SIZES | fields), rank=0)
+        yield check_kernels(f"rank {rank}: {dtype}, {name}", launch.deployment, _open(launch))
+    yield check_sampler(f"rank {rank}", launch.deployment, _open(launch))
+    rows = READ_BYTES[device.torch_device.type] // (2048 * getattr(torch, dtype).itemsize)
+    if group.device == device.torch_device.type:  # The interpreter's speed says nothing.
+        launch = replace(launch_of(**SIZES | {"hidden": 2048, "vocab": rows}), rank=0)
+        yield measure_bandwidth(f"rank {rank}", launch.deployment, _open(launch))
+
+
+def check_kernels(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+    errors = trial.errors_against_twin(
+        deployment, lambda _, __, *memory: device.kernels(*memory), device.packing, device=device.torch_device
+    )
+    worst, allowed = max(errors, key=errors.__getitem__), trial.tolerance(deployment)
+    detail = f"worst error {errors[worst]:.1e} (in {worst}), of {allowed:.0e} allowed"
+    return Finding("kernels", subject, errors[worst] <= allowed, detail)
+
+
+def check_sampler(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+    where = device.torch_device
+    kernels = device.kernels(
+        trial.random_weights(deployment, 0, device.packing, where), trial.nan_cache(deployment, 0, where)
+    )
+    wrong = trial.wrong_draws(kernels, deployment.shape.vocab, device=where)
+    return Finding("sampler", subject, not wrong, f"{len(wrong)} draws differ from the twin's")
+
+
+def check_collectives(launch: Launch, device: Device[Any], collectives: Collectives[Any]) -> Iterator[Finding]:
+    deployment, rank = launch.deployment, launch.rank
+    ranks, vocab = len(deployment.shards), deployment.shards[rank].vocab
+
+    def activations(values: Tensor) -> Any:
+        if deployment.device == "cpu":
+            return values.float().contiguous().numpy()
+        return values.to(device.torch_device, getattr(torch, deployment.dtype)).contiguous()
+
+    def pattern(of_rank: int, rows: int, width: int) -> Tensor:
+        """Small integers, whose sums are exact in 16 bits."""
+        return torch.randint(-3, 4, (rows, width), generator=torch.Generator().manual_seed(of_rank)).float()
+
+    right = True
+    for rows in (1, deployment.max_step_tokens):
+        total = torch.as_tensor(collectives.all_reduce(activations(pattern(rank, rows, REDUCED_WIDTH))))
+        expected = torch.stack([pattern(other, rows, REDUCED_WIDTH) for other in range(ranks)]).sum(0)
+        right &= torch.equal(total.float().cpu(), expected)
+    whole = pattern(0, 3, deployment.shape.vocab)
+    right &= torch.equal(collectives.gather_logits(activations(whole[:, vocab.start : vocab.stop])).cpu(), whole)
+    zeros = activations(torch.zeros(1, REDUCED_WIDTH))
+    seconds = _best_seconds(device, lambda: collectives.all_reduce(zeros), repeats=20)
+    timing = f"{seconds * 1e6:,.0f} µs for {REDUCED_WIDTH:,} values" + (" (a lone rank)" if ranks == 1 else "")
+    yield Finding("all-reduce", f"rank {rank} of {ranks}", right, timing if right else "the results are wrong")
+
+
+def measure_bandwidth(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+    """One token times a matrix too large for the caches, which is what a decode step mostly is."""
+    where, shape = device.torch_device, deployment.shape
+    form = MatrixForm(shape.vocab, shape.hidden)
+    layout = device.packing.layout(form).items()
+    head = Matrix(form, {name: torch.ones(dims, dtype=dtype, device=where) for name, (dims, dtype) in layout})
+    sizes: dict[str, Any] = SIZES | {"hidden": shape.hidden}
+    small = trial.make_deployment(dtype=deployment.dtype, **sizes)
+    weights = dataclasses.replace(trial.random_weights(small, 0, device.packing, where), embedding=head, head=head)
+    kernels = device.kernels(weights, trial.nan_cache(deployment, 0, where))
+    delta = kernels.embed(trial.make_batch(deployment, [(0, 0, 1)], trial.shuffled_block_tables(deployment, where)))
+    size = sum(part.nbytes for part in head.parts.values())
+    seconds = _best_seconds(device, lambda: kernels.logits(delta), repeats=5)
+    return Finding(
+        "bandwidth", subject, None, f"{size / seconds / 1e9:,.1f} GB/s reading {format_bytes(size)} of weights"
+    )
+
+
+def _best_seconds(device: Device[Any], work: Callable[[], object], repeats: int) -> float:
+    rounds = []
+    for _ in range(4):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        device.download([]).wait()
+        rounds.append((time.perf_counter() - began) / repeats)
+    return min(rounds)
+
+
+def _open(launch: Launch, rendezvous: int | None = None) -> Device[Any]:
+    if launch.deployment.device == "cpu":
+        return CpuDevice(launch, rendezvous)
+    from rankguard.runtime.cuda.device import CudaDevice
+
+    return CudaDevice(launch, rendezvous)
+
+
+def _has_fp8(launch: Launch) -> bool:
+    if launch.deployment.device == "cpu":
+        return False
+    from rankguard.runtime.cuda.card import open_card
+
+    return open_card(launch.device_id).report().has_fp8
