@@ -17,9 +17,6 @@ from rankguard.api.routes import Routes
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 
-# Longer than clients and load balancers keep an idle connection, so that they never write to one as we close it.
-IDLE_CONNECTION_SECONDS = 75
-
 
 @dataclass
 class _Handler:
@@ -52,7 +49,7 @@ def server_options(settings: Settings) -> dict[str, Any]:
         "ssl_certfile": settings.ssl_certfile,
         "ssl_keyfile": settings.ssl_keyfile,
         "ssl_ca_certs": settings.ssl_ca_certs,
-        "timeout_keep_alive": IDLE_CONNECTION_SECONDS,
+        "timeout_keep_alive": settings.idle_timeout,
     }
 
 

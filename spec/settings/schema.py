@@ -129,6 +129,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_methods: Annotated[tuple[str, ...], _help("The methods that CORS allows.")] = ("*",)
     allowed_headers: Annotated[tuple[str, ...], _help("The headers that CORS allows.")] = ("*",)
     allow_credentials: Annotated[bool, _help("Let CORS requests carry credentials.")] = False
+    idle_timeout: Annotated[
+        Seconds, _help("Seconds after which an idle connection is closed. Keep it above your load balancer's.")
+    ] = 75.0
     max_queued_requests: Annotated[Count, _help("Requests that may wait. Further ones get a 429.")] = 4096
     max_body_bytes: Annotated[Bytes, _help("The largest request body. A larger one gets a 413.")] = 32 * 2**20
 
