@@ -58,7 +58,11 @@ class Answer(Response):
             for sampling in seeded(job.sampling, body, model):
                 index = len(self._choices)
                 grammar = grammars[index] if grammars else None
-                self._choices.append(Choice(index, body, job.pieces, prompt, sampling, grammar, self._hear))
+                self._choices.append(
+                    Choice(
+                        body.request_id or request_id, index, body, job.pieces, prompt, sampling, grammar, self._hear
+                    )
+                )
         self._envelope = {
             "id": job.format.id_prefix + (body.request_id or request_id),
             "object": job.format.chunk_object if body.stream else job.format.whole_object,
@@ -72,7 +76,7 @@ class Answer(Response):
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._backend.service.submit([choice.request for choice in self._choices])
+        self._backend.service.submit({choice.request: choice for choice in self._choices})
         watcher = self._loop.create_task(self._watch(receive))
         try:
             if (response := await self._respond(send)) is not None:
@@ -80,8 +84,6 @@ class Answer(Response):
         finally:
             watcher.cancel()
             self._abort()
-            for choice in self._choices:
-                del choice.request  # It points back at the choice, and cycles wait for the garbage collector.
             self._news.clear()
             self._choices.clear()
 

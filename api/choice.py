@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rankguard.api.detokenize import Detokenizer, Scanner
 from rankguard.api.grammar import Grammar
 from rankguard.api.schemas import GenerationRequest
-from rankguard.scheduler.request import FinishReason, Request, RequestError
+from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.spec.sampling import Logprobs, Sampling
 
 
@@ -25,6 +25,7 @@ class Prompt:
 class Choice:
     def __init__(
         self,
+        request_id: str,
         index: int,
         body: GenerationRequest,
         pieces: Mapping[int, str | bytes],
@@ -36,7 +37,14 @@ class Choice:
         self.index = index
         self.prompt = prompt
         self.request = Request(
-            list(prompt.tokens), prompt.max_tokens, sampling, self, grammar, prompt.scored, body.cache_salt
+            request_id,
+            list(prompt.tokens),
+            prompt.max_tokens,
+            sampling,
+            may_shorten=body.max_tokens is None and body.max_completion_tokens is None,
+            constrained=grammar is not None,
+            score_prompt=prompt.scored,
+            cache_salt=body.cache_salt,
         )
 
         # One entry for each token. A text is what that token let out, and may be empty.
@@ -52,18 +60,30 @@ class Choice:
 
         self._body = body
         self._tell = tell
-        self._max_tokens = prompt.max_tokens
         self._grammar = grammar
         self._stop_token_ids = sampling.stop_token_ids
         self._detokenizer = Detokenizer(pieces)
         stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
         self._stops = Scanner(stops) if stops else None
 
-    def on_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
-        self.prompt_logprobs += logprobs
+    def consume(self, output: Output) -> bool:
+        self.prompt_logprobs += output.prompt_logprobs
+        stopped = output.token is not None and self._take(output.token, output.logprobs)
+        if stopped or output.finish_reason:
+            self.finish_reason = "stop" if stopped else output.finish_reason
+            self.error = output.error or (self._grammar.failure if self._grammar else None)
+        if self.finish_reason or output.token is not None:
+            self._tell(self)
+        return stopped
 
-    def on_token(self, token: int, logprobs: Logprobs | None) -> bool:
+    def allowed_tokens(self) -> bytes:
+        assert self._grammar
+        return self._grammar.allowed()
+
+    def _take(self, token: int, logprobs: Logprobs | None) -> bool:
         self.tokens.append(token)
+        if self._grammar:
+            self._grammar.accept(token)
         if logprobs is not None:
             self.logprobs.append(logprobs)
         if token in self._stop_token_ids:
@@ -77,14 +97,7 @@ class Choice:
                 self.stop_reason = found
                 return True
         self.texts.append(text)
-        if len(self.tokens) < self._max_tokens:  # The last token goes out with its finish reason.
-            self._tell(self)
         return False
-
-    def on_finish(self, reason: FinishReason, error: RequestError | None) -> None:
-        self.finish_reason = reason
-        self.error = error or (self._grammar.failure if self._grammar else None)
-        self._tell(self)
 
     def held_text(self) -> str:
         """What a finished answer still owes: the start of a stop string that never came, or of a character."""

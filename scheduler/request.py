@@ -1,7 +1,8 @@
-"""One answer in the making. All of it lives in the front, so no rank's death touches it."""
+"""One answer in the making, as plain data. All of it lives in the front, so no rank's death touches it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from rankguard.spec.sampling import Logprobs, Sampling
 
@@ -17,28 +18,6 @@ class RequestError(Exception):
         self.retry = retry
 
 
-class Listener(Protocol):
-    """Hears committed results, on the event loop and in the step's path. Its methods neither block nor raise."""
-
-    def on_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
-        """The next prompt tokens' scores, each given once, starting with the second token's."""
-
-    def on_token(self, token: int, logprobs: Logprobs | None) -> bool:
-        """Hears every token, a stop token too. True ends the request with the reason `stop`."""
-
-    def on_finish(self, reason: FinishReason, error: RequestError | None) -> None:
-        """Called exactly once, last, and in the same turn of the event loop as the token that ends the request."""
-
-
-class Constraint(Protocol):
-    """A grammar's state. It sees committed tokens only, so a roll-back leaves it right."""
-
-    def allowed(self) -> bytes:
-        """At least one bit for each token of the model's vocabulary. It does not raise."""
-
-    def accept(self, token: int) -> None: ...
-
-
 @dataclass(slots=True)
 class Times:
     """Monotonic times for the metrics. 0 is "not yet"."""
@@ -51,11 +30,12 @@ class Times:
 
 @dataclass(eq=False, slots=True)
 class Request:
+    id: str  # The client's. The choices of one HTTP request share it.
     tokens: list[int]  # The prompt. Committed tokens are appended to it.
     max_tokens: int  # May be 0.
     sampling: Sampling
-    listener: Listener
-    constraint: Constraint | None = None
+    may_shorten: bool = False  # The server chose `max_tokens`, and lowers it if the context shrinks.
+    constrained: bool = False  # A grammar must see each token before it can allow the next.
     score_prompt: bool = False  # Needs `sampling.logprobs`.
     cache_salt: str = ""
 
@@ -67,7 +47,7 @@ class Request:
     finished: bool = field(default=False, init=False)
     was_admitted: bool = field(default=False, init=False)
     computed: int = field(default=0, init=False)  # Tokens whose keys and values are in the cache.
-    scored: int = field(default=0, init=False)  # Prompt log-probabilities that the listener has heard.
+    scored: int = field(default=0, init=False)  # Prompt log-probabilities that have been given out.
     row: int = field(default=-1, init=False)
     blocks: list[int] = field(default_factory=list, init=False)
     block_keys: list[bytes] = field(default_factory=list, init=False)
@@ -98,3 +78,15 @@ class Request:
     def forget_plans(self) -> None:
         self.planned = self.computed
         self.steps_in_flight = self.samples_in_flight = self.blocks_sent = 0
+
+
+@dataclass(slots=True)
+class Output:
+    """What a commit, or an ending, adds to one request. Nothing follows the one with a finish reason."""
+
+    request: Request
+    token: int | None = None  # A stop token too.
+    logprobs: Logprobs | None = None
+    prompt_logprobs: Sequence[Logprobs] = ()  # The next prompt tokens', each given once, from the second token on.
+    finish_reason: FinishReason | None = None
+    error: RequestError | None = None

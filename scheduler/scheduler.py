@@ -7,12 +7,12 @@ Invariants:
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool
-from rankguard.scheduler.request import FinishReason, Request, RequestError
+from rankguard.scheduler.request import Output, Request
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 
 
@@ -41,7 +41,6 @@ class Scheduler:
         max_num_seqs: int,
         max_logit_rows: int,
         prefix_caching: bool,
-        on_finish: Callable[[Request, FinishReason], None],
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.totals = Totals()
@@ -53,7 +52,6 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._max_logit_rows = max_logit_rows
         self._prefix_caching = prefix_caching
-        self._on_finish = on_finish
 
     def unfinished(self) -> list[Request]:
         return [*self.running, *(request for request in self._leaving if not request.finished), *self.waiting]
@@ -61,15 +59,11 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
-    def finish(self, request: Request, reason: FinishReason, error: RequestError | None = None) -> None:
-        if request.finished:
-            return
+    def finish(self, request: Request) -> None:
         request.finished = True
         self.waiting.pop(request, None)
         if request in self.running:
             self._evict(request)
-        self._on_finish(request, reason)
-        request.listener.on_finish(reason, error)
 
     def plan(self, budget: int, only: Collection[Request] | None = None) -> Plan | None:
         """The next step of at most `budget` tokens. Running streams come first, so no prompt starves them."""
@@ -101,23 +95,22 @@ class Scheduler:
         self.in_flight.append(Plan())
         return self.in_flight[-1]
 
-    def commit(self, result: Result) -> list[Request]:
-        """Makes the oldest step final, and returns the requests that it gave a token."""
+    def commit(self, result: Result) -> list[Output]:
+        """Makes the oldest step final. It calls nobody, so it cannot be left half done."""
         plan = self.in_flight.popleft()
-        advanced = []
+        outputs = []
         for index, (request, segment) in enumerate(zip(plan.requests, plan.segments, strict=True)):
             request.samples_in_flight -= segment.samples
             if not request.finished:
                 request.computed = segment.stop
                 if self._prefix_caching and segment.start // BLOCK_TOKENS != segment.stop // BLOCK_TOKENS:
                     self.pool.publish(request, segment.start, segment.stop)
-                self._deliver(request, segment, result, index)
-                if segment.samples:
-                    advanced.append(request)
+                if output := self._append(request, segment, result, index):
+                    outputs.append(output)
             request.steps_in_flight -= 1
         for request in [request for request in self._leaving if not request.steps_in_flight]:
             self._release(request)
-        return advanced
+        return outputs
 
     def roll_back(self) -> None:
         """Drops the steps in flight. The next plan tells a new group everything afresh."""
@@ -157,8 +150,7 @@ class Scheduler:
         if request.blocks_sent < len(request.blocks):
             segment.new_blocks = request.blocks[request.blocks_sent :]
             request.blocks_sent = len(request.blocks)
-        if segment.samples and request.constraint:
-            segment.allowed = request.constraint.allowed()
+        if segment.samples and request.constrained:
             plan.blocks_next_plan = True
         request.planned += count
         request.steps_in_flight += 1
@@ -216,22 +208,21 @@ class Scheduler:
         self.running[request] = None
         return True
 
-    def _deliver(self, request: Request, segment: Segment, result: Result, index: int) -> None:
-        if segment.scores and (unheard := result.prompt_logprobs[index][request.scored - segment.start :]):
-            request.scored += len(unheard)
-            request.listener.on_prompt_logprobs(unheard)
-        if not segment.samples:
-            if request.computed == len(request.tokens):
-                self.finish(request, "length")
-            return
-        token = result.tokens[index]
-        request.tokens.append(token)
-        if request.constraint:
-            request.constraint.accept(token)
-        if request.listener.on_token(token, result.logprobs.get(index)) or token in request.sampling.stop_token_ids:
-            self.finish(request, "stop")
-        elif request.generated >= request.max_tokens:
-            self.finish(request, "length")
+    def _append(self, request: Request, segment: Segment, result: Result, index: int) -> Output | None:
+        output = Output(request)
+        if segment.scores:
+            output.prompt_logprobs = result.prompt_logprobs[index][request.scored - segment.start :]
+            request.scored += len(output.prompt_logprobs)
+        if segment.samples:
+            output.token, output.logprobs = result.tokens[index], result.logprobs.get(index)
+            request.tokens.append(output.token)
+        elif request.computed < len(request.tokens):
+            return output if output.prompt_logprobs else None
+        stopped = output.token in request.sampling.stop_token_ids
+        if stopped or request.generated >= request.max_tokens:
+            output.finish_reason = "stop" if stopped else "length"
+            self.finish(request)
+        return output
 
     def _preempt(self, request: Request) -> None:
         self.totals.preemptions += 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from rankguard.rpc.messages import Result, Step
-from rankguard.scheduler.request import Request, RequestError
+from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.scheduler.scheduler import Plan, Scheduler
 from rankguard.scheduler.suspects import Suspects
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
@@ -15,6 +15,7 @@ from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.detection import Verdict, judge_result, judge_step
 from rankguard.supervisor.group import Group
+from rankguard.supervisor.interface import Consumer
 from rankguard.supervisor.pace import StallDeadline, StepBudget, Work, measure_work
 from rankguard.supervisor.telemetry.metrics import Metrics
 
@@ -53,10 +54,10 @@ class Engine:
             max_num_seqs=deployment.max_num_seqs,
             max_logit_rows=deployment.max_logit_rows,
             prefix_caching=settings.enable_prefix_caching,
-            on_finish=metrics.note_finish,
         )
         self.max_model_len = deployment.max_model_len
         self.group: Group | None = None
+        self.consumers: dict[Request, Consumer] = {}
         self._flights: deque[Flight] = deque()
         self._step_ids = count()
         self._suspects = Suspects()
@@ -96,7 +97,7 @@ class Engine:
         may_be_a_request = lost and verdict.cause not in ("device_lost", "host_lost")
         if may_be_a_request and (guilty := self._suspects.note_death(positions)):
             message = f"this request was stopped because it fails every group that runs it ({verdict.cause})"
-            self.scheduler.finish(guilty, "error", RequestError(500, message, retry=False))
+            self.finish(guilty, "error", RequestError(500, message, retry=False))
             lesson.convicted = True
         if verdict.cache_is_suspect:
             lesson.tokens_to_recompute = self.scheduler.replay(self.scheduler.running)
@@ -110,8 +111,21 @@ class Engine:
         self.max_model_len = min(deployment.max_model_len, (deployment.num_blocks - 1) * BLOCK_TOKENS)
         for request in self.scheduler.unfinished():
             if error := self.refusal(request):
-                self.scheduler.finish(request, "error", error)
+                self.finish(request, "error", error)
         return recomputed
+
+    def finish(self, request: Request, reason: FinishReason, error: RequestError | None = None) -> None:
+        if not request.finished:
+            self.scheduler.finish(request)
+            self._deliver(Output(request, finish_reason=reason, error=error))
+
+    def _deliver(self, output: Output) -> None:
+        request = output.request
+        reason = "stop" if self.consumers[request].consume(output) else output.finish_reason
+        if reason:
+            self.scheduler.finish(request)
+            del self.consumers[request]
+            self._metrics.note_finish(request, reason)
 
     def refusal(self, request: Request) -> RequestError | None:
         length = request.prompt_length + request.max_tokens
@@ -147,6 +161,9 @@ class Engine:
 
     def _send(self, group: Group, plan: Plan) -> None:
         step_id, now = next(self._step_ids), self._clock.now()
+        for request, segment in zip(plan.requests, plan.segments, strict=True):
+            if request.constrained and segment.samples:
+                segment.allowed = self.consumers[request].allowed_tokens()
         group.send(Step(group.epoch, step_id, plan.admissions, plan.segments))
         if not self._flights:
             group.moved_at = now
@@ -180,6 +197,9 @@ class Engine:
             self._flights[0].started_at = now
         if not flight.plan.segments:
             self._suspects.note_probe_passed()
-        self._metrics.note_step(results, self.scheduler.commit(results[0]), time.monotonic())
+        outputs = self.scheduler.commit(results[0])
+        self._metrics.note_step(results, [each.request for each in outputs if each.token is not None], time.monotonic())
+        for output in outputs:
+            self._deliver(output)
         self._on_commit()
         self.advance()

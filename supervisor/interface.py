@@ -1,10 +1,11 @@
 """What the HTTP layer may ask of the engine. Every call is made on the event loop."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
-from rankguard.scheduler.request import Request
+from rankguard.scheduler.request import Output, Request
 from rankguard.supervisor.telemetry.status import State, Status
 
 FaultName = Literal[
@@ -35,6 +36,19 @@ class Fault(Struct, forbid_unknown_fields=True):
     token_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
+class Consumer(Protocol):
+    """Follows one request's outputs. It runs between two steps, so it does bounded work and no I/O.
+
+    It sees committed tokens only, so a roll-back leaves it right. If it raises, its request alone ends with an error.
+    """
+
+    def consume(self, output: Output) -> bool:
+        """True ends the request with the reason `stop`, and no output follows."""
+
+    def allowed_tokens(self) -> bytes:
+        """Asked of a constrained request: at least one bit for each token of the model's vocabulary."""
+
+
 class Service(Protocol):
     @property
     def state(self) -> State: ...
@@ -43,7 +57,7 @@ class Service(Protocol):
     def max_model_len(self) -> int:
         """Known once the state has left `starting`."""
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: Mapping[Request, Consumer]) -> None:
         """Takes all of them, or none and raises RequestError: 429 for a full queue, 503 when it cannot serve."""
 
     def abort(self, request: Request) -> None:

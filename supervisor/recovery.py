@@ -195,7 +195,7 @@ class Recovery:
         self.failure = self.failure or f"no group has worked for {self._context.settings.recovery_timeout:g} s: {last}"
         logger.error("failing the waiting requests: %s", self.failure)
         for request in self.engine.scheduler.unfinished():
-            self.engine.scheduler.finish(request, "error", RequestError(503, self.failure, retry=True))
+            self.engine.finish(request, "error", RequestError(503, self.failure, retry=True))
 
     def _check_first_start(self, verdict: Verdict) -> None:
         """Before anything has been served, a fault that no retry cures is the operator's to fix."""

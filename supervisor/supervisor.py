@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Literal
 
 from rankguard.rpc.channel import Hub
@@ -13,7 +14,7 @@ from rankguard.supervisor.chaos import Chaos
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster
 from rankguard.supervisor.group import Context, Group
-from rankguard.supervisor.interface import Fault
+from rankguard.supervisor.interface import Consumer, Fault
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.recovery import Recovery
 from rankguard.supervisor.telemetry.incidents import Incidents
@@ -74,7 +75,7 @@ class Supervisor:
         while scheduler.unfinished() and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(WATCH_SECONDS)
         for request in scheduler.unfinished():
-            scheduler.finish(request, "error", RequestError(503, "the server is shutting down", retry=True))
+            self._recovery.engine.finish(request, "error", RequestError(503, "the server is shutting down", retry=True))
 
     def close(self) -> None:
         self._incidents.close()
@@ -95,7 +96,7 @@ class Supervisor:
     def max_model_len(self) -> int:
         return self._max_model_len
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: Mapping[Request, Consumer]) -> None:
         if self.state not in ("serving", "recovering") or not self._recovery:
             reason = self._recovery.failure if self._recovery and self.state == "failed" else None
             raise RequestError(503, reason or f"the server is {self.state}", retry=True)
@@ -106,6 +107,7 @@ class Supervisor:
         for request in requests:
             if error := engine.refusal(request):
                 raise error
+        engine.consumers.update(requests)
         for request in requests:
             request.times.arrived = now
             engine.scheduler.add(request)
@@ -113,7 +115,7 @@ class Supervisor:
 
     def abort(self, request: Request) -> None:
         if self._recovery and not request.finished:
-            self._recovery.engine.scheduler.finish(request, "abort")
+            self._recovery.engine.finish(request, "abort")
             self._advance_soon()
 
     def inject(self, fault: Fault) -> None:

@@ -12,6 +12,7 @@ import uvloop
 
 from rankguard.api.app import create_app, server_options
 from rankguard.api.backend import Backend
+from rankguard.scheduler.request import Output
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs
 from rankguard.spec.settings.schema import Settings
@@ -42,6 +43,7 @@ class ScriptedService:
         self.refusal = None
         self.submitted = []
         self.running = []
+        self.consumers = {}
         self.faults = []
         self.mask_lengths = set()
         self.forbidden = []  # The places in the script that a grammar did not allow.
@@ -50,6 +52,7 @@ class ScriptedService:
         if self.refusal:
             raise self.refusal
         self.submitted += requests
+        self.consumers |= requests
         for request in requests:
             self.running.append(request)
             asyncio.get_running_loop().call_soon(self._step, request)
@@ -60,7 +63,7 @@ class ScriptedService:
     def finish(self, request, reason, error=None):
         if request in self.running:
             self.running.remove(request)
-            request.listener.on_finish(reason, error)
+            self.consumers.pop(request).consume(Output(request, finish_reason=reason, error=error))
 
     def status(self):
         return {"state": self.state}
@@ -76,19 +79,25 @@ class ScriptedService:
         if request not in self.running or place == len(self.script):
             return
         token, wanted = self.script[place], request.sampling.logprobs
-        if request.constraint:
-            self.mask_lengths.add(len(request.constraint.allowed()))
-            if not allows(request.constraint.allowed(), token):
+        if request.constrained:
+            mask = self.consumers[request].allowed_tokens()
+            self.mask_lengths.add(len(mask))
+            if not allows(mask, token):
                 self.forbidden.append(place)
                 self.finish(request, "length")
                 return
-            request.constraint.accept(token)
         request.tokens.append(token)
         scores = None if wanted is None else Logprobs(-0.5, list(range(3, 3 + wanted)), [-1.0] * wanted)
-        if request.listener.on_token(token, scores) or token in request.sampling.stop_token_ids:
-            self.finish(request, "stop")
-        elif place + 1 == request.max_tokens:
-            self.finish(request, "length")
+        reason = (
+            "stop"
+            if token in request.sampling.stop_token_ids
+            else "length"
+            if place + 1 == request.max_tokens
+            else None
+        )
+        if self.consumers[request].consume(Output(request, token, scores, finish_reason=reason)) or reason:
+            self.running.remove(request)
+            del self.consumers[request]
         else:
             asyncio.get_running_loop().call_soon(self._step, request)
 

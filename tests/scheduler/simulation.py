@@ -20,34 +20,12 @@ def answer(prompt, count):
     return tokens[len(prompt) :]
 
 
-class Heard:
-    def __init__(self):
-        self.tokens, self.scores, self.endings = [], [], []
-
-    def on_prompt_logprobs(self, logprobs):
-        self.scores += [entry.chosen for entry in logprobs]
-
-    def on_token(self, token, logprobs):
-        assert not self.endings
-        self.tokens.append(token)
-        return False
-
-    def on_finish(self, reason, error):
-        self.endings.append(reason)
-
-
 def request(prompt, max_tokens, **fields):
-    return Request(list(prompt), max_tokens, fields.pop("sampling", Sampling()), Heard(), **fields)
+    return Request("id", list(prompt), max_tokens, fields.pop("sampling", Sampling()), **fields)
 
 
 def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True):
-    return Scheduler(
-        num_blocks=num_blocks,
-        max_num_seqs=max_num_seqs,
-        max_logit_rows=8,
-        prefix_caching=prefix_caching,
-        on_finish=lambda *_: None,
-    )
+    return Scheduler(num_blocks=num_blocks, max_num_seqs=max_num_seqs, max_logit_rows=8, prefix_caching=prefix_caching)
 
 
 class Ranks:
@@ -86,11 +64,13 @@ class Ranks:
 
 
 def run_to_the_end(scheduler, ranks, budget=40):
+    """Returns the outputs."""
+    outputs = []
     for _ in range(20_000):
         while len(scheduler.in_flight) < 2 and scheduler.plan(budget):
             pass
         if not scheduler.in_flight:
             assert not scheduler.unfinished(), "requests wait, and nothing is planned"
-            return
-        scheduler.commit(ranks.run(scheduler.in_flight[0]))
+            return outputs
+        outputs += scheduler.commit(ranks.run(scheduler.in_flight[0]))
     raise AssertionError("the scheduler never finishes")

@@ -10,6 +10,7 @@ from tests.scheduler.simulation import Ranks, answer, request, run_to_the_end, s
 def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed):
     rng = random.Random(seed)
     under_test, ranks, requests = scheduler(rng.choice([7, 9, 30]), rng.choice([1, 3, 6]), seed % 4 > 0), Ranks(), []
+    outputs, aborted = [], set()
     stem = [rng.randrange(200) for _ in range(100)]
     for _ in range(400):
         event = rng.choices(["add", "plan", "commit", "abort", "fault", "replay"], [2, 30, 30, 0.5, 1, 0.3])[0]
@@ -24,9 +25,10 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
             assert not plan or (plan.tokens <= budget and plan.logit_rows <= 8)
             assert not plan or only is None or set(plan.requests) <= set(only)
         elif event == "commit" and under_test.in_flight:
-            under_test.commit(ranks.run(under_test.in_flight[0]))
-        elif event == "abort" and requests:
-            under_test.finish(rng.choice(requests), "abort")
+            outputs += under_test.commit(ranks.run(under_test.in_flight[0]))
+        elif event == "abort" and requests and not (leaving := rng.choice(requests)).finished:
+            under_test.finish(leaving)
+            aborted.add(leaving)
         elif event in ("fault", "replay"):
             for plan in under_test.in_flight:
                 ranks.scribble(plan)
@@ -35,14 +37,17 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
             if event == "replay":
                 under_test.replay(under_test.running)
                 ranks.cache.clear()
-    run_to_the_end(under_test, ranks)
+    outputs += run_to_the_end(under_test, ranks)
 
     for each in requests:
-        heard, expected = each.listener, answer(each.tokens[: each.prompt_length], each.max_tokens)
-        assert heard.endings in (["length"], ["abort"])
-        assert heard.tokens == (expected if heard.endings == ["length"] else expected[: len(heard.tokens)])
-        if each.score_prompt and heard.endings == ["length"]:
-            assert heard.scores == list(range(1, each.prompt_length))
+        heard = [output for output in outputs if output.request is each]
+        tokens = [output.token for output in heard if output.token is not None]
+        expected = answer(each.tokens[: each.prompt_length], each.max_tokens)
+        assert [output.finish_reason for output in heard if output.finish_reason] == ["length"] * (each not in aborted)
+        assert tokens == (expected[: len(tokens)] if each in aborted else expected)
+        if each.score_prompt and each not in aborted:
+            scores = [entry.chosen for output in heard for entry in output.prompt_logprobs]
+            assert scores == list(range(1, each.prompt_length))
     assert under_test.pool.free == under_test.pool.capacity
 
 
@@ -80,24 +85,14 @@ def test_the_token_drawn_in_flight_after_a_stop_token_is_dropped():
     tokens = answer([1, 2], 9)
     under_test, stopping = scheduler(), request([1, 2], 9, sampling=Sampling(stop_token_ids=frozenset({tokens[3]})))
     under_test.add(stopping)
-    run_to_the_end(under_test, Ranks())
-    assert (stopping.listener.tokens, stopping.listener.endings) == (tokens[:4], ["stop"])
+    heard = [(output.token, output.finish_reason) for output in run_to_the_end(under_test, Ranks())]
+    assert heard == list(zip(tokens, [None, None, None, "stop"], strict=False))
 
 
-def test_a_grammar_sees_each_token_before_it_is_asked_for_the_next():
-    class Grammar(list):
-        accept = list.append
-
-        def __bool__(self):
-            return True
-
-        def allowed(self):
-            return bytes([len(self)])
-
+def test_a_constrained_request_has_one_step_in_flight():
     under_test, ranks = scheduler(), Ranks()
-    under_test.add(request([1], 5, constraint=Grammar()))
-    for sampled in range(5):
+    under_test.add(request([1], 5, constrained=True))
+    for _ in range(5):
         plan = under_test.plan(8)
-        assert plan.segments[0].allowed == bytes([sampled])
         assert under_test.plan(8) is None
-        under_test.commit(ranks.run(plan))
+        assert len(under_test.commit(ranks.run(plan))) == 1

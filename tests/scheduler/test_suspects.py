@@ -19,7 +19,7 @@ def serve(requests, kills, *, replay=False, num_blocks=64):
             steps.roll_back()
             ranks.replace_group()
             if convicted := suspects.note_death({r: p.stop for r, p in zip(plan.requests, plan.segments, strict=True)}):
-                steps.finish(convicted, "error")
+                steps.finish(convicted)
             if replay:
                 steps.replay(steps.running)
         else:
@@ -34,7 +34,7 @@ def holds(plan, poison, position):
 
 
 def endings(requests):
-    return [each.listener.endings[0] for each in requests]
+    return ["length" if each.generated == each.max_tokens else "error" for each in requests]
 
 
 @pytest.mark.parametrize("num_blocks", [64, 7])
