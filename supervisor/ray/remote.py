@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -33,6 +34,8 @@ class DriverProcess:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rankguard.supervisor.ray.driver"],
+                # Under `uv run`, Ray would upload the working folder and install it anew on every node.
+                env=os.environ | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
