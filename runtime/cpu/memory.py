@@ -7,6 +7,7 @@ import os
 import torch
 
 from rankguard.runtime.device import Region
+from rankguard.spec.memory.memfd import memfd_create
 
 HUGE_PAGE = 2 << 20
 MAP_FIXED, MADV_COLLAPSE = 0x10, 25
@@ -18,7 +19,7 @@ _libc.mprotect.argtypes = _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_si
 
 
 def create_host_region(size: int) -> Region:
-    descriptor = os.memfd_create("rankguard")
+    descriptor = memfd_create("rankguard")
     os.ftruncate(descriptor, size)
     return map_host_region(descriptor, size, writable=True)
 

@@ -1,7 +1,7 @@
 """A cache of imports: a process that has loaded torch and the kernels, and forks a rank on request.
 
 It has one thread and touches no device, which is what makes forking safe. It holds no state, so its death costs only
-its restart. Its keeper passes the socket for requests as descriptor 3, and the lifeline as descriptor 4.
+its restart. Its arguments are two descriptors from its keeper: the socket for requests, and the lifeline.
 """
 
 import ctypes
@@ -10,9 +10,9 @@ import fcntl
 import gc
 import os
 import resource
-import select
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +22,6 @@ from typing import NoReturn
 from rankguard.rpc import keeper_link
 from rankguard.rpc.keeper_link import Descriptors, Forked, Job, RunRank, RunSurvey
 
-REQUESTS, LIFELINE = 3, 4
 PR_SET_PDEATHSIG = 1
 
 
@@ -30,13 +29,15 @@ def hold_lifeline(descriptor: int) -> None:
     """Has the kernel send SIGKILL when the pipe's other end closes, which ends even a stopped process."""
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([descriptor], [], [], 0)[0]:
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        os.read(descriptor, 1)  # Nothing is ever written, so this returns only if the other end has closed already.
         os._exit(1)
 
 
-def main() -> None:
-    hold_lifeline(LIFELINE)
+def main(requests_descriptor: int, lifeline: int) -> None:
+    hold_lifeline(lifeline)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The keeper's thread may block some, and a mask is inherited.
     name_process("rg-zygote")
     # Dumping a crashed rank's weights and cache would hold up its exit, and write users' text to disk. A limit of 1
     # stops dumps to a pipe too, which a limit of 0 does not.
@@ -45,7 +46,7 @@ def main() -> None:
     gc.disable()
     from rankguard.runtime.process import jobs  # Takes seconds, so it comes after the lifeline.
 
-    requests = socket.socket(fileno=REQUESTS)
+    requests = socket.socket(fileno=requests_descriptor)
     while True:
         job, descriptors = keeper_link.receive(requests)
         if not isinstance(job, RunRank | RunSurvey):
@@ -56,7 +57,7 @@ def main() -> None:
         if not (middle := os.fork()):
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             os.close(requests.detach())
-            os.close(LIFELINE)
+            os.close(lifeline)
             _fork_orphan(job, descriptors, jobs.run)
         for descriptor in descriptors.values():
             os.close(descriptor)
@@ -97,4 +98,4 @@ def _fork_orphan(
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

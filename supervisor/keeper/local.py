@@ -13,6 +13,7 @@ from rankguard.rpc import keeper_link
 from rankguard.rpc.keeper_link import Descriptors, Keep, Message, RunRank, RunSurvey, Surveyed
 from rankguard.rpc.messages import Launch
 from rankguard.spec.layout_version import layout_version
+from rankguard.spec.memory.memfd import memfd_create
 from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
 
 FORK_ATTEMPTS = 3
@@ -87,7 +88,7 @@ class LocalKeeper:
     async def open_rendezvous(self, epoch: int, address: str | None) -> tuple[str, int] | None:
         group = self._groups.setdefault(epoch, _LocalGroup())
         if address is None:
-            group.rendezvous = os.memfd_create("rankguard-exchange")
+            group.rendezvous = memfd_create("rankguard-exchange")
             return None
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]

@@ -2,9 +2,9 @@
 
 import asyncio
 import ctypes
-import fcntl
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rankguard.rpc import keeper_link
 from rankguard.rpc.keeper_link import Descriptors, Forked, Job, Message
+from rankguard.spec.memory.memfd import memfd_create
 
 PR_SET_CHILD_SUBREAPER = 36
 POLL_SECONDS = 0.001
@@ -41,7 +42,7 @@ class Child:
         self.link.setblocking(False)
         their_lifeline, lifeline = os.pipe()
         self._lifeline: int | None = lifeline
-        self._stacks: int | None = os.memfd_create("rankguard-stacks")
+        self._stacks: int | None = memfd_create("rankguard-stacks")
         self._on_message = on_message
         self.inheritance = {"link": their_link.detach(), "lifeline": their_lifeline, "stacks": os.dup(self._stacks)}
 
@@ -125,15 +126,12 @@ class Zygote:
             their_lifeline, lifeline = os.pipe()
             ours.callback(os.close, lifeline)
             theirs.callback(os.close, their_lifeline)
-            moves = []
-            for target, descriptor in enumerate((their_requests.fileno(), their_lifeline), 3):
-                # A copy above the targets, so that neither is overwritten while the other is moved into place.
-                source = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 5)
-                theirs.callback(os.close, source)
-                moves.append((os.POSIX_SPAWN_DUP2, source, target))
-            command = [sys.executable, "-P", "-m", "rankguard.runtime.process.zygote"]
+            inherited = their_requests.fileno(), their_lifeline
+            command = [sys.executable, "-P", "-m", "rankguard.runtime.process.zygote", *map(str, inherited)]
             environment = os.environ | ZYGOTE_ENVIRONMENT
-            self._pid = os.posix_spawn(command[0], command, environment, file_actions=moves, setsid=True, setsigmask=())
+            process = subprocess.Popen(command, env=environment, pass_fds=inherited, start_new_session=True)
+            process.returncode = 0  # We reap it with its group, so `subprocess` must not.
+            self._pid = process.pid
             self._our_ends = ours.pop_all()
         self._requests = requests
         requests.setblocking(False)

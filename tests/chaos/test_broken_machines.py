@@ -7,7 +7,7 @@ from tests.support.server import Server
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 HOOK = """
 import os, signal, sys
-if sys.orig_argv[-1] == "rankguard.runtime.process.zygote":
+if "rankguard.runtime.process.zygote" in sys.orig_argv:
     from rankguard.runtime.cpu import device
     from rankguard.runtime.step import runner
     real = {target}

@@ -1,5 +1,10 @@
 import asyncio
 import os
+import resource
+import signal
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
 
 from rankguard.rpc.keeper_link import RunSurvey
 from rankguard.supervisor.keeper.processes import Child, Zygote, process_state
@@ -36,7 +41,7 @@ def test_a_child_that_ends_before_its_pid_is_read_still_has_its_exit_noticed():
 
 def test_a_restart_that_fails_is_tried_again(monkeypatch):
     async def scenario(zygote):
-        first, real_spawn, failures = zygote._pid, os.posix_spawn, []
+        first, real_spawn, failures = zygote._pid, subprocess.Popen, []
 
         def spawn(*arguments, **options):
             if not failures:
@@ -44,10 +49,32 @@ def test_a_restart_that_fails_is_tried_again(monkeypatch):
                 raise failures[0]
             return real_spawn(*arguments, **options)
 
-        monkeypatch.setattr(os, "posix_spawn", spawn)
+        monkeypatch.setattr(subprocess, "Popen", spawn)
         os.kill(first, 9)
         await asyncio.to_thread(wait_until, lambda: zygote._pid != first)
         assert failures
         assert process_state(zygote._pid) not in "XZ"
 
     with_zygote(scenario)
+
+
+def test_a_zygote_starts_from_a_front_with_many_descriptors_and_blocked_signals():
+    async def scenario(zygote):
+        answers = []
+        child = Child(lambda _child, message, _descriptors: answers.append(message))
+        await zygote.fork(child, JOB, {})
+        await child.ended.wait()
+        child.kill()
+        assert answers[0].report.kind == "cpu"
+        assert os.getsid(zygote._pid) == zygote._pid
+        assert "SigBlk:\t0000000000000000" in Path(f"/proc/{zygote._pid}/status").read_text()
+
+    with ExitStack() as stack:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1024):  # `select` takes no higher number.
+            stack.callback(os.close, os.dup(2))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        with_zygote(scenario)

@@ -16,6 +16,7 @@ import msgspec
 import torch
 
 from rankguard.runtime.process.rank import summarize
+from rankguard.spec.memory.memfd import memfd_create
 from rankguard.tools.doctor import checks
 from rankguard.tools.doctor.messages import Examination, Finding, Group, end_with_parent
 
@@ -45,7 +46,7 @@ def examine(examination: Examination) -> Iterator[Finding | Group]:
     yield group
     with socket.create_server(("127.0.0.1", 0)) as listener:
         on_cards = group.device == "cuda"
-        rendezvous = (listener.fileno(), listener.getsockname()) if on_cards else (os.memfd_create("rankguard"), None)
+        rendezvous = (listener.fileno(), listener.getsockname()) if on_cards else (memfd_create("rankguard"), None)
         check = partial(checks.check_rank, group, examination.dtype, *rendezvous)
         yield from _in_children("rank", {f"rank {rank}": partial(check, rank) for rank in range(len(group.device_ids))})
 

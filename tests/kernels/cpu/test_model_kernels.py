@@ -14,6 +14,7 @@ import torch
 from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking, preload
 from rankguard.kernels.ops import MatrixForm
 from rankguard.spec.errors import SetupError
+from rankguard.spec.memory.memfd import memfd_create
 from tests.kernels.harness import (
     assert_matches_twin,
     make_batch,
@@ -104,7 +105,7 @@ def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
 def test_blocks_past_two_to_the_31_elements():
     deployment = make_deployment()
     first_block = 2**33 // deployment.block_bytes(0)
-    with os.fdopen(os.memfd_create("cache"), "rb+") as file:
+    with os.fdopen(memfd_create("cache"), "rb+") as file:
         file.truncate((first_block + deployment.num_blocks) * deployment.block_bytes(0))
         far = Model(deployment, cache=torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8))
     far.tables += first_block

@@ -12,13 +12,14 @@ from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
 from rankguard.runtime import decoder
+from rankguard.spec.memory.memfd import memfd_create
 from tests.kernels.harness import STEPS, make_batch, make_deployment, nan_cache, random_weights, shuffled_block_tables
 from tests.support.server import wait_until
 
 
 def make_group(ranks, crowded=True):
     deployment, progress = make_deployment(ranks=ranks), np.zeros((ranks, PROGRESS_FIELDS), np.int64)
-    descriptor = os.memfd_create("rendezvous")
+    descriptor = memfd_create("rendezvous")
     group = [SharedMemoryCollectives(deployment, rank, descriptor, progress[rank], crowded) for rank in range(ranks)]
     os.close(descriptor)
     return deployment, group, progress
