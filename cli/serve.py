@@ -20,8 +20,8 @@ import uvloop
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from rankguard.api.app import create_app, server_options
-from rankguard.api.backend import Backend
+from rankguard.api.generation.backend import Backend
+from rankguard.api.http.app import create_app, server_options
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError

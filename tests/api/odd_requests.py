@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from rankguard.api.schemas import ChatRequest, CompletionRequest
+from rankguard.api.openai.schemas import ChatRequest, CompletionRequest
 
 texts = st.text(max_size=12) | st.sampled_from(["<|im_end|>", "<think>", "</think>", "<tool_call>", "\0", "{{ x }}"])
 anything = st.recursive(

@@ -10,8 +10,8 @@ import httpx
 import uvicorn
 import uvloop
 
-from rankguard.api.app import create_app, server_options
-from rankguard.api.backend import Backend
+from rankguard.api.generation.backend import Backend
+from rankguard.api.http.app import create_app, server_options
 from rankguard.scheduler.request import Output
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rankguard.api import limits
-from rankguard.api.schemas import REFUSED_FIELDS, ChatRequest, CompletionRequest
+from rankguard.api.openai.schemas import REFUSED_FIELDS, ChatRequest, CompletionRequest
 from rankguard.spec.settings import vllm_settings
 from rankguard.spec.settings.schema import Settings
 

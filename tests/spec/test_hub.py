@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from rankguard.api.schemas import Conversation, Message
-from rankguard.api.template import read_templates
+from rankguard.api.openai.schemas import Conversation, Message
+from rankguard.api.text.template import read_templates
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings

@@ -5,7 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.tools.support import ROOT, degraded_status, incident, program, rank_status, serving, status_body
 
-PAGE = (ROOT / "api/dashboard.html").read_bytes()
+PAGE = (ROOT / "api/http/dashboard.html").read_bytes()
 expect.set_options(timeout=30_000)
 
 

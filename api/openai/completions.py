@@ -5,16 +5,16 @@ from itertools import accumulate
 from typing import Any, cast
 
 from rankguard.api import limits
-from rankguard.api.answer import Job
-from rankguard.api.backend import Model
-from rankguard.api.body import parse_body
-from rankguard.api.choice import Choice, Prompt
-from rankguard.api.constraints import grammar_for_completion
-from rankguard.api.detokenize import Detokenizer
 from rankguard.api.errors import BadField
-from rankguard.api.logprobs import LogprobWriter
-from rankguard.api.sampling import answer_length, read_sampling
-from rankguard.api.schemas import CompletionRequest
+from rankguard.api.generation.backend import Model
+from rankguard.api.generation.choice import Choice, Prompt
+from rankguard.api.generation.sampling import answer_length, read_sampling
+from rankguard.api.http.answers import Job
+from rankguard.api.http.bodies import parse_body
+from rankguard.api.openai.logprobs import LogprobWriter
+from rankguard.api.openai.schemas import CompletionRequest
+from rankguard.api.structured.constraints import grammar_for_completion
+from rankguard.api.text.detokenize import Detokenizer
 from rankguard.spec.sampling import Logprobs
 
 DEFAULT_MAX_TOKENS = 16

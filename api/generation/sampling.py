@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rankguard.api.backend import Model
 from rankguard.api.errors import BadField
-from rankguard.api.schemas import GenerationRequest
+from rankguard.api.generation.backend import Model
+from rankguard.api.openai.schemas import GenerationRequest
 from rankguard.spec.sampling import Sampling
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from rankguard.api.body import parse_json
 from rankguard.api.errors import BadField
-from rankguard.api.schemas import ChatRequest, Conversation, Message, TextPart, ToolCall
-from rankguard.api.vocabulary import special_tokens
+from rankguard.api.http.bodies import parse_json
+from rankguard.api.openai.schemas import ChatRequest, Conversation, Message, TextPart, ToolCall
+from rankguard.api.text.tokenizer import special_tokens
 from rankguard.spec.errors import SetupError
 
 _CUT = "RANKGUARD_FINAL_MESSAGE_ENDS_HERE"

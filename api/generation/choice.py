@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rankguard.api.detokenize import Detokenizer, Scanner
-from rankguard.api.grammar import Grammar
-from rankguard.api.schemas import GenerationRequest
+from rankguard.api.openai.schemas import GenerationRequest
+from rankguard.api.structured.grammar import Grammar
+from rankguard.api.text.detokenize import Detokenizer, Scanner
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.spec.sampling import Logprobs, Sampling
 

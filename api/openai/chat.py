@@ -3,20 +3,21 @@
 from collections import defaultdict
 from typing import Any
 
-from rankguard.api import limits, reasoning
-from rankguard.api.answer import Job
-from rankguard.api.backend import Model
-from rankguard.api.body import parse_body
-from rankguard.api.choice import Choice, Prompt
-from rankguard.api.constraints import grammar_for_chat
+from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.logprobs import LogprobWriter
-from rankguard.api.reasoning import ReasoningParser
-from rankguard.api.sampling import answer_length, read_sampling
-from rankguard.api.schemas import ChatRequest, Tool
-from rankguard.api.template import text_of
-from rankguard.api.tool_calls import CallPiece
-from rankguard.api.tools import ToolUse, read_tool_use
+from rankguard.api.generation.backend import Model
+from rankguard.api.generation.choice import Choice, Prompt
+from rankguard.api.generation.sampling import answer_length, read_sampling
+from rankguard.api.http.answers import Job
+from rankguard.api.http.bodies import parse_body
+from rankguard.api.openai.logprobs import LogprobWriter
+from rankguard.api.openai.schemas import ChatRequest, Tool
+from rankguard.api.openai.tools import ToolUse, read_tool_use
+from rankguard.api.structured.constraints import grammar_for_chat
+from rankguard.api.text.parsers import reasoning
+from rankguard.api.text.parsers.reasoning import ReasoningParser
+from rankguard.api.text.parsers.tool_calls import CallPiece
+from rankguard.api.text.template import text_of
 
 
 def prepare_chat(data: bytes, model: Model, limit: int) -> Job:

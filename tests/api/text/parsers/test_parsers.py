@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankguard.api.reasoning import ReasoningParser, start_after
-from rankguard.api.tool_calls import ToolCallParser
+from rankguard.api.text.parsers.reasoning import ReasoningParser, start_after
+from rankguard.api.text.parsers.tool_calls import ToolCallParser
 
 many = settings(max_examples=500)
 F = '{"name": "f", "arguments": {"a": [1, {"b": "}</tool_call>\\""}]}}'

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.grammar_trial import SAFE_CHARACTERS, compiles_safely
-from rankguard.api.vocabulary import Vocabulary
+from rankguard.api.structured.trial import SAFE_CHARACTERS, compiles_safely
+from rankguard.api.text.tokenizer import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rankguard.api.backend import Backend
-from rankguard.api.gate import Gate
-from rankguard.api.routes import Routes
+from rankguard.api.generation.backend import Backend
+from rankguard.api.http.guards import Gate
+from rankguard.api.http.routes import Routes
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 

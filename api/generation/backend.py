@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from rankguard.api import reasoning, tool_calls
-from rankguard.api.body import convert
 from rankguard.api.errors import BadField
-from rankguard.api.grammar import GrammarCompiler
-from rankguard.api.schemas import GenerationConfig
-from rankguard.api.template import ChatTemplates, read_templates
-from rankguard.api.vocabulary import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
+from rankguard.api.http.bodies import convert
+from rankguard.api.openai.schemas import GenerationConfig
+from rankguard.api.structured.grammar import GrammarCompiler
+from rankguard.api.text.parsers import reasoning, tool_calls
+from rankguard.api.text.template import ChatTemplates, read_templates
+from rankguard.api.text.tokenizer import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.errors import SetupError

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from rankguard.api import limits
-from rankguard.api.schemas import REFUSED_FIELDS
+from rankguard.api.openai.schemas import REFUSED_FIELDS
 from tests.api.scripted import ScriptedServer
 
 USER = [{"role": "user", "content": "hi"}]

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from rankguard import __version__
-from rankguard.api.app import server_options
+from rankguard.api.http.app import server_options
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from tests.api.scripted import ScriptedServer

@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from rankguard.api import limits, reasoning, tool_calls
-from rankguard.api.body import parse_json
+from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.schemas import ChatRequest, Function, GenerationRequest, StructuredOutputs
-from rankguard.api.tools import ToolUse
+from rankguard.api.http.bodies import parse_json
+from rankguard.api.openai.schemas import ChatRequest, Function, GenerationRequest, StructuredOutputs
+from rankguard.api.openai.tools import ToolUse
+from rankguard.api.text.parsers import reasoning, tool_calls
 
 # Room for a line break and deep indentation, but not for padding without end.
 JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"

@@ -15,7 +15,7 @@ from typing import Literal
 
 import msgspec
 
-from rankguard.api.detokenize import Scanner
+from rankguard.api.text.detokenize import Scanner
 
 OPEN, CLOSE, PYTHON_TAG = MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>")
 Style = Literal["hermes", "llama3_json"]

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.schemas import REFUSED_FIELDS
+from rankguard.api.openai.schemas import REFUSED_FIELDS
 from rankguard.scheduler.request import RequestError
 
 T = TypeVar("T")

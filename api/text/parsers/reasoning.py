@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rankguard.api.detokenize import Scanner
+from rankguard.api.text.detokenize import Scanner
 
 OPEN, CLOSE = MARKERS = ("<think>", "</think>")
 

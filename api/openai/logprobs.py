@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rankguard.api.vocabulary import Vocabulary
+from rankguard.api.text.tokenizer import Vocabulary
 from rankguard.spec.sampling import Logprobs
 
 

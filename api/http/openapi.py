@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rankguard import __version__
-from rankguard.api.gate import OPEN_PATHS
+from rankguard.api.http.guards import OPEN_PATHS
 
 _ERROR = {
     "type": "object",

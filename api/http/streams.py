@@ -9,10 +9,10 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Send
 
-from rankguard.api.answer import Answer, usage
-from rankguard.api.choice import Choice
 from rankguard.api.errors import error_body, error_response, internal_error
-from rankguard.api.schemas import StreamOptions
+from rankguard.api.generation.choice import Choice
+from rankguard.api.http.answers import Answer, usage
+from rankguard.api.openai.schemas import StreamOptions
 from rankguard.scheduler.request import RequestError
 
 KEEP_ALIVE_SECONDS = 2.0

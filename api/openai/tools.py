@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rankguard.api.body import convert
 from rankguard.api.errors import BadField
-from rankguard.api.schemas import ChatRequest, Function, Tool
-from rankguard.api.tool_calls import NamedCallParser, Style, ToolCallParser
+from rankguard.api.http.bodies import convert
+from rankguard.api.openai.schemas import ChatRequest, Function, Tool
+from rankguard.api.text.parsers.tool_calls import NamedCallParser, Style, ToolCallParser
 from rankguard.spec.settings.schema import Settings
 
 

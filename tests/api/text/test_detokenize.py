@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rankguard.api.choice import Choice, Prompt
-from rankguard.api.constraints import grammar_for_completion
-from rankguard.api.detokenize import Detokenizer
-from rankguard.api.grammar import GrammarCompiler
-from rankguard.api.schemas import GenerationRequest
-from rankguard.api.vocabulary import Vocabulary
+from rankguard.api.generation.choice import Choice, Prompt
+from rankguard.api.openai.schemas import GenerationRequest
+from rankguard.api.structured.constraints import grammar_for_completion
+from rankguard.api.structured.grammar import GrammarCompiler
+from rankguard.api.text.detokenize import Detokenizer
+from rankguard.api.text.tokenizer import Vocabulary
+from rankguard.scheduler.request import Output
 from rankguard.spec.sampling import Sampling
 from tests.api.scripted import allows
 
@@ -32,9 +33,9 @@ def decoded(pieces, tokens):
 def heard(pieces, **fields):
     """Returns the text that a choice lets out for these tokens' bytes, and how many of them it took."""
     body = GenerationRequest(**fields)
-    choice = Choice(0, body, dict(enumerate(pieces)), Prompt([0], 99), Sampling(), None, lambda _: None)
+    choice = Choice("id", 0, body, dict(enumerate(pieces)), Prompt([0], 99), Sampling(), None, lambda _: None)
     for token in range(len(pieces)):
-        if choice.on_token(token, None):
+        if choice.consume(Output(choice.request, token)):
             break
     return "".join(choice.texts) + choice.held_text(), len(choice.tokens)
 

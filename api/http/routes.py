@@ -9,16 +9,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from rankguard import __version__
-from rankguard.api import tokens
-from rankguard.api.answer import Answer, Job
-from rankguard.api.backend import Backend, Model
-from rankguard.api.body import parse_body, read_body
-from rankguard.api.chat import prepare_chat
-from rankguard.api.completions import prepare_completion
 from rankguard.api.errors import BadField, error_response, json_response
-from rankguard.api.openapi import Endpoint, openapi_document
-from rankguard.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from rankguard.api.stream import StreamedAnswer
+from rankguard.api.generation.backend import Backend, Model
+from rankguard.api.http.answers import Answer, Job
+from rankguard.api.http.bodies import parse_body, read_body
+from rankguard.api.http.openapi import Endpoint, openapi_document
+from rankguard.api.http.streams import StreamedAnswer
+from rankguard.api.openai import tokens
+from rankguard.api.openai.chat import prepare_chat
+from rankguard.api.openai.completions import prepare_completion
+from rankguard.api.openai.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Fault
@@ -97,7 +97,7 @@ class Routes:
         return json_response(fault)
 
     async def dashboard(self, request: Request) -> Response:
-        return HTMLResponse(files("rankguard.api").joinpath("dashboard.html").read_bytes())
+        return HTMLResponse(files("rankguard.api.http").joinpath("dashboard.html").read_bytes())
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})

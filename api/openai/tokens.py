@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rankguard.api.backend import Model
-from rankguard.api.body import parse_body
 from rankguard.api.errors import BadField
+from rankguard.api.generation.backend import Model
+from rankguard.api.http.bodies import parse_body
 from rankguard.api.limits import MAX_TOKENIZED
-from rankguard.api.schemas import DetokenizeRequest, TokenizeRequest
+from rankguard.api.openai.schemas import DetokenizeRequest, TokenizeRequest
 
 
 def tokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:

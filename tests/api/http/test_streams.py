@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from rankguard.api import stream as streams
+from rankguard.api.http import streams
 from rankguard.scheduler.request import RequestError
 from tests.api.scripted import events_of, raw_request, until
 

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rankguard.api.backend import Backend
-from rankguard.api.choice import Choice, Prompt
 from rankguard.api.errors import error_response, json_response
-from rankguard.api.grammar import Grammar
-from rankguard.api.sampling import seeded
-from rankguard.api.schemas import GenerationRequest
+from rankguard.api.generation.backend import Backend
+from rankguard.api.generation.choice import Choice, Prompt
+from rankguard.api.generation.sampling import seeded
+from rankguard.api.openai.schemas import GenerationRequest
+from rankguard.api.structured.grammar import Grammar
 from rankguard.spec.sampling import Sampling
 
 

@@ -1,0 +1,1 @@
+"""From a Query to the engine's requests, and from their tokens to events."""

@@ -1,0 +1,1 @@
+"""The ASGI application: routes, guards, and the sending of answers."""

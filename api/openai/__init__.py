@@ -1,0 +1,1 @@
+"""OpenAI's dialect, with vLLM's additions. It only translates, to a Query and from events."""
