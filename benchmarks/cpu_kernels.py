@@ -19,14 +19,18 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
 
-from rankguard.kernels import trial
-from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
+from rankguard.kernels.cpu.backend import CpuBackend
+from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.cores import allowed_cores
 from rankguard.kernels.cpu.library import Library
+from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
-from rankguard.kernels.ops import Batch, Weights
+from rankguard.kernels.ops import PROGRESS_FIELDS, Matrix
+from rankguard.runtime import trial
+from rankguard.runtime.decoder import Decoder
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
+from rankguard.spec.memory.memfd import memfd_create
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
 
@@ -122,47 +126,43 @@ class Limits:
         return seconds(lambda: list(self._pool.map(work, map(address_of, self._memory))), len(self._memory))
 
 
-def run_step(kernels: CpuKernels, batch: Batch, layers: int) -> None:
-    delta = kernels.embed(batch)
-    for layer in range(layers):
-        delta = kernels.mlp(layer, kernels.attention(layer, delta))
-    kernels.sample(torch.from_numpy(kernels.logits(delta)), None)
-
-
-def work_of(case: Case, weights: Weights, cache_bytes_per_token: float) -> tuple[float, float]:
+def work_of(case: Case, decoder: Decoder, cache_bytes_per_token: float) -> tuple[float, float]:
     """The bytes that a step must read and the operations that it must do."""
-    matrices = [matrix for own in weights.layers for matrix in (own.qkv, own.output, own.gate_up, own.down)]
-    stored = sum(part.nbytes for matrix in (*matrices, weights.head) for part in matrix.parts.values())
+    matrices = [held for sublayer in decoder.sublayers for held in vars(sublayer).values() if isinstance(held, Matrix)]
+    stored = sum(part.nbytes for matrix in (*matrices, decoder.head) for part in matrix.parts.values())
     products = case.tokens * sum(matrix.form.inputs * matrix.form.outputs for matrix in matrices)
-    products += weights.head.form.inputs * weights.head.form.outputs
+    products += decoder.head.form.inputs * decoder.head.form.outputs
     pairs = case.tokens * (case.context + (case.tokens + 1) / 2)
     attention = 2 * pairs * case.model["layers"] * case.model["heads"] * case.model["head_dim"]
     return stored + case.streams * case.context * cache_bytes_per_token, 2 * case.streams * (products + attention)
 
 
 @lru_cache(maxsize=2)
-def weights_for(shape: ModelShape) -> Weights:
+def decoder_for(shape: ModelShape) -> Decoder:
     deployment = replace(trial.make_deployment(max_model_len=LONGEST), shape=shape, shards=split(shape, 1))
-    return trial.random_weights(deployment, 0, CpuPacking("bfloat16"))
+    return trial.random_decoder(deployment, 0, CpuPacking("bfloat16"))
 
 
 def measure(case: Case, threads: int, limits: Limits) -> list[str]:
     length = case.context + case.tokens
     sizes = {"max_model_len": LONGEST, "max_num_seqs": case.streams, "max_step_tokens": case.streams * case.tokens}
     deployment = trial.make_deployment(dtype="bfloat16", **sizes, **case.model, **case.settings)
-    weights = weights_for(deployment.shape)
+    decoder = decoder_for(deployment.shape)
     width = blocks_for(length)
     tables = torch.randperm(case.streams * width, dtype=torch.int32).view(-1, width)
     cache = torch.full([tables.numel() * deployment.block_bytes(0)], SMALL_IN_EVERY_TYPE, dtype=torch.uint8)
-    kernels = CpuKernels(deployment, 0, weights, cache, list(range(threads)))
+    backend = CpuBackend(deployment, 0, decoder, cache, threads)
+    alone = SharedMemoryCollectives(
+        deployment, 0, memfd_create("rendezvous"), np.zeros(PROGRESS_FIELDS, np.int64), False
+    )
     segments = [(row, case.context, length) for row in range(case.streams)]
     batch = trial.make_batch(deployment, segments, tables)
     samples, deadline = [], time.monotonic() + SECONDS_PER_CASE
     while len(samples) < 3 or time.monotonic() < deadline:
-        step = seconds(lambda: run_step(kernels, batch, deployment.shape.layers), threads)
+        step = seconds(lambda: backend.sample(backend.forward(batch, alone), None), threads)
         samples.append((step, limits.bytes_per_second(), limits.flops()))
     step, bandwidth, flops = map(median, zip(*samples, strict=True))
-    read, operations = work_of(case, weights, deployment.block_bytes(0) / BLOCK_TOKENS)
+    read, operations = work_of(case, decoder, deployment.block_bytes(0) / BLOCK_TOKENS)
     return [
         f"{step * 1e3:.2f}",
         f"{case.streams * case.tokens / step:.0f}",

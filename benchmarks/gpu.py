@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from rankguard.kernels import trial
 from rankguard.kernels.cuda.attention import attend
-from rankguard.kernels.cuda.cache import layer_pages
+from rankguard.kernels.cuda.cache import slot_pages
+from rankguard.runtime import trial
 from rankguard.runtime.cuda.card import open_card
 from rankguard.tools import terminal
 from rankguard.tools.doctor.failover import write_dummy_model
@@ -93,7 +93,7 @@ def decode_attention(card, run, cache_dtype):
     )
     # Bytes below 0x40 are small finite numbers in every type.
     cache = trial.nan_cache(deployment, 0, card.device).random_(0x20, 0x40)
-    (pages,) = layer_pages(deployment, 0, cache)
+    (pages,) = slot_pages(deployment, 0, cache)
     segments = [(row, run.context - 1, run.context) for row in range(run.batch)]
     batch = trial.make_batch(deployment, segments, trial.shuffled_block_tables(deployment, card.device))
     qkv = torch.randn(run.batch, heads + 2 * kv_heads, head_dim, device=card.device).bfloat16()

@@ -1,12 +1,14 @@
-"""What a device's kernels offer the model, and the data that passes between them."""
+"""The operations that the decoder is written in, and the data that passes between them. A backend implements them."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-# The array type that a device's kernels and collectives hand to each other: NumPy's on CPU, torch's on GPU.
+from rankguard.spec.weight_formats import MatrixForm
+
+# A row for each token. Only the backend looks inside: it is a tensor, or on CPU a stand-in for one in a recording.
 Activations = TypeVar("Activations")
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -18,17 +20,7 @@ FIRST_BAD_TICK = 2  # TICKS after entering the first collective whose input had 
 PROGRESS_FIELDS = 3
 
 
-@dataclass(frozen=True)
-class MatrixForm:
-    outputs: int
-    inputs: int
-    group_size: int = 0  # Inputs that share a scale and a zero in a 4-bit matrix, a multiple of 16. 0 is dense.
-    biased: bool = False
-    gated: bool = False  # The first half of the outputs is SwiGLU's gate, and the second what it multiplies.
-
-
-@dataclass(frozen=True)
-class MatrixValues:
+class MatrixValues(NamedTuple):
     """A matrix on the host, free of any checkpoint's or kernel's packing. A 4-bit weight is (code - zero) * scale."""
 
     weight: Tensor  # [outputs, inputs]: any float type, or uint8 codes below 16.
@@ -44,27 +36,14 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class LayerWeights:
-    """Norm weights are float32 on every device."""
+class Heads:
+    """What sets one attention apart from the model's others. Norm weights are float32 on every device."""
 
-    attention_norm: Tensor
-    qkv: Matrix  # This rank's query heads, then its key heads, then its value heads.
-    query_norm: Tensor | None
-    key_norm: Tensor | None
-    output: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
-    window: int  # 0 sees every earlier position.
-
-
-@dataclass(frozen=True)
-class Weights:
-    embedding: Matrix  # Dense [this rank's vocabulary, hidden]. The same object as `head` when they are tied.
-    layers: list[LayerWeights]
-    final_norm: Tensor
-    head: Matrix
+    cache_slot: int  # Which part of each cache block holds its keys and values.
     rope: Tensor  # float32 [max_model_len, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
+    window: int  # 0 sees every earlier position.
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +58,6 @@ class Batch:
     block_tables: Tensor  # [max_num_seqs + 1, blocks_per_row]. The same tensor in every step.
     single_segments: int  # This many leading segments have one token each. Later ones may too.
     longest_segment: int
-    longest_context: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +65,7 @@ class SamplingBatch:
     """Sampling settings for each row of logits."""
 
     sampling_params: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top_k (0 is off), top_p, min_p.
-    keys: Tensor  # int64 [rows, 2]: the request's seed, and the position of the token to draw.
+    keys: Tensor  # int64 [rows, 2]: the request's seed, and the position of the token to sample.
 
 
 class Packing(Protocol):
@@ -97,37 +75,52 @@ class Packing(Protocol):
     def pack(self, values: MatrixValues, into: Matrix) -> None: ...
 
 
-class Kernels(Protocol[Activations]):
-    """One rank's arithmetic, a half-layer at a time, built from (deployment, rank, weights, uint8 cache tensor).
+class Operations(Protocol[Activations]):
+    """One rank's arithmetic, over the tokens of the batch in hand."""
 
-    The kernels keep the residual stream. Each call adds `delta`, the sum over all ranks of the previous call's result,
-    to it, and returns this rank's part of the next one. A result is valid until the next call.
-    """
+    def embed(self, table: Matrix) -> tuple[Activations, Activations]:
+        """A residual of zeros, and each token's row of this rank's dense [vocabulary, hidden]."""
 
-    def embed(self, batch: Batch) -> Activations:
-        """Starts a pass over `batch`, with a residual of zero."""
+    def add_and_norm(
+        self, residual: Activations, delta: Activations, weight: Tensor, logit_rows_only: bool = False
+    ) -> Activations:
+        """Adds `delta` to the residual in place, and gives its RMSNorm, for all tokens or for `logit_tokens`."""
 
-    def attention(self, layer: int, delta: Activations) -> Activations: ...
+    def product(self, x: Activations, matrix: Matrix) -> Activations:
+        """With the matrix's bias. It may overwrite `x`."""
 
-    def mlp(self, layer: int, delta: Activations) -> Activations: ...
+    def gated_product(self, x: Activations, matrix: Matrix) -> Activations:
+        """The same for a gated matrix, followed by SwiGLU."""
 
-    def logits(self, delta: Activations) -> Activations:
-        """[logit_tokens, this rank's vocabulary]"""
+    def rotate_and_store(self, qkv: Activations, heads: Heads) -> Activations:
+        """Norms and rotates queries and keys, and caches keys and values. It gives the queries, for `attend` alone."""
 
-    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
-        """An int32 id within the vocabulary for each row, whatever the row holds. No `draw` means all greedy.
-
-        The noise is a function of (seed, position, token id) alone. -inf bans a token, and ties go to the lowest id.
-        """
+    def attend(self, queries: Activations, heads: Heads) -> Activations:
+        """Each token over the cached positions of its request, up to its own."""
 
 
 class Collectives(Protocol[Activations]):
-    """Every rank gets the same bits. Each call ticks the rank's progress counters."""
+    """The operations that join the ranks. Every rank gets the same bits, and each call ticks its progress counters."""
 
-    def all_reduce(self, partial: Activations) -> Activations: ...
+    def all_reduce(self, partial: Activations) -> Activations:
+        """In place."""
 
-    def gather_logits(self, partial: Activations) -> Tensor:
-        """Writable float32 [rows, the whole vocabulary], valid until the next call."""
+    def gather_logits(self, partial: Activations) -> Activations:
+        """Writable float32 [rows, the whole vocabulary], valid until the next pass."""
 
-    def tally(self) -> Tensor:
-        """A copy of the progress counters as the work queued so far leaves them. It resets FIRST_BAD_TICK."""
+
+class Model(Protocol):
+    def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
+        """Makes the same calls for every batch, since they may be recorded once. It gives the gathered logits."""
+
+
+class Backend(Protocol):
+    """Runs a model over its own operations. It is built from (deployment, rank, model, uint8 cache tensor)."""
+
+    def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor: ...
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
+        """An int32 id within the vocabulary for each row, whatever the row holds. No `sampling` means all greedy.
+
+        The noise is a function of (seed, position, token id) alone. -inf bans a token, and ties go to the lowest id.
+        """

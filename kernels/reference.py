@@ -1,12 +1,15 @@
 """The plain torch twin of every kernel. It is slow, computes in float32, and defines what the tuned ones must give."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rankguard.kernels.ops import Batch, Layout, Matrix, MatrixForm, MatrixValues, SamplingBatch, Weights
+from rankguard.kernels.ops import Batch, Collectives, Heads, Layout, Matrix, MatrixValues, Model, SamplingBatch
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
 from rankguard.spec.model_shape import DType
+from rankguard.spec.weight_formats import MatrixForm
 
 INT8_LIMIT = 127.0
 FP8_LIMIT = 448.0  # Of float8_e4m3fn.
@@ -54,9 +57,9 @@ def sample_row(logits: Tensor, sampling_params: list[float], seed: int, position
     return int(kept[(scaled + gumbel_noise(seed, position, len(logits)))[kept].argmax()])
 
 
-def sample(logits: Tensor, draw: SamplingBatch | None) -> Tensor:
-    sampling_params = draw.sampling_params.tolist() if draw else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
-    keys = draw.keys.tolist() if draw else [[0, 0]] * len(logits)
+def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
+    sampling_params = sampling.sampling_params.tolist() if sampling else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
+    keys = sampling.keys.tolist() if sampling else [[0, 0]] * len(logits)
     chosen = [sample_row(row, settings, *key) for row, settings, key in zip(logits, sampling_params, keys, strict=True)]
     return torch.tensor(chosen, dtype=torch.int32)
 
@@ -66,15 +69,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, head_dim], with each token's row of `Weights.rope`."""
+    """RoPE on [tokens, heads, head_dim], with each token's row of `Heads.rope`."""
     cosines, sines = angles[:, None].chunk(2, -1)
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
-
-
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return functional.silu(gate) * up
 
 
 def dense(matrix: Matrix) -> Tensor:
@@ -136,58 +134,55 @@ class ReferencePacking:
             part.copy_(getattr(values, name))
 
 
-class ReferenceKernels:
-    def __init__(self, deployment: Deployment, rank: int, weights: Weights, cache: Tensor) -> None:
-        self._shape = shape = deployment.shape
-        self._shard = shard = deployment.shards[rank]
-        self._cache_dtype = deployment.cache_dtype
-        self._weights = weights
+class ReferenceBackend:
+    product = staticmethod(linear)
+    sample = staticmethod(sample)
+
+    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
+        self._shape, self._shard = shape, shard = deployment.shape, deployment.shards[rank]
+        self._model, self._cache_dtype = model, deployment.cache_dtype
         blocks = len(cache) // deployment.block_bytes(rank)
-        self._cache = cache.view(blocks, shape.layers, BLOCK_TOKENS, 2 * shard.kv_heads.size, -1)
+        self._cache = cache.view(blocks, shape.cache_slots, BLOCK_TOKENS, 2 * shard.kv_heads.size, -1)
         self._kv_head_of = (torch.arange(shard.heads.size) + shard.head_offset) // shape.queries_per_kv
 
-    def embed(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         self._batch = batch
-        self._residual = torch.zeros(len(batch.tokens), self._shape.hidden)
-        local = batch.tokens.long() - self._shard.vocab.start
+        return self._model.forward(self, collectives)
+
+    def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
+        local = self._batch.tokens.long() - self._shard.vocab.start
         held = (local >= 0) & (local < self._shard.vocab.size)
-        return torch.where(held[:, None], self._weights.embedding.parts["weight"][local * held].float(), 0)
+        embedded = torch.where(held[:, None], table.parts["weight"][local * held].float(), 0)
+        return torch.zeros_like(embedded), embedded
 
-    def attention(self, layer: int, delta: Tensor) -> Tensor:
-        weights, batch, eps = self._weights.layers[layer], self._batch, self._shape.norm_eps
-        heads = linear(self._add_and_norm(delta, weights.attention_norm), weights.qkv)
+    def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
+        normed = rms_norm(residual.add_(delta), weight, self._shape.norm_eps)
+        return normed[self._batch.logit_tokens] if logit_rows_only else normed
+
+    def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, up = linear(x, matrix).chunk(2, -1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
+        batch, eps = self._batch, self._shape.norm_eps
         sizes = [self._shard.heads.size, self._shard.kv_heads.size, self._shard.kv_heads.size]
-        queries, keys, values = torch.split(torch.unflatten(heads, 1, (-1, self._shape.head_dim)), sizes, 1)
-        if weights.query_norm is not None and weights.key_norm is not None:
-            queries, keys = rms_norm(queries, weights.query_norm, eps), rms_norm(keys, weights.key_norm, eps)
-        angles = self._weights.rope[batch.positions]
-        queries, keys = rotate(queries, angles), rotate(keys, angles)
-        blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
-        stored = encode_heads(torch.cat([keys, values], 1), self._cache_dtype)
-        self._cache[blocks, layer, batch.positions % BLOCK_TOKENS] = stored
-        starts = batch.segment_starts.tolist()
-        mixed = [self._attend_segment(layer, queries, segment) for segment in map(slice, starts, starts[1:])]
-        return linear(torch.cat(mixed).flatten(1), weights.output)
+        queries, keys, values = torch.split(torch.unflatten(qkv, 1, (-1, self._shape.head_dim)), sizes, 1)
+        if heads.query_norm is not None and heads.key_norm is not None:
+            queries, keys = rms_norm(queries, heads.query_norm, eps), rms_norm(keys, heads.key_norm, eps)
+        angles = heads.rope[batch.positions]
+        stored = encode_heads(torch.cat([rotate(keys, angles), values], 1), self._cache_dtype)
+        self._cache[self._places(heads, batch.token_rows, batch.positions)] = stored
+        return rotate(queries, angles)
 
-    def mlp(self, layer: int, delta: Tensor) -> Tensor:
-        weights = self._weights.layers[layer]
-        return linear(swiglu(linear(self._add_and_norm(delta, weights.mlp_norm), weights.gate_up)), weights.down)
+    def attend(self, queries: Tensor, heads: Heads) -> Tensor:
+        mixed = []
+        for start, stop in pairwise(self._batch.segment_starts.tolist()):
+            positions = self._batch.positions[start:stop]
+            context = self._places(heads, self._batch.token_rows[start], torch.arange(int(positions[-1]) + 1))
+            halves = decode_heads(self._cache[context], self._cache_dtype).chunk(2, 1)
+            keys, values = (half[:, self._kv_head_of] for half in halves)
+            mixed.append(attend(queries[start:stop], keys, values, positions, heads.window))
+        return torch.cat(mixed).flatten(1)
 
-    def logits(self, delta: Tensor) -> Tensor:
-        normed = self._add_and_norm(delta, self._weights.final_norm)
-        return linear(normed[self._batch.logit_tokens], self._weights.head)
-
-    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
-        return sample(logits, draw)
-
-    def _add_and_norm(self, delta: Tensor, weight: Tensor) -> Tensor:
-        self._residual += delta
-        return rms_norm(self._residual, weight, self._shape.norm_eps)
-
-    def _attend_segment(self, layer: int, queries: Tensor, segment: slice) -> Tensor:
-        positions = self._batch.positions[segment]
-        context = torch.arange(int(positions[-1]) + 1)
-        blocks = self._batch.block_tables[self._batch.token_rows[segment.start], context // BLOCK_TOKENS]
-        keys, values = decode_heads(self._cache[blocks, layer, context % BLOCK_TOKENS], self._cache_dtype).chunk(2, 1)
-        window = self._weights.layers[layer].window
-        return attend(queries[segment], keys[:, self._kv_head_of], values[:, self._kv_head_of], positions, window)
+    def _places(self, heads: Heads, rows: Tensor, positions: Tensor) -> tuple[Tensor, int, Tensor]:
+        return self._batch.block_tables[rows, positions // BLOCK_TOKENS], heads.cache_slot, positions % BLOCK_TOKENS

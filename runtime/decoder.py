@@ -1,14 +1,48 @@
-"""The decoder, the same on every device: each half-layer is computed in parts, which the ranks then add up."""
+"""The whole decoder, for every family and every backend. It computes only through the operations of kernels/ops.py.
+
+A rank holds some of the heads, MLP columns and vocabulary, so each result is partial until the ranks add theirs up.
+"""
+
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from rankguard.kernels.ops import Activations, Batch, Collectives, Kernels
+from rankguard.kernels.ops import Activations, Collectives, Heads, Matrix, Operations
 
 
-def forward(kernels: Kernels[Activations], collectives: Collectives[Activations], layers: int, batch: Batch) -> Tensor:
-    """Logits over the whole vocabulary, for the tokens that `batch` asks them for."""
-    delta = collectives.all_reduce(kernels.embed(batch))
-    for layer in range(layers):
-        delta = collectives.all_reduce(kernels.attention(layer, delta))
-        delta = collectives.all_reduce(kernels.mlp(layer, delta))
-    return collectives.gather_logits(kernels.logits(delta))
+@dataclass(frozen=True)
+class Attention:
+    norm: Tensor
+    qkv: Matrix  # This rank's query heads, then its key heads, then its value heads.
+    heads: Heads
+    output: Matrix
+
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
+        queries = ops.rotate_and_store(ops.product(x, self.qkv), self.heads)
+        return ops.product(ops.attend(queries, self.heads), self.output)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
+        return ops.product(ops.gated_product(x, self.gate_up), self.down)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    embedding: Matrix
+    sublayers: list[Attention | Mlp]
+    final_norm: Tensor
+    head: Matrix  # The same object as `embedding` when they are tied.
+
+    def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
+        residual, partial = ops.embed(self.embedding)
+        for sublayer in self.sublayers:
+            x = ops.add_and_norm(residual, ranks.all_reduce(partial), sublayer.norm)
+            partial = sublayer.forward(ops, x)
+        x = ops.add_and_norm(residual, ranks.all_reduce(partial), self.final_norm, logit_rows_only=True)
+        return ranks.gather_logits(ops.product(x, self.head))

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
-from rankguard.kernels.ops import Activations, Batch, Collectives, Kernels, Packing, Weights
+from rankguard.kernels.ops import Backend, Batch, Collectives, Model, Packing
 
 Forward = Callable[[Batch], Tensor]
 
@@ -26,21 +26,35 @@ class Region:
     descriptor: int | None  # None where the device's memory cannot outlive a rank.
 
 
-class Download(Protocol):
-    def done(self) -> bool: ...
+@dataclass(frozen=True)
+class Download:
+    """Copies on their way to the host. With no event to wait for, they are there."""
 
-    def wait(self) -> list[NDArray[Any]]: ...
+    copies: list[Tensor]
+    event: torch.cuda.Event | None = None
+
+    def done(self) -> bool:
+        return self.event is None or self.event.query()  # type: ignore[no-untyped-call]
+
+    def wait(self) -> list[NDArray[Any]]:
+        if self.event is not None:
+            self.event.synchronize()
+        return [copy.numpy() for copy in self.copies]
 
 
-class Device(Protocol[Activations]):
+class Device(Protocol):
     """Built in the rank, from (launch, rendezvous descriptor or None). The constructor touches the device first."""
 
     torch_device: torch.device
     packing: Packing
+    has_fp8: bool
     progress: NDArray[np.int64]  # Readable from any thread without a call to the device.
 
-    def connect(self) -> Collectives[Activations]:
+    def connect(self) -> Collectives[Tensor]:
         """Joins the group. Called once."""
+
+    def tally(self) -> Tensor:
+        """A copy of the progress counters as the work queued so far leaves them. It resets FIRST_BAD_TICK."""
 
     def create_region(self, size: int) -> Region: ...
 
@@ -49,7 +63,7 @@ class Device(Protocol[Activations]):
 
     def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region: ...
 
-    def kernels(self, weights: Weights, cache: Tensor) -> Kernels[Activations]:
+    def backend(self, model: Model, cache: Tensor) -> Backend:
         """The cache holds a whole number of blocks, and its size says how many."""
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
@@ -58,8 +72,8 @@ class Device(Protocol[Activations]):
     def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
         """`forward` as fast as it gets, with every kernel compiled. It may run passes on the scratch row."""
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """Does not wait for the device. The caller leaves `array` alone afterwards."""
+    def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        """Does not wait for the device. The caller leaves an array alone afterwards."""
 
     def download(self, tensors: list[Tensor]) -> Download:
         """Queues a copy to the host behind the work launched so far."""

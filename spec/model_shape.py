@@ -1,8 +1,10 @@
-"""The one decoder that every supported family is a variation of."""
+"""A model as data: all that the decoder needs to know of its family and its checkpoint."""
 
 from typing import Literal
 
 from msgspec import Struct
+
+from rankguard.spec.weight_formats import Dense, WeightFormat
 
 DType = Literal["float32", "float16", "bfloat16"]
 
@@ -20,10 +22,32 @@ class Rope(Struct, frozen=True):
     magnitude: float = 1.0  # Of every cosine and sine.
 
 
-class Quantization(Struct, frozen=True):
-    method: Literal["awq", "gptq", "gptq_v2"]
-    group_size: int
-    whole_rows: bool = False  # The checkpoint has one scale for each output, which loading repeats for each group.
+# Tensors are named without their `.weight`, and by default as Llama names them.
+class TensorNames(Struct, frozen=True):
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"  # A layer's number follows, and then the names in its sublayers.
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+
+
+class AttentionSpec(Struct, frozen=True, omit_defaults=True):
+    norm: str = "input_layernorm"
+    qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.o_proj"
+    head_norms: tuple[str, str] | None = None  # Of each query head, and of each key head.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    window: int = 0  # A token sees this many positions, itself included. 0 is all.
+
+
+class MlpSpec(Struct, frozen=True, omit_defaults=True):
+    norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, str] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    bias: bool = False
+
+
+Layer = tuple[AttentionSpec, MlpSpec]  # Its sublayers: one that mixes tokens, then one that treats each alone.
 
 
 class ModelShape(Struct, frozen=True, kw_only=True):
@@ -39,13 +63,17 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     dtype: DType
     norm_eps: float = 1e-6
     tied: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    window: int = 0  # A windowed token sees this many positions, itself included.
-    windowed_layers: tuple[int, ...] = ()
-    quantization: Quantization | None = None
+    names: TensorNames = TensorNames()
+    layer_pattern: tuple[Layer, ...] = ((AttentionSpec(), MlpSpec()),)  # It repeats until there are `layers`.
+    weight_format: WeightFormat = Dense()  # Of the sublayers' matrices.
+
+    def layer(self, index: int) -> Layer:
+        return self.layer_pattern[index % len(self.layer_pattern)]
+
+    @property
+    def cache_slots(self) -> int:
+        """A cache block has a slot for each attention's keys and values."""
+        return self.layers
 
     @property
     def queries_per_kv(self) -> int:
@@ -53,5 +81,5 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def collectives_per_step(self) -> int:
-        """One for the embedding, one for each half-layer, and one for the logits."""
+        """One for the embedding, one for each sublayer, and one for the logits."""
         return 2 * self.layers + 2

@@ -18,6 +18,9 @@ class Span(Struct, frozen=True, array_like=True):
     def size(self) -> int:
         return self.stop - self.start
 
+    def scaled(self, factor: int = 1) -> slice:
+        return slice(self.start * factor, self.stop * factor)
+
 
 class Shard(Struct, frozen=True):
     """Local query head i reads local KV head (i + head_offset) // queries_per_kv, so two ranks may hold one KV head."""
@@ -47,9 +50,7 @@ def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
 
 
 def _column_unit(shape: ModelShape, ranks: int) -> int:
-    if shape.quantization:
-        return shape.quantization.group_size
-    return COLUMN_UNIT if shape.intermediate >= ranks * COLUMN_UNIT else 1
+    return shape.weight_format.group_size or (COLUMN_UNIT if shape.intermediate >= ranks * COLUMN_UNIT else 1)
 
 
 def _kv_heads(heads: Span, group: int) -> Span:

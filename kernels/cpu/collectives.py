@@ -11,9 +11,8 @@ from torch import Tensor
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.library import library
-from rankguard.kernels.cpu.structs import Floats, address_of
-from rankguard.kernels.cpu.threads import SPIN_NS, workspace
-from rankguard.kernels.ops import FIRST_BAD_TICK
+from rankguard.kernels.cpu.structs import address_of
+from rankguard.kernels.cpu.threads import SPIN_NS
 from rankguard.spec.deployment import Deployment
 
 
@@ -37,8 +36,8 @@ class SharedMemoryCollectives:
         self._shared = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self._progress, self._alone = progress, len(shards) == 1
         self._vocab_starts = np.array([*(shard.vocab.start for shard in shards), shape.vocab], np.int64)
-        self._logits = workspace(deployment.max_logit_rows, shape.vocab)
-        self.exchange = structs.Exchange(
+        self._logits = torch.empty(deployment.max_logit_rows, shape.vocab)
+        self._exchange = structs.Exchange(
             rank=rank,
             ranks=len(shards),
             spin_ns=0 if crowded else SPIN_NS,
@@ -46,31 +45,25 @@ class SharedMemoryCollectives:
             arrivals=address_of(self._shared),
             slots=address_of(self._shared) + signal_bytes,
             slot_size=self._slot_size,
-            hidden=shape.hidden,
             vocab_starts=address_of(self._vocab_starts),
         )
-        self._address = ctypes.addressof(self.exchange)
+        self.address = ctypes.addressof(self._exchange)
         self._all_reduce = library().function("all_reduce", 4)
         self._gather = library().function("gather_columns", 5)
 
-    def all_reduce(self, partial: Floats) -> Floats:
-        """In place."""
-        if partial.size > self._slot_size:
-            raise ValueError(f"{partial.shape} is larger than any planned step")
-        self._all_reduce(self._address, address_of(partial), *partial.shape)
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        self._all_reduce(self.address, self._address_of(partial), *partial.shape)
         return partial
 
-    def gather_logits(self, partial: Floats) -> Tensor:
-        if partial.size > self._slot_size or len(partial) > len(self._logits):
-            raise ValueError(f"{partial.shape} is larger than any planned step")
-        whole = partial if self._alone else self._logits[: len(partial)]
-        self._gather(self._address, address_of(partial), *partial.shape, address_of(whole))
-        return torch.from_numpy(whole)
+    def gather_logits(self, partial: Tensor) -> Tensor:
+        whole = partial if self._alone else self._logits.narrow(0, 0, partial.shape[0])
+        self._gather(self.address, self._address_of(partial), *partial.shape, whole.data_ptr())
+        return whole
 
-    def tally(self) -> Tensor:
-        counters = self._progress.copy()
-        self._progress[FIRST_BAD_TICK] = 0
-        return torch.from_numpy(counters)
+    def _address_of(self, partial: Tensor) -> int:
+        if partial.numel() > self._slot_size or partial.dtype != torch.float32 or not partial.is_contiguous():
+            raise ValueError(f"{partial.dtype} {partial.shape} is not contiguous float32 within the largest step")
+        return partial.data_ptr()
 
 
 def _whole_pages(size: int) -> int:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, STRANDS
-from rankguard.kernels.ops import Layout, Matrix, MatrixForm, MatrixValues
+from rankguard.kernels.ops import Layout, Matrix, MatrixValues
 from rankguard.spec.model_shape import DType
+from rankguard.spec.weight_formats import MatrixForm
 
 SCALE_BYTES, ZERO_BYTES = 2 * PANEL, PANEL
 PANELS_AT_ONCE = 64  # Bounds the temporary copies.

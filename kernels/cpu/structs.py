@@ -67,7 +67,7 @@ class Step(ctypes.Structure):
     run_starts: Int32Pointer  # A run is up to `run_tokens` tokens of one segment, which attend together.
     run_tokens: Int
     runs: Int
-    delta: FloatPointer
+    exchange: Int  # The address of the `Exchange` that all-reduces go through.
 
 
 @record
@@ -79,7 +79,7 @@ class Rows(ctypes.Structure):
 
 @record
 class Phase(ctypes.Structure):
-    """Tasks that may run at once. The function takes (argument, step, rows, first task, stop task, scratch)."""
+    """Tasks that may run at once. `phase` in native/language.py gives the function's parameters."""
 
     function: Int
     argument: Int
@@ -139,9 +139,16 @@ class Norm(ctypes.Structure):
     weight: FloatPointer
     epsilon: Double
     width: Int
-    residual: FloatPointer
-    result: FloatPointer
     logit_rows_only: Int
+    residual: FloatPointer
+    delta: FloatPointer
+    result: FloatPointer
+
+
+@record
+class Reduction(ctypes.Structure):
+    values: FloatPointer
+    width: Int
 
 
 @record
@@ -158,9 +165,9 @@ class Attention(ctypes.Structure):
     head_offset: Int
     queries_per_kv: Int
     window: Int
-    cache: BytePointer  # This layer's part of block 0.
+    cache: BytePointer  # This cache slot's part of block 0.
     block_bytes: Int
-    page_bytes: Int  # A page is one KV head's part of a block in one layer.
+    page_bytes: Int  # A page is one KV head's part of a block in one cache slot.
     format: Int
     item_bytes: Int
     value_width: Int
@@ -187,18 +194,12 @@ class Exchange(ctypes.Structure):
     arrivals: Int  # The address of a `Signal` for each rank, which counts the collectives it has entered.
     slots: FloatPointer  # [2, ranks, slot_size]
     slot_size: Int
-    hidden: Int
     vocab_starts: Int64Pointer  # [ranks + 1]
 
 
-def address_of(array: Any) -> int:
-    """Of a contiguous, writable array. Several times as quick as NumPy's own `ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
-
-
-def field_address(owner: Any, name: str) -> int:
-    offset: int = getattr(type(owner), name).offset
-    return ctypes.addressof(owner) + offset
+def address_of(memory: Any) -> int:
+    """Of a record, or a contiguous and writable array, that is not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def weight_product(format: int) -> str:

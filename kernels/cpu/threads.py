@@ -3,13 +3,10 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.library import Library, library
@@ -18,9 +15,9 @@ from rankguard.kernels.cpu.library import Library, library
 SPIN_NS = 300_000
 
 
-def workspace(*shape: int) -> NDArray[np.float32]:
+def workspace(size: int) -> structs.Floats:
     """Aligned to a cache line, and backed by memory only where it is used."""
-    return torch.empty(shape, dtype=torch.float32).numpy()
+    return torch.empty(size, dtype=torch.float32).numpy()
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,20 @@ class Phase:
     uneven: bool = False
     code: Library | None = None  # Where the function is, if not with the other kernels.
 
+    def record(self) -> structs.Phase:
+        function, (owner, field) = (self.code or library()).address(self.function), self.repeats
+        repeats = ctypes.addressof(owner) + getattr(type(owner), field).offset
+        argument, rows = ctypes.addressof(self.argument), ctypes.addressof(self.rows)
+        return structs.Phase(function, argument, rows, repeats, self.units, self.uneven)
+
 
 class Program:
     """Phases that one call runs in order. It keeps alive the records that they point to."""
 
     def __init__(self, *phases: Phase) -> None:
         self.phases = phases
-        self._records = (structs.Phase * len(phases))(*map(_record, phases))
-        self.address, self.length = ctypes.addressof(self._records), len(phases)
+        self._records = (structs.Phase * len(phases))(*map(Phase.record, phases))
+        self.address = ctypes.addressof(self._records)
 
 
 class Team:
@@ -55,28 +58,15 @@ class Team:
         self._scratch_address = structs.address_of(self._scratch)
         self._run = library().function("run_phases", 5)
         for _ in range(threads - 1):
-            arguments = self._record, workspace(scratch_size)
-            threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
-        weakref.finalize(self, _dismiss, library().function("dismiss_team", 1), self._record)
+            arguments = "help_team", self._record, workspace(scratch_size)
+            threading.Thread(target=_call, args=arguments, name="kernels", daemon=True).start()
+        weakref.finalize(self, _call, "dismiss_team", self._record)
 
-    def run(self, program: Program, delta: int = 0) -> None:
-        self._run(self._address, program.address, program.length, delta, self._scratch_address)
-
-
-def _record(phase: Phase) -> Any:
-    return structs.Phase(
-        function=(phase.code or library()).address(phase.function),
-        argument=ctypes.addressof(phase.argument),
-        rows=ctypes.addressof(phase.rows),
-        repeats=structs.field_address(*phase.repeats),
-        units=phase.units,
-        uneven=phase.uneven,
-    )
+    def run(self, program: Program, start: int = 0, stop: int | None = None) -> None:
+        stop = len(program.phases) if stop is None else stop
+        self._run(self._address, program.address, start, stop, self._scratch_address)
 
 
-def _help(team: Any, scratch: NDArray[np.float32]) -> None:
-    library().function("help_team", 2)(ctypes.addressof(team), structs.address_of(scratch))
-
-
-def _dismiss(dismiss: Callable[[int], None], team: Any) -> None:
-    dismiss(ctypes.addressof(team))
+def _call(name: str, *memory: Any) -> None:
+    """It holds on to the records and arrays for as long as the call lasts."""
+    library().function(name, len(memory))(*map(structs.address_of, memory))

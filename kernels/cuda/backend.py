@@ -1,48 +1,42 @@
-"""One rank's arithmetic on a GPU. Nothing here waits for the device, so a whole pass can be captured in a graph."""
+"""The operations on a GPU. Each launches its kernels and waits for none, so a whole pass can be captured in a graph."""
 
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cuda import rowwise, sampling
-from rankguard.kernels.cuda.attention import attend
-from rankguard.kernels.cuda.cache import layer_pages, rotate_and_store
-from rankguard.kernels.cuda.matrices import linear
-from rankguard.kernels.ops import Batch, SamplingBatch, Weights
+from rankguard.kernels.cuda import attention, matrices, rowwise, sampling
+from rankguard.kernels.cuda.cache import rotate_and_store, slot_pages
+from rankguard.kernels.ops import Batch, Collectives, Heads, Matrix, Model
 from rankguard.spec.deployment import Deployment
 
 
-class CudaKernels:
-    def __init__(self, deployment: Deployment, rank: int, weights: Weights, cache: Tensor) -> None:
-        self._shape = deployment.shape
-        self._shard = deployment.shards[rank]
-        self._weights = weights
-        self._pages = layer_pages(deployment, rank, cache)
+class CudaBackend:
+    product = staticmethod(matrices.linear)
+    sample = staticmethod(sampling.sample)
 
-    def embed(self, batch: Batch) -> Tensor:
-        embedded = rowwise.embed(batch.tokens, self._weights.embedding.parts["weight"], self._shard.vocab.start)
+    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
+        self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
+        self._pages = slot_pages(deployment, rank, cache)
+
+    def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         self._batch = batch
-        self._residual = torch.zeros_like(embedded, dtype=torch.float32)
-        return embedded
+        return self._model.forward(self, collectives)
 
-    def attention(self, layer: int, delta: Tensor) -> Tensor:
-        shape, weights, pages = self._shape, self._weights.layers[layer], self._pages[layer]
-        qkv = linear(self._add_and_norm(delta, weights.attention_norm), weights.qkv)
-        qkv = qkv.view(len(delta), -1, shape.head_dim)
-        rotate_and_store(qkv, pages, self._batch, weights, self._weights.rope, shape.norm_eps)
-        mixed = attend(qkv, pages, self._batch, shape.queries_per_kv, self._shard.head_offset, weights.window)
-        return linear(mixed.flatten(1), weights.output)
+    def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
+        embedded = rowwise.embed(self._batch.tokens, table.parts["weight"], self._shard.vocab.start)
+        return torch.zeros_like(embedded, dtype=torch.float32), embedded
 
-    def mlp(self, layer: int, delta: Tensor) -> Tensor:
-        weights = self._weights.layers[layer]
-        gate_up = linear(self._add_and_norm(delta, weights.mlp_norm), weights.gate_up)
-        return linear(rowwise.swiglu(gate_up), weights.down)
+    def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
+        picks = self._batch.logit_tokens if logit_rows_only else None
+        return rowwise.add_and_norm(delta, residual, weight, self._shape.norm_eps, picks)
 
-    def logits(self, delta: Tensor) -> Tensor:
-        normed = self._add_and_norm(delta, self._weights.final_norm, self._batch.logit_tokens)
-        return linear(normed, self._weights.head)
+    def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return rowwise.swiglu(self.product(x, matrix))
 
-    def sample(self, logits: Tensor, draw: SamplingBatch | None) -> Tensor:
-        return sampling.sample(logits, draw)
+    def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
+        qkv = qkv.view(len(qkv), -1, self._shape.head_dim)
+        rotate_and_store(qkv, self._pages[heads.cache_slot], self._batch, heads, self._shape.norm_eps)
+        return qkv
 
-    def _add_and_norm(self, delta: Tensor, weight: Tensor, picks: Tensor | None = None) -> Tensor:
-        return rowwise.add_and_norm(delta, self._residual, weight, self._shape.norm_eps, picks)
+    def attend(self, queries: Tensor, heads: Heads) -> Tensor:
+        pages, group = self._pages[heads.cache_slot], self._shape.queries_per_kv
+        return attention.attend(queries, pages, self._batch, group, self._shard.head_offset, heads.window).flatten(1)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """The KV cache's layout, and the kernel that fills it.
 
-The cache is [layers, blocks, key heads then value heads, page]. A page is [BLOCK_TOKENS, head_dim], and in an 8-bit
+The cache is [slots, blocks, key heads then value heads, page]. A page is [BLOCK_TOKENS, head_dim], and in an 8-bit
 cache a float32 scale for each token follows it.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda.target import power_of_two, tiles
-from rankguard.kernels.ops import Batch, LayerWeights
+from rankguard.kernels.ops import Batch, Heads
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -22,13 +22,13 @@ _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 _TILE_PAIRS = 1024
 
 
-def layer_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
+def slot_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
     dtype = torch.float8_e4m3fn if deployment.cache_dtype == "fp8" else getattr(torch, deployment.cache_dtype)
     blocks, kv_heads = len(cache) // deployment.block_bytes(rank), deployment.shards[rank].kv_heads.size
-    return list(cache.view(dtype).view(deployment.shape.layers, blocks, 2 * kv_heads, -1))
+    return list(cache.view(dtype).view(deployment.shape.cache_slots, blocks, 2 * kv_heads, -1))
 
 
-def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, layer: LayerWeights, rope: Tensor, eps: float) -> None:
+def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
     """Norms and rotates the queries of [tokens, all heads, head_dim] in place, and caches the keys and values."""
     count, all_heads, head_dim = qkv.shape
     pairs = power_of_two(head_dim // 2)
@@ -39,9 +39,9 @@ def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, layer: LayerWeigh
         batch.positions,
         batch.token_rows,
         batch.block_tables,
-        rope,
-        layer.query_norm,
-        layer.key_norm,
+        heads.rope,
+        heads.query_norm,
+        heads.key_norm,
         count,
         EPS=eps,
         HEADS=all_heads - pages.shape[1],

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """Matrix products: cuBLAS for dense weights, and a fused dequantize-and-multiply for 4-bit ones.
 
-A 4-bit matrix's `codes` are [outputs / 2, inputs]. Byte (n, k) holds output n in its low half and output
+A 4-bit matrix's codes are [outputs / 2, inputs]. Byte (n, k) holds output n in its low half and output
 n + outputs / 2 in its high half, so a tile unpacks into two operands without moving anything between threads.
 """
 
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels.cuda.target import multiprocessors, operand_type, tiles
-from rankguard.kernels.ops import Layout, Matrix, MatrixForm, MatrixValues
-from rankguard.spec.model_shape import DType
+from rankguard.kernels.ops import Layout, Matrix, MatrixValues
+from rankguard.kernels.reference import ReferencePacking
+from rankguard.spec.weight_formats import MatrixForm
 
 # A 4-bit product has one variant up to each of these token counts, and one above. Warm-up must meet them all.
 FEW_TOKENS, SOME_TOKENS = 16, 128
@@ -24,28 +25,21 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 _SUMMED_ELEMENTS = 1024
 
 
-class CudaPacking:
-    def __init__(self, dtype: DType) -> None:
-        self._dtype: torch.dtype = getattr(torch, dtype)
+class CudaPacking(ReferencePacking):
+    """A dense matrix is kept as the twin keeps it."""
 
     def layout(self, form: MatrixForm) -> Layout:
-        bias: Layout = {"bias": ((form.outputs,), self._dtype)} if form.biased else {}
         if not form.group_size:
-            return {"weight": ((form.outputs, form.inputs), self._dtype)} | bias
-        groups = (form.inputs // form.group_size, form.outputs)
-        codes = (form.outputs // 2, form.inputs)
-        return {"codes": (codes, torch.uint8), "scales": (groups, torch.float16), "zeros": (groups, torch.uint8)} | bias
+            return super().layout(form)
+        codes, groups = (form.outputs // 2, form.inputs), (form.inputs // form.group_size, form.outputs)
+        packed = {"weight": (codes, torch.uint8), "scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
+        return super().layout(form) | packed
 
     def pack(self, values: MatrixValues, into: Matrix) -> None:
-        if values.scales is None or values.zeros is None:
-            into.parts["weight"].copy_(values.weight)
-        else:
+        if values.scales is not None and values.zeros is not None:
             low, high = values.weight.chunk(2)
-            into.parts["codes"].copy_(low | high << 4)
-            into.parts["scales"].copy_(values.scales.T)
-            into.parts["zeros"].copy_(values.zeros.T)
-        if values.bias is not None:
-            into.parts["bias"].copy_(values.bias)
+            values = MatrixValues(low | high << 4, values.scales.T, values.zeros.T, values.bias)
+        super().pack(values, into)
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
@@ -68,7 +62,7 @@ def _linear_4bit(x: Tensor, matrix: Matrix) -> Tensor:
         sums = x.new_empty(splits, count, form.outputs, dtype=torch.float32)
     _multiply_4bit[(*grid, splits)](
         x,
-        parts["codes"],
+        parts["weight"],
         parts["scales"],
         parts["zeros"],
         bias,

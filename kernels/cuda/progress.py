@@ -2,6 +2,8 @@
 """Progress counters that the device advances, so they show the work done and not the work queued."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -22,16 +24,17 @@ _ROWS = tl.constexpr(256)
 class Ticker:
     """The counters live on the device. Each tick also writes them to `published`, which is pinned host memory."""
 
-    def __init__(self, published: Tensor, device: torch.device) -> None:
-        self._published = published
+    def __init__(self, published: Tensor, device: torch.device, ranks: int) -> None:
+        self._published, self._alone = published, ranks == 1
         self._counters = torch.zeros(PROGRESS_FIELDS + 1, dtype=torch.int64, device=device)
 
-    def enter(self, partial: Tensor, *, and_leave: bool = False) -> None:
-        count, width = partial.shape
-        _enter[(1,)](self._counters, self._published, partial, count, _host_clock(), width, 1 + and_leave)
-
-    def leave(self) -> None:
-        _leave[(1,)](self._counters, self._published, _host_clock(), num_warps=1)
+    @contextmanager
+    def ticking(self, partial: Tensor) -> Iterator[None]:
+        """A lone rank waits for nobody, so one kernel makes both its ticks."""
+        _enter[(1,)](self._counters, self._published, partial, *partial.shape, _host_clock(), 1 + self._alone)
+        yield
+        if not self._alone:
+            _leave[(1,)](self._counters, self._published, _host_clock(), num_warps=1)
 
     def tally(self) -> Tensor:
         counters = self._counters[:PROGRESS_FIELDS].clone()
@@ -54,8 +57,8 @@ def _enter(
     published: tl.tensor,
     partial: tl.tensor,
     count: tl.int32,
-    host_clock: tl.tensor,
     WIDTH: tl.constexpr,
+    host_clock: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:
     bad = tl.full([_ROWS], 0, tl.int32)

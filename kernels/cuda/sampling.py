@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Draws tokens on the device, with no sort and no word to the host.
+"""Samples tokens on the device, with no sort and no word to the host.
 
 Each filter keeps a prefix of the tokens in order of falling logit. So a program takes the token with the best noisy
 score, counts what ranks ahead of it, and if the filters would drop it, tries again among those ahead. That gives the
@@ -26,12 +26,12 @@ _WEIGHTLESS = tl.constexpr(-32.0)  # Scaled logits below this add nothing to a f
 _LARGEST_TILE = 4096
 
 
-def sample(logits: Tensor, draw: SamplingBatch | None) -> Tensor:
+def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
     rows, vocab = logits.shape
     chosen = torch.empty(rows, dtype=torch.int32, device=logits.device)
-    sampling_params, keys = (draw.sampling_params.contiguous(), draw.keys.contiguous()) if draw else (None, None)
+    settings = (sampling.sampling_params.contiguous(), sampling.keys.contiguous()) if sampling else (None, None)
     tile = min(power_of_two(vocab), _LARGEST_TILE)
-    _sample[(rows,)](logits.contiguous(), sampling_params, keys, chosen, vocab, tile, num_warps=16)
+    _sample[(rows,)](logits.contiguous(), *settings, chosen, vocab, tile, num_warps=16)
     return chosen
 
 
@@ -49,7 +49,7 @@ def _sample(
     best, token = _best(row, VOCAB, TILE)
     if sampling_params is not None:  # noqa: SIM102 (This one is decided at compile time.)
         if (tl.load(sampling_params + 4 * index) > 0) & (best > _BANNED):
-            token = _draw(row, best, sampling_params + 4 * index, keys + 2 * index, VOCAB, TILE)
+            token = _noisy_best(row, best, sampling_params + 4 * index, keys + 2 * index, VOCAB, TILE)
     tl.store(chosen + index, token)
 
 
@@ -73,7 +73,7 @@ def _best(row: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _draw(
+def _noisy_best(
     row: tl.tensor,
     best: tl.tensor,
     sampling_params: tl.tensor,

@@ -2,35 +2,30 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
+from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.cores import allowed_cores, cores_of
-from rankguard.kernels.ops import PROGRESS_FIELDS, Collectives, Kernels, Packing, Weights
+from rankguard.kernels.cpu.packing import CpuPacking
+from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, Backend, Collectives, Model, Packing
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cpu import memory
-from rankguard.runtime.device import Download, Forward, Region
-
-
-@dataclass
-class _Arrived:
-    arrays: list[NDArray[Any]]
-
-    def done(self) -> bool:
-        return True
-
-    def wait(self) -> list[NDArray[Any]]:
-        return self.arrays
+from rankguard.runtime.device import Download, Forward
+from rankguard.runtime.distributed import Communicator, ticking_on_host
 
 
 class CpuDevice:
+    has_fp8 = False
+    create_region = staticmethod(memory.create_host_region)
+    seal_region = staticmethod(memory.seal_host_region)
+    map_region = staticmethod(memory.map_host_region)
+
     def __init__(self, launch: Launch, rendezvous: int | None) -> None:
         self.torch_device = torch.device("cpu")
         self.packing: Packing = CpuPacking(launch.deployment.dtype)
@@ -38,45 +33,36 @@ class CpuDevice:
         self._launch = launch
         self._rendezvous = rendezvous
         self._cores = cores_of(launch.local_rank, launch.local_ranks)
-        self._shared_memory: SharedMemoryCollectives | None = None
 
-    def connect(self) -> Collectives[NDArray[np.float32]]:
+    def connect(self) -> Collectives[Tensor]:
         launch = self._launch
         if launch.rendezvous_address:
-            from rankguard.runtime.distributed import GlooCollectives
-
-            return GlooCollectives(launch, self._rendezvous, self.progress)
+            ticking = partial(ticking_on_host, self.progress)
+            return Communicator(launch, self._rendezvous, "gloo", self.torch_device, ticking)
         assert self._rendezvous is not None
-        self._shared_memory = SharedMemoryCollectives(
-            launch.deployment, launch.rank, self._rendezvous, self.progress, launch.local_ranks > len(allowed_cores())
-        )
-        return self._shared_memory
+        crowded = launch.local_ranks > len(allowed_cores())
+        return SharedMemoryCollectives(launch.deployment, launch.rank, self._rendezvous, self.progress, crowded)
 
-    def create_region(self, size: int) -> Region:
-        return memory.create_host_region(size)
+    def tally(self) -> Tensor:
+        counters = self.progress.copy()
+        self.progress[FIRST_BAD_TICK] = 0
+        return torch.from_numpy(counters)
 
-    def seal_region(self, region: Region) -> None:
-        memory.seal_host_region(region)
-
-    def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region:
-        return memory.map_host_region(descriptor, size, writable=writable)
-
-    def kernels(self, weights: Weights, cache: Tensor) -> Kernels[NDArray[np.float32]]:
+    def backend(self, model: Model, cache: Tensor) -> Backend:
         launch = self._launch
         # Ranks that wake each other tend to end up on one core. Under a quota the cores are a count and not a place.
         if 1 < launch.local_ranks <= len(allowed_cores()) == len(os.sched_getaffinity(0)):
             os.sched_setaffinity(0, self._cores)
-        self._kernels = CpuKernels(launch.deployment, launch.rank, weights, cache, self._cores)
-        return self._kernels
+        return CpuBackend(launch.deployment, launch.rank, model, cache, len(self._cores))
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         return self._launch.deployment.num_blocks
 
     def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
-        return self._kernels.fuse(self._shared_memory) if self._shared_memory else forward
+        return forward
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array)
+    def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        return torch.from_numpy(np.asarray(values, dtype))
 
     def download(self, tensors: list[Tensor]) -> Download:
-        return _Arrived([tensor.numpy() for tensor in tensors])
+        return Download(tensors)

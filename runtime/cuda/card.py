@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.cuda import nccl
 
@@ -15,7 +13,7 @@ from rankguard.kernels.cuda.target import INTERPRETED
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cpu import memory
 from rankguard.runtime.cuda import virtual_memory
-from rankguard.runtime.device import Region
+from rankguard.runtime.device import Download, Region
 from rankguard.spec.deployment import DeviceReport
 
 _OLDEST_CAPABILITY, _FP8_CAPABILITY = (8, 0), (8, 9)
@@ -34,22 +32,6 @@ _NCCL_DEFAULTS = {
 }
 
 
-@dataclass
-class Arrival:
-    """Copies on their way to the host."""
-
-    copies: list[Tensor]
-    event: torch.cuda.Event | None = None
-
-    def done(self) -> bool:
-        return self.event is None or self.event.query()  # type: ignore[no-untyped-call]
-
-    def wait(self) -> list[NDArray[Any]]:
-        if self.event is not None:
-            self.event.synchronize()
-        return [copy.numpy() for copy in self.copies]
-
-
 class Card:
     def __init__(self, device_id: int) -> None:
         if device_id >= (count := torch.cuda.device_count()):
@@ -61,7 +43,7 @@ class Card:
             raise RuntimeError("CUDA device {} is sm_{}{}, older than sm_80".format(device_id, *capability))
 
     def report(self) -> DeviceReport:
-        """`lasting_memory` says only that the probe is worth running. Under MPS a kill would harm other clients."""
+        """`lasting_memory` says only that survey.py may try a kill. Under MPS that would harm other clients."""
         free, total = torch.cuda.mem_get_info()
         return DeviceReport(
             kind="cuda",
@@ -95,9 +77,9 @@ class Card:
         """A host copy that kernels can address. torch reuses its memory only once copies queued on it are over."""
         return tensor.pin_memory()
 
-    def download(self, tensors: list[Tensor]) -> Arrival:
+    def download(self, tensors: list[Tensor]) -> Download:
         copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
-        return Arrival(copies, torch.cuda.current_stream().record_event())
+        return Download(copies, torch.cuda.current_stream().record_event())
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -145,8 +127,8 @@ class InterpretedCard:
     def pinned(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def download(self, tensors: list[Tensor]) -> Arrival:
-        return Arrival([tensor.clone() for tensor in tensors])
+    def download(self, tensors: list[Tensor]) -> Download:
+        return Download([tensor.clone() for tensor in tensors])
 
     def synchronize(self) -> None:
         """Interpreted kernels are over when they return."""

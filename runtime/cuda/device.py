@@ -1,21 +1,20 @@
 """The GPU path behind the `Device` protocol. Never run on a GPU."""
 
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from rankguard.kernels.cuda.backend import CudaKernels
+from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import INTERPRETED
-from rankguard.kernels.ops import PROGRESS_FIELDS, Collectives, Kernels, Packing, Weights
+from rankguard.kernels.ops import PROGRESS_FIELDS, Backend, Collectives, Model, Packing
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cuda.cache_size import Profile, blocks_that_fit
 from rankguard.runtime.cuda.card import open_card
-from rankguard.runtime.cuda.collectives import CudaCollectives
 from rankguard.runtime.cuda.graphs import GraphedForward, compile_everything
 from rankguard.runtime.device import Download, Forward, Region
 from rankguard.runtime.distributed import Communicator
@@ -27,17 +26,20 @@ class CudaDevice:
         self._rendezvous = rendezvous
         self._card = open_card(launch.device_id)
         self._opened = self._card.report()
-        self.torch_device = self._card.device
+        self.torch_device, self.has_fp8 = self._card.device, self._opened.has_fp8
         self.packing: Packing = CudaPacking(launch.deployment.dtype)
         published = self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64))
         self.progress = published.numpy()
-        self._ticker = Ticker(published, self.torch_device)
+        self._ticker = Ticker(published, self.torch_device, len(launch.deployment.shards))
 
     def connect(self) -> Collectives[Tensor]:
-        backend = self._card.prepare_backend(self._launch)
-        self._communicator = Communicator(self._launch, self._rendezvous, backend, self.torch_device)
+        backend, ticking = self._card.prepare_backend(self._launch), self._ticker.ticking
+        self._communicator = Communicator(self._launch, self._rendezvous, backend, self.torch_device, ticking)
         self._free_when_connected = self._free_bytes()
-        return CudaCollectives(self._communicator, self._ticker)
+        return self._communicator
+
+    def tally(self) -> Tensor:
+        return self._ticker.tally()
 
     def create_region(self, size: int) -> Region:
         if not self._launch.lasting_memory:
@@ -52,8 +54,8 @@ class CudaDevice:
     def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region:
         return self._card.map_region(descriptor, size, writable=writable)
 
-    def kernels(self, weights: Weights, cache: Tensor) -> Kernels[Tensor]:
-        return CudaKernels(self._launch.deployment, self._launch.rank, weights, cache)
+    def backend(self, model: Model, cache: Tensor) -> Backend:
+        return CudaBackend(self._launch.deployment, self._launch.rank, model, cache)
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         self._card.release_spare_memory()
@@ -74,8 +76,8 @@ class CudaDevice:
         self._card.release_spare_memory()
         return forward
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return self._card.pinned(torch.from_numpy(array)).to(self.torch_device, non_blocking=True)
+    def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        return self._card.pinned(torch.from_numpy(np.asarray(values, dtype))).to(self.torch_device, non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> Download:
         return self._card.download(tensors)

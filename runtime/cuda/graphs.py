@@ -2,15 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from rankguard.kernels.cuda import matrices, sampling
 from rankguard.kernels.ops import Batch, SamplingBatch
+from rankguard.rpc.messages import Segment
 from rankguard.runtime.device import Forward
+from rankguard.runtime.step.rows import make_batch
 from rankguard.spec.deployment import Deployment
 
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
@@ -27,27 +29,16 @@ def buckets(max_num_seqs: int) -> list[int]:
 
 def scratch_batch(deployment: Deployment, block_tables: Tensor, lengths: list[int], logit_rows: int) -> Batch:
     """Segments that start at position 0 of the scratch row, the ones of a single token first."""
-
-    def tensor(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=block_tables.device)
-
-    return Batch(
-        tokens=tensor([NO_TOKEN] * sum(lengths)),
-        positions=tensor([position for length in lengths for position in range(length)]),
-        token_rows=tensor([deployment.scratch_row] * sum(lengths)),
-        segment_starts=tensor(list(accumulate(lengths, initial=0))),
-        logit_tokens=tensor(list(range(logit_rows))),
-        block_tables=block_tables,
-        single_segments=lengths.count(1),
-        longest_segment=max(lengths),
-        longest_context=max(lengths),
-    )
+    segments = [Segment(deployment.scratch_row, 0, length, samples=False) for length in lengths]
+    tokens = block_tables.new_full((len(block_tables), max(lengths)), NO_TOKEN)
+    batch = make_batch(segments, tokens, block_tables, block_tables.new_tensor)
+    return replace(batch, logit_tokens=batch.logit_tokens[:logit_rows])
 
 
 def compile_everything(deployment: Deployment, forward: Forward, block_tables: Tensor) -> None:
     """Meets every variant of every kernel that a step can need."""
-    counts = [3, matrices.FEW_TOKENS + 1, matrices.SOME_TOKENS + 1] if deployment.shape.quantization else [3]
-    for count in counts:
+    larger = [matrices.FEW_TOKENS + 1, matrices.SOME_TOKENS + 1] if deployment.shape.weight_format.group_size else []
+    for count in [3, *larger]:
         lengths = [1] * (count - 2) + [min(2, deployment.max_model_len)]
         logits = forward(scratch_batch(deployment, block_tables, lengths, logit_rows=1))
     sampling.sample(logits, None)

@@ -34,7 +34,7 @@ def set_access(device: torch.device, address: int, size: int, *, writable: bool)
 
 def under_mps(device: torch.device) -> bool:
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
-    # A driver older than CUDA 12.3 does not know the attribute, which leaves the matter to the probe.
+    # A driver older than CUDA 12.3 does not know the attribute, which leaves the matter to survey.py.
     status, enabled = driver.cuDeviceGetAttribute(attribute, device.index)
     return status == driver.CUresult.CUDA_SUCCESS and bool(enabled)
 

@@ -5,12 +5,11 @@ import os
 import signal
 import threading
 import time
-from typing import Any
 
 from torch import Tensor
 
 from rankguard.kernels.ops import Collectives
-from rankguard.rpc.messages import Inject, LastingFaults, Step
+from rankguard.rpc.messages import Inject, Launch, Step
 from rankguard.runtime.step.runner import Runner
 
 STRIKES_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
@@ -26,9 +25,10 @@ def check_device(*, lost: bool) -> None:
 
 
 class Faults:
-    def __init__(self, rank: int, lasting: LastingFaults) -> None:
-        self._rank = rank
-        self._lasting = lasting
+    def __init__(self, launch: Launch) -> None:
+        self._rank, self._lasting = launch.rank, launch.faults
+        # A fault cannot strike inside a CUDA graph, and NCCL needs all ranks to leave their graphs together.
+        self._follows_peers = launch.deployment.device == "cuda"
         self._once: dict[int, str] = {}
         self._slow: dict[int, float] = {}
 
@@ -44,50 +44,48 @@ class Faults:
         elif message.action:
             self._once[message.victim] = message.action
 
-    def before_step(self, step: Step, runner: Runner, collectives: Collectives[Any]) -> Collectives[Any] | None:
+    def before_step(self, step: Step, runner: Runner, collectives: Collectives[Tensor]) -> Collectives[Tensor] | None:
         """Returns collectives to run the step over, if a fault is to strike inside it."""
         limit, poison = self._lasting.oom_above_tokens, self._lasting.poison_token_ids
         if limit is not None and max(1, sum(segment.stop - segment.start for segment in step.segments)) > limit:
             raise MemoryError(f"cannot allocate a step of more than {limit} tokens (injected)")
         if poison and runner.holds_any(step, poison):
             os.kill(os.getpid(), signal.SIGKILL)
-        if not self._once and not self._slow:
-            return None
         once, self._once = self._once, {}
+        victims = once.keys() | self._slow.keys()
+        if self._rank not in victims and not (victims and self._follows_peers):
+            return None
         return _FaultyCollectives(collectives, once.get(self._rank), self._slow.get(self._rank, 1.0))
 
 
 class _FaultyCollectives:
-    def __init__(self, real: Collectives[Any], fault: str | None, slow_factor: float) -> None:
+    def __init__(self, real: Collectives[Tensor], fault: str | None, slow_factor: float) -> None:
         self._real = real
         self._fault = fault
         self._slow_factor = slow_factor
         self._calls = 0
         self._computing_since = time.monotonic()
 
-    def all_reduce(self, partial: Any) -> Any:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         self._calls += 1
-        self._dawdle()
+        self._slow_down()
         match self._fault if self._calls == STRIKES_AT_COLLECTIVE else None:
             case "hang":
                 threading.Event().wait()
             case "error":
                 raise RuntimeError("an injected error")
             case "nan":
-                partial[...] = math.nan
+                partial.fill_(math.nan)
             case "skip_collective":
                 return partial
         total = self._real.all_reduce(partial)
         self._computing_since = time.monotonic()
         return total
 
-    def gather_logits(self, partial: Any) -> Tensor:
-        self._dawdle()
+    def gather_logits(self, partial: Tensor) -> Tensor:
+        self._slow_down()
         return self._real.gather_logits(partial)
 
-    def tally(self) -> Tensor:
-        return self._real.tally()
-
-    def _dawdle(self) -> None:
+    def _slow_down(self) -> None:
         if self._slow_factor > 1:
             time.sleep((self._slow_factor - 1) * (time.monotonic() - self._computing_since))

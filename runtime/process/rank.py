@@ -5,11 +5,12 @@ import socket
 import threading
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 
-from rankguard.kernels.ops import TICKS, Collectives, Weights
+from rankguard.kernels.ops import TICKS, Collectives, Model
 from rankguard.rpc import keeper_link
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper_link import Descriptors, Keep
@@ -31,7 +32,7 @@ class Rank:
         self._link = link
         self._descriptors = descriptors
         self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
-        self._device: Device[Any] | None = None
+        self._device: Device | None = None
         self._loaded = 0.0
         self._in_use = threading.Event()
 
@@ -60,16 +61,16 @@ class Rank:
             else:
                 self._in_use.wait(STANDBY_BEAT_FACTOR * launch.heartbeat_seconds)
 
-    def _start(self) -> tuple[Runner, Collectives[Any]]:
+    def _start(self) -> tuple[Runner, Collectives[Tensor]]:
         launch = self._launch
-        device = self._device = _open_device(launch, self._descriptors.get("rendezvous"))
+        device = self._device = open_device(launch, self._descriptors.get("rendezvous"))
         collectives = device.connect()
         kept_weights = self._descriptors.get("weights")
-        weights, weight_region = load_weights(launch.deployment, launch.rank, device, kept_weights, self._note_loaded)
+        decoder, weight_region = load_weights(launch.deployment, launch.rank, device, kept_weights, self._note_loaded)
         self._hand_over("weights", weight_region)
-        cache = self._open_cache(device, weights, collectives)
+        cache = self._open_cache(device, decoder, collectives)
         self._hand_over("cache", cache)
-        runner = Runner(launch, device, device.kernels(weights, cache.data), collectives)
+        runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
         runner.warm_up()
         blocks = cache.data.numel() // launch.deployment.block_bytes(launch.rank)
         kept_cache = "cache" in self._descriptors
@@ -79,7 +80,7 @@ class Rank:
     def _note_loaded(self, share: float) -> None:
         self._loaded = share
 
-    def _open_cache(self, device: Device[Any], weights: Weights, collectives: Collectives[Any]) -> Region:
+    def _open_cache(self, device: Device, decoder: Model, collectives: Collectives[Tensor]) -> Region:
         launch = self._launch
         block_bytes = launch.deployment.block_bytes(launch.rank)
         if "cache" in self._descriptors:
@@ -89,7 +90,7 @@ class Rank:
 
         def run_largest_step() -> None:
             scratch = torch.zeros(block_bytes, dtype=torch.uint8, device=device.torch_device)
-            Runner(launch, device, device.kernels(weights, scratch), collectives).run_largest_step()
+            Runner(launch, device, device.backend(decoder, scratch), collectives).run_largest_step()
 
         blocks = device.fit_blocks(run_largest_step) if launch.memory_share else launch.deployment.num_blocks
         return device.create_region(blocks * block_bytes)
@@ -100,8 +101,8 @@ class Rank:
             keeper_link.send(self._link, Keep(), {name: region.descriptor})
             keeper_link.receive(self._link)
 
-    def _serve(self, runner: Runner, collectives: Collectives[Any]) -> NoReturn:
-        faults = Faults(self._launch.rank, self._launch.faults)
+    def _serve(self, runner: Runner, collectives: Collectives[Tensor]) -> NoReturn:
+        faults = Faults(self._launch)
         pending: Launched | None = None
         while True:
             # While the device works on one step, the next is queued behind it if it has come.
@@ -120,7 +121,7 @@ class Rank:
             pending = launched
 
 
-def _open_device(launch: Launch, rendezvous: int | None) -> Device[Any]:
+def open_device(launch: Launch, rendezvous: int | None = None) -> Device:
     check_device(lost=launch.faults.device_lost)
     if launch.deployment.device == "cpu":
         return CpuDevice(launch, rendezvous)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,7 +15,7 @@ from rankguard.spec.sampling import Logprobs
 class Scores:
     """Made from a step's logits before sampling changes them. Each wanted row scores the token that follows it."""
 
-    def __init__(self, logits: Tensor, segments: list[Segment], rows: Rows, device: Device[Any]) -> None:
+    def __init__(self, logits: Tensor, segments: list[Segment], rows: Rows, device: Device) -> None:
         self._wanted: list[tuple[int, bool, int]] = []  # Index of the segment, whether of its prompt, alternatives.
         self._scoring = [index for index, segment in enumerate(segments) if segment.scores]
         places: list[tuple[int, int, int]] = []  # Row of logits, request's row, position of the scored token.
@@ -32,7 +31,7 @@ class Scores:
                 self._wanted.append((index, position < state.prompt_length, state.sampling.logprobs))
         self._rows = rows
         if places:
-            self._places = device.upload(np.array(places, np.int64))
+            self._places = device.upload(places)
             self._logprobs = logits[self._places[:, 0]].log_softmax(1)
 
     def tensors(self) -> list[Tensor]:

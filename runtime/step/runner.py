@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS, Batch, Collectives, Kernels
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS, Backend, Collectives
 from rankguard.rpc.messages import Launch, Result, Segment, Step
-from rankguard.runtime import decoder
 from rankguard.runtime.device import Device, Download, Forward
 from rankguard.runtime.step.logprobs import Scores
 from rankguard.runtime.step.rows import Rows
@@ -24,14 +22,13 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, launch: Launch, device: Device[Any], kernels: Kernels[Any], collectives: Collectives[Any]):
+    def __init__(self, launch: Launch, device: Device, backend: Backend, collectives: Collectives[Tensor]):
         self._launch = launch
         self._device = device
-        self._kernels = kernels
-        self._collectives = collectives
+        self._backend = backend
         self._rows = Rows(launch.deployment, device)
         self._sampler = Sampler(self._rows, device)
-        self._forward: Forward = partial(self._forward_over, collectives)
+        self._forward: Forward = partial(backend.forward, collectives=collectives)
         self._ticks = self._waited_ns = 0
 
     def warm_up(self) -> None:
@@ -47,12 +44,12 @@ class Runner:
         lengths.append(min(rest, deployment.max_model_len))
         self.result(self.launch(self._scratch_step(lengths)))
 
-    def launch(self, step: Step, faulty: Collectives[Any] | None = None) -> Launched:
+    def launch(self, step: Step, faulty: Collectives[Tensor] | None = None) -> Launched:
         for admission in step.admissions:
             self._rows.admit(admission)
         segments = step.segments or self._scratch_step([1]).segments
         batch = self._rows.batch(segments)
-        logits = self._forward_over(faulty, batch) if faulty else self._forward(batch)
+        logits = self._backend.forward(batch, faulty) if faulty else self._forward(batch)
         scores = Scores(logits, segments, self._rows, self._device) if self._launch.rank == 0 else None
         sums = logits.sum(1)  # Finite only if every logit is.
         if len(logits) > len(segments):
@@ -60,9 +57,9 @@ class Runner:
             owners = self._device.upload(np.arange(len(segments)).repeat(rows))
             sums = sums.new_zeros(len(segments)).index_add_(0, owners, sums)
             logits = logits[self._device.upload(rows.cumsum() - 1)]
-        sampled = self._kernels.sample(logits, self._sampler.prepare(logits, segments))
+        sampled = self._backend.sample(logits, self._sampler.prepare(logits, segments))
         self._rows.append(segments, sampled)
-        wanted = [self._collectives.tally(), sampled, sums, *(scores.tensors() if scores else [])]
+        wanted = [self._device.tally(), sampled, sums, *(scores.tensors() if scores else [])]
         return Launched(step, self._device.download(wanted), scores)
 
     def result(self, launched: Launched) -> Result:
@@ -86,9 +83,6 @@ class Runner:
         for admission in step.admissions:
             self._rows.admit(admission)
         return any(not token_ids.isdisjoint(self._rows.tokens[p.row, p.start : p.stop].tolist()) for p in step.segments)
-
-    def _forward_over(self, collectives: Collectives[Any], batch: Batch) -> Tensor:
-        return decoder.forward(self._kernels, collectives, self._launch.deployment.shape.layers, batch)
 
     def _scratch_step(self, lengths: list[int]) -> Step:
         row = self._launch.deployment.scratch_row

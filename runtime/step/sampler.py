@@ -1,7 +1,6 @@
 """Applies each request's sampling settings to its logits. A setting that no request in the step uses costs nothing."""
 
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,9 +16,9 @@ TOO_EARLY_TO_STOP = -1e30
 
 
 class Sampler:
-    def __init__(self, rows: Rows, device: Device[Any]) -> None:
+    def __init__(self, rows: Rows, device: Device) -> None:
         self._rows = rows
-        self._device = device
+        self._upload, self._floats = device.upload, partial(device.upload, dtype=np.float32)
 
     def prepare(self, logits: Tensor, segments: list[Segment]) -> SamplingBatch | None:
         """Changes `logits`, one row for each segment, in place. Returns what the sampling kernel is to apply."""
@@ -56,17 +55,17 @@ class Sampler:
             return None
         return SamplingBatch(
             self._floats([(s.temperature, s.top_k, s.top_p, s.min_p) for s in samplings]),
-            self._longs([(s.seed, segment.stop) for s, segment in zip(samplings, segments, strict=True)]),
+            self._upload([(s.seed, segment.stop) for s, segment in zip(samplings, segments, strict=True)]),
         )
 
     def _add(self, logits: Tensor, entries: list[tuple[int, int, float]]) -> None:
         indices, tokens, amounts = zip(*entries, strict=True)
-        logits[self._longs(indices), self._longs(tokens)] += self._floats(amounts)
+        logits[self._upload(indices), self._upload(tokens)] += self._floats(amounts)
 
     def _penalize_repeats(self, logits: Tensor, indices: list[int], segments: list[Segment]) -> None:
         """Counts the prompt as well as the answer, as transformers does."""
         tokens, _ = self._history(segments, [0] * len(segments))
-        places = self._longs(indices)[:, None], tokens
+        places = self._upload(indices)[:, None], tokens
         penalty = self._floats([[self._rows.states[segment.row].sampling.repetition_penalty] for segment in segments])
         seen = logits[places]
         logits[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
@@ -77,23 +76,17 @@ class Sampler:
         tokens, counted = self._history(segments, [state.prompt_length for state in states])
         counts = logits.new_zeros((len(segments), logits.shape[1])).scatter_add_(1, tokens, counted.float())
         penalties = self._floats([(s.sampling.frequency_penalty, s.sampling.presence_penalty) for s in states])
-        logits[self._longs(indices)] -= counts * penalties[:, :1] + (counts > 0) * penalties[:, 1:]
+        logits[self._upload(indices)] -= counts * penalties[:, :1] + (counts > 0) * penalties[:, 1:]
 
     def _history(self, segments: list[Segment], starts: list[int]) -> tuple[Tensor, Tensor]:
         """Each row's tokens from its start on, padded with its latest token, and which of them are not padding."""
         spans = [(segment.row, start, segment.stop) for segment, start in zip(segments, starts, strict=True)]
-        row, start, stop = self._longs(spans)[:, :, None].unbind(1)
+        row, start, stop = self._upload(spans)[:, :, None].unbind(1)
         positions = start + torch.arange(max(span[2] - span[1] for span in spans), device=row.device)
         return self._rows.tokens[row, positions.minimum(stop - 1)].long(), positions < stop
 
     def _constrain(self, logits: Tensor, indices: list[int], masks: list[bytes]) -> None:
         packed = np.stack([np.frombuffer(mask, np.uint8, -(-logits.shape[1] // 8)) for mask in masks])
         banned = np.unpackbits(~packed, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
-        rows = self._longs(indices)
-        logits[rows] = logits[rows].masked_fill_(self._device.upload(banned), -torch.inf)
-
-    def _longs(self, values: Sequence[Any]) -> Tensor:
-        return self._device.upload(np.array(values, np.int64))
-
-    def _floats(self, values: Sequence[Any]) -> Tensor:
-        return self._device.upload(np.array(values, np.float32))
+        rows = self._upload(indices)
+        logits[rows] = logits[rows].masked_fill_(self._upload(banned, np.bool_), -torch.inf)

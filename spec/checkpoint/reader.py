@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from rankguard.spec.checkpoint.config import convert
 from rankguard.spec.checkpoint.tensor_index import INDEX_FILE, has_own_head, index_tensors, weight_files
 from rankguard.spec.errors import SetupError, suggestion
-from rankguard.spec.families.config import ENTRIES_READ, convert, read_shape
+from rankguard.spec.families import entries_read, read_shape
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.settings.schema import Settings
 
@@ -102,8 +103,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """An override wins whichever of transformers' two spellings it and the file use."""
-    if unknown := [key for key in overrides if key not in ENTRIES_READ and key not in config]:
-        near = suggestion(unknown[0], sorted(ENTRIES_READ))
+    if unknown := [key for key in overrides if key not in entries_read() and key not in config]:
+        near = suggestion(unknown[0], sorted(entries_read()))
         raise SetupError(f"--hf-overrides: {unknown[0]!r} is not in config.json, and would have no effect{near}")
     merged = config | overrides
     if "torch_dtype" in overrides and "dtype" not in overrides:
@@ -118,14 +119,14 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 
 
 def _check_quantization(settings: Settings, shape: ModelShape) -> None:
-    method = shape.quantization.method.removesuffix("_v2") if shape.quantization else "not quantized"
+    method = shape.weight_format.method
     if settings.quantization not in (None, method):
         raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
 
 
 def _check_weights(folder: Path, shape: ModelShape) -> ModelShape:
     index = index_tensors(folder, shape)
-    if shape.tied and has_own_head(index):
+    if shape.tied and has_own_head(index, shape):
         log.warning("tie_word_embeddings is set, but lm_head.weight differs from the embedding, so both are loaded")
         return _check_weights(folder, replace(shape, tied=False))
     return shape

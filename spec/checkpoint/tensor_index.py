@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from rankguard.spec.checkpoint.weight_plan import EMBEDDING, FINAL_NORM, HEAD, Projection, layer_matrices, layer_norms
+from rankguard.spec.checkpoint.weight_plan import sublayer_plan
 from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
+from rankguard.spec.weight_formats import FLOATS, Expected
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_FLOATS = {"BF16": 2, "F16": 2, "F32": 4}
-_WORDS = {"I32": 4}
 
 
 class StoredTensor(NamedTuple):
+    name: str
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -52,31 +52,28 @@ def index_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
     index: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
         index |= _read_header(folder / file)
-    for name, dimensions, dtypes in _expected_tensors(shape, embedding_name(index, shape)):
+    head = f"{shape.names.head}.weight"
+    if shape.tied and head in index:  # Tied weights are saved under either of their names.
+        index.setdefault(f"{shape.names.embedding}.weight", index[head])
+    for name, (dimensions, dtypes) in _expected_tensors(shape):
         if name not in index:
-            untied = ", and tie_word_embeddings is false" if name == f"{HEAD}.weight" else ""
+            untied = ", and tie_word_embeddings is false" if name == head else ""
             raise SetupError(f"the checkpoint in {folder} lacks the tensor {name}{untied}")
         found = index[name]
+        where = f"{found.path}: {found.name}"
         if found.shape != dimensions:
-            raise SetupError(
-                f"{found.path}: {name} has the shape {list(found.shape)}, but config.json implies {list(dimensions)}"
-            )
+            raise SetupError(f"{where} has the shape {list(found.shape)}, but config.json implies {list(dimensions)}")
         if found.dtype not in dtypes:
-            raise SetupError(f"{found.path}: {name} has the type {found.dtype}, not {' or '.join(dtypes)}")
+            raise SetupError(f"{where} has the type {found.dtype}, not {' or '.join(dtypes)}")
         if found.stop - found.start != math.prod(dimensions) * dtypes[found.dtype]:
-            raise SetupError(f"{found.path} is damaged: the bytes of {name} do not match its shape")
+            raise SetupError(f"{found.path} is damaged: the bytes of {found.name} do not match its shape")
     return index
 
 
-def embedding_name(index: dict[str, StoredTensor], shape: ModelShape) -> str:
-    """Tied weights are saved under either of their names."""
-    return HEAD if shape.tied and f"{EMBEDDING}.weight" not in index and f"{HEAD}.weight" in index else EMBEDDING
-
-
-def has_own_head(index: dict[str, StoredTensor]) -> bool:
+def has_own_head(index: dict[str, StoredTensor], shape: ModelShape) -> bool:
     """Whether the checkpoint holds both a head and an embedding, and their bytes differ."""
-    head, embedding = index.get(f"{HEAD}.weight"), index.get(f"{EMBEDDING}.weight")
-    if head is None or embedding is None:
+    head, embedding = index.get(f"{shape.names.head}.weight"), index.get(f"{shape.names.embedding}.weight")
+    if head is None or embedding is None or head is embedding:
         return False
     if (head.dtype, head.shape) != (embedding.dtype, embedding.shape):
         return True
@@ -110,33 +107,23 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         state = "truncated" if size < expected else "damaged"
         raise SetupError(f"{path} is {state}: it has {size:,} bytes, and its header describes {expected:,}")
     return {
-        name: StoredTensor(path, entry.dtype, entry.shape, base + entry.data_offsets[0], base + entry.data_offsets[1])
+        name: StoredTensor(name, path, entry.dtype, entry.shape, *(base + offset for offset in entry.data_offsets))
         for name, entry in entries.items()
     }
 
 
-def _expected_tensors(shape: ModelShape, embedding: str) -> Iterator[tuple[str, tuple[int, ...], dict[str, int]]]:
-    (whole,) = split(shape, 1)
-    is_awq = shape.quantization is not None and shape.quantization.method == "awq"
-    for name in [embedding] if shape.tied else [embedding, HEAD]:
-        yield f"{name}.weight", (shape.vocab, shape.hidden), _FLOATS
+def _expected_tensors(shape: ModelShape) -> Iterator[tuple[str, Expected]]:
+    (whole,), names = split(shape, 1), shape.names
+    for name in [names.embedding] if shape.tied else [names.embedding, names.head]:
+        yield f"{name}.weight", ((shape.vocab, shape.hidden), FLOATS)
     for layer in range(shape.layers):
-        for name, size in layer_norms(shape, layer).values():
-            yield name, (size,), _FLOATS
-        for matrix in layer_matrices(shape, whole, layer).values():
-            for projection, _ in matrix.slices:
-                yield from _projection_tensors(projection, is_awq)
-    yield FINAL_NORM, (shape.hidden,), _FLOATS
-
-
-def _projection_tensors(projection: Projection, is_awq: bool) -> Iterator[tuple[str, tuple[int, ...], dict[str, int]]]:
-    name, outputs, inputs = projection.name, projection.outputs, projection.inputs
-    if projection.group_size:
-        groups = inputs // projection.group_size
-        yield f"{name}.qweight", (inputs, outputs // 8) if is_awq else (inputs // 8, outputs), _WORDS
-        yield f"{name}.qzeros", (groups, outputs // 8), _WORDS
-        yield f"{name}.scales", (groups, outputs), _FLOATS
-    else:
-        yield f"{name}.weight", (outputs, inputs), _FLOATS
-    if projection.biased:
-        yield f"{name}.bias", (outputs,), _FLOATS
+        for spec in shape.layer(layer):
+            matrices, norms = sublayer_plan(shape, whole, layer, spec)
+            for name, size in norms.values():
+                yield f"{name}.weight", ((size,), FLOATS)
+            for stored in (projection for matrix in matrices.values() for projection, _ in matrix.slices):
+                for part, expected in stored.format.tensors(stored.outputs, stored.inputs).items():
+                    yield f"{stored.name}.{part}", expected
+                if stored.biased:
+                    yield f"{stored.name}.bias", ((stored.outputs,), FLOATS)
+    yield f"{names.final_norm}.weight", ((shape.hidden,), FLOATS)

@@ -1,8 +1,10 @@
 """The bytes that one rank needs. Weights and cache are arithmetic; the rest are allowances."""
 
+from collections import Counter
+
 from msgspec import Struct
 
-from rankguard.spec.checkpoint.weight_plan import EMBEDDING, MatrixPlan, layer_matrices, layer_norms, vocabulary_matrix
+from rankguard.spec.checkpoint.weight_plan import sublayer_plan
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
 # What a rank costs before it computes. On a card: a CUDA context, NCCL's buffers and the graphs.
@@ -22,30 +24,18 @@ class Footprint(Struct, frozen=True):
 
 def footprint(deployment: Deployment, rank: int) -> Footprint:
     """All but the KV cache."""
-    process = PROCESS_BYTES[deployment.device]
-    step = _step_bytes(deployment, rank)
-    return Footprint(_weight_bytes(deployment, rank), process + step, process if deployment.standby else 0)
-
-
-def _weight_bytes(deployment: Deployment, rank: int) -> int:
     shape, shard, item = deployment.shape, deployment.shards[rank], ITEM_BYTES[deployment.dtype]
-    layer = sum(_matrix_bytes(plan, item) for plan in layer_matrices(shape, shard, 0).values())
-    layer += sum(4 * size for _, size in layer_norms(shape, 0).values())
-    vocabulary = _matrix_bytes(vocabulary_matrix(EMBEDDING, shape, shard), item) * (1 if shape.tied else 2)
     rope_table = 4 * deployment.max_model_len * shape.head_dim
-    return shape.layers * layer + vocabulary + 4 * shape.hidden + rope_table
-
-
-def _matrix_bytes(plan: MatrixPlan, item: int) -> int:
-    weights = plan.outputs * plan.inputs.size
-    bias = 4 * plan.outputs if plan.biased else 0
-    return bias + (weights // 2 + 3 * weights // plan.group_size if plan.group_size else weights * item)
-
-
-def _step_bytes(deployment: Deployment, rank: int) -> int:
-    shape = deployment.shape
-    matrices = layer_matrices(shape, deployment.shards[rank], 0).values()
-    activations = 4 * deployment.max_step_tokens * sum(plan.inputs.size + plan.outputs for plan in matrices)
+    weights = shard.vocab.size * shape.hidden * item * (1 if shape.tied else 2) + 4 * shape.hidden + rope_table
+    widest_layer = 0  # In floats for each token.
+    for layer, count in Counter(map(shape.layer, range(shape.layers))).items():
+        plans = [sublayer_plan(shape, shard, 0, spec) for spec in layer]
+        forms = [matrix.form for matrices, _ in plans for matrix in matrices.values()]
+        weights += count * sum(form.packed_bytes(item) for form in forms)
+        weights += count * sum(4 * size for _, norms in plans for _, size in norms.values())
+        widest_layer = max(widest_layer, sum(form.inputs + form.outputs for form in forms))
+    activations = 4 * deployment.max_step_tokens * widest_layer
     logits = 4 * _LOGIT_COPIES * deployment.max_logit_rows * shape.vocab
     block_tables = 4 * (deployment.max_num_seqs + 1) * deployment.blocks_per_row
-    return activations + logits + block_tables
+    process = PROCESS_BYTES[deployment.device]
+    return Footprint(weights, process + activations + logits + block_tables, process if deployment.standby else 0)

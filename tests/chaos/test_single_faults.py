@@ -125,8 +125,12 @@ def test_an_incident_has_one_log_line_and_a_file_with_no_user_text(server, incid
     assert file["version"] == 1
     assert [moment["event"] for moment in file["timeline"]] == ["last_healthy", "verdict", "fenced", "serving"]
     assert [rank["ticks"] - file["ranks"][2]["ticks"] for rank in file["ranks"]] == [1, 1, 0]
-    # The two that wait are inside compiled code.
-    assert all("all_reduce" in rank["stack"] for rank in file["ranks"])
+    # The two that wait are inside the compiled pass, as with no fault.
+    assert [("threads.py" in rank["stack"], "all_reduce" in rank["stack"]) for rank in file["ranks"]] == [
+        (True, False),
+        (True, False),
+        (False, True),
+    ]
     assert file["steps"][0]["requests"] == 1
     assert "swordfish" not in text + server.log()
     assert server.log().count(f"incident {incident['id']}: stalled, rank 2") == 1

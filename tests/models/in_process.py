@@ -1,13 +1,18 @@
 """Runs all of a model's ranks in this process, through the real loader and kernels, and sums their parts."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 
 import torch
 from msgspec.structs import replace
 
-from rankguard.kernels.ops import Batch
+from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
+from rankguard.rpc.messages import Segment
 from rankguard.runtime.cpu import memory
-from rankguard.runtime.decoder import forward
+from rankguard.runtime.step.rows import make_batch
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
@@ -26,29 +31,38 @@ class HostDevice:
         self.packing = packing
 
 
-class Ranks:
-    """Looks like one rank's kernels, and like their collectives."""
+class TakingTurns:
+    """Collectives among threads, of which one computes at a time, since Triton's interpreter is not thread-safe."""
 
-    def __init__(self, kernels):
-        self._kernels = kernels
+    def __init__(self, ranks):
+        self._turn, self._barrier, self._parts = threading.Lock(), threading.Barrier(ranks), [None] * ranks
+        self._own = threading.local()
 
-    def embed(self, batch):
-        return [rank.embed(batch) for rank in self._kernels]
+    def run(self, rank, work):
+        self._own.rank = rank
+        with self._turn:
+            try:
+                return work(self)
+            except Exception:
+                self._barrier.abort()
+                raise
 
-    def attention(self, layer, delta):
-        return [rank.attention(layer, delta) for rank in self._kernels]
+    def all_reduce(self, part):
+        return part.copy_(sum(self._exchange(part)))
 
-    def mlp(self, layer, delta):
-        return [rank.mlp(layer, delta) for rank in self._kernels]
+    def gather_logits(self, part):
+        return torch.cat(self._exchange(part), dim=1).float()
 
-    def logits(self, delta):
-        return [rank.logits(delta) for rank in self._kernels]
-
-    def all_reduce(self, parts):
-        return sum(parts)
-
-    def gather_logits(self, parts):
-        return torch.cat([torch.as_tensor(part).float() for part in parts], dim=1)
+    def _exchange(self, part):
+        self._parts[self._own.rank] = part.clone()
+        self._turn.release()
+        try:
+            self._barrier.wait()
+            parts = list(self._parts)
+            self._barrier.wait()
+        finally:
+            self._turn.acquire()
+        return parts
 
 
 def deployment_of(folder, ranks, **settings):
@@ -57,49 +71,41 @@ def deployment_of(folder, ranks, **settings):
 
 
 def backend(name, dtype):
-    """A packing, and the kernels that read it."""
+    """A packing, and the backend that reads it."""
+    if name == "twin":
+        return ReferencePacking(dtype), ReferenceBackend
     if name == "triton":
-        from rankguard.kernels.cuda.backend import CudaKernels
+        from rankguard.kernels.cuda.backend import CudaBackend
         from rankguard.kernels.cuda.matrices import CudaPacking
 
-        return CudaPacking(dtype), CudaKernels
-    from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
+        return CudaPacking(dtype), CudaBackend
+    from rankguard.kernels.cpu.backend import CpuBackend
+    from rankguard.kernels.cpu.packing import CpuPacking
 
-    return CpuPacking(dtype), lambda *arguments: CpuKernels(*arguments, cores=[0])
+    return CpuPacking(dtype), partial(CpuBackend, threads=1)
 
 
 def load(deployment, rank, packing):
-    weights, region = load_weights(deployment, rank, HostDevice(packing), None, lambda share: None)
+    decoder, region = load_weights(deployment, rank, HostDevice(packing), None, lambda share: None)
     os.close(region.descriptor)
-    return weights, region
+    return decoder, region
 
 
 def logits(deployment, ids, stops, kernels="cpu"):
     """The logits at every position, computed in steps that end at `stops`."""
-    packing, make_kernels = backend(kernels, deployment.dtype)
+    packing, make_backend = backend(kernels, deployment.dtype)
     group = []
     for rank in range(len(deployment.shards)):
         cache = torch.zeros(deployment.num_blocks * deployment.block_bytes(rank), dtype=torch.uint8)
-        group.append(make_kernels(deployment, rank, load(deployment, rank, packing)[0], cache))
-    ranks, tables = Ranks(group), torch.zeros((2, deployment.blocks_per_row), dtype=torch.int32)
+        group.append(make_backend(deployment, rank, load(deployment, rank, packing)[0], cache))
+    tables = torch.zeros((2, deployment.blocks_per_row), dtype=torch.int32)
     tables[0] = torch.arange(deployment.blocks_per_row, 0, -1)
-    batches = [_batch(ids, start, stop, tables) for start, stop in zip([0, *stops], stops, strict=False)]
-    return torch.cat([forward(ranks, ranks, deployment.shape.layers, batch) for batch in batches])
+    segments = [Segment(0, start, stop, samples=False, scores=True) for start, stop in pairwise([0, *stops])]
+    batches = [make_batch([segment], tables.new_tensor([ids]), tables, tables.new_tensor) for segment in segments]
 
+    def run(own, collectives):
+        return torch.cat([own.forward(batch, collectives) for batch in batches])
 
-def _batch(ids, start, stop, tables):
-    def int32(values):
-        return torch.tensor(list(values), dtype=torch.int32)
-
-    count = stop - start
-    return Batch(
-        tokens=int32(ids[start:stop]),
-        positions=int32(range(start, stop)),
-        token_rows=int32([0] * count),
-        segment_starts=int32([0, count]),
-        logit_tokens=int32(range(count)),
-        block_tables=tables,
-        single_segments=int(count == 1),
-        longest_segment=count,
-        longest_context=stop,
-    )
+    with ThreadPoolExecutor(len(group)) as pool:
+        first, *_ = pool.map(TakingTurns(len(group)).run, range(len(group)), [partial(run, own) for own in group])
+    return first

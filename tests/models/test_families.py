@@ -96,6 +96,12 @@ def test_triton_kernels(checkpoints, interpreter, name, ranks):
     assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), checkpoints[name])
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_the_twin(checkpoints, name):
+    deployment = in_process.deployment_of(checkpoints[name], 2)
+    assert_matches(in_process.logits(deployment, IDS, STOPS, "twin"), checkpoints[name])
+
+
 @pytest.mark.parametrize("name", ["qwen2 upper window", "qwen3 awq"])
 def test_more_ranks_than_kv_heads(checkpoints, name):
     assert_matches(in_process.logits(in_process.deployment_of(checkpoints[name], 8), IDS, STOPS), checkpoints[name])

@@ -4,7 +4,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rankguard.runtime.weights.rope import fill_rope_table
-from rankguard.spec.families.config import read_shape
+from rankguard.spec.families import read_shape
 from tests.support.shapes import QWEN_72B
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

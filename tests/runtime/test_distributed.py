@@ -3,15 +3,14 @@
 import os
 import socket
 
-import numpy as np
 import pytest
 import torch.distributed
 
 from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
-from rankguard.kernels.trial import make_deployment
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
 from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.runtime.trial import make_deployment
 from rankguard.tools.doctor.checks import REDUCED_WIDTH, check_collectives
 from tests.kernels.cuda.workers import start_workers
 
@@ -30,16 +29,16 @@ def _rank(rank, listener, address):
     assert [finding.passed for finding in check_collectives(launch, device, collectives)] == [True]
     assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
 
-    ticks = int(collectives.tally()[TICKS])
-    assert np.isnan(collectives.all_reduce(np.full((2, 8), np.nan if rank else 0, np.float32))).all()
-    tally = collectives.tally()
+    ticks = int(device.tally()[TICKS])
+    assert collectives.all_reduce(torch.full((2, 8), torch.nan if rank else 0.0)).isnan().all()
+    tally = device.tally()
     assert (tally[TICKS], tally[FIRST_BAD_TICK]) == (ticks + 2, ticks + 1 if rank else 0)
-    assert not collectives.tally()[FIRST_BAD_TICK]
+    assert not device.tally()[FIRST_BAD_TICK]
 
     if rank:
         torch.distributed.destroy_process_group()
     else:
         with pytest.raises(CommunicatorError):
-            collectives.all_reduce(np.zeros((2, 8), np.float32))
+            collectives.all_reduce(torch.zeros(2, 8))
         assert device.progress[TICKS] == ticks + 3
     return rank

@@ -6,8 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
-from rankguard.spec.model_shape import Quantization
+from rankguard.spec.model_shape import AttentionSpec, MlpSpec
 from rankguard.spec.settings.schema import Settings
+from rankguard.spec.weight_formats import Awq
 from tests.support.checkpoints import quantization_config, write_checkpoint
 from tests.support.shapes import QWEN_32B_AWQ, QWEN_72B, write_config
 
@@ -35,8 +36,8 @@ def refusal(folder, config=None, **settings):
 def test_a_real_shape(tmp_path):
     shape = opened(tmp_path, QWEN_32B_AWQ).shape
     assert (shape.layers, shape.heads, shape.kv_heads, shape.head_dim, shape.dtype) == (64, 40, 8, 128, "float16")
-    assert (shape.qkv_bias, shape.output_bias, shape.window, shape.max_positions) == (True, False, 0, 32768)
-    assert shape.quantization == Quantization("awq", 128)
+    assert (shape.layer_pattern, shape.max_positions) == (((AttentionSpec(qkv_bias=True), MlpSpec()),), 32768)
+    assert shape.weight_format == Awq(128)
 
 
 @pytest.mark.parametrize("config", [QWEN_72B, FIFTH_SPELLING], ids=["4", "5"])

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.families.config import read_shape
+from rankguard.spec.families import read_shape
 from rankguard.spec.memory.footprint import footprint
 from rankguard.spec.memory.plan import Planner, deploy
 from rankguard.spec.settings.schema import Settings

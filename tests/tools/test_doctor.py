@@ -11,14 +11,16 @@ from tests.support.server import COMMAND
 # Loaded into every Python process that the doctor starts. Only the one that checks the devices is harmed.
 SABOTAGE = """
 import sys
+from dataclasses import replace
 
 if "rankguard.tools.doctor.devices" in sys.orig_argv:
-    from rankguard.kernels.cpu.backend import CpuKernels
+    from rankguard.kernels.cpu.backend import CpuBackend
     from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
+    from rankguard.kernels.cpu.recorder import Recorder
 
-    mlp = CpuKernels.mlp
-    CpuKernels.mlp = lambda *arguments: mlp(*arguments) * 1.1
-    CpuKernels.sample = lambda *arguments: __import__("os").abort()
+    attend = Recorder.attend
+    Recorder.attend = lambda self, queries, heads: attend(self, queries, replace(heads, window=3))
+    CpuBackend.sample = lambda *arguments: __import__("os").abort()
     SharedMemoryCollectives.all_reduce = lambda self, partial: partial
 """
 

@@ -1,6 +1,5 @@
 """The checks that `rankguard doctor` runs on a device, through the same classes that a rank uses."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,23 +8,26 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from rankguard.kernels import trial
-from rankguard.kernels.ops import Collectives, Matrix, MatrixForm
+from rankguard.kernels.ops import Collectives, Matrix
 from rankguard.rpc.messages import Launch
-from rankguard.runtime.cpu.device import CpuDevice
+from rankguard.runtime import trial
+from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.device import Device
+from rankguard.runtime.process.rank import open_device
 from rankguard.runtime.process.standalone import standalone_launch
 from rankguard.spec.deployment import Deployment, DeviceKind
 from rankguard.spec.memory.host import host_report
-from rankguard.spec.model_shape import DType
+from rankguard.spec.model_shape import AttentionSpec, DType, MlpSpec
 from rankguard.spec.units import format_bytes
+from rankguard.spec.weight_formats import MatrixForm
 from rankguard.tools.doctor.messages import Finding, Group
 
 SIZES: dict[str, Any] = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 128, "intermediate": 256}
+WINDOWED = AttentionSpec(head_norms=("q_norm", "k_norm"), window=20)
 VARIANTS: dict[str, dict[str, Any]] = {
     "dense": {},
-    "4-bit weights": {"group_size": 128, "qkv_bias": True},
-    "int8 cache, window": {"cache_dtype": "int8", "qk_norm": True, "window": 20, "windowed_layers": (0,)},
+    "4-bit weights": {"group_size": 128, "layer_pattern": ((AttentionSpec(qkv_bias=True), MlpSpec()),)},
+    "int8 cache, window": {"cache_dtype": "int8", "layer_pattern": ((WINDOWED, MlpSpec()),)},
 }
 REDUCED_WIDTH = 4096
 READ_BYTES = {"cpu": 2**28, "cuda": 2**30}
@@ -56,47 +58,45 @@ def check_rank(
 
     ranks = len(group.device_ids)
     launch = launch_of(ranks=ranks, heads=ranks, kv_heads=ranks, hidden=REDUCED_WIDTH, vocab=1000 + ranks)
-    device = _open(launch, rendezvous)
+    device = open_device(launch, rendezvous)
     yield from check_collectives(launch, device, device.connect())
 
     # The rest needs no peer, so each rank takes the whole of a model.
-    variants = VARIANTS | ({"fp8 cache": {"cache_dtype": "fp8"}} if _has_fp8(launch) else {})
+    variants = VARIANTS | ({"fp8 cache": {"cache_dtype": "fp8"}} if device.has_fp8 else {})
     for name, fields in variants.items():
         launch = replace(launch_of(**SIZES | fields), rank=0)
-        yield check_kernels(f"rank {rank}: {dtype}, {name}", launch.deployment, _open(launch))
-    yield check_sampler(f"rank {rank}", launch.deployment, _open(launch))
+        yield check_kernels(f"rank {rank}: {dtype}, {name}", launch.deployment, open_device(launch))
+    yield check_sampler(f"rank {rank}", launch.deployment, open_device(launch))
     rows = READ_BYTES[device.torch_device.type] // (2048 * getattr(torch, dtype).itemsize)
     if group.device == device.torch_device.type:  # The interpreter's speed says nothing.
         launch = replace(launch_of(**SIZES | {"hidden": 2048, "vocab": rows}), rank=0)
-        yield measure_bandwidth(f"rank {rank}", launch.deployment, _open(launch))
+        yield measure_bandwidth(f"rank {rank}", launch.deployment, open_device(launch))
 
 
-def check_kernels(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+def check_kernels(subject: str, deployment: Deployment, device: Device) -> Finding:
     errors = trial.errors_against_twin(
-        deployment, lambda _, __, *memory: device.kernels(*memory), device.packing, device=device.torch_device
+        deployment, lambda _, __, *memory: device.backend(*memory), device.packing, device=device.torch_device
     )
     worst, allowed = max(errors, key=errors.__getitem__), trial.tolerance(deployment)
     detail = f"worst error {errors[worst]:.1e} (in {worst}), of {allowed:.0e} allowed"
     return Finding("kernels", subject, errors[worst] <= allowed, detail)
 
 
-def check_sampler(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+def check_sampler(subject: str, deployment: Deployment, device: Device) -> Finding:
     where = device.torch_device
-    kernels = device.kernels(
-        trial.random_weights(deployment, 0, device.packing, where), trial.nan_cache(deployment, 0, where)
-    )
-    wrong = trial.wrong_draws(kernels, deployment.shape.vocab, device=where)
-    return Finding("sampler", subject, not wrong, f"{len(wrong)} draws differ from the twin's")
+    decoder = trial.random_decoder(deployment, 0, device.packing, where)
+    backend = device.backend(decoder, trial.nan_cache(deployment, 0, where))
+    wrong = trial.wrong_samples(backend, deployment.shape.vocab, device=where)
+    return Finding("sampler", subject, not wrong, f"{len(wrong)} samples differ from the twin's")
 
 
-def check_collectives(launch: Launch, device: Device[Any], collectives: Collectives[Any]) -> Iterator[Finding]:
+def check_collectives(launch: Launch, device: Device, collectives: Collectives[Tensor]) -> Iterator[Finding]:
     deployment, rank = launch.deployment, launch.rank
     ranks, vocab = len(deployment.shards), deployment.shards[rank].vocab
+    dtype = torch.float32 if deployment.device == "cpu" else getattr(torch, deployment.dtype)
 
-    def activations(values: Tensor) -> Any:
-        if deployment.device == "cpu":
-            return values.float().contiguous().numpy()
-        return values.to(device.torch_device, getattr(torch, deployment.dtype)).contiguous()
+    def activations(values: Tensor) -> Tensor:
+        return values.to(device.torch_device, dtype).contiguous()
 
     def pattern(of_rank: int, rows: int, width: int) -> Tensor:
         """Small integers, whose sums are exact in 16 bits."""
@@ -104,7 +104,7 @@ def check_collectives(launch: Launch, device: Device[Any], collectives: Collecti
 
     right = True
     for rows in (1, deployment.max_step_tokens):
-        total = torch.as_tensor(collectives.all_reduce(activations(pattern(rank, rows, REDUCED_WIDTH))))
+        total = collectives.all_reduce(activations(pattern(rank, rows, REDUCED_WIDTH)))
         expected = torch.stack([pattern(other, rows, REDUCED_WIDTH) for other in range(ranks)]).sum(0)
         right &= torch.equal(total.float().cpu(), expected)
     whole = pattern(0, 3, deployment.shape.vocab)
@@ -115,25 +115,22 @@ def check_collectives(launch: Launch, device: Device[Any], collectives: Collecti
     yield Finding("all-reduce", f"rank {rank} of {ranks}", right, timing if right else "the results are wrong")
 
 
-def measure_bandwidth(subject: str, deployment: Deployment, device: Device[Any]) -> Finding:
+def measure_bandwidth(subject: str, deployment: Deployment, device: Device) -> Finding:
     """One token times a matrix too large for the caches, which is what a decode step mostly is."""
     where, shape = device.torch_device, deployment.shape
     form = MatrixForm(shape.vocab, shape.hidden)
     layout = device.packing.layout(form).items()
     head = Matrix(form, {name: torch.ones(dims, dtype=dtype, device=where) for name, (dims, dtype) in layout})
-    sizes: dict[str, Any] = SIZES | {"hidden": shape.hidden}
-    small = trial.make_deployment(dtype=deployment.dtype, **sizes)
-    weights = dataclasses.replace(trial.random_weights(small, 0, device.packing, where), embedding=head, head=head)
-    kernels = device.kernels(weights, trial.nan_cache(deployment, 0, where))
-    delta = kernels.embed(trial.make_batch(deployment, [(0, 0, 1)], trial.shuffled_block_tables(deployment, where)))
+    head_alone = Decoder(head, [], torch.ones(shape.hidden, device=where), head)
+    backend = device.backend(head_alone, trial.nan_cache(deployment, 0, where))
+    batch = trial.make_batch(deployment, [(0, 0, 1)], trial.shuffled_block_tables(deployment, where))
     size = sum(part.nbytes for part in head.parts.values())
-    seconds = _best_seconds(device, lambda: kernels.logits(delta), repeats=5)
-    return Finding(
-        "bandwidth", subject, None, f"{size / seconds / 1e9:,.1f} GB/s reading {format_bytes(size)} of weights"
-    )
+    seconds = _best_seconds(device, lambda: backend.forward(batch, trial.Tap()), repeats=5)
+    detail = f"{size / seconds / 1e9:,.1f} GB/s reading {format_bytes(size)} of weights"
+    return Finding("bandwidth", subject, None, detail)
 
 
-def _best_seconds(device: Device[Any], work: Callable[[], object], repeats: int) -> float:
+def _best_seconds(device: Device, work: Callable[[], object], repeats: int) -> float:
     rounds = []
     for _ in range(4):
         began = time.perf_counter()
@@ -142,19 +139,3 @@ def _best_seconds(device: Device[Any], work: Callable[[], object], repeats: int)
         device.download([]).wait()
         rounds.append((time.perf_counter() - began) / repeats)
     return min(rounds)
-
-
-def _open(launch: Launch, rendezvous: int | None = None) -> Device[Any]:
-    if launch.deployment.device == "cpu":
-        return CpuDevice(launch, rendezvous)
-    from rankguard.runtime.cuda.device import CudaDevice
-
-    return CudaDevice(launch, rendezvous)
-
-
-def _has_fp8(launch: Launch) -> bool:
-    if launch.deployment.device == "cpu":
-        return False
-    from rankguard.runtime.cuda.card import open_card
-
-    return open_card(launch.device_id).report().has_fp8

@@ -84,7 +84,7 @@ async def _kill_under_a_stream(server: subprocess.Popen[bytes], log: Path) -> li
     async with Client(serving[1]) as client:
         while (status := await client.get("/status", Status)).standby == "warming":
             await asyncio.sleep(0.05)
-        # A cool draw depends on the logits, and unlike a greedy one it does not settle on one token.
+        # Sampling at a low temperature depends on the logits, and unlike greedy it does not settle on one token.
         request = exact_request(await client.model_name(), [1, 2, 3], 4) | {"temperature": 0.2, "seed": 1}
         pace = await _whole(client, request)
         per_token = max(median(_gaps(pace)), 1e-6)  # The stream must outlast the kill, on a device of any speed.

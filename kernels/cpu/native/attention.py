@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from numba.core import types
 
+from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import CACHE_LINE, Emitter
-from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, as_step, exported, inlined, primitive
-from rankguard.kernels.cpu.native.pages import as_attention, head_of, page_of, rotate, scales_of, table_of, values_of
+from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase, primitive
+from rankguard.kernels.cpu.native.pages import head_of, page_of, rotate, scales_of, table_of, values_of
 from rankguard.kernels.cpu.native.products import multiply
 from rankguard.kernels.cpu.native.vectors import (
     LANES,
@@ -49,9 +50,9 @@ class Run(NamedTuple):
     totals: Pointer  # [rows, LANES]
 
 
-@exported
-def plan_runs(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
-    step, runs = as_step(step_address), 0
+@phase(structs.Step)
+def plan_runs(_: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    runs = 0
     for segment in range(step.segments):
         token = step.segment_starts[segment]
         while token < step.segment_starts[segment + 1]:
@@ -61,33 +62,32 @@ def plan_runs(argument: int, step_address: int, rows_address: int, first: int, s
     step.runs = runs
 
 
-@exported
-def attend(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Attention)
+def attend(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one KV head of one run. A segment's later runs see more, so they go first."""
-    layer, step = as_attention(argument), as_step(step_address)
     for task in range(first, stop):
         kv_head, index = task // step.runs, step.runs - 1 - task % step.runs
         token = step.run_starts[index]
-        head = max(0, kv_head * layer.queries_per_kv - layer.head_offset)
-        heads = min(layer.heads, (kv_head + 1) * layer.queries_per_kv - layer.head_offset) - head
-        run = _lay_out(layer, step, kv_head, token, step.run_starts[index + 1] - token, heads, as_floats(scratch))
-        start, end = _first_seen(layer, run.position), run.position + run.tokens
-        _prefetch_keys(layer, run, start, min(end, start + KEY_SPAN))
-        _begin(layer, run, token, head)
+        head = max(0, kv_head * attn.queries_per_kv - attn.head_offset)
+        heads = min(attn.heads, (kv_head + 1) * attn.queries_per_kv - attn.head_offset) - head
+        run = _lay_out(attn, step, kv_head, token, step.run_starts[index + 1] - token, heads, scratch)
+        start, end = _first_seen(attn, run.position), run.position + run.tokens
+        _prefetch_keys(attn, run, start, min(end, start + KEY_SPAN))
+        _begin(attn, run, token, head)
         for span in range(start - start % KEY_SPAN, end, KEY_SPAN):
             low, high = max(start, span), min(end, span + KEY_SPAN)
-            _score(layer, run, span, low, high)
-            _weigh(layer, run, span, low, high)
-            _add_values(layer, run, span, low, high)
-        _finish(layer, run, token, head)
+            _score(attn, run, span, low, high)
+            _weigh(attn, run, span, low, high)
+            _add_values(attn, run, span, low, high)
+        _finish(attn, run, token, head)
 
 
 @inlined
-def _lay_out(layer: Struct, step: Struct, kv_head: int, token: int, tokens: int, heads: int, scratch: Pointer) -> Run:
+def _lay_out(attn: Struct, step: Struct, kv_head: int, token: int, tokens: int, heads: int, scratch: Pointer) -> Run:
     rows = tokens * heads
     queries = scratch + PANEL
-    sums = queries + rows * layer.head_dim
-    scores = sums + rows * layer.head_dim
+    sums = queries + rows * attn.head_dim
+    scores = sums + rows * attn.head_dim
     peaks = scores + rows * SCORE_STRIDE
     table, position = table_of(step, token), step.positions[token]
     return Run(
@@ -96,16 +96,16 @@ def _lay_out(layer: Struct, step: Struct, kv_head: int, token: int, tokens: int,
 
 
 @inlined
-def _first_seen(layer: Struct, position: int) -> Any:
-    return max(0, position + 1 - layer.window) if layer.window else 0
+def _first_seen(attn: Struct, position: int) -> Any:
+    return max(0, position + 1 - attn.window) if attn.window else 0
 
 
 @inlined
-def _prefetch_keys(layer: Struct, run: Run, low: int, high: int) -> None:
+def _prefetch_keys(attn: Struct, run: Run, low: int, high: int) -> None:
     """Each span's products prefetch the next one's keys, which leaves the first."""
-    for offset in range(0, BLOCK_TOKENS * layer.head_dim * layer.item_bytes, 4 * CACHE_LINE):
+    for offset in range(0, BLOCK_TOKENS * attn.head_dim * attn.item_bytes, 4 * CACHE_LINE):
         for position in range(low, high, BLOCK_TOKENS):
-            keys = page_of(layer, run.table, run.kv_head, position) + offset
+            keys = page_of(attn, run.table, run.kv_head, position) + offset
             for line in range(4):
                 prefetch(keys + line * CACHE_LINE)
 
@@ -123,12 +123,12 @@ def _scale(values: Pointer, count: int, factor: Any) -> None:
 
 
 @inlined
-def _begin(layer: Struct, run: Run, first_token: int, first_head: int) -> None:
-    size = layer.head_dim
+def _begin(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
+    size = attn.head_dim
     for row in range(run.rows):
         token, head = row // run.heads, row % run.heads
-        query = head_of(layer, first_token + token, first_head + head)
-        rotate(layer, query, layer.query_norm, run.position + token, LOG2_E / math.sqrt(size), run.queries + row * size)
+        query = head_of(attn, first_token + token, first_head + head)
+        rotate(attn, query, attn.query_norm, run.position + token, LOG2_E / math.sqrt(size), run.queries + row * size)
     _fill(run.zeros, 0, PANEL, 0.0)
     _fill(run.sums, 0, run.rows * size, 0.0)
     _fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
@@ -136,16 +136,16 @@ def _begin(layer: Struct, run: Run, first_token: int, first_head: int) -> None:
 
 
 @inlined
-def _score(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
-    size = layer.head_dim
+def _score(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
+    size = attn.head_dim
     for block in range(low - low % BLOCK_TOKENS, high, BLOCK_TOKENS):
-        page, scores = page_of(layer, run.table, run.kv_head, block), run.scores + (block - span)
+        page, scores = page_of(attn, run.table, run.kv_head, block), run.scores + (block - span)
         multiply(
-            layer.multiply_keys, run.queries, size, run.rows, page, size, 0,
-            run.zeros, 0, scores, SCORE_STRIDE, values_of(layer, page),
+            attn.multiply_keys, run.queries, size, run.rows, page, size, 0,
+            run.zeros, 0, scores, SCORE_STRIDE, values_of(attn, page),
         )  # fmt: skip
-        if layer.format == INT8:
-            _apply_scales(scores, run.rows, scales_of(layer, page))
+        if attn.format == INT8:
+            _apply_scales(scores, run.rows, scales_of(attn, page))
 
 
 @inlined
@@ -157,17 +157,17 @@ def _apply_scales(scores: Pointer, rows: int, scales: Pointer) -> None:
 
 
 @inlined
-def _weigh(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
+def _weigh(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
     """Turns scores into weights. Hidden scores are overwritten, as an unused slot may have made them NaN."""
     start, stop = (low - span) & -BLOCK_TOKENS, (high - span + BLOCK_TOKENS - 1) & -BLOCK_TOKENS
     for token in range(run.tokens):
         position = run.position + token
-        first_seen, first_unseen = min(_first_seen(layer, position) - span, stop), max(position + 1 - span, start)
+        first_seen, first_unseen = min(_first_seen(attn, position) - span, stop), max(position + 1 - span, start)
         for row in range(token * run.heads, (token + 1) * run.heads):
             _fill(run.scores + row * SCORE_STRIDE, start, first_seen, -math.inf)
             _fill(run.scores + row * SCORE_STRIDE, first_unseen, stop, -math.inf)
     for row in range(run.rows):
-        _raise_peak(layer, run, row, start, stop)
+        _raise_peak(attn, run, row, start, stop)
     for row in range(run.rows):
         scores, peak, total = run.scores + row * SCORE_STRIDE, load(run.peaks + row * LANES), run.totals + row * LANES
         lanes = load(total)
@@ -180,7 +180,7 @@ def _weigh(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
 
 
 @inlined
-def _raise_peak(layer: Struct, run: Run, row: int, start: int, stop: int) -> None:
+def _raise_peak(attn: Struct, run: Run, row: int, start: int, stop: int) -> None:
     scores, old = run.scores + row * SCORE_STRIDE, load(run.peaks + row * LANES)
     even = odd = old
     for slot in range(start, stop, 2 * LANES):
@@ -190,34 +190,34 @@ def _raise_peak(layer: Struct, run: Run, row: int, start: int, stop: int) -> Non
         store(run.peaks + row * LANES, spread(peak))
         shrink = exp2(old - peak)
         _scale(run.totals + row * LANES, LANES, shrink)
-        _scale(run.sums + row * layer.head_dim, layer.head_dim, shrink)
+        _scale(run.sums + row * attn.head_dim, attn.head_dim, shrink)
 
 
 @inlined
-def _add_values(layer: Struct, run: Run, span: int, low: int, high: int) -> None:
+def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
     """Reads only slots that some row sees."""
-    size, width, last = layer.head_dim, layer.value_width, run.position + run.tokens - 1
-    line_bytes = width * layer.item_bytes
+    size, width, last = attn.head_dim, attn.value_width, run.position + run.tokens - 1
+    line_bytes = width * attn.item_bytes
     for block in range(low - low % BLOCK_TOKENS, high, BLOCK_TOKENS):
-        page, weights = page_of(layer, run.table, run.kv_head, block), run.scores + (block - span)
-        upcoming = page_of(layer, run.table, run.kv_head, min(block + KEY_SPAN, last))
-        if layer.format == INT8:
-            _apply_scales(weights, run.rows, scales_of(layer, page) + BLOCK_TOKENS)
+        page, weights = page_of(attn, run.table, run.kv_head, block), run.scores + (block - span)
+        upcoming = page_of(attn, run.table, run.kv_head, min(block + KEY_SPAN, last))
+        if attn.format == INT8:
+            _apply_scales(weights, run.rows, scales_of(attn, page) + BLOCK_TOKENS)
         first, stop = max(low - block, 0), min(high - block, BLOCK_TOKENS)
         for panel in range(size // width):
             offset, sums = panel * BLOCK_TOKENS * line_bytes, run.sums + panel * width
-            values = values_of(layer, page) + (offset + first * line_bytes)
+            values = values_of(attn, page) + (offset + first * line_bytes)
             multiply(
-                layer.multiply_values, weights + first, SCORE_STRIDE, run.rows, values, stop - first, 0,
+                attn.multiply_values, weights + first, SCORE_STRIDE, run.rows, values, stop - first, 0,
                 sums, size, sums, size, upcoming + offset,
             )  # fmt: skip
 
 
 @inlined
-def _finish(layer: Struct, run: Run, first_token: int, first_head: int) -> None:
-    size = layer.head_dim
+def _finish(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
+    size = attn.head_dim
     for row in range(run.rows):
         token, head = first_token + row // run.heads, first_head + row % run.heads
-        result, share = layer.result + (token * layer.heads + head) * size, 1.0 / sum_of(load(run.totals + row * LANES))
+        result, share = attn.result + (token * attn.heads + head) * size, 1.0 / sum_of(load(run.totals + row * LANES))
         for index in range(0, size, LANES):
             store(result + index, load(run.sums + (row * size + index)) * share)

@@ -55,17 +55,16 @@ def tile_module(products: Iterable[Product] = ()) -> Any:
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
     for definition in products or portable_products():
         tiles.Multiply(module, *definition).define()
-    return _optimized(binding.parse_assembly(str(module)), machine)
+    # The tiles are unrolled and vectorised by hand, and only need their variables put in registers.
+    passes = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate"
+    return _optimized(binding.parse_assembly(str(module)), machine, *passes)
 
 
-def _optimized(module: Any, machine: Any) -> Any:
-    """The tiles are unrolled and vectorised by hand, and only need their variables put in registers."""
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+def _optimized(module: Any, machine: Any, *passes: str) -> Any:
+    manager = binding.create_new_module_pass_manager()
+    for name in passes:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     return module
 
 
@@ -78,8 +77,4 @@ def c_function(name: str, function: Any, signature: Any, machine: Any) -> Any:
             value.name = name
         elif not value.is_declaration:
             value.linkage = "internal"
-    passes = binding.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.add_strip_dead_prototype_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-    return module
+    return _optimized(module, machine, "global_dead_code_eliminate", "strip_dead_prototype")

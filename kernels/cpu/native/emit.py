@@ -58,6 +58,9 @@ class Emitter:
             distance //= 2
         return vector
 
+    def reduce(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        return self.b.extract_element(self.fold(vector, combine), I32(0))
+
     def pin(self, vector: Any) -> Any:
         """Emits no instruction, but keeps the order. Otherwise LLVM moves loads up until it runs out of registers."""
         if not TARGET.vector_register:

@@ -10,16 +10,7 @@ from typing import Any
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native import signals
-from rankguard.kernels.cpu.native.language import (
-    Pointer,
-    Struct,
-    as_floats,
-    as_rows,
-    as_step,
-    exported,
-    inlined,
-    view_as,
-)
+from rankguard.kernels.cpu.native.language import Pointer, Struct, exported, inlined, phase, view_as
 from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
 
 SIGNAL_BYTES = ctypes.sizeof(structs.Signal)
@@ -28,33 +19,27 @@ SUM_IN_CACHE = 2048
 as_exchange, as_signal = view_as(structs.Exchange), view_as(structs.Signal)
 
 
-@exported
-def all_reduce(address: int, partial: int, rows: int, width: int) -> None:
-    _reduce(as_exchange(address), as_floats(partial), rows, width)
+@phase(structs.Reduction)
+def all_reduce_rows(reduction: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """One task."""
+    all_reduce(as_exchange(step.exchange), reduction.values, rows.count, reduction.width)
 
 
-@exported
-def all_reduce_delta(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
-    """The same as a phase of one task."""
-    exchange = as_exchange(argument)
-    _reduce(exchange, as_step(step_address).delta, as_rows(rows_address).count, exchange.hidden)
-
-
-@exported
-def gather_columns(address: int, partial: int, rows: int, width: int, result: int) -> None:
-    exchange, values = as_exchange(address), as_floats(partial)
+@exported(structs.Exchange, structs.FloatPointer, structs.Int, structs.Int, structs.FloatPointer)
+def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, result: Pointer) -> None:
     began = _enter(exchange, values, rows, width)
     if exchange.ranks > 1:
         slots, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
         for rank in range(exchange.ranks):
             part, columns = slots + rank * exchange.slot_size, starts[rank + 1] - starts[rank]
             for row in range(rows):
-                _copy(part + row * columns, columns, as_floats(result) + (row * starts[exchange.ranks] + starts[rank]))
+                _copy(part + row * columns, columns, result + (row * starts[exchange.ranks] + starts[rank]))
     _leave(exchange, began)
 
 
 @inlined
-def _reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None:
+@exported(structs.Exchange, structs.FloatPointer, structs.Int, structs.Int)
+def all_reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None:
     """In place. Every rank adds the parts in the order of the ranks."""
     began, size = _enter(exchange, values, rows, width), rows * width
     if exchange.ranks > 1:

@@ -43,14 +43,23 @@ def inlined(function: Function) -> Function:
     return compiled
 
 
-def exported(function: Function) -> Function:
-    """Becomes a C function of the same name. It returns nothing, and takes 64-bit integers and addresses."""
-    EXPORTS[function.__name__] = function, signature_of(function)
-    return function
+def exported(*kinds: Any) -> Callable[[Function], Function]:
+    """Makes a C function of the same name that returns nothing. `kinds` are its parameters' types in structs.py."""
+
+    def export(function: Function) -> Function:
+        EXPORTS[function.__name__] = function, types.void(*map(_numba_type, kinds))
+        return function
+
+    return export
 
 
-def signature_of(function: Function) -> Any:
-    return types.void(*[types.int64] * function.__code__.co_argcount)
+def phase(argument: Any) -> Callable[[Function], Function]:
+    """Exports the function of a `Phase`: (argument, step, rows, first task, stop task, this thread's scratch)."""
+    return exported(argument, structs.Step, structs.Rows, structs.Int, structs.Int, structs.FloatPointer)
+
+
+def _numba_type(kind: Any) -> Any:
+    return FIELD_TYPES.get(kind) or RecordType(kind)
 
 
 def declare(function: Any, typer: Function) -> None:
@@ -90,8 +99,7 @@ class RecordType(types.Type):
         self.record = record
 
     def type_of(self, field: str) -> Any:
-        kind = self.record.__annotations__[field]
-        return FIELD_TYPES.get(kind) or RecordType(kind)
+        return _numba_type(self.record.__annotations__[field])
 
     def locate(self, context: Any, builder: Any, address: Any, field: str) -> Any:
         place = builder.gep(address, [I64(getattr(self.record, field).offset)])
@@ -134,10 +142,7 @@ def view_as(kind: Any) -> Function:
     return function
 
 
-as_floats, as_bytes, as_int16s, as_int32s = (
-    view_as(CPointer(item)) for item in (types.float32, types.int8, types.int16, types.int32)
-)
-as_step, as_rows = view_as(structs.Step), view_as(structs.Rows)
+as_floats, as_int16s, as_int32s = (view_as(CPointer(item)) for item in (types.float32, types.int16, types.int32))
 
 
 @primitive(types.boolean, None)

@@ -5,21 +5,18 @@ import math
 import numpy as np
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.language import Pointer, as_rows, as_step, exported, inlined, view_as
+from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase
 from rankguard.kernels.cpu.native.vectors import LANES, fma, load, spread, store, sum_of
 from rankguard.kernels.cpu.structs import ROW_GROUP
 
-as_norm = view_as(structs.Norm)
 
-
-@exported
-def add_and_normalize(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Norm)
+def add_and_normalize(norm: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of rows."""
-    norm, step = as_norm(argument), as_step(step_address)
     width = norm.width
-    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, as_rows(rows_address).count)):
+    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         token = step.logit_tokens[row] if norm.logit_rows_only else row
-        residual, delta = norm.residual + token * width, step.delta + token * width
+        residual, delta = norm.residual + token * width, norm.delta + token * width
         for index in range(width):
             residual[index] += delta[index]
         normalize(residual, norm.weight, width, norm.epsilon, norm.result + row * width)

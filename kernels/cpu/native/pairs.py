@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I32, I64, Emitter
 from rankguard.kernels.cpu.native.formats import to_bfloat16
-from rankguard.kernels.cpu.native.language import as_int32s, as_rows, inlined
-from rankguard.kernels.cpu.native.products import as_product
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_int32s, inlined, phase
 from rankguard.kernels.cpu.native.tiles import UNROLL, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import ROW_GROUP
 
@@ -61,11 +61,11 @@ class PairedTile(StrandedTile):
                 b.store(e.pin(dot_pairs(e, b.load(sums[row, column]), pair, weight)), sums[row, column])
 
 
-def round_to_pairs(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Product)
+def round_to_pairs(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of a product's source rows. Each even input is replaced by itself and the next, in bfloat16."""
-    product = as_product(argument)
     width = product.matrix.inputs
-    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, as_rows(rows_address).count)):
+    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         values = product.source + row * width
         words = as_int32s(values)
         for pair in range(width // 2):  # The odd word is never read, but a loop without gaps is vectorised.

@@ -12,7 +12,7 @@ from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.bfloat16 import MULTIPLY, ROUND, Trial
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.native import compiler, pairs, tiles
-from rankguard.kernels.cpu.native.language import signature_of
+from rankguard.kernels.cpu.native.language import EXPORTS
 from rankguard.kernels.cpu.structs import BFLOAT16, PANEL, ROW_BLOCK, STRANDS
 from rankguard.kernels.cpu.target import TARGET
 
@@ -24,7 +24,7 @@ def main() -> None:
     torch.manual_seed(0)
     machine = TARGET.machine()
     module = compiler.tile_module([(MULTIPLY, pairs.PairedTile, BFLOAT16, PANEL)])
-    module.link_in(compiler.c_function(ROUND, pairs.round_to_pairs, signature_of(pairs.round_to_pairs), machine))
+    module.link_in(compiler.c_function(ROUND, *EXPORTS[ROUND], machine))
     code = machine.emit_object(module)
     plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.StrandedTile, BFLOAT16, PANEL)])))
     native = Library(code)

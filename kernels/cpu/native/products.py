@@ -4,32 +4,20 @@ from numba.core import types
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.formats import place_of, read_item
-from rankguard.kernels.cpu.native.language import (
-    Pointer,
-    Struct,
-    as_floats,
-    as_rows,
-    as_step,
-    caller,
-    exported,
-    inlined,
-    view_as,
-)
+from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, phase
 from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
 from rankguard.kernels.cpu.structs import HALF_PANEL, INT4, PANEL, ROW_BLOCK, ROW_GROUP, STRANDS
 
 DENSE_PREFETCH_BYTES, QUANTIZED_PREFETCH_BYTES = 512, 6144
 STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather than for arithmetic.
 
-as_product, as_lookup = view_as(structs.Product), view_as(structs.Lookup)
 # The function's address, then tiles.PARAMETERS.
 multiply = caller(None, types.int64, types.int64, None, types.int64, types.int64, *[None, types.int64] * 2, None)
 
 
-@exported
-def multiply_panels(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Product)
+def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one block of rows times one panel."""
-    product, rows = as_product(argument), as_rows(rows_address)
     matrix, width = product.matrix, product.width
     columns = HALF_PANEL if product.gated else PANEL
     for task in range(first, stop):
@@ -39,9 +27,9 @@ def multiply_panels(argument: int, step_address: int, rows_address: int, first: 
         if kept == PANEL:
             _multiply_panel(matrix, panel, source, count, result + panel * columns, width)
         else:
-            _multiply_panel(matrix, panel, source, count, as_floats(scratch), PANEL)
+            _multiply_panel(matrix, panel, source, count, scratch, PANEL)
             for row in range(count):
-                _finish(as_floats(scratch) + row * PANEL, product.gated, result + (row * width + panel * columns), kept)
+                _finish(scratch + row * PANEL, product.gated, result + (row * width + panel * columns), kept)
 
 
 @inlined
@@ -75,12 +63,11 @@ def _finish(sums: Pointer, gated: int, result: Pointer, count: int) -> None:
         result[column] = sums[column]
 
 
-@exported
-def look_up_tokens(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Lookup)
+def look_up_tokens(lookup: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of tokens. Their residual starts at zero."""
-    lookup, step = as_lookup(argument), as_step(step_address)
     matrix, width = lookup.matrix, lookup.matrix.inputs
-    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, as_rows(rows_address).count)):
+    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         result, residual = lookup.result + token * width, lookup.residual + token * width
         for index in range(width):
             result[index] = residual[index] = 0.0

@@ -12,7 +12,15 @@ from numba.core import types
 from rankguard.kernels import reference
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import F32
-from rankguard.kernels.cpu.native.language import Pointer, as_floats, as_int32s, exported, inlined, primitive, view_as
+from rankguard.kernels.cpu.native.language import (
+    Pointer,
+    Struct,
+    as_floats,
+    as_int32s,
+    inlined,
+    phase,
+    primitive,
+)
 from rankguard.kernels.cpu.native.vectors import (
     LANES,
     LOG2_E,
@@ -37,7 +45,6 @@ LARGEST = float(np.finfo(np.float32).max)
 LARGEST_BITS = 0x7F7FFFFF
 STRIDE = 4 * LANES  # Four vectors at a time hide each operation's latency.
 
-as_choice = view_as(structs.Choice)
 float_of = primitive(types.float32, types.int32)(lambda b, bits: b.bitcast(bits, F32))
 
 
@@ -49,16 +56,15 @@ class Candidates(NamedTuple):
     weights: Pointer
 
 
-@exported
-def choose_tokens(argument: int, step_address: int, rows_address: int, first: int, stop: int, scratch: int) -> None:
+@phase(structs.Choice)
+def choose_tokens(choice: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a row."""
-    choice = as_choice(argument)
-    vocab, floats, room = choice.vocab, as_floats(scratch), choice.vocab + CANDIDATE_PADDING
+    vocab, room = choice.vocab, choice.vocab + CANDIDATE_PADDING
     for row in range(first, stop):
         logits, sampling_params = choice.logits + row * vocab, choice.sampling_params + 4 * row
         best = _argmax(logits, vocab)
         if choice.sampled and sampling_params[0] > 0 and logits[best] > -math.inf:
-            candidates = Candidates(floats, as_int32s(floats + room), floats + 2 * room)
+            candidates = Candidates(scratch, as_int32s(scratch + room), scratch + 2 * room)
             peak = np.float32(min(logits[best], LARGEST))
             count = _filter(candidates, logits, vocab, peak, sampling_params)
             _add_noise(candidates, count, peak, sampling_params[0], choice.keys[2 * row], choice.keys[2 * row + 1])

@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import BYTES, I32, I64, Emitter
-from rankguard.kernels.cpu.native.language import Struct, inlined, primitive
+from rankguard.kernels.cpu.native.language import Function, Struct, inlined, primitive
 from rankguard.kernels.cpu.target import TARGET
 
 FUTEX_CALL = 98 if TARGET.is_arm else 202
@@ -25,30 +25,25 @@ def _field(builder: Any, signal: Any, name: str = "value") -> Any:
     return builder.bitcast(builder.gep(builder.bitcast(signal, BYTES), [I64(offset)]), I64.as_pointer())
 
 
-@primitive(types.int64, None)
-def read(builder: Any, signal: Any) -> Any:
-    return builder.load_atomic(_field(builder, signal), "seq_cst", 8)
+def _atomic(name: str) -> tuple[Function, Function]:
+    """Functions that read a signal's field, and that add to it and return the new value."""
+
+    def load(builder: Any, signal: Any) -> Any:
+        return builder.load_atomic(_field(builder, signal, name), "seq_cst", 8)
+
+    def increase(builder: Any, signal: Any, amount: Any) -> Any:
+        return builder.add(builder.atomic_rmw("add", _field(builder, signal, name), amount, "seq_cst"), amount)
+
+    return primitive(types.int64, None)(load), primitive(types.int64, None, types.int64)(increase)
 
 
-@primitive(types.int64, None, types.int64)
-def add(builder: Any, signal: Any, amount: Any) -> Any:
-    """Returns the new value."""
-    return builder.add(builder.atomic_rmw("add", _field(builder, signal), amount, "seq_cst"), amount)
+read, add = _atomic("value")
+_sleepers, _add_sleepers = _atomic("sleepers")
 
 
 @primitive(types.boolean, None, types.int64, types.int64)
 def replace(builder: Any, signal: Any, old: Any, new: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(_field(builder, signal), old, new, "seq_cst", "seq_cst"), 1)
-
-
-@primitive(types.int64, None)
-def _sleepers(builder: Any, signal: Any) -> Any:
-    return builder.load_atomic(_field(builder, signal, "sleepers"), "seq_cst", 8)
-
-
-@primitive(types.void, None, types.int64)
-def _add_sleepers(builder: Any, signal: Any, amount: Any) -> None:
-    builder.atomic_rmw("add", _field(builder, signal, "sleepers"), amount, "seq_cst")
 
 
 @primitive(types.void, None, types.int64, types.int64)

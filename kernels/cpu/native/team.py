@@ -9,19 +9,17 @@ from numba.core import types
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native import signals
-from rankguard.kernels.cpu.native.language import Struct, as_floats, as_step, caller, exported, inlined, view_as
+from rankguard.kernels.cpu.native.language import Struct, caller, exported, inlined, view_as
 
 PHASE_BYTES = ctypes.sizeof(structs.Phase)
 
-as_team, as_phase = view_as(structs.Team), view_as(structs.Phase)
+as_phase = view_as(structs.Phase)
 call_tasks = caller(*[types.int64] * 6)
 
 
-@exported
-def run_phases(team_address: int, phases: int, count: int, delta: int, scratch: int) -> None:
-    team = as_team(team_address)
-    as_step(team.step).delta = as_floats(delta)
-    for index in range(count):
+@exported(structs.Team, *[structs.Int] * 4)
+def run_phases(team: Struct, phases: int, start: int, stop: int, scratch: int) -> None:
+    for index in range(start, stop):
         address = phases + index * PHASE_BYTES
         phase = as_phase(address)
         tasks = phase.units * phase.repeats[0]
@@ -32,17 +30,15 @@ def run_phases(team_address: int, phases: int, count: int, delta: int, scratch: 
             call_tasks(phase.function, phase.argument, team.step, phase.rows, 0, tasks, scratch)
 
 
-@exported
-def help_team(team_address: int, scratch: int) -> None:
-    team = as_team(team_address)
+@exported(structs.Team, structs.Int)
+def help_team(team: Struct, scratch: int) -> None:
     while signals.read(team.unclaimed) >= 0:
         _work(team, scratch)
         signals.wait_while(team.unclaimed, 0, team.spin_ns)
 
 
-@exported
-def dismiss_team(team_address: int) -> None:
-    team = as_team(team_address)
+@exported(structs.Team)
+def dismiss_team(team: Struct) -> None:
     signals.add(team.unclaimed, -1)
     signals.wake(team.unclaimed)
 

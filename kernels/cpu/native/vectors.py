@@ -87,17 +87,8 @@ to_floats = primitive(Floats, Words)(lambda b, words: b.sitofp(words, Emitter(b)
 bits_of = primitive(Words, Floats)(lambda b, floats: b.bitcast(floats, Emitter(b).words))
 from_bits = primitive(Floats, Words)(lambda b, words: b.bitcast(words, Emitter(b).floats))
 first_lane = primitive(types.float32, Floats)(lambda b, vector: b.extract_element(vector, I32(0)))
-
-
-@primitive(types.float32, Floats)
-def sum_of(builder: Any, vector: Any) -> Any:
-    return builder.extract_element(Emitter(builder).fold(vector, builder.fadd), I32(0))
-
-
-@primitive(types.float32, Floats)
-def largest_of(builder: Any, vector: Any) -> Any:
-    emitter = Emitter(builder)
-    return builder.extract_element(emitter.fold(vector, emitter.larger), I32(0))
+sum_of = primitive(types.float32, Floats)(lambda b, vector: Emitter(b).reduce(vector, b.fadd))
+largest_of = primitive(types.float32, Floats)(lambda b, vector: Emitter(b).reduce(vector, Emitter(b).larger))
 
 
 @primitive(types.boolean, Mask)

@@ -13,10 +13,10 @@ import torch
 from msgspec import msgpack
 
 from rankguard.kernels.cpu import bfloat16, library, structs, target
-from rankguard.kernels.cpu.backend import CpuPacking
 from rankguard.kernels.cpu.native import pairs_trial
+from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
-from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_kernels
+from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
 from tests.kernels.harness import assert_matches_twin, make_deployment
 
 CHIP = sys.executable, str(Path(__file__).with_name("bfloat16_chip.py"))
@@ -45,8 +45,8 @@ def emulated(emulation, monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_twin(emulated, name):
     deployment = make_deployment(dtype="bfloat16", **MODELS[name], **LONG)
-    assert_matches_twin(deployment, make_kernels(1), CpuPacking("bfloat16"))
-    assert_matches_twin(deployment, make_kernels(3), CpuPacking("bfloat16"), steps=LONG_STEPS)
+    assert_matches_twin(deployment, make_backend(1), CpuPacking("bfloat16"))
+    assert_matches_twin(deployment, make_backend(3), CpuPacking("bfloat16"), steps=LONG_STEPS)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,21 +11,24 @@ import psutil
 import pytest
 import torch
 
-from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking, preload
-from rankguard.kernels.ops import MatrixForm
+from rankguard.kernels.cpu.backend import CpuBackend, preload
+from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
 from rankguard.spec.memory.memfd import memfd_create
+from rankguard.spec.weight_formats import MatrixForm
 from tests.kernels.harness import (
+    Tap,
     assert_matches_twin,
+    layers_of,
     make_batch,
     make_deployment,
     nan_cache,
-    random_weights,
+    random_decoder,
     shuffled_block_tables,
 )
 from tests.support.server import wait_until
 
-BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
+BIASES = layers_of(biased=True)
 LONG = {"max_model_len": 700, "max_step_tokens": 400}
 LONG_STEPS = ([(0, 0, 300), (1, 0, 97)], [(1, 97, 98), (0, 300, 650)], [(0, 650, 651)], [(0, 651, 652), (1, 98, 99)])
 MODELS = {
@@ -34,48 +37,46 @@ MODELS = {
     "bfloat16": {"dtype": "bfloat16", "head_dim": 64, "tied": True},
     "bfloat16, narrow values": {"dtype": "bfloat16", "head_dim": 80, **BIASES},
     "odd sizes": {"hidden": 77, "intermediate": 101, "vocab": 33, "tied": True, **BIASES},
-    "head norms": {"qk_norm": True, "head_dim": 32},
+    "head norms": {**layers_of(head_norms=True), "head_dim": 32},
     "one query for each key": {"heads": 3, "head_dim": 128},
     "one key for all queries": {"heads": 71, "kv_heads": 1},
     "deep": {"hidden": 2100, "intermediate": 48, "layers": 1, **BIASES},
-    "short window": {"window": 5, "windowed_layers": (1,)},
-    "long window": {"window": 150, "windowed_layers": (0, 1)},
+    "short window": layers_of(0, 5),
+    "long window": layers_of(150),
     "int8 cache": {"cache_dtype": "int8", "head_dim": 64},
-    "int8 cache, narrow values": {"cache_dtype": "int8", "head_dim": 48, "window": 40, "windowed_layers": (0,)},
+    "int8 cache, narrow values": {"cache_dtype": "int8", "head_dim": 48, **layers_of(40, 0)},
     "4 bits": {"group_size": 16, **BIASES},
     "4 bits, large groups": {"group_size": 128, "hidden": 384, "intermediate": 2176, "heads": 6, "head_dim": 64},
 }
 
 
-def make_kernels(threads):
-    return partial(CpuKernels, cores=list(range(threads)))
+def make_backend(threads):
+    return partial(CpuBackend, threads=threads)
 
 
 class Model:
     def __init__(self, deployment, threads=1, cache=None):
         self.deployment, self.tables = deployment, shuffled_block_tables(deployment)
-        self.weights = random_weights(deployment, 0, CpuPacking(deployment.dtype))
+        decoder = random_decoder(deployment, 0, CpuPacking(deployment.dtype))
         self.cache = nan_cache(deployment, 0) if cache is None else cache
-        self.kernels = make_kernels(threads)(deployment, 0, self.weights, self.cache)
+        self.backend = CpuBackend(deployment, 0, decoder, self.cache, threads)
 
-    def logits(self, segments, spoil=lambda embedded: None):
-        delta = self.kernels.embed(make_batch(self.deployment, segments, self.tables))
-        spoil(delta)
-        for layer in range(self.deployment.shape.layers):
-            delta = self.kernels.mlp(layer, self.kernels.attention(layer, delta))
-        return self.kernels.logits(delta).copy()
+    def logits(self, segments, spoil=None):
+        waiting = [spoil] if spoil else []
+        tap = Tap(lambda partial: waiting and waiting.pop()(partial.numpy()))
+        return self.backend.forward(make_batch(self.deployment, segments, self.tables), tap).numpy().copy()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_twin(name):
     deployment = make_deployment(**MODELS[name], **LONG)
-    assert_matches_twin(deployment, make_kernels(1), CpuPacking(deployment.dtype))
-    assert_matches_twin(deployment, make_kernels(3), CpuPacking(deployment.dtype), steps=LONG_STEPS)
+    assert_matches_twin(deployment, make_backend(1), CpuPacking(deployment.dtype))
+    assert_matches_twin(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=LONG_STEPS)
 
 
 @pytest.mark.parametrize(("ranks", "rank"), [(2, 0), (2, 1), (3, 2), (4, 1), (4, 2), (9, 4)])
 def test_a_share_of_the_heads_matches_twin(ranks, rank):
-    assert_matches_twin(make_deployment(ranks=ranks), make_kernels(2), CpuPacking("float32"), rank=rank)
+    assert_matches_twin(make_deployment(ranks=ranks), make_backend(2), CpuPacking("float32"), rank=rank)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -116,8 +117,8 @@ def test_blocks_past_two_to_the_31_elements():
 def test_a_step_that_wants_no_logits():
     model = Model(make_deployment(), threads=2)
     batch = make_batch(model.deployment, [(0, 0, 20)], model.tables)
-    delta = model.kernels.embed(replace(batch, logit_tokens=batch.logit_tokens[:0]))
-    assert model.kernels.logits(delta).shape == (0, model.deployment.shape.vocab)
+    logits = model.backend.forward(replace(batch, logit_tokens=batch.logit_tokens[:0]), Tap())
+    assert logits.shape == (0, model.deployment.shape.vocab)
 
 
 def test_a_step_larger_than_the_buffers_is_refused():

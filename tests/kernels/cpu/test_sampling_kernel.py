@@ -4,19 +4,20 @@ import pytest
 import torch
 
 from rankguard.kernels import reference
-from rankguard.kernels.cpu.backend import CpuKernels, CpuPacking
+from rankguard.kernels.cpu.backend import CpuBackend
+from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.ops import SamplingBatch
-from tests.kernels.harness import assert_samples_like_twin, make_deployment, nan_cache, random_weights
+from tests.kernels.harness import assert_samples_like_twin, make_deployment, nan_cache, random_decoder
 
 
 def make_sampler(vocab):
     deployment = make_deployment(vocab=vocab, hidden=16, layers=1)
-    weights = random_weights(deployment, 0, CpuPacking("float32"))
-    return CpuKernels(deployment, 0, weights, nan_cache(deployment, 0), [0, 1])
+    decoder = random_decoder(deployment, 0, CpuPacking("float32"))
+    return CpuBackend(deployment, 0, decoder, nan_cache(deployment, 0), threads=2)
 
 
 @pytest.mark.parametrize(("vocab", "repeats"), [(1, 1), (7, 10), (64, 10), (203, 20), (49152, 1)])
-def test_draws_equal_the_twins(vocab, repeats):
+def test_samples_equal_the_twins(vocab, repeats):
     assert_samples_like_twin(make_sampler(vocab), vocab, repeats)
 
 
@@ -27,7 +28,7 @@ def test_odd_values_are_read_as_the_twin_reads_them(sampling_params):
     values = torch.tensor([torch.nan, -torch.inf, 0.0, -0.0, 1e-42, -1.0, -1e30, 2.0, torch.inf])
     generator = torch.Generator().manual_seed(0)
     logits = torch.cat([values[torch.randint(kinds, (20, 45), generator=generator)] for kinds in range(1, 10)])
-    draw = SamplingBatch(
+    sampling = SamplingBatch(
         torch.tensor([sampling_params] * len(logits)).float(), torch.arange(2 * len(logits)).view(-1, 2)
     )
-    assert make_sampler(45).sample(logits, draw).tolist() == reference.sample(logits, draw).tolist()
+    assert make_sampler(45).sample(logits, sampling).tolist() == reference.sample(logits, sampling).tolist()

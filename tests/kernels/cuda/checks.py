@@ -8,30 +8,31 @@ import torch
 from msgspec.structs import replace
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda.backend import CudaKernels
+from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.matrices import CudaPacking, linear
 from rankguard.kernels.cuda.sampling import sample
-from rankguard.kernels.ops import MatrixForm, SamplingBatch
-from rankguard.runtime import decoder
+from rankguard.kernels.ops import SamplingBatch
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.survey import survey
 from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.spec.weight_formats import MatrixForm
 from tests.kernels import harness
+from tests.kernels.harness import layers_of
 
 SMALL = {"layers": 1, "heads": 4, "kv_heads": 2}
-BIASED = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
+BIASED = layers_of(biased=True)
 LONG = [[(1, 0, 290), (0, 0, 127)], [(0, 127, 128), (1, 290, 291)], [(0, 128, 129), (1, 291, 300)]]
 TWIN_CASES = {
     "float32": {},
     "float16": SMALL | BIASED | {"dtype": "float16", "tied": True, "head_dim": 128},
     "bfloat16": SMALL | {"dtype": "bfloat16", "head_dim": 64},
     "a rank that starts inside a group": {"layers": 1, "ranks": 4, "rank": 1},
-    "no grouping, and an odd head size": SMALL | {"kv_heads": 4, "head_dim": 80, "qk_norm": True},
+    "no grouping, and an odd head size": SMALL | {"kv_heads": 4, "head_dim": 80, **layers_of(head_norms=True)},
     "a group above 16": SMALL | {"heads": 18, "kv_heads": 1},
-    "a window": SMALL | {"layers": 2, "window": 20, "windowed_layers": (1,)},
+    "a window": SMALL | {"layers": 2, **layers_of(0, 20)},
     "several splits": SMALL | {"max_model_len": 320, "steps": LONG},
-    "several splits of a window": SMALL | {"max_model_len": 320, "steps": LONG, "window": 150, "windowed_layers": (0,)},
+    "several splits of a window": SMALL | {"max_model_len": 320, "steps": LONG, **layers_of(150, 0)},
     "int8 cache": SMALL | {"cache_dtype": "int8", "head_dim": 48},
     "fp8 cache": SMALL | {"cache_dtype": "fp8", "dtype": "float16", "head_dim": 32},
     "4 bits": SMALL | BIASED | {"group_size": 32, "dtype": "float16"},
@@ -47,7 +48,7 @@ def matches_twin(device, case):
     options = dict(case)
     trial_options = {key: options.pop(key) for key in ("rank", "steps") if key in options}
     deployment = harness.make_deployment(device="cuda", **options)
-    harness.assert_matches_twin(deployment, CudaKernels, CudaPacking(deployment.dtype), device=device, **trial_options)
+    harness.assert_matches_twin(deployment, CudaBackend, CudaPacking(deployment.dtype), device=device, **trial_options)
 
 
 def multiplies_4_bits(device, tokens, group_size, dtype):
@@ -64,33 +65,33 @@ def multiplies_4_bits(device, tokens, group_size, dtype):
 
 def samples_like_twin(device, vocab):
     deployment = harness.make_deployment()
-    kernels = CudaKernels(deployment, 0, None, harness.nan_cache(deployment, 0, device))
-    harness.assert_samples_like_twin(kernels, vocab, device=device)
+    backend = CudaBackend(deployment, 0, None, harness.nan_cache(deployment, 0, device))
+    harness.assert_samples_like_twin(backend, vocab, device=device)
 
 
-def draws_in_proportion(device):
+def samples_in_proportion(device):
     """Judged by the distribution itself, since the twin shares the noise."""
-    draws, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
-    sampling_params = torch.tensor([1, 0, 0.85, 0]).repeat(draws, 1)
-    keys = torch.stack([torch.full((draws,), 7), torch.arange(draws)], 1)
+    samples, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
+    sampling_params = torch.tensor([1, 0, 0.85, 0]).repeat(samples, 1)
+    keys = torch.stack([torch.full((samples,), 7), torch.arange(samples)], 1)
     chosen = sample(
-        shares.log().repeat(draws, 1).to(device), SamplingBatch(sampling_params.to(device), keys.to(device))
+        shares.log().repeat(samples, 1).to(device), SamplingBatch(sampling_params.to(device), keys.to(device))
     )
-    expected = torch.tensor([0.1, 0.5, 0.3, 0, 0]) / 0.9 * draws
+    expected = torch.tensor([0.1, 0.5, 0.3, 0, 0]) / 0.9 * samples
     assert ((chosen.cpu().bincount(minlength=5) - expected).abs() <= 3 * expected.sqrt()).all()
 
 
 def reaches_past_2_to_the_31(device):
     deployment = harness.make_deployment(device="cuda", cache_dtype="int8", **SMALL)
-    weights = harness.random_weights(deployment, 0, CudaPacking("float32"), device)
+    decoder = harness.random_decoder(deployment, 0, CudaPacking("float32"), device)
     skipped = 2**31 // deployment.block_bytes(0) + 1
     results = []
     for first_block in (0, skipped):
         size = (first_block + deployment.num_blocks) * deployment.block_bytes(0)
-        kernels = CudaKernels(deployment, 0, weights, torch.empty(size, dtype=torch.uint8, device=device))
+        backend = CudaBackend(deployment, 0, decoder, torch.empty(size, dtype=torch.uint8, device=device))
         tables = harness.shuffled_block_tables(deployment, device) + first_block
         for segments in ([(0, 0, 40)], [(0, 40, 41), (1, 0, 5)]):
-            result = kernels.attention(0, kernels.embed(harness.make_batch(deployment, segments, tables)))
+            result = backend.forward(harness.make_batch(deployment, segments, tables), harness.Tap())
         results.append(result)
     assert results[0].isfinite().all() and torch.equal(*results)
 
@@ -104,14 +105,14 @@ def counts_collectives(device):
     for partials in ([sound], [sound, bad, bad], [sound]):
         for values in partials:
             collectives.all_reduce(values)
-        tallies.append(collectives.tally())
+        tallies.append(rank.tally())
     assert [array.tolist() for array in rank.download(tallies).wait()] == [[2, 0, 0], [8, 0, 5], [10, 0, 0]]
     assert rank.progress.tolist() == [10, 0, 0]
 
 
 def uploads_stay_apart(device):
     rank = CudaDevice(standalone_launch(harness.make_deployment(device="cuda")), None)
-    downloads = [rank.download([rank.upload(np.full(100_000, value, np.int32)) + 1]) for value in range(50)]
+    downloads = [rank.download([rank.upload(np.full(100_000, value), np.int32) + 1]) for value in range(50)]
     assert all((download.wait()[0] == value + 1).all() for value, download in enumerate(downloads))
 
 
@@ -124,14 +125,14 @@ def graphs_pad_on_the_scratch_row(device):
     for eager in (True, False):
         rank = CudaDevice(standalone_launch(replace(deployment, enforce_eager=eager)), None)
         cache, tables = harness.nan_cache(deployment, 0, device), harness.shuffled_block_tables(deployment, device)
-        kernels = rank.kernels(harness.random_weights(deployment, 0, rank.packing, device), cache)
+        backend = rank.backend(harness.random_decoder(deployment, 0, rank.packing, device), cache)
         collectives = rank.connect()
-        forward = rank.accelerate(partial(decoder.forward, kernels, collectives, 1), tables)
+        forward = rank.accelerate(partial(backend.forward, collectives=collectives), tables)
         owned = cache[deployment.block_bytes(0) :].view(torch.float32)
         assert owned.isnan().all()
         ticks = int(rank.progress[0])
         logits = [forward(harness.make_batch(deployment, segments, tables)).clone() for segments in steps]
-        assert collectives.tally().tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
+        assert rank.tally().tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
         outcomes.append((torch.cat(logits), owned))
     assert outcomes[0][0].isfinite().all()
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
@@ -152,7 +153,7 @@ CASES = {
     "4 bits, 130 tokens": (multiplies_4_bits, 130, 256, "bfloat16"),
     "sampler, one tile": (samples_like_twin, 203),
     "sampler, two tiles": (samples_like_twin, 5003),
-    "sampler's distribution": (draws_in_proportion,),
+    "sampler's distribution": (samples_in_proportion,),
     "far offsets": (reaches_past_2_to_the_31,),
     "progress": (counts_collectives,),
     "staging": (uploads_stay_apart,),

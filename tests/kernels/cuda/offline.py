@@ -4,20 +4,20 @@ import subprocess
 import tempfile
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rankguard.kernels import trial
-from rankguard.kernels.cuda.backend import CudaKernels
+from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker, keep_counting
 from rankguard.kernels.ops import Batch, SamplingBatch
-from rankguard.runtime import decoder
-from rankguard.runtime.cuda.collectives import CudaCollectives
+from rankguard.runtime import trial
 from rankguard.runtime.cuda.graphs import compile_everything
+from rankguard.runtime.distributed import Communicator
+from rankguard.runtime.process.standalone import standalone_launch
 
 META = torch.device("meta")
 # Counts of 1, multiples of 16 and others, in each regime of the 4-bit product.
@@ -40,15 +40,16 @@ def compile_for(arch, options):
     )
     triton.runtime.driver.set_active(card)
     deployment = trial.make_deployment(device="cuda", max_model_len=8192, max_num_seqs=256, **options)
-    with patch.object(triton.JITFunction, "run", compile_only), META:
-        forward, kernels, tables = _assemble(deployment)
+    no_peers = patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT)
+    with patch.object(triton.JITFunction, "run", compile_only), no_peers, META:
+        forward, backend, tables = _assemble(deployment)
         compile_everything(deployment, forward, tables)
         keep_counting(torch.empty(2, dtype=torch.int64), 2**26)
         warmed = dict(compiled)
         for index, lengths in enumerate(LATER_STEPS):
             logits = forward(_misaligned_batch(lengths, tables, index))[index % 2 :]
-            kernels.sample(logits, None)
-            kernels.sample(
+            backend.sample(logits, None)
+            backend.sample(
                 logits, SamplingBatch(torch.empty(len(logits), 4), torch.empty(len(logits), 2, dtype=torch.int64))
             )
     return [_describe(kernel) for kernel in warmed.values()], [k.name for h, k in compiled.items() if h not in warmed]
@@ -56,22 +57,17 @@ def compile_for(arch, options):
 
 def _assemble(deployment):
     rank = len(deployment.shards) - 1
-    weights = trial.random_weights(deployment, rank, CudaPacking(deployment.dtype), META)
-    kernels = CudaKernels(deployment, rank, weights, trial.nan_cache(deployment, rank, META))
-    communicator = SimpleNamespace(
-        ranks=len(deployment.shards),
-        add_up=lambda partial: None,
-        gather_logits=lambda partial: torch.empty(len(partial), deployment.shape.vocab),
-    )
-    collectives = CudaCollectives(communicator, Ticker(torch.empty(3, dtype=torch.int64), META))
-    forward = partial(decoder.forward, kernels, collectives, deployment.shape.layers)
-    return forward, kernels, trial.shuffled_block_tables(deployment, META)
+    decoder = trial.random_decoder(deployment, rank, CudaPacking(deployment.dtype), META)
+    backend = CudaBackend(deployment, rank, decoder, trial.nan_cache(deployment, rank, META))
+    ticker = Ticker(torch.empty(3, dtype=torch.int64), META, len(deployment.shards))
+    collectives = Communicator(standalone_launch(deployment), None, "nccl", META, ticker.ticking)
+    return partial(backend.forward, collectives=collectives), backend, trial.shuffled_block_tables(deployment, META)
 
 
 def _misaligned_batch(lengths, tables, skipped):
     sizes = [skipped, *[sum(lengths)] * 3, len(lengths) + 1, len(lengths)]
     singles = next((index for index, length in enumerate(lengths) if length > 1), len(lengths))
-    return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, singles, max(lengths), 4096)
+    return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, singles, max(lengths))
 
 
 def _describe(kernel):

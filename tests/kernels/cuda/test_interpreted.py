@@ -25,7 +25,7 @@ def test_check(outcomes, name):
     outcomes[name].result()
 
 
-def test_probe_trusts_memory_only_if_the_writes_stop():
+def test_the_survey_trusts_memory_only_if_the_writes_stop():
     with start_workers(TRITON_INTERPRET="1") as worker:
         worker.submit(checks.memory_is_found_lasting).result()
         assert not worker.submit(_survey_with_a_surviving_writer).result().lasting_memory

@@ -1,31 +1,29 @@
 """Reads a config.json, in the spelling of transformers 4 or 5, as a ModelShape."""
 
 import math
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.model_shape import DType, ModelShape, Quantization, Rope
+from rankguard.spec.model_shape import DType, Layer, ModelShape, Rope, TensorNames
+from rankguard.spec.weight_formats import Awq, Dense, Gptq, WeightFormat
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=1, le=2**26)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Window = Annotated[int, Meta(ge=0, lt=2**31)]
 
 SIZE_UNIT = 16  # The kernels' narrowest tile.
 
-_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-# Each family's architecture, and what transformers assumes for an entry that the file leaves out.
-FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": ("MistralForCausalLM", _QWEN_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8}),
-    "qwen2": ("Qwen2ForCausalLM", _QWEN_DEFAULTS),
-    "qwen3": ("Qwen3ForCausalLM", _QWEN_DEFAULTS | {"head_dim": 128}),
-}
 
+class Config(Struct, kw_only=True):
+    """What all families read. Each adds its own entries, and the defaults that transformers assumes for it."""
 
-class _Config(Struct, kw_only=True):
+    architecture: ClassVar[str]
+    names: ClassVar[TensorNames] = TensorNames()
+
     num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
     hidden_size: Size
     num_attention_heads: Size
@@ -37,13 +35,9 @@ class _Config(Struct, kw_only=True):
     hidden_act: str = "silu"
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
     dtype: DType | None = None
     torch_dtype: DType | None = None
-    sliding_window: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
+    sliding_window: Window | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None
@@ -51,6 +45,53 @@ class _Config(Struct, kw_only=True):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Size | None = None
     quantization_config: dict[str, Any] | None = None
+    dual_chunk_attention_config: Any = None
+    rope_interleaved: Any = None
+
+    def layer(self, index: int) -> Layer:
+        raise NotImplementedError
+
+    def window(self, index: int, first_windowed: int = 0) -> int:
+        """`layer_types`, where there is one, overrules `first_windowed`."""
+        types, layers = self.layer_types, self.num_hidden_layers
+        if self.sliding_window and types is not None and len(types) < layers:
+            raise SetupError(f"config.json: layer_types names {len(types)} of {layers} layers")
+        if not self.sliding_window or (types[index] == "full_attention" if types else index < first_windowed):
+            return 0
+        return self.sliding_window
+
+    def shape(self) -> ModelShape:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
+        head_dim, rope = self.head_dim or self.hidden_size // heads, _rope(self)
+        if self.hidden_act not in ("silu", "swish"):
+            raise unsupported(f"hidden_act {self.hidden_act!r}", "silu")
+        for key in ("dual_chunk_attention_config", "rope_interleaved"):
+            if getattr(self, key):
+                raise unsupported(key)
+        if heads % kv_heads:
+            raise SetupError(f"config.json: num_key_value_heads {kv_heads} does not divide {heads} heads")
+        if head_dim % SIZE_UNIT or not head_dim:
+            raise unsupported(f"head_dim {head_dim}", f"multiples of {SIZE_UNIT}")
+        layers = tuple(map(self.layer, range(self.num_hidden_layers)))
+        period = next(period for period in range(1, len(layers) + 1) if layers[period:] == layers[:-period])
+        widths = math.gcd(self.hidden_size, heads * head_dim, self.intermediate_size)
+        return ModelShape(
+            layers=len(layers),
+            hidden=self.hidden_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            intermediate=self.intermediate_size,
+            vocab=self.vocab_size,
+            max_positions=_max_positions(self, rope),
+            rope=rope,
+            dtype=self.dtype or self.torch_dtype or "float32",
+            norm_eps=self.rms_norm_eps,
+            tied=self.tie_word_embeddings,
+            names=self.names,
+            layer_pattern=layers[:period],
+            weight_format=_quantized_format(self.quantization_config, widths) if self.quantization_config else Dense(),
+        )
 
 
 class _RopeConfig(Struct, kw_only=True):
@@ -86,50 +127,6 @@ class _QuantizationConfig(Struct, kw_only=True):
     modules_in_block_to_quantize: Any = None
 
 
-_REFUSED_ENTRIES = ("dual_chunk_attention_config", "rope_interleaved")
-ENTRIES_READ = frozenset({*_Config.__struct_fields__, *_REFUSED_ENTRIES, "model_type", "architectures", "eos_token_id"})
-
-
-def read_shape(entries: dict[str, Any]) -> ModelShape:
-    family = _family(entries)
-    config = convert(FAMILIES[family][1] | entries, _Config, "config.json")
-    if config.hidden_act not in ("silu", "swish"):
-        raise _unsupported(f"hidden_act {config.hidden_act!r}", "silu")
-    for key in _REFUSED_ENTRIES:
-        if entries.get(key):
-            raise _unsupported(key)
-    rope = _rope(config)
-    window, windowed_layers = _window(family, config)
-    attention_bias = config.attention_bias and family in ("llama", "qwen3")
-    shape = ModelShape(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
-        head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
-        intermediate=config.intermediate_size,
-        vocab=config.vocab_size,
-        max_positions=_max_positions(config, rope),
-        rope=rope,
-        dtype=config.dtype or config.torch_dtype or "float32",
-        norm_eps=config.rms_norm_eps,
-        tied=config.tie_word_embeddings,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=config.mlp_bias and family == "llama",
-        qk_norm=family == "qwen3",
-        window=window,
-        windowed_layers=windowed_layers,
-    )
-    if shape.heads % shape.kv_heads:
-        raise SetupError(f"config.json: num_key_value_heads {shape.kv_heads} does not divide {shape.heads} heads")
-    if shape.head_dim % SIZE_UNIT or not shape.head_dim:
-        raise _unsupported(f"head_dim {shape.head_dim}", f"multiples of {SIZE_UNIT}")
-    if config.quantization_config:
-        return msgspec.structs.replace(shape, quantization=_quantization(config.quantization_config, shape))
-    return shape
-
-
 def convert(entries: dict[str, Any], kind: type[T], where: str) -> T:
     try:
         return msgspec.convert(entries, kind, strict=False)
@@ -137,44 +134,22 @@ def convert(entries: dict[str, Any], kind: type[T], where: str) -> T:
         raise SetupError(f"{where}: {str(error).replace('$.', '')}") from None
 
 
-def _unsupported(what: str, supported: str = "") -> SetupError:
+def unsupported(what: str, supported: str = "") -> SetupError:
     return SetupError(f"config.json: {what} is not supported" + (f" (supported: {supported})" if supported else ""))
 
 
-def _family(entries: dict[str, Any]) -> str:
-    family, architectures = str(entries.get("model_type")), entries.get("architectures")
-    if family in FAMILIES and architectures in (None, [], [FAMILIES[family][0]]):
-        return family
-    named = ", ".join(map(str, architectures)) if isinstance(architectures, list) else architectures
-    supported = ", ".join(architecture for architecture, _ in FAMILIES.values())
-    raise _unsupported(f"the architecture {named!r} with model_type {family!r}", supported)
-
-
-def _window(family: str, config: _Config) -> tuple[int, tuple[int, ...]]:
-    layers = range(config.num_hidden_layers)
-    if family == "llama" or not config.sliding_window or (family != "mistral" and not config.use_sliding_window):
-        return 0, ()
-    if config.layer_types is None:
-        windowed = tuple(layers if family == "mistral" else layers[max(config.max_window_layers, 0) :])
-    elif len(config.layer_types) < len(layers):
-        raise SetupError(f"config.json: layer_types names {len(config.layer_types)} of {len(layers)} layers")
-    else:
-        windowed = tuple(layer for layer in layers if config.layer_types[layer] == "sliding_attention")
-    return (config.sliding_window if windowed else 0), windowed
-
-
-def _rope(config: _Config) -> Rope:
+def _rope(config: Config) -> Rope:
     """A `rope_scaling` block replaces the scaling in `rope_parameters`, and keeps its theta."""
     parameters = _without_nulls(config.rope_parameters or {})
     if any(isinstance(value, dict) for value in parameters.values()):
-        raise _unsupported("rope_parameters for each type of layer")
+        raise unsupported("rope_parameters for each type of layer")
     if config.rope_scaling:
         kept = {key: parameters[key] for key in parameters.keys() & {"rope_theta", "partial_rotary_factor"}}
         parameters = kept | _without_nulls(config.rope_scaling)
     outer = _without_nulls({"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor})
     given = convert(outer | parameters, _RopeConfig, "config.json's RoPE")
     if given.partial_rotary_factor != 1:
-        raise _unsupported(f"partial_rotary_factor {given.partial_rotary_factor}")
+        raise unsupported(f"partial_rotary_factor {given.partial_rotary_factor}")
     original = config.original_max_position_embeddings or given.original_max_position_embeddings
     return _scaled_rope(given, original or config.max_position_embeddings)
 
@@ -186,7 +161,7 @@ def _scaled_rope(given: _RopeConfig, original: int) -> Rope:
             raise SetupError("config.json: RoPE scaling has a factor, and needs a rope_type to go with it")
         return Rope(theta)
     if scaling not in ("linear", "llama3", "yarn"):
-        raise _unsupported(f"the RoPE type {scaling!r}", "linear, llama3, yarn")
+        raise unsupported(f"the RoPE type {scaling!r}", "linear, llama3, yarn")
     if factor is None:
         raise SetupError(f"config.json: {scaling} RoPE scaling needs a factor")
     if scaling == "linear":
@@ -201,20 +176,20 @@ def _scaled_rope(given: _RopeConfig, original: int) -> Rope:
     return Rope(theta, "yarn", factor, original, given.beta_slow, given.beta_fast, given.truncate, magnitude)
 
 
-def _max_positions(config: _Config, rope: Rope) -> int:
+def _max_positions(config: Config, rope: Rope) -> int:
     stated = config.max_position_embeddings
     stretched = {"linear": stated, "yarn": rope.original_positions}.get(rope.scaling, 0) * rope.factor
     return min(max(stated, int(stretched)), 2**31 - 1)
 
 
-def _quantization(entries: dict[str, Any], shape: ModelShape) -> Quantization:
+def _quantized_format(entries: dict[str, Any], widths: int) -> WeightFormat:
+    """`widths` divides the inputs of every matrix."""
     named = str(entries.get("quant_method")).lower()
     if named not in ("awq", "gptq"):
-        raise _unsupported(f"quant_method {named!r}", "awq, gptq")
+        raise unsupported(f"quant_method {named!r}", "awq, gptq")
     given = convert(_without_nulls(entries), _QuantizationConfig, "config.json's quantization_config")
     layout = (given.checkpoint_format or given.format or (str(given.version) if named == "awq" else "gptq")).lower()
     whole_rows = given.group_size == -1
-    widths = math.gcd(shape.hidden, shape.heads * shape.head_dim, shape.intermediate)
     group_size = math.gcd(widths, 128) if whole_rows else given.group_size
     problems = {
         f"bits {given.bits}": given.bits != 4,
@@ -229,8 +204,8 @@ def _quantization(entries: dict[str, Any], shape: ModelShape) -> Quantization:
     }
     for what, present in problems.items():
         if present:
-            raise _unsupported(f"{named} with {what}")
-    return Quantization("awq" if named == "awq" else "gptq" if layout == "gptq" else "gptq_v2", group_size, whole_rows)
+            raise unsupported(f"{named} with {what}")
+    return Awq(group_size, whole_rows) if named == "awq" else Gptq(group_size, whole_rows, int(layout == "gptq"))
 
 
 def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:

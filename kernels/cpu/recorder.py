@@ -1,0 +1,170 @@
+"""The operations on CPU. They compute nothing: each appends its phases to one program, which every step then runs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankguard.kernels.cpu import bfloat16, structs
+from rankguard.kernels.cpu.library import library
+from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
+from rankguard.kernels.cpu.threads import Phase, workspace
+from rankguard.kernels.ops import Heads, Matrix, Model
+from rankguard.spec.deployment import ITEM_BYTES, Deployment
+
+RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
+INPUTS_IN_CACHE = 2048
+ONCE = structs.Rows(count=1), "count"
+NO_BIAS = np.zeros(PANEL, np.float32)
+
+
+@dataclass(eq=False)
+class Value:
+    """Stands for float32 [rows, width] in a recording. It gets its buffer once all its uses are known."""
+
+    rows: Struct
+    width: int
+    consumed: bool = False
+    buffer: Floats = field(init=False)
+
+    def tensor(self) -> Tensor:
+        """What it holds in the step that is running."""
+        return torch.from_numpy(self.buffer[: self.rows.count * self.width].reshape(-1, self.width))
+
+
+class Recorder:
+    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
+        self._deployment, self._shape, self._shard = deployment, deployment.shape, deployment.shards[rank]
+        self._model, self._cache = model, cache  # The phases point into both.
+        self._block_bytes = deployment.block_bytes(rank)
+        self._run_starts = np.empty(deployment.max_step_tokens + 1, np.int32)
+        run_tokens = max(1, RUN_ROWS // self._shape.queries_per_kv)
+        self.step = structs.Step(run_starts=address_of(self._run_starts), run_tokens=run_tokens)
+        self.tokens, self.logit_rows = structs.Rows(), structs.Rows()
+        self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
+        self.all_reduces: dict[int, Value] = {}  # By the index of the phase.
+        self._uses: dict[Value, list[tuple[int, str]]] = {}  # A phase's index, and the field of its argument.
+        self.logits = model.forward(self, self)
+        self._assign_buffers()
+
+    def embed(self, table: Matrix) -> tuple[Value, Value]:
+        residual, result = Value(self.tokens, table.form.inputs), Value(self.tokens, table.form.inputs)
+        lookup = structs.Lookup(self._packed(table), self._shard.vocab.start, table.form.outputs)
+        phase = Phase("look_up_tokens", lookup, self.tokens, (self.tokens, "groups"))
+        self._append(phase, residual=residual, result=result)
+        return residual, result
+
+    def add_and_norm(self, residual: Value, delta: Value, weight: Tensor, logit_rows_only: bool = False) -> Value:
+        result = Value(self.logit_rows if logit_rows_only else self.tokens, residual.width)
+        norm = structs.Norm(weight.data_ptr(), self._shape.norm_eps, residual.width, logit_rows_only)
+        phase = Phase("add_and_normalize", norm, result.rows, (result.rows, "groups"))
+        self._append(phase, residual=residual, delta=delta, result=result)
+        return result
+
+    def product(self, x: Value, matrix: Matrix) -> Value:
+        form, packed, rows = matrix.form, self._packed(matrix), x.rows
+        if form.inputs != x.width:
+            raise ValueError(f"{form} does not take {x.width} columns")
+        result = Value(rows, form.outputs // (1 + form.gated))
+        product = structs.Product(packed, width=result.width, gated=form.gated)
+        if packed.format == structs.BFLOAT16 and (native := bfloat16.native_bfloat16()):
+            product.matrix.multiply = native.address(bfloat16.MULTIPLY)
+            self._append(Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native), source=x)
+        phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
+        self._append(phase, source=x, result=result)
+        x.consumed = True  # Only some chips round it in place, but a later use must fail on all.
+        return result
+
+    gated_product = product  # A gated matrix is packed so that the same kernel applies SwiGLU.
+
+    def rotate_and_store(self, qkv: Value, heads: Heads) -> Value:
+        """The queries are left for `attend`, which rotates them as it loads them."""
+        attention = self._attention(heads)
+        self._append(Phase("write_pages", attention, qkv.rows, (qkv.rows, "groups"), attention.kv_heads), qkv=qkv)
+        return qkv
+
+    def attend(self, queries: Value, heads: Heads) -> Value:
+        attention = self._attention(heads)
+        result = Value(self.tokens, attention.heads * attention.head_dim)
+        phase = Phase("attend", attention, self.tokens, (self.step, "runs"), attention.kv_heads, uneven=True)
+        self._append(phase, qkv=queries, result=result)
+        return result
+
+    def all_reduce(self, partial: Value) -> Value:
+        if partial.width > self._shape.hidden:
+            raise ValueError(f"the ranks' shared memory has no room for rows of {partial.width}")
+        self.all_reduces[len(self.phases)] = partial
+        reduction = structs.Reduction(width=partial.width)
+        self._append(Phase("all_reduce_rows", reduction, partial.rows, ONCE), values=partial)
+        return partial
+
+    def gather_logits(self, partial: Value) -> Value:
+        """It ends the pass, so the backend does it after the program."""
+        return partial
+
+    def _append(self, phase: Phase, **pointers: Value) -> None:
+        for name, value in pointers.items():
+            if value.consumed:
+                raise ValueError(f"{phase.function} reads an input that an earlier product may have overwritten")
+            self._uses.setdefault(value, []).append((len(self.phases), name))
+        self.phases.append(phase)
+
+    def _assign_buffers(self) -> None:
+        """In order of first use, each value takes the smallest buffer that holds it and that no later phase needs."""
+        holders: list[Value] = []
+        for value, uses in self._uses.items():
+            most = self._deployment.max_step_tokens if value.rows is self.tokens else self._deployment.max_logit_rows
+            size = min(most, self._deployment.max_step_tokens) * value.width
+            free = [old for old in holders if self._uses[old][-1][0] < uses[0][0] and len(old.buffer) >= size]
+            former = min(free, key=lambda old: len(old.buffer), default=None)
+            value.buffer = former.buffer if former else workspace(size)
+            holders = [holder for holder in holders if holder is not former] + [value]
+            for index, name in uses:
+                setattr(self.phases[index].argument, name, address_of(value.buffer))
+
+    def _packed(self, matrix: Matrix) -> Struct:
+        form, panels = matrix.form, matrix.parts["panels"]
+        format = structs.INT4 if form.group_size else structs.FORMATS[self._deployment.dtype]
+        _, panel_count, units, _ = panels.shape
+        unit_inputs, unit_bytes = form.group_size or structs.STRANDS, panels.shape[3] * panels.itemsize
+        parts = -(-form.inputs // INPUTS_IN_CACHE)
+        part_units = -(-units // parts)
+        return structs.Packed(
+            panels=panels.data_ptr(),
+            panel_bytes=units * unit_bytes,
+            panel_count=panel_count,
+            format=format,
+            multiply=library().address(structs.weight_product(format)),
+            spacing=form.group_size or panel_count * units * unit_bytes,
+            part_inputs=part_units * unit_inputs,
+            part_bytes=part_units * unit_bytes,
+            inputs=form.inputs,
+            bias=matrix.parts["bias"].data_ptr() if form.biased else address_of(NO_BIAS),
+            bias_stride=PANEL if form.biased else 0,
+        )
+
+    def _attention(self, heads: Heads) -> Struct:
+        shape, shard, cache_dtype = self._shape, self._shard, self._deployment.cache_dtype
+        slot_bytes, format = self._block_bytes // shape.cache_slots, structs.FORMATS[cache_dtype]
+        value_width = HALF_PANEL if shape.head_dim % PANEL else PANEL
+        return structs.Attention(
+            rope=heads.rope.data_ptr(),
+            query_norm=0 if heads.query_norm is None else heads.query_norm.data_ptr(),
+            key_norm=0 if heads.key_norm is None else heads.key_norm.data_ptr(),
+            epsilon=shape.norm_eps,
+            heads=shard.heads.size,
+            kv_heads=shard.kv_heads.size,
+            head_dim=shape.head_dim,
+            head_offset=shard.head_offset,
+            queries_per_kv=shape.queries_per_kv,
+            window=heads.window,
+            cache=self._cache.data_ptr() + heads.cache_slot * slot_bytes,
+            block_bytes=self._block_bytes,
+            page_bytes=slot_bytes // shard.kv_heads.size,
+            format=format,
+            item_bytes=ITEM_BYTES[cache_dtype],
+            value_width=value_width,
+            multiply_keys=library().address(structs.page_product(format, PANEL)),
+            multiply_values=library().address(structs.page_product(format, value_width)),
+        )

@@ -1,0 +1,200 @@
+"""Runs a backend beside its twin on a small random model, for the tests and for `rankguard doctor`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankguard.kernels import reference
+from rankguard.kernels.ops import Backend, Batch, MatrixValues, Model, Packing, SamplingBatch
+from rankguard.rpc.messages import Segment
+from rankguard.runtime.decoder import Decoder
+from rankguard.runtime.step import rows
+from rankguard.runtime.weights.loader import Arrangement
+from rankguard.runtime.weights.rope import fill_rope_table
+from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind, blocks_for
+from rankguard.spec.model_shape import DType, ModelShape, Rope
+from rankguard.spec.sharding import split
+from rankguard.spec.weight_formats import Awq, Dense, MatrixForm
+
+Segments = Sequence[tuple[int, int, int]]  # (row, start, stop)
+
+_SCATTERING = 2_654_435_761  # A prime, so that neighbouring places get tokens far apart.
+HOST = torch.device("cpu")
+# Prefill across blocks, then a mixed step whose chunk starts inside a block, then decode.
+STEPS: Sequence[Segments] = (
+    [(2, 0, 1), (0, 0, 70), (1, 0, 31)],
+    [(0, 70, 71), (1, 31, 32), (2, 1, 40), (3, 0, 1)],
+    [(1, 32, 33), (0, 71, 72), (2, 40, 41)],
+)
+# Of the twin's largest value. A code that rounds the other way moves by a whole step, so 8 bits are held less tightly.
+TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 4e-2, "int8": 1e-2, "fp8": 5e-2}
+
+
+def make_deployment(
+    *,
+    ranks: int = 1,
+    device: DeviceKind = "cpu",
+    dtype: DType = "float32",
+    cache_dtype: CacheDType | None = None,
+    group_size: int = 0,
+    max_model_len: int = 256,
+    max_num_seqs: int = 4,
+    max_step_tokens: int = 128,
+    **shape_fields: Any,
+) -> Deployment:
+    """A small deployment with blocks for every row at full length. Other keywords are fields of ModelShape."""
+    sizes = {"layers": 2, "hidden": 96, "heads": 9, "kv_heads": 3, "head_dim": 16, "intermediate": 160, "vocab": 203}
+    shape_fields = sizes | shape_fields
+    shape = ModelShape(
+        max_positions=max_model_len,
+        rope=Rope(10_000.0),
+        dtype=dtype,
+        weight_format=Awq(group_size) if group_size else Dense(),
+        **shape_fields,
+    )
+    return Deployment(
+        folder="",
+        shape=shape,
+        shards=split(shape, ranks),
+        device=device,
+        dtype=dtype,
+        cache_dtype=cache_dtype or dtype,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_step_tokens=max_step_tokens,
+        num_blocks=1 + max_num_seqs * blocks_for(max_model_len),
+        dummy_weights=True,
+    )
+
+
+def random_values(form: MatrixForm, generator: torch.Generator) -> MatrixValues:
+    size, spread = (form.outputs, form.inputs), form.inputs**-0.5
+    bias = torch.randn(form.outputs, generator=generator) if form.biased else None
+    if not form.group_size:
+        return MatrixValues(torch.randn(size, generator=generator) * spread, bias=bias)
+    groups = (form.outputs, form.inputs // form.group_size)
+    codes = torch.randint(16, size, generator=generator, dtype=torch.uint8)
+    scales = (torch.rand(groups, generator=generator) + 0.5) * spread / 6
+    return MatrixValues(codes, scales.half(), torch.randint(17, groups, generator=generator).byte(), bias)
+
+
+def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: torch.device = HOST) -> Decoder:
+    """The same values for every packing."""
+    data = torch.zeros(Arrangement(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
+    arrangement = Arrangement(deployment, rank, packing, data)
+    generator = torch.Generator().manual_seed(deployment.seed + rank)
+    fill_rope_table(arrangement.rope, deployment.shape.rope)
+    for _, norm in arrangement.norms:
+        norm.copy_(torch.rand(len(norm), generator=generator) + 0.5)
+    for _, matrix in arrangement.matrices:
+        packing.pack(random_values(matrix.form, generator), matrix)
+    return arrangement.decoder
+
+
+def nan_cache(deployment: Deployment, rank: int, device: torch.device = HOST) -> Tensor:
+    """Bytes of all ones, which are NaN in every float type."""
+    return torch.full((deployment.num_blocks * deployment.block_bytes(rank),), 0xFF, dtype=torch.uint8, device=device)
+
+
+def shuffled_block_tables(deployment: Deployment, device: torch.device = HOST) -> Tensor:
+    count, width = deployment.max_num_seqs, deployment.blocks_per_row
+    tables = torch.full((count + 1, width), SCRATCH_BLOCK, dtype=torch.int32)
+    blocks = 1 + torch.randperm(deployment.num_blocks - 1, generator=torch.Generator().manual_seed(deployment.seed))
+    tables[:count] = blocks[: count * width].view(count, width)
+    return tables.to(device)
+
+
+def make_batch(deployment: Deployment, segments: Segments, block_tables: Tensor) -> Batch:
+    """Tokens from the whole vocabulary that depend on row and position alone. Each segment's last one gets logits."""
+    places = torch.arange(len(block_tables) * deployment.max_model_len).view(len(block_tables), -1)
+    tokens = (places * _SCATTERING % deployment.shape.vocab).to(block_tables)
+    sampled = [Segment(row, start, stop, samples=True) for row, start, stop in segments]
+    return rows.make_batch(sampled, tokens, block_tables, block_tables.new_tensor)
+
+
+class Tap:
+    """The collectives of a rank with no peers, which show each partial result to a function."""
+
+    def __init__(self, watch: Callable[[Tensor], object] = lambda partial: None) -> None:
+        self._watch = watch
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        self._watch(partial)
+        return partial
+
+    gather_logits = all_reduce
+
+
+def tolerance(deployment: Deployment) -> float:
+    return sum(TOLERANCES[kind] for kind in {deployment.dtype, deployment.cache_dtype})
+
+
+def errors_against_twin(
+    deployment: Deployment,
+    make_backend: Callable[[Deployment, int, Model, Tensor], Backend],
+    packing: Packing,
+    *,
+    rank: int = 0,
+    steps: Sequence[Segments] = STEPS,
+    device: torch.device = HOST,
+) -> dict[str, float]:
+    """The worst error of each part, as a share of the twin's largest value. The twin goes on from the tested result."""
+    twin_decoder = random_decoder(deployment, rank, reference.ReferencePacking(deployment.dtype))
+    twin = reference.ReferenceBackend(deployment, rank, twin_decoder, nan_cache(deployment, rank))
+    decoder = random_decoder(deployment, rank, packing, device)
+    backend = make_backend(deployment, rank, decoder, nan_cache(deployment, rank, device))
+    twin_tables, tables = shuffled_block_tables(deployment), shuffled_block_tables(deployment, device)
+    names = ["embed", *(type(sublayer).__name__.lower() for sublayer in decoder.sublayers), "logits"]
+    errors = dict.fromkeys(names, 0.0)
+    results: list[Tensor] = []
+
+    def judge(expected: Tensor) -> None:
+        name, actual = names[-len(results)], results.pop(0)
+        error = (actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30)
+        worst = float(error.nan_to_num(nan=torch.inf)) if actual.shape == expected.shape else torch.inf
+        errors[name] = max(errors[name], worst)
+        expected.copy_(actual)
+
+    keep = Tap(lambda partial: results.append(partial.to(HOST, torch.float32, copy=True)))
+    for segments in steps:
+        backend.forward(make_batch(deployment, segments, tables), keep)
+        twin.forward(make_batch(deployment, segments, twin_tables), Tap(judge))
+    return errors
+
+
+def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, SamplingBatch]:
+    """Every filter, on rows that are smooth, full of ties, mostly banned, and not finite."""
+    sampling_params = [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (1e-5, 0, 1, 0),
+        (2, 1, 1, 0),
+        (3, 5, 1, 0),
+        (1, vocab + 1, 1, 0),
+        (2, 0, 0.6, 0),
+        (2, 0, 1e-9, 0),
+        (2, 0, 1, 0.4),
+        (2, 0, 1, 1),
+        (4, 20, 0.7, 0.1),
+    ] * repeats
+    generator = torch.Generator().manual_seed(vocab)
+    smooth = torch.randn(len(sampling_params), vocab, generator=generator) * 2
+    banned = smooth.masked_fill(smooth < 3.5, -torch.inf) - 10
+    broken = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]]).expand(3, vocab)
+    logits = torch.cat([smooth, smooth.round().clamp(max=3), banned, broken])
+    keys = torch.stack([torch.randint(top, (len(logits),), generator=generator) for top in (2**63 - 1, 2**20)], 1)
+    return logits, SamplingBatch(torch.tensor([*sampling_params * 3, *[(1, 3, 0.5, 0)] * 3], dtype=torch.float32), keys)
+
+
+def wrong_samples(backend: Backend, vocab: int, repeats: int = 1, device: torch.device = HOST) -> list[int]:
+    """The rows of `sampling_cases` where a sampler leaves its twin. A broken row only needs an id in range."""
+    logits, sampling = sampling_cases(vocab, repeats)
+    wrong = torch.zeros(len(logits), dtype=torch.bool)
+    sound = logits.amax(1).isfinite()
+    on_device = SamplingBatch(sampling.sampling_params.to(device), sampling.keys.to(device))
+    for twins, own in ((None, None), (sampling, on_device)):
+        chosen = backend.sample(logits.to(device, copy=True), own).cpu()
+        wrong |= (sound & (chosen != reference.sample(logits, twins))) | (chosen < 0) | (chosen >= vocab)
+    return wrong.nonzero().flatten().tolist()

@@ -1,0 +1,17 @@
+from rankguard.spec.checkpoint.config import Config, Size, Window
+from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
+
+
+class Family(Config, kw_only=True):
+    architecture = "Qwen2ForCausalLM"
+    max_position_embeddings: Size = 32768
+    num_key_value_heads: Size | None = 32
+    sliding_window: Window | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: int = 28  # Despite its name, the first layer that has the window.
+
+    def window(self, index: int, first_windowed: int = 0) -> int:
+        return super().window(index, self.max_window_layers) if self.use_sliding_window else 0
+
+    def layer(self, index: int) -> Layer:
+        return AttentionSpec(qkv_bias=True, window=self.window(index)), MlpSpec()

@@ -1,0 +1,13 @@
+from rankguard.spec.checkpoint.config import Size
+from rankguard.spec.families import qwen2
+from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
+
+
+class Family(qwen2.Family, kw_only=True):
+    architecture = "Qwen3ForCausalLM"
+    head_dim: Size | None = 128
+    attention_bias: bool = False
+
+    def layer(self, index: int) -> Layer:
+        norms, bias = ("self_attn.q_norm", "self_attn.k_norm"), self.attention_bias
+        return AttentionSpec(head_norms=norms, qkv_bias=bias, output_bias=bias, window=self.window(index)), MlpSpec()
