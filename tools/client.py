@@ -68,7 +68,7 @@ class Answer:
     ended: float | None = None
     times: list[float] = field(default_factory=list)  # One for each token, or each chunk if the server gives no ids.
     token_ids: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
     finish_reason: str | None = None
     usage: Usage | None = None
     done: bool = False  # `[DONE]` arrived.
@@ -107,7 +107,7 @@ class Answer:
                 self.times += [now] * len(choice.token_ids)
             elif choice.text or choice.finish_reason is None:
                 self.times.append(now)
-            self.pieces.append(choice.text or "")
+            self.texts.append(choice.text or "")
             self.finish_reason = choice.finish_reason or self.finish_reason
 
 

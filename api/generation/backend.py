@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from rankguard.api.errors import BadField
-from rankguard.api.http.bodies import convert
-from rankguard.api.openai.schemas import GenerationConfig
+from rankguard.api.query import PositiveCount, SamplingDefaults
 from rankguard.api.structured.grammar import GrammarCompiler
-from rankguard.api.text.parsers import reasoning, tool_calls
+from rankguard.api.text.parsers.formats import MARKERS, Formats, formats_of
 from rankguard.api.text.template import ChatTemplates, read_templates
 from rankguard.api.text.tokenizer import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
+from rankguard.api.values import convert
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.errors import SetupError
@@ -24,12 +24,18 @@ from rankguard.supervisor.interface import Service
 T = TypeVar("T")
 
 
+@dataclass(kw_only=True)
+class GenerationConfig(SamplingDefaults):
+    max_new_tokens: PositiveCount | None = None
+
+
 @dataclass(frozen=True)
 class Model:
     settings: Settings
     names: tuple[str, ...]
     vocabulary: Vocabulary
     templates: ChatTemplates
+    formats: Formats
     defaults: GenerationConfig
     end_token_ids: frozenset[int]
     grammars: GrammarCompiler
@@ -51,7 +57,7 @@ class Backend:
         folder = Path(checkpoint.folder)
         config = read_tokenizer_config(folder)
         tokenizer = read_tokenizer(folder, config, required=settings.load_format != "dummy")
-        vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, (*reasoning.MARKERS, *tool_calls.MARKERS))
+        vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, MARKERS)
         ends = {*checkpoint.end_token_ids, tokenizer.token_to_id(special_tokens(config).get("eos_token", ""))}
         end_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary.size)
         try:
@@ -63,6 +69,7 @@ class Backend:
             names=settings.served_model_name or (settings.model,),
             vocabulary=vocabulary,
             templates=read_templates(folder, config, settings.chat_template),
+            formats=formats_of(settings),
             defaults=defaults,
             end_token_ids=end_token_ids,
             grammars=GrammarCompiler(vocabulary, end_token_ids),

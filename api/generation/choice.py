@@ -1,113 +1,185 @@
-"""One answer to one prompt. It hears the engine's tokens, makes text of them, and finds stop strings."""
+"""One answer to one prompt. The engine gives it tokens, and whoever sends the answer reads events from it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate
 
-from rankguard.api.openai.schemas import GenerationRequest
+import msgspec
+
+from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
+from rankguard.api.generation.backend import Model
+from rankguard.api.generation.record import Record
 from rankguard.api.structured.grammar import Grammar
 from rankguard.api.text.detokenize import Detokenizer, Scanner
+from rankguard.api.text.parsers.calls import CallParser, NamedCallParser
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
-from rankguard.spec.sampling import Logprobs, Sampling
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
-    max_tokens: int
-    echo: str | None = None  # Its text, if the answer starts with it.
-    offsets: list[int] | None = None  # Where each token starts in that text, if its log-probability is wanted.
-
-    @property
-    def scored(self) -> bool:
-        return self.offsets is not None
+from rankguard.spec.sampling import Logprobs
 
 
 class Choice:
-    def __init__(
-        self,
-        request_id: str,
-        index: int,
-        body: GenerationRequest,
-        pieces: Mapping[int, str | bytes],
-        prompt: Prompt,
-        sampling: Sampling,
-        grammar: Grammar | None,
-        tell: Callable[["Choice"], None],
-    ) -> None:
-        self.index = index
-        self.prompt = prompt
+    """`consume` does only what decides the next step: the grammar, and stop strings. The rest waits for `read`."""
+
+    def __init__(self, record: Record, model: Model, grammar: Grammar | None) -> None:
+        prompt, query = record.prompt, record.query
+        self.record = record
+        self.index = record.index
         self.request = Request(
-            request_id,
+            query.id,
             list(prompt.tokens),
             prompt.max_tokens,
-            sampling,
-            may_shorten=body.max_tokens is None and body.max_completion_tokens is None,
+            record.sampling,
+            may_shorten=query.max_tokens is None,
             constrained=grammar is not None,
-            score_prompt=prompt.scored,
-            cache_salt=body.cache_salt,
+            score_prompt=prompt.offsets is not None,
+            cache_salt=query.cache_salt,
         )
-
-        # One entry for each token. A text is what that token let out, and may be empty.
+        self.on_news: Callable[[Choice], None] = lambda _: None  # It has a new token, or has finished.
         self.tokens: list[int] = []
-        self.texts: list[str] = []
-        self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] = []
-        self.sent = 0
-
+        self.tokens_read = 0
         self.finish_reason: FinishReason | None = None
-        self.stop_reason: str | int | None = None
         self.error: RequestError | None = None
 
-        self._body = body
-        self._tell = tell
+        parsed = query.tools is not None or record.reasoning != "past"
+        pieces = model.vocabulary.pieces_for(query.skip_special_tokens, keep_markers=parsed)
+        stops = [stop for stop in ([query.stop] if isinstance(query.stop, str) else query.stop) if stop]
+        self._query = query
+        self._detailed = query.detailed or query.logprobs is not None
+        self._stop_token_ids = record.sampling.stop_token_ids
         self._grammar = grammar
-        self._stop_token_ids = sampling.stop_token_ids
         self._detokenizer = Detokenizer(pieces)
-        stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
         self._stops = Scanner(stops) if stops else None
+        self._stopped_by: str | int | None = None
+        self._parser = _Parser(record, model) if parsed else None
+        self._texts: list[str] = []  # What each token let out. It may be nothing.
+        self._logprobs: list[Logprobs | None] = []
+        self._prompt_logprobs: list[Logprobs | None] = [None]
+        self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
+        self._offset = len(prompt.echo)
 
     def consume(self, output: Output) -> bool:
-        self.prompt_logprobs += output.prompt_logprobs
-        stopped = output.token is not None and self._take(output.token, output.logprobs)
+        """An output with no token touches no text, so an error gets through whatever is broken."""
+        token, stopped = output.token, False
+        if output.prompt_logprobs:
+            self._prompt_logprobs += output.prompt_logprobs
+        if token is not None:
+            if self._grammar is not None:
+                self._grammar.accept(token)
+            if token in self._stop_token_ids:
+                text, stopped = self._stop_token_text(token), True
+            else:
+                text = self._detokenizer.step(token)
+                if self._stops is not None:
+                    text, stopped = self._until_stop_string(self._stops, text)
+            self._texts.append(text)
+            self.tokens.append(token)
+            if output.logprobs is not None:
+                self._logprobs.append(output.logprobs)
         if stopped or output.finish_reason:
             self.finish_reason = "stop" if stopped else output.finish_reason
             self.error = output.error or (self._grammar.failure if self._grammar else None)
-        if self.finish_reason or output.token is not None:
-            self._tell(self)
+        elif token is None:
+            return False
+        self.on_news(self)
         return stopped
 
     def allowed_tokens(self) -> bytes:
         assert self._grammar
         return self._grammar.allowed()
 
-    def _take(self, token: int, logprobs: Logprobs | None) -> bool:
-        self.tokens.append(token)
-        if self._grammar:
-            self._grammar.accept(token)
-        if logprobs is not None:
-            self.logprobs.append(logprobs)
-        if token in self._stop_token_ids:
-            self.texts.append(self._stop_token_text(token))
-            return True
-        text = self._detokenizer.step(token)
-        if self._stops is not None:
-            text, found, _ = self._stops.feed(text, armed=len(self.tokens) > self._body.min_tokens)
-            if found is not None:
-                self.texts.append(text + found if self._body.include_stop_str_in_output else text)
-                self.stop_reason = found
-                return True
-        self.texts.append(text)
-        return False
-
-    def held_text(self) -> str:
-        """What a finished answer still owes: the start of a stop string that never came, or of a character."""
-        if isinstance(self.stop_reason, str):
-            return ""
-        return (self._stops.flush() if self._stops else "") + self._detokenizer.flush()
+    def read(self, stop: int, last: bool) -> list[Event]:
+        """The events of the unread tokens before `stop`, of which there must be one unless this is the last call."""
+        start, self.tokens_read = self.tokens_read, stop
+        text = "".join(self._texts[start:stop])
+        if last and not isinstance(self._stopped_by, str):
+            text += self._held_text() + self._detokenizer.flush()
+        events: list[Event] = [Text(text)] if self._parser is None else self._parser.feed(text, last)
+        if start == 0:
+            events[:0] = self._opening()
+        if self._detailed:
+            events += self._details(start, stop), usage_of([self])
+        if last:
+            assert self.finish_reason
+            events.append(Finish(self.finish_reason, self._stopped_by, bool(self._parser and self._parser.called)))
+        return events
 
     def _stop_token_text(self, token: int) -> str:
-        if token in self._body.stop_token_ids:
-            self.stop_reason = token
-        if not self._body.include_stop_str_in_output:
-            return ""
-        return (self._stops.flush() if self._stops else "") + self._detokenizer.step(token)
+        if token in self._query.stop_token_ids:
+            self._stopped_by = token
+        return self._held_text() + self._detokenizer.step(token) if self._query.include_stop_str_in_output else ""
+
+    def _until_stop_string(self, stops: Scanner, text: str) -> tuple[str, bool]:
+        text, found, _ = stops.feed(text, armed=len(self.tokens) >= self._query.min_tokens)
+        self._stopped_by = found
+        return text + found if found and self._query.include_stop_str_in_output else text, found is not None
+
+    def _held_text(self) -> str:
+        """The start of a stop string that never came."""
+        return self._stops.flush() if self._stops else ""
+
+    def _opening(self) -> list[Event]:
+        prompt, echoed = self.record.prompt, None
+        if prompt.offsets is not None:
+            known = len(self._prompt_logprobs)  # Short of the whole prompt only if the request was ended early.
+            echoed = Tokens(prompt.tokens[:known], self._prompt_logprobs, prompt.offsets[:known])
+        return [Start(prompt.tokens, echoed), *([Text(prompt.echo)] if prompt.echo else [])]
+
+    def _details(self, start: int, stop: int) -> Tokens:
+        ids, logprobs = self.tokens[start:stop], self._logprobs[start:stop]
+        if not logprobs:
+            return Tokens(ids, [], [])
+        *offsets, self._offset = accumulate((len(self._offsets.step(token)) for token in ids), initial=self._offset)
+        return Tokens(ids, logprobs, offsets)
+
+
+class _Parser:
+    """Sorts a choice's text into reasoning, content and tool calls."""
+
+    def __init__(self, record: Record, model: Model) -> None:
+        (calls, reasoning), tools = model.formats, record.query.tools
+        self._record = record
+        self._reasoning = reasoning(record.reasoning) if reasoning else None
+        self._calls: CallParser | NamedCallParser | None = None
+        if tools:
+            self._calls = NamedCallParser(tools) if tools.mode == "named" else calls(tools)
+        self._one_call = tools is not None and not tools.parallel
+
+    @property
+    def called(self) -> bool:
+        return self._calls is not None and self._calls.count > 0
+
+    def feed(self, text: str, last: bool) -> list[Event]:
+        thought, content = self._reasoning.feed(text, last) if self._reasoning else ("", text)
+        events: list[Event] = [Reasoning(thought)] if thought and self._record.query.include_reasoning else []
+        if self._calls is None:
+            return [*events, Text(content)] if content else events
+        for event in self._calls.feed(content, last):
+            if isinstance(event, CallStart):
+                event.id = "call_" + hashlib.sha256(self._digest + msgspec.json.encode(event)).hexdigest()[:24]
+            if not (self._one_call and isinstance(event, CallStart | Arguments) and event.index):
+                events.append(event)
+        return events
+
+    @cached_property
+    def _digest(self) -> bytes:
+        """What tells this choice from every other. The turns of a conversation may share an id and a seed."""
+        record = self._record
+        identity = record.query.id, record.index, record.prompt.tokens, record.sampling
+        return hashlib.sha256(msgspec.json.encode(identity, order="deterministic")).digest()
+
+
+async def open_choices(records: list[Record], model: Model) -> list[Choice]:
+    """The records are those of one query."""
+    source = records[0].grammar
+    grammars = await model.grammars.compile(*source, len(records)) if source else [None] * len(records)
+    return [Choice(record, model, grammar) for record, grammar in zip(records, grammars, strict=True)]
+
+
+def usage_of(choices: list[Choice]) -> Usage:
+    """Of the tokens that have been read. A prompt counts once, with what its first choice found in the cache."""
+    firsts = [choice.request for choice in choices[:: choices[0].record.query.n]]
+    return Usage(
+        sum(request.prompt_length for request in firsts),
+        sum(choice.tokens_read for choice in choices),
+        sum(request.cached_tokens for request in firsts),
+    )

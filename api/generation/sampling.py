@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
-from rankguard.api.openai.schemas import GenerationRequest
+from rankguard.api.query import Query
 from rankguard.spec.sampling import Sampling
 
 T = TypeVar("T")
@@ -19,32 +19,30 @@ _SEEDS = 2**63
 _SEED_STRIDE = 0x1E3779B97F4A7C15  # Choices of nearby seeds do not coincide.
 
 
-def read_sampling(body: GenerationRequest, model: Model, logprobs: int | None, logprobs_field: str) -> Sampling:
-    size, defaults = model.vocabulary.size, model.defaults
-    if body.best_of not in (None, 1, body.n):
-        raise BadField("best_of", "must be 1 or equal to n")
-    if body.seed is not None and not -(2**63) <= body.seed < 2**64:
+def read_sampling(query: Query, model: Model) -> Sampling:
+    size, defaults, logprobs = model.vocabulary.size, model.defaults, query.logprobs
+    if query.seed is not None and not -(2**63) <= query.seed < 2**64:
         raise BadField("seed", "must fit in 64 bits")
     if logprobs is not None and logprobs > (most := min(model.settings.max_logprobs, size)):
-        raise BadField(logprobs_field, f"must be at most {most}; see --max-logprobs")
-    model.vocabulary.check(body.stop_token_ids, "stop_token_ids")
-    stop_token_ids = frozenset(body.stop_token_ids).union(() if body.ignore_eos else model.end_token_ids)
-    if body.min_tokens and len(stop_token_ids) == size:
+        raise BadField("logprobs", f"must be at most {most}; see --max-logprobs")
+    model.vocabulary.check(query.stop_token_ids, "stop_token_ids")
+    stop_token_ids = frozenset(query.stop_token_ids).union(() if query.ignore_eos else model.end_token_ids)
+    if query.min_tokens and len(stop_token_ids) == size:
         raise BadField("stop_token_ids", "holds every token, so none is left to reach min_tokens")
 
     sampling = Sampling(
-        presence_penalty=_first(body.presence_penalty, defaults.presence_penalty, 0.0),
-        frequency_penalty=_first(body.frequency_penalty, defaults.frequency_penalty, 0.0),
-        repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty, 1.0),
-        logit_bias=_read_bias(body.logit_bias, size),
-        min_tokens=body.min_tokens,
+        presence_penalty=_first(query.presence_penalty, defaults.presence_penalty, 0.0),
+        frequency_penalty=_first(query.frequency_penalty, defaults.frequency_penalty, 0.0),
+        repetition_penalty=_first(query.repetition_penalty, defaults.repetition_penalty, 1.0),
+        logit_bias=_read_bias(query.logit_bias, size),
+        min_tokens=query.min_tokens,
         stop_token_ids=stop_token_ids,
         logprobs=logprobs,
     )
-    temperature = _first(body.temperature, defaults.temperature, 1.0)
-    top_k = _first(body.top_k, defaults.top_k, 0)
-    top_p = _first(body.top_p, defaults.top_p, 1.0)
-    min_p = _first(body.min_p, defaults.min_p, 0.0)
+    temperature = _first(query.temperature, defaults.temperature, 1.0)
+    top_k = _first(query.top_k, defaults.top_k, 0)
+    top_p = _first(query.top_p, defaults.top_p, 1.0)
+    min_p = _first(query.min_p, defaults.min_p, 0.0)
     # The best token has a probability of at least 1 / size.
     if temperature < GREEDY_BELOW or top_k == 1 or top_p * size <= 1:
         return sampling
@@ -57,17 +55,15 @@ def read_sampling(body: GenerationRequest, model: Model, logprobs: int | None, l
     )
 
 
-def seeded(sampling: Sampling, body: GenerationRequest, model: Model) -> Iterator[Sampling]:
+def seeded(sampling: Sampling, query: Query, model: Model) -> Iterator[Sampling]:
     """One for each choice of a prompt. The first has the request's own seed. As in vLLM, a seed of -1 is none."""
-    seed = model.seeds.randrange(_SEEDS) if body.seed is None or body.seed == -1 else body.seed
-    return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(body.n))
+    seed = model.seeds.randrange(_SEEDS) if query.seed is None or query.seed == -1 else query.seed
+    return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(query.n))
 
 
-def answer_length(
-    body: GenerationRequest, model: Model, prompt_length: int, limit: int, default: int | None, field: str
-) -> int:
+def answer_length(query: Query, model: Model, prompt_length: int, limit: int, field: str) -> int:
     """The most tokens that the answer may have. A default shrinks to the room left; a given value must fit."""
-    asked = body.max_completion_tokens or body.max_tokens
+    asked = query.max_tokens
     room = limit - prompt_length
     context = f"this model's maximum context length is {limit} tokens"
     if prompt_length == 0:
@@ -75,14 +71,14 @@ def answer_length(
     if room < 0 or (room == 0 and asked != 0):
         raise BadField(field, f"{context}, and the prompt alone has {prompt_length}")
     if asked is None:
-        asked = min(room, max(default or room, body.min_tokens))
+        asked = min(room, max(query.default_max_tokens or room, query.min_tokens))
     elif asked > room:
-        name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-        raise BadField(name, f"{context}, so a prompt of {prompt_length} leaves room for {room}, not {asked}")
+        problem = f"{context}, so a prompt of {prompt_length} leaves room for {room}, not {asked}"
+        raise BadField("max_tokens", problem)
     # The operator's max_new_tokens is a cap, as in vLLM. The model's own is only a default.
     if "max_new_tokens" in model.settings.override_generation_config:
         asked = min(asked, model.defaults.max_new_tokens or asked)
-    if body.min_tokens > asked:
+    if query.min_tokens > asked:
         raise BadField("min_tokens", f"must be at most max_tokens, which is {asked}")
     return asked
 

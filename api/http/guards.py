@@ -1,30 +1,32 @@
-"""What every request goes through: it gets an id, its key is checked, and its errors become OpenAI's."""
+"""What every request goes through: it gets an id, its key is checked, and its errors become responses."""
 
 import hashlib
 import hmac
 import logging
 import re
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rankguard.api.errors import error_response, internal_error
+from rankguard.api.errors import internal_error
+from rankguard.api.http.bodies import json_response
 from rankguard.scheduler.request import RequestError
 
 OPEN_PATHS = frozenset({"/health", "/live", "/metrics", "/dashboard"})
+RETRY_AFTER_SECONDS = 2
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,256}")
 
 logger = logging.getLogger(__name__)
 
 
-class Gate:
-    """Plain ASGI. Starlette's own error layers would each add a coroutine to every token's path."""
-
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+class Guards:
+    def __init__(self, app: ASGIApp, api_key: str | None, error_body: Callable[[RequestError], object]) -> None:
         self._app = app
+        self._error_body = error_body
         self._key_digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,15 +57,23 @@ class Gate:
         except ClientDisconnect:
             return
         except RequestError as error:
-            response = error_response(error)
+            response = self._refusal(error)
         except HTTPException as error:
-            response = error_response(RequestError(error.status_code, error.detail, retry=False))
+            response = self._refusal(RequestError(error.status_code, error.detail, retry=False))
             response.headers.update(error.headers or {})
         except Exception:
             logger.exception("request %s failed", scope["request_id"])
-            response = error_response(internal_error())
+            response = self._refusal(internal_error())
         if not started:
             await response(scope, receive, send_with_id)
+
+    def _refusal(self, error: RequestError) -> Response:
+        response = json_response(self._error_body(error), error.status)
+        if not error.retry:
+            response.headers["x-should-retry"] = "false"
+        if error.status in (429, 503):
+            response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+        return response
 
     def _admits(self, authorization: bytes) -> bool:
         if self._key_digest is None:

@@ -10,14 +10,8 @@ from starlette.responses import Response
 from rankguard import __version__
 from rankguard.api.http.guards import OPEN_PATHS
 
-_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
-}
 
-
-class Endpoint(NamedTuple):
+class Operation(NamedTuple):
     method: str
     path: str
     handler: Callable[[Request], Awaitable[Response]]
@@ -25,26 +19,26 @@ class Endpoint(NamedTuple):
     body: type | None = None
 
 
-def openapi_document(endpoints: list[Endpoint]) -> dict[str, Any]:
-    bodies = [endpoint.body for endpoint in endpoints if endpoint.body]
+def openapi_document(operations: list[Operation], error_schema: object) -> dict[str, Any]:
+    bodies = [operation.body for operation in operations if operation.body]
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     reference_of = dict(zip(bodies, references, strict=True))
     paths = {}
-    for endpoint in endpoints:
-        operation: dict[str, Any] = {
-            "summary": endpoint.summary,
-            "security": [] if endpoint.path in OPEN_PATHS else [{"apiKey": []}, {}],
+    for operation in operations:
+        entry: dict[str, Any] = {
+            "summary": operation.summary,
+            "security": [] if operation.path in OPEN_PATHS else [{"apiKey": []}, {}],
             "responses": {
                 "200": {"description": "Success."},
-                "default": {"description": "An error.", "content": {"application/json": {"schema": _ERROR}}},
+                "default": {"description": "An error.", "content": {"application/json": {"schema": error_schema}}},
             },
         }
-        if endpoint.body:
-            content = {"application/json": {"schema": reference_of[endpoint.body]}}
-            operation["requestBody"] = {"required": True, "content": content}
-        if "{model:path}" in endpoint.path:
-            operation["parameters"] = [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]
-        paths[endpoint.path.replace(":path", "")] = {endpoint.method.lower(): operation}
+        if operation.body:
+            content = {"application/json": {"schema": reference_of[operation.body]}}
+            entry["requestBody"] = {"required": True, "content": content}
+        if "{model:path}" in operation.path:
+            entry["parameters"] = [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]
+        paths[operation.path.replace(":path", "")] = {operation.method.lower(): entry}
     return {
         "openapi": "3.1.0",
         "info": {"title": "rankguard", "version": __version__},

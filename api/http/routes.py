@@ -9,60 +9,74 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from rankguard import __version__
-from rankguard.api.errors import BadField, error_response, json_response
+from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Backend, Model
-from rankguard.api.http.answers import Answer, Job
-from rankguard.api.http.bodies import parse_body, read_body
-from rankguard.api.http.openapi import Endpoint, openapi_document
-from rankguard.api.http.streams import StreamedAnswer
-from rankguard.api.openai import tokens
-from rankguard.api.openai.chat import prepare_chat
-from rankguard.api.openai.completions import prepare_completion
-from rankguard.api.openai.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from rankguard.api.generation.choice import open_choices
+from rankguard.api.generation.record import Record, make_records
+from rankguard.api.http.answers import Answer
+from rankguard.api.http.bodies import json_response, read_body
+from rankguard.api.http.openapi import Operation, openapi_document
+from rankguard.api.http.streams import SendQueue, StreamedAnswer
+from rankguard.api.openai import errors, tokens
+from rankguard.api.openai.chat import translate_chat
+from rankguard.api.openai.completions import translate_completion
+from rankguard.api.openai.schemas import (
+    REFUSED_FIELDS,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from rankguard.api.query import Query
+from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Fault
 
 T = TypeVar("T")
+Body = TypeVar("Body")
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
+    error_body = staticmethod(errors.error_body)
+
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
+        self._send_queue = SendQueue()
         self._started = int(time.time())
 
-    def endpoints(self) -> list[Endpoint]:
+    def operations(self) -> list[Operation]:
         return [
-            Endpoint("POST", "/v1/chat/completions", self.chat, "Answer a conversation.", ChatRequest),
-            Endpoint("POST", "/v1/completions", self.complete, "Continue a text.", CompletionRequest),
-            Endpoint("GET", "/metrics", self.metrics, "Prometheus metrics."),
-            Endpoint("GET", "/health", self.health, "200 while serving or recovering, and 503 otherwise."),
-            Endpoint("GET", "/live", self.live, "200 whenever the front process runs."),
-            Endpoint("GET", "/status", self.status, "The ranks, the standby and the newest incidents."),
-            Endpoint("GET", "/v1/models", self.models, "The names that the model answers to."),
-            Endpoint("GET", "/v1/models/{model:path}", self.model, "One of those names."),
-            Endpoint("POST", "/tokenize", self.tokenize, "Text or messages to token ids.", TokenizeRequest),
-            Endpoint("POST", "/detokenize", self.detokenize, "Token ids to text.", DetokenizeRequest),
-            Endpoint("POST", "/chaos", self.chaos, "Inject a fault. Needs --enable-chaos.", Fault),
-            Endpoint("GET", "/dashboard", self.dashboard, "A page for people."),
-            Endpoint("GET", "/version", self.version, "The server's version."),
-            Endpoint("GET", "/openapi.json", self.openapi, "This document."),
+            Operation("POST", "/v1/chat/completions", self.chat, "Answer a conversation.", ChatRequest),
+            Operation("POST", "/v1/completions", self.complete, "Continue a text.", CompletionRequest),
+            Operation("GET", "/metrics", self.metrics, "Prometheus metrics."),
+            Operation("GET", "/health", self.health, "200 while serving or recovering, and 503 otherwise."),
+            Operation("GET", "/live", self.live, "200 whenever the front process runs."),
+            Operation("GET", "/status", self.status, "The ranks, the standby and the newest incidents."),
+            Operation("GET", "/v1/models", self.models, "The names that the model answers to."),
+            Operation("GET", "/v1/models/{model:path}", self.model, "One of those names."),
+            Operation("POST", "/tokenize", self.tokenize, "Text or messages to token ids.", TokenizeRequest),
+            Operation("POST", "/detokenize", self.detokenize, "Token ids to text.", DetokenizeRequest),
+            Operation("POST", "/chaos", self.chaos, "Inject a fault. Needs --enable-chaos.", Fault),
+            Operation("GET", "/dashboard", self.dashboard, "A page for people."),
+            Operation("GET", "/version", self.version, "The server's version."),
+            Operation("GET", "/openapi.json", self.openapi, "This document."),
         ]
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, prepare_chat)
+        return await self._answer(request, ChatRequest, translate_chat)
 
     async def complete(self, request: Request) -> Response:
-        return await self._answer(request, prepare_completion)
+        return await self._answer(request, CompletionRequest, translate_completion)
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await self._work_on(request, tokens.tokenize))
+        return json_response(await self._work_on(request, TokenizeRequest, tokens.tokenize))
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._work_on(request, tokens.detokenize))
+        return json_response(await self._work_on(request, DetokenizeRequest, tokens.detokenize))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._backend.model.names]})
@@ -76,9 +90,9 @@ class Routes:
 
     async def health(self, request: Request) -> Response:
         state = self._backend.service.state
-        if state in ("serving", "recovering"):
-            return Response()
-        return error_response(RequestError(503, f"the server's state is `{state}`", retry=True))
+        if state not in ("serving", "recovering"):
+            raise RequestError(503, f"the server's state is `{state}`", retry=True)
+        return Response()
 
     async def live(self, request: Request) -> Response:
         return Response()
@@ -92,7 +106,7 @@ class Routes:
     async def chaos(self, request: Request) -> Response:
         if not self._settings.enable_chaos:
             raise RequestError(404, "faults can be injected only with --enable-chaos", retry=False)
-        fault = parse_body(await read_body(request, self._settings.max_body_bytes), Fault)
+        fault = parse_body(await read_body(request, self._settings.max_body_bytes), Fault, REFUSED_FIELDS)
         self._backend.service.inject(fault)
         return json_response(fault)
 
@@ -103,23 +117,26 @@ class Routes:
         return json_response({"version": __version__})
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(openapi_document(self.endpoints()))
+        return json_response(openapi_document(self.operations(), errors.ERROR_SCHEMA))
 
-    async def _answer(self, request: Request, prepare: Callable[[bytes, Model, int], Job]) -> Answer:
-        job, grammars = await self._work_on(request, prepare), None
-        if job.grammar is not None:
-            field, source = job.grammar
-            if job.body.min_tokens:
-                raise BadField("min_tokens", f"cannot be used with {field}, which may leave nothing to add")
-            grammars = await self._backend.model.grammars.compile(field, source, len(job.prompts) * job.body.n)
-        kind = StreamedAnswer if job.body.stream else Answer
-        return kind(self._backend, job, grammars, request.scope["request_id"])
+    async def _answer(
+        self, request: Request, kind: type[Body], translate: Callable[[Body, Model, str], tuple[Query, Writer]]
+    ) -> Answer:
+        def prepare(body: Body, model: Model, limit: int) -> tuple[list[Record], Writer]:
+            query, writer = translate(body, model, request.scope["request_id"])
+            return make_records(query, model, limit), writer
 
-    async def _work_on(self, request: Request, work: Callable[[bytes, Model, int], T]) -> T:
+        records, writer = await self._work_on(request, kind, prepare)
+        choices = await open_choices(records, self._backend.model)
+        if records[0].query.stream:
+            return StreamedAnswer(self._backend, choices, writer, self._send_queue)
+        return Answer(self._backend, choices, writer)
+
+    async def _work_on(self, request: Request, kind: type[Body], work: Callable[[Body, Model, int], T]) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""
         data = await read_body(request, self._settings.max_body_bytes)
         model, limit = self._backend.model, self._backend.service.max_model_len
-        return await self._backend.off_loop(lambda: work(data, model, limit))
+        return await self._backend.off_loop(lambda: work(parse_body(data, kind, REFUSED_FIELDS), model, limit))
 
     def _card(self, name: str) -> dict[str, Any]:
         return {

@@ -1,23 +1,22 @@
 """Streamed answers. Every token of every stream goes through here, so its path is kept short."""
 
+import asyncio
 import logging
-import types
-from collections.abc import Awaitable, Generator
-from typing import Any
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
 
-from msgspec.json import encode
-from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
-from rankguard.api.errors import error_body, error_response, internal_error
-from rankguard.api.generation.choice import Choice
-from rankguard.api.http.answers import Answer, usage
-from rankguard.api.openai.schemas import StreamOptions
+from rankguard.api.errors import internal_error
+from rankguard.api.events import Writer
+from rankguard.api.generation.backend import Backend
+from rankguard.api.generation.choice import Choice, usage_of
+from rankguard.api.http.answers import Answer
 from rankguard.scheduler.request import RequestError
 
 KEEP_ALIVE_SECONDS = 2.0
 BACKLOG_TOKENS = 32  # A client that is further behind gets this many in a chunk.
-_DONE = b"data: [DONE]\n\n"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -27,117 +26,122 @@ _HEADERS = [
 logger = logging.getLogger(__name__)
 
 
-class StreamedAnswer(Answer):
-    """While the client keeps up, a token is written by the call that brings it, since waking a task for it would
-    cost more than all the rest. The task writes first and last chunks, and whatever has piled up behind a slow client.
+class SendQueue:
+    """One task sends for all the streams that have news. If a slow client holds it up, the next task goes on.
+
+    With a task for each stream, a step of 256 streams cost the front about 15% more (benchmarks/front.py).
     """
 
-    async def _respond(self, send: Send) -> Response | None:
-        options = self._job.body.stream_options or StreamOptions()
-        self._send = send
-        self._make_chunk = self._job.format.chunk
-        self._head = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
-        self._extras = self._job.format.extras(self._job.prompts)
-        self._running_usage = bool(options.include_usage and options.continuous_usage_stats)
-        self._blocked_write: Awaitable[None] | None = None
-        self._failure: Exception | None = None
-        self._silent = True
-        self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
+    def __init__(self) -> None:
+        self._queue: deque[Callable[[], Awaitable[None]]] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+        self._has_next = False  # A task is about to start.
+
+    def put(self, send: Callable[[], Awaitable[None]]) -> None:
+        self._queue.append(send)
+        if not self._has_next:
+            self._start_next()
+
+    def _start_next(self) -> None:
+        self._has_next = True
+        self._tasks.add(task := asyncio.create_task(self._run()))
+        task.add_done_callback(self._tasks.remove)
+
+    async def _run(self) -> None:
+        self._has_next = False
+        while self._queue:
+            send = self._queue.popleft()
+            if self._queue and not self._has_next:
+                self._start_next()
+            await send()
+
+
+class StreamedAnswer(Answer):
+    """A chunk is made only once the one before is sent, so all that waits for a slow client is its tokens."""
+
+    def __init__(self, backend: Backend, choices: list[Choice], writer: Writer, queue: SendQueue) -> None:
+        super().__init__(backend, choices, writer)
+        self._queue = queue
+        self._unfinished = len(choices)
+        self._ended: asyncio.Future[RequestError | None] = asyncio.Future()  # Cancelled if the client leaves.
+        self._idle = False  # Its status line is out, and it is neither in the queue nor sending.
+        self._silent = False
+
+    def _hear(self, choice: Choice) -> None:
+        self._news[choice] = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle = False
+            self._queue.put(self._send_news)
+        else:
+            self._woken.set()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send: Send = scope["send_body"]
+        self._tick()
         try:
-            if error := await self._early_error():
-                return error_response(error)
+            await self._wait_for_a_group()
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            ending = await self._write_chunks(bool(options.include_usage))
+            self._idle = True
+            if self._news:
+                self._wake()
+            outcome = await self._ended or usage_of(self._choices)
         finally:
             self._timer.cancel()
         self._abort()
-        await send({"type": "http.response.body", "body": ending + _DONE})
-        return None
+        await send({"type": "http.response.body", "body": self._writer.ending(outcome)})
 
-    def _hear(self, choice: Choice) -> None:
-        start = choice.sent
-        if self._sleeper is None or not start or choice.finish_reason is not None:
-            self._news[choice] = None
-            self._wake()
-            return
-        choice.sent = start + 1
-        try:
-            if (event := self._event(choice, start, start + 1, False)) is None:
-                return
-            self._silent = False
-            write = self._send({"type": "http.response.body", "body": event, "more_body": True}).__await__()
-            if (obstacle := next(write, write)) is write:
-                return
-            self._blocked_write = _resume(write, obstacle)
-        except Exception as failure:  # The engine's step must not see it.
-            self._failure = failure
-        self._wake()
-
-    async def _early_error(self) -> RequestError | None:
+    async def _wait_for_a_group(self) -> None:
         """Holds the status line while no group serves: clients retry on a 503, but not on an error event."""
-        while self._backend.service.state in ("recovering", "failed") and not (self._news or self._client_left):
-            await self._sleep()
-        if any(choice.tokens for choice in self._news):
-            return None
-        return next((choice.error for choice in self._news if choice.error), None)
+        while self._backend.service.state in ("recovering", "failed") and not self._news:
+            await self._woken.wait()
+            self._woken.clear()
+        if not any(choice.tokens for choice in self._news):
+            self._raise_first_error()
 
-    async def _write_chunks(self, with_usage: bool) -> bytes:
-        """Returns the event that ends the stream, if there is one."""
+    async def _send_news(self) -> None:
+        """Raises nothing, since its task is other streams' too."""
+        news, failure = self._news, None
         try:
-            while self._unfinished and not self._client_left:
-                await self._sleep()
-                if self._failure is not None:
-                    raise self._failure
-                if self._blocked_write is not None:
-                    write, self._blocked_write = self._blocked_write, None
-                    await write
-                elif (event := await self._next_event() if self._news else b"\n") is not None:
-                    self._silent = not event.strip()
-                    await self._send({"type": "http.response.body", "body": event, "more_body": True})
-            ending = self._envelope | {"choices": [], "usage": self._total_usage()} if with_usage else None
+            if not (news or self._ended.cancelled()):
+                await self._send({"type": "http.response.body", "body": self._writer.keep_alive(), "more_body": True})
+            while news:
+                choice = next(iter(news))
+                del news[choice]
+                start, heard = choice.tokens_read, len(choice.tokens)
+                if choice.error and start == heard:
+                    raise choice.error
+                stop = start + BACKLOG_TOKENS if heard - start > BACKLOG_TOKENS else min(start + 1, heard)
+                if choice.error or stop < heard:
+                    news[choice] = None
+                last = choice.finish_reason is not None and choice not in news
+                self._unfinished -= last
+                if start == 0 and choice.request.score_prompt:
+                    chunk = await self._backend.off_loop(partial(self._chunk, choice, stop, last))
+                else:
+                    chunk = self._chunk(choice, stop, last)
+                if chunk:
+                    self._silent = False
+                    await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if self._unfinished:
+                self._idle = True
+                return
         except RequestError as error:
-            ending = error_body(error)
+            failure = error
         except Exception:
             logger.exception("a stream failed")
-            ending = error_body(internal_error())
-        return b"data: " + encode(ending) + b"\n\n" if ending else b""
+            failure = internal_error()
+        if not self._ended.cancelled():
+            self._ended.set_result(failure)
 
-    async def _next_event(self) -> bytes | None:
-        choice = next(iter(self._news))
-        start, heard = choice.sent, len(choice.tokens)
-        stop = choice.sent = start + BACKLOG_TOKENS if heard - start > BACKLOG_TOKENS else min(start + 1, heard)
-        del self._news[choice]
-        if stop < heard or (choice.error and start < stop):
-            self._news[choice] = None
-        elif choice.error:
-            raise choice.error
-        last = choice.finish_reason is not None and choice not in self._news
-        self._unfinished -= last
-        if start == 0 and choice.prompt.scored:
-            return await self._backend.off_loop(lambda: self._event(choice, start, stop, last))
-        return self._event(choice, start, stop, last)
-
-    def _event(self, choice: Choice, start: int, stop: int, last: bool) -> bytes | None:
-        chunk = self._make_chunk(choice, start, stop, last)
-        if chunk is None:
-            return None
-        if not (self._extras or self._running_usage):
-            return b"%b%b]}\n\n" % (self._head, encode(chunk))
-        extras, self._extras = self._extras, {}
-        if self._running_usage:
-            extras["usage"] = usage([choice], stop)
-        return b"%b%b],%b\n\n" % (self._head, encode(chunk), encode(extras)[1:])
+    def _chunk(self, choice: Choice, stop: int, last: bool) -> bytes:
+        return self._writer.chunk(choice.index, choice.read(stop, last))
 
     def _tick(self) -> None:
-        """Wakes the task, with no news, once nothing has been sent for a whole period."""
+        """Wakes it, with no news, once nothing has been sent for a whole period."""
         if self._silent:
             self._wake()
         self._silent = True
-        self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
-
-
-@types.coroutine
-def _resume(write: Generator[Any, Any, None], obstacle: object) -> Generator[Any, Any, None]:
-    """Lets a task finish a coroutine that was started by hand and is waiting for `obstacle`."""
-    yield obstacle
-    yield from write
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)

@@ -1,27 +1,18 @@
 """`POST /v1/chat/completions`."""
 
-from collections import defaultdict
 from typing import Any
 
-from rankguard.api import limits
 from rankguard.api.errors import BadField
+from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Writer
 from rankguard.api.generation.backend import Model
-from rankguard.api.generation.choice import Choice, Prompt
-from rankguard.api.generation.sampling import answer_length, read_sampling
-from rankguard.api.http.answers import Job
-from rankguard.api.http.bodies import parse_body
-from rankguard.api.openai.logprobs import LogprobWriter
-from rankguard.api.openai.schemas import ChatRequest, Tool
-from rankguard.api.openai.tools import ToolUse, read_tool_use
-from rankguard.api.structured.constraints import grammar_for_chat
-from rankguard.api.text.parsers import reasoning
-from rankguard.api.text.parsers.reasoning import ReasoningParser
-from rankguard.api.text.parsers.tool_calls import CallPiece
-from rankguard.api.text.template import text_of
+from rankguard.api.openai.fields import query_of
+from rankguard.api.openai.schemas import ChatRequest, Message, TextPart, TokenizeRequest, Tool
+from rankguard.api.openai.writer import EnvelopeWriter
+from rankguard.api.query import Call, Conversation, Query, ToolUse, Turn, tool_use
+from rankguard.api.values import convert
 
 
-def prepare_chat(data: bytes, model: Model, limit: int) -> Job:
-    body, vocabulary = parse_body(data, ChatRequest), model.vocabulary
+def translate_chat(body: ChatRequest, model: Model, request_id: str) -> tuple[Query, Writer]:
     model.check_name(body.model)
     if body.echo:
         raise BadField("echo", "is supported by /v1/completions only")
@@ -29,96 +20,81 @@ def prepare_chat(data: bytes, model: Model, limit: int) -> Job:
         raise BadField("max_tokens", "must be at least 1")
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs", "needs logprobs to be true")
-    sampling = read_sampling(body, model, body.top_logprobs if body.logprobs else None, "top_logprobs")
-    tools = read_tool_use(body, model.settings)
-
-    text = model.templates.render(body)
-    tokens = vocabulary.encode_prompt(text, "messages", limit, add_special_tokens=body.add_special_tokens)
-    vocabulary.check(tokens, "messages")
-    prompt = Prompt(tokens, answer_length(body, model, len(tokens), limit, model.defaults.max_new_tokens, "messages"))
-    if len(tokens) * body.n > limits.MAX_PROMPT_TOKENS:
-        raise BadField("n", f"the prompts of all choices have more than {limits.MAX_PROMPT_TOKENS} tokens")
-
-    continued = text_of(body.messages[-1]) if body.continue_final_message else ""
-    start = reasoning.start_after(text, model.settings.reasoning_parser, continued)
-    pieces = vocabulary.pieces
-    if body.skip_special_tokens:
-        pieces = vocabulary.plain_pieces if tools is None and start == "past" else vocabulary.marked_pieces
-    format = ChatFormat(body, start, tools, LogprobWriter(vocabulary, body.return_tokens_as_token_ids))
-    return Job(body, [prompt], sampling, pieces, format, grammar_for_chat(body, start, tools, vocabulary.added_ids))
+    query = query_of(body, conversation_of(body), request_id)
+    query.tools, query.include_reasoning = _tool_use_of(body), body.include_reasoning
+    query.add_special_tokens, query.default_max_tokens = body.add_special_tokens, model.defaults.max_new_tokens
+    query.logprobs = body.top_logprobs if body.logprobs else None
+    query.field_names["logprobs"] = "top_logprobs"
+    return query, ChatWriter(body, query, model)
 
 
-class DeltaParser:
-    """Sorts one choice's text into reasoning, content and tool calls."""
-
-    def __init__(self, body: ChatRequest, start: reasoning.Start, tools: ToolUse | None) -> None:
-        self._body = body
-        self._reasoning = ReasoningParser(start)
-        self._calls = tools.new_parser() if tools else None
-
-    @property
-    def called(self) -> bool:
-        return self._calls is not None and self._calls.count > 0
-
-    def feed(self, text: str, last: bool) -> dict[str, Any]:
-        delta: dict[str, Any] = {}
-        thought, content = self._reasoning.feed(text, last)
-        if thought and self._body.include_reasoning:
-            delta["reasoning"] = delta["reasoning_content"] = thought  # Clients know it by either name.
-        if self._calls is not None:
-            parsed = self._calls.feed(content, last)
-            content = parsed.content
-            if calls := [_call(piece) for piece in parsed.calls if self._body.parallel_tool_calls or piece.index == 0]:
-                delta["tool_calls"] = calls
-        if content:
-            delta["content"] = content
-        return delta
+def conversation_of(body: ChatRequest | TokenizeRequest) -> Conversation:
+    return Conversation([_turn_of(message) for message in body.messages], body)
 
 
-class ChatFormat:
-    id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+def _turn_of(message: Message) -> Turn:
+    if message.tools:
+        raise BadField("messages", "a message cannot have its own tools; use the request's `tools`")
+    content = message.content or ""
+    text = content if isinstance(content, str) else "\n".join(map(_text_of, content))
+    reasoning = message.reasoning_content if message.reasoning_content is not None else message.reasoning
+    calls = [Call(call.function.name, call.function.arguments, call.id) for call in message.tool_calls or ()]
+    return Turn(message.role, text, message.name, reasoning, calls, message.tool_call_id)
 
-    def __init__(self, body: ChatRequest, start: reasoning.Start, tools: ToolUse | None, writer: LogprobWriter) -> None:
-        self._body = body
-        self._writer = writer
-        self._parsed = tools is not None or start != "past"
-        self._parsers: dict[int, DeltaParser] = defaultdict(lambda: DeltaParser(body, start, tools))
 
-    def extras(self, prompts: list[Prompt]) -> dict[str, Any]:
-        return {"prompt_token_ids": prompts[0].tokens} if self._body.return_token_ids else {}
+def _text_of(part: str | TextPart) -> str:
+    text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
+    if text is None:
+        raise BadField("messages", "a content part has no text")
+    return text
 
-    def whole(self, choice: Choice) -> dict[str, Any]:
-        whole = self.chunk(choice, 0, len(choice.tokens), True)
-        assert whole is not None
-        message = whole["message"] = whole.pop("delta")
-        for call in message.get("tool_calls", ()):
+
+def _tool_use_of(body: ChatRequest) -> ToolUse | None:
+    functions, choice = [tool.function for tool in convert(body.tools, list[Tool], "tools")], body.tool_choice
+    if isinstance(choice, Tool):
+        return tool_use(functions, "named", choice.function.name, body.parallel_tool_calls)
+    return None if choice == "none" else tool_use(functions, choice, None, body.parallel_tool_calls)
+
+
+class ChatWriter(EnvelopeWriter):
+    ID_PREFIX = "chatcmpl-"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+    PLAIN_TEXT = b'"delta":{"content":%b}'
+    _told_prompt = False
+
+    def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any] | None:
+        delta, fields, tools = _delta(events, once), self._shared_fields(once), self._query.tools
+        if self._body.return_token_ids and not self._told_prompt:
+            self._extras["prompt_token_ids"], self._told_prompt = once[Start].prompt, True
+        # A named call ends with `stop`, as at OpenAI.
+        if fields["finish_reason"] == "stop" and once[Finish].called and tools and tools.mode != "named":
+            fields["finish_reason"] = "tool_calls"
+        if self._query.logprobs is not None:
+            fields["logprobs"] = self._logprobs.for_chat(once[Tokens])
+        if self._body.stream:
+            has_news = delta or Finish in once or fields["logprobs"] or self._body.return_token_ids
+            return {"index": index, "delta": delta} | fields if has_news else None
+        for call in delta.get("tool_calls", ()):
             del call["index"]
-        message.setdefault("content", None if "tool_calls" in message or "reasoning" in message else "")
-        return whole
-
-    def chunk(self, choice: Choice, start: int, stop: int, last: bool) -> dict[str, Any] | None:
-        body, text = self._body, "".join(choice.texts[start:stop])
-        if last:
-            text += choice.held_text()
-        delta = self._parsers[choice.index].feed(text, last) if self._parsed else {"content": text}
-        if start == 0:
-            delta = {"role": "assistant"} | delta
-        chunk: dict[str, Any] = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
-        if last:
-            called = self._parsed and self._parsers[choice.index].called and choice.finish_reason == "stop"
-            called = called and not isinstance(body.tool_choice, Tool)  # A named call ends with `stop`, as at OpenAI.
-            chunk.update(finish_reason="tool_calls" if called else choice.finish_reason, stop_reason=choice.stop_reason)
-        if body.logprobs:
-            chunk["logprobs"] = self._writer.for_chat(choice.tokens[start:stop], choice.logprobs[start:stop])
-        if body.return_token_ids:
-            chunk["token_ids"] = choice.tokens[start:stop]
-        return chunk if delta or last or body.logprobs or body.return_token_ids else None
+        delta.setdefault("content", None if "tool_calls" in delta or "reasoning" in delta else "")
+        return {"index": index} | fields | {"message": delta}
 
 
-def _call(piece: CallPiece) -> dict[str, Any]:
-    if piece.name is None:
-        return {"index": piece.index, "function": {"arguments": piece.arguments}}
-    function = {"name": piece.name, "arguments": piece.arguments}
-    return {"index": piece.index, "id": piece.id, "type": "function", "function": function}
+def _delta(events: list[Event], once: dict[type, Any]) -> dict[str, Any]:
+    delta: dict[str, Any] = {"role": "assistant"} if Start in once else {}
+    if Reasoning in once:  # Clients know it by either name.
+        delta["reasoning"] = delta["reasoning_content"] = once[Reasoning].text
+    calls: dict[int, dict[str, Any]] = {}
+    for event in events:
+        if isinstance(event, CallStart):
+            function = {"name": event.name, "arguments": ""}
+            calls[event.index] = {"index": event.index, "id": event.id, "type": "function", "function": function}
+        elif isinstance(event, Arguments):
+            call = calls.setdefault(event.index, {"index": event.index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += event.text
+    if calls:
+        delta["tool_calls"] = list(calls.values())
+    if Text in once:
+        delta["content"] = "".join([event.text for event in events if isinstance(event, Text)])
+    return delta

@@ -1,8 +1,8 @@
 """Log-probabilities in the two forms that OpenAI has for them."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from rankguard.api.events import Tokens
 from rankguard.api.text.tokenizer import Vocabulary
 from rankguard.spec.sampling import Logprobs
 
@@ -12,26 +12,21 @@ class LogprobWriter:
         self._vocabulary = vocabulary
         self._as_ids = as_ids
 
-    def for_completion(
-        self, tokens: Sequence[int], scores: Sequence[Logprobs | None], offsets: list[int]
-    ) -> dict[str, Any]:
-        """A prompt's first token has no score."""
+    def for_completion(self, runs: list[Tokens]) -> dict[str, Any]:
+        scored = [pair for run in runs for pair in zip(run.ids, run.logprobs, strict=True)]
         return {
-            "text_offset": offsets,
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [None if score is None else score.chosen for score in scores],
-            "top_logprobs": [
-                None if score is None else self._alternatives(token, score)
-                for token, score in zip(tokens, scores, strict=True)
-            ],
+            "text_offset": [offset for run in runs for offset in run.offsets],
+            "tokens": [self._name(token) for token, _ in scored],
+            "token_logprobs": [score and score.chosen for _, score in scored],
+            "top_logprobs": [score and self._alternatives(token, score) for token, score in scored],
         }
 
-    def for_chat(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> dict[str, Any]:
+    def for_chat(self, tokens: Tokens) -> dict[str, Any]:
         return {
             "content": [
                 self._entry(token, score.chosen)
                 | {"top_logprobs": list(map(self._entry, score.top_ids, score.top_values))}
-                for token, score in zip(tokens, scores, strict=True)
+                for token, score in zip(tokens.ids, filter(None, tokens.logprobs), strict=True)
             ]
         }
 

@@ -4,18 +4,19 @@ from typing import Any
 
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
-from rankguard.api.http.bodies import parse_body
 from rankguard.api.limits import MAX_TOKENIZED
+from rankguard.api.openai.chat import conversation_of
 from rankguard.api.openai.schemas import DetokenizeRequest, TokenizeRequest
 
 
-def tokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:
+def tokenize(body: TokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
     """Counts beyond the model's context too, since clients use it to learn how much to cut."""
-    body, vocabulary = parse_body(data, TokenizeRequest), model.vocabulary
+    vocabulary = model.vocabulary
     model.check_name(body.model)
     if (body.prompt is None) == (not body.messages):
         raise BadField("prompt", "give either prompt or messages")
-    field, text = ("messages", model.templates.render(body)) if body.prompt is None else ("prompt", body.prompt)
+    field = "messages" if body.prompt is None else "prompt"
+    text = model.templates.render(conversation_of(body)) if body.prompt is None else body.prompt
     special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
     tokens = vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=special)
     if tokens is None:
@@ -24,8 +25,7 @@ def tokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(data: bytes, model: Model, limit: int) -> dict[str, Any]:
-    body = parse_body(data, DetokenizeRequest)
+def detokenize(body: DetokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
     model.check_name(body.model)
     if len(body.tokens) > max(limit, MAX_TOKENIZED):
         raise BadField("tokens", f"has more than {max(limit, MAX_TOKENIZED)} tokens")

@@ -4,7 +4,7 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
@@ -13,6 +13,11 @@ from rankguard.api.text.tokenizer import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+
+class GrammarSource(NamedTuple):
+    field: str  # That asked for it.
+    text: str
 
 
 class Grammar:

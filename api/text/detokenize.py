@@ -29,7 +29,7 @@ class Detokenizer:
 
 
 class Scanner:
-    """Finds the first of some strings in a text that comes in pieces, and holds back what may be the start of one."""
+    """Finds the first of some strings in a text that comes bit by bit, and holds back what may be the start of one."""
 
     __slots__ = ("_held", "_targets")
 

@@ -14,9 +14,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rankguard.api.errors import BadField
-from rankguard.api.http.bodies import parse_json
-from rankguard.api.openai.schemas import ChatRequest, Conversation, Message, TextPart, ToolCall
+from rankguard.api.query import Call, Conversation, TemplateOptions, Turn
 from rankguard.api.text.tokenizer import special_tokens
+from rankguard.api.values import parse_json
 from rankguard.spec.errors import SetupError
 
 _CUT = "RANKGUARD_FINAL_MESSAGE_ENDS_HERE"
@@ -34,16 +34,17 @@ class ChatTemplates:
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template is not valid Jinja, in line {error.lineno}: {error.message}") from None
 
-    def render(self, chat: Conversation | ChatRequest) -> str:
+    def render(self, conversation: Conversation) -> str:
+        chat = conversation.options
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise BadField("messages", "this model has no chat template; give the server one with --chat-template")
-        if not chat.messages:
+        if not conversation.turns:
             raise BadField("messages", "must hold at least one message")
         if chat.continue_final_message and chat.add_generation_prompt:
             raise BadField("continue_final_message", "cannot be true together with add_generation_prompt")
         knows_developer = any(quoted in self._sources[name] for quoted in ("'developer'", '"developer"'))
-        messages = [_plain_message(message, knows_developer) for message in chat.messages]
+        messages = [_plain_message(turn, knows_developer) for turn in conversation.turns]
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
         variables = self._variables_for(chat, messages)
@@ -54,7 +55,7 @@ class ChatTemplates:
             raise BadField("messages", f"the chat template refused them: {error}") from None
         return _cut_after_final_message(text) if chat.continue_final_message else text
 
-    def _variables_for(self, chat: Conversation | ChatRequest, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    def _variables_for(self, chat: TemplateOptions, messages: list[dict[str, Any]]) -> dict[str, Any]:
         own = {
             "messages": messages,
             "tools": chat.tools or None,
@@ -104,41 +105,26 @@ def _read(path: Path) -> str:
         raise SetupError(f"cannot read the chat template {path}: {error}") from None
 
 
-def _plain_message(message: Message, knows_developer: bool) -> dict[str, Any]:
-    if message.tools:
-        raise BadField("messages", "a message cannot have its own tools; use the request's `tools`")
-    reasoning = message.reasoning_content if message.reasoning_content is not None else message.reasoning
+def _plain_message(turn: Turn, knows_developer: bool) -> dict[str, Any]:
     fields = {
-        "role": "system" if message.role == "developer" and not knows_developer else message.role,
-        "content": text_of(message),
-        "name": message.name,
-        "tool_calls": [_plain_call(call) for call in message.tool_calls or ()] or None,
-        "tool_call_id": message.tool_call_id,
-        **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning),
+        "role": "system" if turn.role == "developer" and not knows_developer else turn.role,
+        "content": turn.text,
+        "name": turn.name,
+        "tool_calls": [_plain_call(call) for call in turn.calls] or None,
+        "tool_call_id": turn.call_id,
+        **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning),
     }
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def text_of(message: Message) -> str:
-    content = message.content or ""
-    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content))
-
-
-def _text_of_part(part: str | TextPart) -> str:
-    text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
-    if text is None:
-        raise BadField("messages", "a content part has no text")
-    return text
-
-
-def _plain_call(call: ToolCall) -> dict[str, Any]:
+def _plain_call(call: Call) -> dict[str, Any]:
     """Templates want arguments as an object. Ones that the model left unfinished stay as text."""
-    arguments = call.function.arguments
+    arguments = call.arguments
     if isinstance(arguments, str) and arguments.strip():
         with suppress(BadField):
             arguments = parse_json(arguments, "messages")
     named = {"id": call.id} if call.id is not None else {}
-    return named | {"type": "function", "function": {"name": call.function.name, "arguments": arguments or {}}}
+    return named | {"type": "function", "function": {"name": call.name, "arguments": arguments or {}}}
 
 
 def _cut_after_final_message(text: str) -> str:

@@ -64,6 +64,9 @@ class Vocabulary:
         self.marked_pieces = Pieces(tokenizer, special - marker_ids)
         self.control_ids = special | marker_ids
 
+    def pieces_for(self, skip_special_tokens: bool, *, keep_markers: bool) -> Pieces:
+        return self.pieces if not skip_special_tokens else self.marked_pieces if keep_markers else self.plain_pieces
+
     def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
         """None for a text far beyond `limit` tokens, which is known from its beginning alone."""
         length = (limit + _CUT_SLACK) * _CHARACTERS_PER_TOKEN
@@ -76,12 +79,13 @@ class Vocabulary:
                 return list(encoding.ids)
             length *= 2
 
-    def encode_prompt(self, text: str, field: str, limit: int, *, add_special_tokens: bool) -> list[int]:
-        tokens = self.encode(text, limit, add_special_tokens=add_special_tokens)
+    def encode_prompt(self, given: str | list[int], field: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        tokens = self.encode(given, limit, add_special_tokens=add_special_tokens) if isinstance(given, str) else given
         if tokens is None:
             raise BadField(field, f"this model's maximum context length is {limit} tokens, and the prompt has more")
-        if text and not self.tokenizer.get_vocab_size(with_added_tokens=False):
+        if given and isinstance(given, str) and not self.tokenizer.get_vocab_size(with_added_tokens=False):
             raise BadField(field, "this model has no tokenizer, so it takes token ids only")
+        self.check(tokens, field)
         return tokens
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -93,7 +93,7 @@ def odd_requests(vocabulary_size):
         ("/detokenize", st.fixed_dictionaries({"tokens": st.lists(ids)})),
     ]
     fields = _fields(ids)
-    names = sorted({*CompletionRequest.__struct_fields__, *ChatRequest.__struct_fields__})
+    names = sorted({*CompletionRequest.__dataclass_fields__, *ChatRequest.__dataclass_fields__})
     spoilable = [name for name in names if not name.startswith("max_")]  # Answers stay short.
 
     @st.composite

@@ -12,7 +12,7 @@ import uvloop
 
 from rankguard.api.generation.backend import Backend
 from rankguard.api.http.app import create_app, server_options
-from rankguard.scheduler.request import Output
+from rankguard.scheduler.request import Output, RequestError
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs
 from rankguard.spec.settings.schema import Settings
@@ -65,6 +65,12 @@ class ScriptedService:
             self.running.remove(request)
             self.consumers.pop(request).consume(Output(request, finish_reason=reason, error=error))
 
+    def go_on(self, script):
+        """For requests that wait at the end of a shorter script."""
+        self.script = script
+        for request in list(self.running):
+            self._step(request)
+
     def status(self):
         return {"state": self.state}
 
@@ -95,7 +101,12 @@ class ScriptedService:
             if place + 1 == request.max_tokens
             else None
         )
-        if self.consumers[request].consume(Output(request, token, scores, finish_reason=reason)) or reason:
+        try:
+            stopped = self.consumers[request].consume(Output(request, token, scores, finish_reason=reason))
+        except Exception:
+            self.finish(request, "error", RequestError(500, "its consumer raised", retry=False))
+            return
+        if stopped or reason:
             self.running.remove(request)
             del self.consumers[request]
         else:

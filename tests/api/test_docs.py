@@ -9,7 +9,7 @@ from rankguard.spec.settings import vllm_settings
 from rankguard.spec.settings.schema import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
-FIELDS = {*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__}
+FIELDS = {*ChatRequest.__dataclass_fields__, *CompletionRequest.__dataclass_fields__}
 
 
 def rows(page, heading):

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from rankguard.api.openai.schemas import Conversation, Message
+from rankguard.api.query import Conversation, TemplateOptions, Turn
 from rankguard.api.text.template import read_templates
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
@@ -97,7 +97,7 @@ def test_a_named_chat_template_is_downloaded_and_used(hub):
     hub.files["additional_chat_templates/tool_use.jinja"] = b"Use {{ tools[0].name }}."
     assert "additional_chat_templates" not in files_of(weights=False)
     folder = Path(open_checkpoint(Settings(model="org/tiny"), weights=True).folder)
-    chat = Conversation(messages=[Message("user", "hi")], tools=[{"name": "f"}])
+    chat = Conversation([Turn("user", "hi")], TemplateOptions(tools=[{"name": "f"}]))
     assert read_templates(folder, {}, None).render(chat) == "Use f."
 
 

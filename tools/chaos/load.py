@@ -96,7 +96,7 @@ class Load:
         if problem := answer.problem(script.length):
             return problem
         if answer.token_ids == script.baseline.token_ids:
-            return None if "".join(answer.pieces) == script.baseline.text else "the text differs from the baseline's"
+            return None if "".join(answer.texts) == script.baseline.text else "the text differs from the baseline's"
         if not self._tolerance or not answer.token_ids:
             return "the tokens differ from the baseline's"
         tokens = (*script.prompt, *answer.token_ids)

@@ -1,12 +1,16 @@
 """Streams and whole answers when the engine or the client is slow, fails or leaves."""
 
+import asyncio
 import http.client
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
 
+from rankguard.api.generation.choice import Choice
 from rankguard.api.http import streams
+from rankguard.api.text.detokenize import Detokenizer
 from rankguard.scheduler.request import RequestError
 from tests.api.scripted import events_of, raw_request, until
 
@@ -15,13 +19,13 @@ def complete(server, **fields):
     return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 100} | fields)
 
 
-def ended_by(server, error, **fields):
-    """The response to a request whose first choice fails once the script is spoken."""
+def ended_by(server, error, reason="error", **fields):
+    """The response to a request whose first choice is ended once the script is spoken."""
     service = server.service
     with ThreadPoolExecutor(1) as pool:
         response = pool.submit(complete, server, **fields)
         until(lambda: service.running and len(service.running[-1].tokens) == 1 + len(service.script))
-        server.on_loop(service.finish, service.running[0], "error", error)
+        server.on_loop(service.finish, service.running[0], reason, error)
         return response.result()
 
 
@@ -91,6 +95,63 @@ def test_a_failure_ends_a_stream_with_an_error_event_after_every_token(scripted)
     assert scripted.service.running == []
 
 
+@pytest.mark.parametrize(("part", "said"), [("text", "its consumer raised"), ("events", "unexpected error")])
+def test_a_stream_whose_delivery_raises_ends_alone_with_an_error_event(scripted, monkeypatch, part, said):
+    def texts(events):
+        return [event["choices"][0]["text"] for event in events]
+
+    service, script = scripted.service, [*scripted.tokens("123456"), 2]
+    service.script = script
+    undisturbed = texts(events_of(complete(scripted, stream=True)))
+    service.script, read, faults = script[:3], Choice.read, []
+
+    def fail(*_):
+        faults.append(part)
+        raise RuntimeError("broken")
+
+    def break_the_first_and_go_on():
+        victim = service.consumers[service.running[0]]
+        if part == "text":
+            broken = type("Broken", (Detokenizer,), {"__slots__": (), "step": fail, "flush": fail})
+            victim._detokenizer.__class__ = broken
+        else:
+            monkeypatch.setattr(Choice, "read", lambda self, *rest: (fail if self is victim else read)(self, *rest))
+        service.go_on(script)
+
+    with ThreadPoolExecutor(2) as pool:
+        responses = []
+        for count in (1, 2):
+            responses.append(pool.submit(complete, scripted, stream=True))
+            until(lambda count=count: [each.tokens_read for each in list(service.consumers.values())] == [3] * count)
+        scripted.on_loop(break_the_first_and_go_on)
+        (*before, last), neighbour = (events_of(response.result()) for response in responses)
+    assert faults == [part]
+    assert texts(before) == undisturbed[:3]
+    assert last["error"]["code"] == 500 and said in last["error"]["message"]
+    assert texts(neighbour) == undisturbed
+    assert service.running == []
+
+
+@pytest.mark.parametrize("said", ["", "1 XY"])
+def test_an_answer_that_the_engine_shortens_ends_with_length_and_its_held_text(scripted, said):
+    scripted.service.script = scripted.tokens(said)
+    [whole] = ended_by(scripted, None, "length", stop="XYZ").json()["choices"]
+    chunks = [event["choices"][0] for event in events_of(ended_by(scripted, None, "length", stop="XYZ", stream=True))]
+    assert (whole["text"], whole["finish_reason"]) == (said, "length")
+    assert ("".join(chunk["text"] for chunk in chunks), chunks[-1]["finish_reason"]) == (said, "length")
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_a_plain_chunk_is_what_the_general_path_writes(scripted, path):
+    scripted.say('a "%s" \\ 世\n')
+    body = {"prompt": "a", "messages": [{"role": "user"}], "max_tokens": 99, "stream": True, "request_id": '%d"%'}
+    plain, general = (events_of(scripted.http.post(path, json=body | {"return_token_ids": ids})) for ids in (0, 1))
+    for event in general:
+        del event["choices"][0]["token_ids"]
+        event["created"] = plain[0]["created"]
+    assert plain[1:] == general[1:] != []
+
+
 def test_a_failure_that_a_retry_would_repeat_says_so(scripted):
     scripted.service.script = []
     response = ended_by(scripted, RequestError(500, "poison", retry=False), n=2)
@@ -135,6 +196,26 @@ def test_a_client_that_leaves_is_aborted(scripted, stream, state):
     until(lambda: not scripted.service.running)
 
 
+def test_streams_that_are_queued_behind_blocked_ones_are_sent():
+    async def run():
+        queue, sent, release = streams.SendQueue(), asyncio.Queue(), asyncio.Event()
+
+        async def send(name):
+            if name.startswith("slow"):
+                await release.wait()
+            sent.put_nowait(name)
+
+        for name in ("slow 1", "a", "slow 2", "slow 3", "b"):
+            queue.put(partial(send, name))
+        assert [await sent.get(), await sent.get()] == ["a", "b"]
+        queue.put(partial(send, "c"))
+        assert await sent.get() == "c"
+        release.set()
+        assert [await sent.get() for _ in range(3)] == ["slow 1", "slow 2", "slow 3"]
+
+    asyncio.run(asyncio.wait_for(run(), 20))
+
+
 def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scripted):
     service = scripted.service
     service.script = [3 + place % 500 for place in range(4000)]
@@ -142,6 +223,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scr
     with raw_request(scripted.port, "/v1/completions", body) as connection:
         until(lambda: service.submitted and not service.running)
         assert complete(scripted).json()["usage"]["completion_tokens"] == 100
+        assert len(events_of(complete(scripted, stream=True, max_tokens=20))) == 20
         assert max(scripted.unsent_bytes()) < 2**17
         with http.client.HTTPResponse(connection) as response:
             response.begin()

@@ -1,6 +1,7 @@
 """Tools, reasoning and grammars through the openai SDK, with the model's words dictated."""
 
 import math
+import re
 
 import openai
 import pytest
@@ -142,6 +143,25 @@ def test_what_a_grammar_forbids(servers, server, fields, allowed, forbidden):
     server.service.script[place:place] = server.tokens(forbidden)
     assert server.http.post("/v1/chat/completions", json={"messages": USER} | fields).status_code == 200
     assert server.service.forbidden == [place]
+
+
+def test_without_a_reasoning_parser_a_prompt_that_opens_reasoning_changes_nothing(servers):
+    servers["llama"].say("a</think>b")
+    body = {"messages": [{"role": "assistant", "content": "<think>"}], "continue_final_message": True}
+    [choice] = servers["llama"].http.post("/v1/chat/completions", json=body).json()["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "a</think>b"}
+
+
+def test_a_calls_id_is_its_own_though_the_client_reuses_its_request_id_and_seed(servers):
+    def ids(messages=USER, **fields):
+        servers["qwen"].say(hermes("f", X) * 2)
+        body = {"messages": messages, "tools": TOOLS, "n": 2, "seed": 1, "request_id": "same"} | fields
+        choices = servers["qwen"].http.post("/v1/chat/completions", json=body).json()["choices"]
+        return [call["id"] for choice in choices for call in choice["message"]["tool_calls"]]
+
+    made = [*ids(), *ids(USER * 2), *ids(seed=2), *ids(seed=None), *ids(seed=None), *ids(request_id="other")]
+    assert len(set(made)) == 24 and all(re.fullmatch("call_[0-9a-f]{24}", id) for id in made)
+    assert ids() == made[:4]
 
 
 def test_a_call_cut_short_ends_with_length(servers):

@@ -1,19 +1,24 @@
 import asyncio
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rankguard.api.generation.choice import Choice, Prompt
-from rankguard.api.openai.schemas import GenerationRequest
-from rankguard.api.structured.constraints import grammar_for_completion
+from rankguard.api.events import Text
+from rankguard.api.generation.choice import Choice
+from rankguard.api.generation.record import Prompt, Record
+from rankguard.api.query import Constraint, Query
+from rankguard.api.structured.constraints import write_grammar
 from rankguard.api.structured.grammar import GrammarCompiler
 from rankguard.api.text.detokenize import Detokenizer
+from rankguard.api.text.parsers.formats import formats_of
 from rankguard.api.text.tokenizer import Vocabulary
 from rankguard.scheduler.request import Output
 from rankguard.spec.sampling import Sampling
+from rankguard.spec.settings.schema import Settings
 from tests.api.scripted import allows
 
 many = settings(max_examples=300)
@@ -32,12 +37,12 @@ def decoded(pieces, tokens):
 
 def heard(pieces, **fields):
     """Returns the text that a choice lets out for these tokens' bytes, and how many of them it took."""
-    body = GenerationRequest(**fields)
-    choice = Choice("id", 0, body, dict(enumerate(pieces)), Prompt([0], 99), Sampling(), None, lambda _: None)
-    for token in range(len(pieces)):
-        if choice.consume(Output(choice.request, token)):
-            break
-    return "".join(choice.texts) + choice.held_text(), len(choice.tokens)
+    model = SimpleNamespace(vocabulary=SimpleNamespace(pieces_for=lambda *_, **__: dict(enumerate(pieces))))
+    choice = Choice(Record(Query(id="", source=[], **fields), 0, Prompt([0], 99), Sampling()), model, None)
+    if not any(choice.consume(Output(choice.request, token)) for token in range(len(pieces))):
+        choice.consume(Output(choice.request, finish_reason="length"))
+    events = choice.read(len(choice.tokens), True)
+    return "".join(event.text for event in events if isinstance(event, Text)), len(choice.tokens)
 
 
 @many
@@ -83,7 +88,8 @@ def sentencepiece():
 
 @pytest.mark.parametrize("text", ["a a", " a世", "<unk>"])
 def test_a_grammar_forces_its_exact_text_with_sentencepiece(sentencepiece, text):
-    demand = grammar_for_completion(GenerationRequest(guided_choice=[text]))
+    query = Query(id="", source=[], constraint=Constraint("choice", "choice", [text]))
+    demand = write_grammar(query, "past", formats_of(Settings()), {})
     [grammar] = asyncio.run(GrammarCompiler(sentencepiece, frozenset({0})).compile(*demand, copies=1))
     tokens = []
     while token := next(token for token in range(sentencepiece.size) if allows(grammar.allowed(), token)):

@@ -4,30 +4,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankguard.api.text.parsers.reasoning import ReasoningParser, start_after
-from rankguard.api.text.parsers.tool_calls import ToolCallParser
+from rankguard.api.events import CallStart, Text
+from rankguard.api.query import Function, ToolUse
+from rankguard.api.text.parsers.formats import CALL_PARSERS, REASONING_PARSERS
 
 many = settings(max_examples=500)
 F = '{"name": "f", "arguments": {"a": [1, {"b": "}</tool_call>\\""}]}}'
 F_CALL = ("f", '{"a": [1, {"b": "}</tool_call>\\""}]}')
 
 
-def calls_in(style, pieces):
-    parser, content, calls = ToolCallParser(style, {"f", "g"}), "", []
-    for place, text in enumerate([*pieces, ""]):
-        parsed = parser.feed(text, place == len(pieces))
-        content += parsed.content
-        for piece in parsed.calls:
-            if piece.name is not None:
-                assert piece.id and piece.index == len(calls)
-                calls.append((piece.name, ""))
-            calls[piece.index] = (calls[piece.index][0], calls[piece.index][1] + piece.arguments)
+def calls_in(style, fragments):
+    parser, content, calls = CALL_PARSERS[style](ToolUse("auto", [Function("f"), Function("g")])), "", []
+    for place, text in enumerate([*fragments, ""]):
+        for event in parser.feed(text, place == len(fragments)):
+            if isinstance(event, Text):
+                content += event.text
+            elif isinstance(event, CallStart):
+                assert event.index == len(calls)
+                calls.append((event.name, ""))
+            else:
+                assert event.index == len(calls) - 1
+                calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
     return content, calls
 
 
-def reasoning_in(start, pieces):
-    parser = ReasoningParser(start)
-    parts = [parser.feed(text, place == len(pieces)) for place, text in enumerate([*pieces, ""])]
+def reasoning_in(start, fragments):
+    parser = REASONING_PARSERS["qwen3"](start)
+    parts = [parser.feed(text, place == len(fragments)) for place, text in enumerate([*fragments, ""])]
     return tuple(map("".join, zip(*parts, strict=True)))
 
 
@@ -83,11 +86,10 @@ def test_reasoning_whole_and_letter_by_letter(start, text, reasoning, content):
         ("assistant:", "deepseek_r1", "", "inside"),
         ("assistant:<think>So", "qwen3", "<think>So", "inside"),
         ("assistant:The answer", "deepseek_r1", "The answer", "past"),
-        ("assistant:<think>", None, "", "past"),
     ],
 )
 def test_the_prompt_tells_where_an_answer_starts(prompt, parser, continued, start):
-    assert start_after(prompt, parser, continued) == start
+    assert REASONING_PARSERS[parser].start_after(prompt, continued) == start
 
 
 WORDS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>", F, '{"name": "g", "parameters": {']
@@ -102,15 +104,15 @@ def splits(draw):
 
 
 @many
-@given(style=st.sampled_from(["hermes", "llama3_json"]), pieces=splits())
-def test_tool_calls_do_not_depend_on_chunking_and_other_text_is_kept(style, pieces):
-    text = "".join(pieces)
-    content, calls = calls_in(style, pieces)
+@given(style=st.sampled_from(sorted(CALL_PARSERS)), fragments=splits())
+def test_tool_calls_do_not_depend_on_chunking_and_other_text_is_kept(style, fragments):
+    text = "".join(fragments)
+    content, calls = calls_in(style, fragments)
     assert (content, calls) == calls_in(style, [text]) == calls_in(style, list(text))
     assert calls or content == text
 
 
 @many
-@given(start=st.sampled_from(["inside", "undecided", "past"]), pieces=splits())
-def test_reasoning_does_not_depend_on_chunking(start, pieces):
-    assert reasoning_in(start, pieces) == reasoning_in(start, ["".join(pieces)])
+@given(start=st.sampled_from(["inside", "undecided", "past"]), fragments=splits())
+def test_reasoning_does_not_depend_on_chunking(start, fragments):
+    assert reasoning_in(start, fragments) == reasoning_in(start, ["".join(fragments)])

@@ -1,0 +1,71 @@
+"""What an answer consists of, in the one form that every dialect is translated from."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from rankguard.scheduler.request import FinishReason, RequestError
+from rankguard.spec.sampling import Logprobs
+
+
+class Text(Struct, gc=False):
+    text: str
+
+
+class Reasoning(Struct, gc=False):
+    text: str
+
+
+class CallStart(Struct, gc=False):
+    index: int  # Among its choice's calls.
+    name: str
+    id: str = ""
+
+
+class Arguments(Struct, gc=False):
+    """More of the newest call's JSON."""
+
+    index: int
+    text: str
+
+
+class Tokens(Struct, gc=False):
+    """The last two lists are empty unless log-probabilities were asked for."""
+
+    ids: list[int]
+    logprobs: list[Logprobs | None]  # A prompt's first token has none.
+    offsets: list[int]  # Where each token starts in the text.
+
+
+class Start(Struct, gc=False):
+    prompt: list[int]
+    echoed: Tokens | None  # The prompt, if it is echoed with log-probabilities.
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Finish(Struct, gc=False):
+    reason: FinishReason
+    stop: str | int | None  # The client's stop string or token that ended it.
+    called: bool  # It holds a tool call.
+
+
+Event = Start | Text | Reasoning | CallStart | Arguments | Tokens | Usage | Finish
+
+
+class Writer(Protocol):
+    """How a dialect writes one request's answer. A choice's events begin with Start, and end with Finish."""
+
+    def whole(self, choices: list[list[Event]], usage: Usage) -> object:
+        """The JSON body of an answer that is not streamed."""
+
+    def chunk(self, index: int, events: list[Event]) -> bytes:
+        """What a stream says for a choice's next events. It may be nothing."""
+
+    def keep_alive(self) -> bytes: ...
+
+    def ending(self, outcome: Usage | RequestError) -> bytes: ...

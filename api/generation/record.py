@@ -1,0 +1,87 @@
+"""Checks a query, and resolves it into one record for each choice."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+from msgspec import Struct
+
+from rankguard.api import limits
+from rankguard.api.errors import BadField
+from rankguard.api.generation.backend import Model
+from rankguard.api.generation.sampling import answer_length, read_sampling, seeded
+from rankguard.api.query import Conversation, Query
+from rankguard.api.structured.constraints import write_grammar
+from rankguard.api.structured.grammar import GrammarSource
+from rankguard.api.text.detokenize import Detokenizer
+from rankguard.api.text.parsers.reasoning import ReasoningStart
+from rankguard.spec.sampling import Sampling
+
+
+class Prompt(Struct, frozen=True):
+    tokens: list[int]
+    max_tokens: int
+    echo: str = ""  # Its text, if the answer starts with it.
+    offsets: list[int] | None = None  # Where each token starts in that text, if its log-probability is wanted.
+
+
+class Record(Struct, frozen=True):
+    """Plain data. With the tokens so far, it is all that a choice's events and its grammar's state depend on."""
+
+    query: Query  # Without its source.
+    index: int
+    prompt: Prompt
+    sampling: Sampling
+    reasoning: ReasoningStart = "past"
+    grammar: GrammarSource | None = None
+
+
+def make_records(query: Query, model: Model, limit: int) -> list[Record]:
+    """Blocks. `limit` is the context's length."""
+    try:
+        sampling = read_sampling(query, model)
+        may_choose = model.settings.enable_auto_tool_choice and model.settings.tool_call_parser
+        if query.tools and query.tools.mode == "auto" and not may_choose:
+            raise BadField("tool_choice", '"auto" needs a server with --enable-auto-tool-choice and --tool-call-parser')
+        prompts, reasoning = _read_prompts(query, model, limit)
+        grammar = write_grammar(query, reasoning, model.formats, model.vocabulary.added_ids)
+    except BadField as error:
+        raise BadField(query.field_names.get(error.field, error.field), error.problem, error.status) from None
+    query = replace(query, source=[])
+    choices = [(prompt, each) for prompt in prompts for each in seeded(sampling, query, model)]
+    return [Record(query, index, *choice, reasoning, grammar) for index, choice in enumerate(choices)]
+
+
+def _read_prompts(query: Query, model: Model, limit: int) -> tuple[list[Prompt], ReasoningStart]:
+    source, parser = query.source, model.formats.reasoning
+    reasoning: ReasoningStart = "past"
+    if is_chat := isinstance(source, Conversation):
+        text = model.templates.render(source)
+        if parser:
+            reasoning = parser.start_after(text, source.turns[-1].text if source.options.continue_final_message else "")
+        source = [text]
+    if len(source) * query.n > limits.MAX_CHOICES:
+        raise BadField("prompt", f"the number of prompts times n must be at most {limits.MAX_CHOICES}")
+    prompts, total = [], 0
+    for given in source:
+        prompts.append(_read_prompt(given, query, model, limit, "messages" if is_chat else "prompt"))
+        total += len(prompts[-1].tokens) * query.n
+        if total > limits.MAX_PROMPT_TOKENS:
+            problem = f"the prompts of all choices have more than {limits.MAX_PROMPT_TOKENS} tokens"
+            raise BadField("n" if is_chat else "prompt", problem)
+    return prompts, reasoning
+
+
+def _read_prompt(given: str | list[int], query: Query, model: Model, limit: int, field: str) -> Prompt:
+    vocabulary, special = model.vocabulary, query.add_special_tokens
+    tokens = vocabulary.encode_prompt(given, field, limit, add_special_tokens=special)
+    max_tokens = answer_length(query, model, len(tokens), limit, field)
+    if not query.echo:
+        return Prompt(tokens, max_tokens)
+    scored = query.logprobs is not None
+    if isinstance(given, str):
+        offsets = vocabulary.offsets(given, add_special_tokens=special) if scored else None
+        return Prompt(tokens, max_tokens, given, offsets)
+    detokenizer = Detokenizer(vocabulary.pieces)
+    texts = [detokenizer.step(token) for token in tokens]
+    offsets = list(accumulate(map(len, texts[:-1]), initial=0)) if scored else None
+    return Prompt(tokens, max_tokens, "".join(texts) + detokenizer.flush(), offsets)

@@ -1,0 +1,48 @@
+"""The fields that chat and completions share, as a Query."""
+
+from dataclasses import fields
+from typing import Any
+
+from rankguard.api.errors import BadField
+from rankguard.api.openai.schemas import GenerationRequest, StructuredOutputs
+from rankguard.api.query import ANY_OBJECT, Constraint, Conversation, Options, Query
+
+
+def query_of(body: GenerationRequest, source: Conversation | list[str | list[int]], request_id: str) -> Query:
+    if body.best_of not in (None, 1, body.n):
+        raise BadField("best_of", "must be 1 or equal to n")
+    options = {each.name: getattr(body, each.name) for each in fields(Options)}
+    query = Query(id=body.request_id or request_id, source=source, constraint=_constraint_of(body), **options)
+    query.detailed = body.return_token_ids or body.running_usage
+    if body.max_completion_tokens:
+        query.max_tokens, query.field_names["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
+    return query
+
+
+def _constraint_of(body: GenerationRequest) -> Constraint | None:
+    """vLLM has three spellings of the same thing."""
+    options, format = body.structured_outputs or StructuredOutputs(), body.response_format
+    if options.disable_additional_properties:
+        raise BadField("structured_outputs", "for disable_additional_properties, set additionalProperties to false")
+    schema: dict[str, Any] | None = ANY_OBJECT if format and format.type == "json_object" else None
+    if format and format.type == "json_schema":
+        if format.json_schema is None or format.json_schema.schema is None:
+            raise BadField("response_format", "json_schema needs json_schema.schema")
+        schema = format.json_schema.schema
+    compact = bool(options.disable_any_whitespace)
+    spellings = [
+        Constraint("guided_json", "json", body.guided_json, compact),
+        Constraint("guided_regex", "regex", body.guided_regex),
+        Constraint("guided_choice", "choice", body.guided_choice),
+        Constraint("guided_grammar", "grammar", body.guided_grammar),
+        Constraint("structured_outputs", "json", options.json, compact),
+        Constraint("structured_outputs", "json", ANY_OBJECT if options.json_object else None, compact),
+        Constraint("structured_outputs", "regex", options.regex),
+        Constraint("structured_outputs", "choice", options.choice),
+        Constraint("structured_outputs", "grammar", options.grammar),
+        Constraint("response_format", "json", schema, compact),
+    ]
+    given = [constraint for constraint in spellings if constraint.value is not None]
+    if len(given) > 1:
+        raise BadField(given[0].field, f"only one constraint may be given, and {given[1].field} has another")
+    return given[0] if given else None

@@ -1,0 +1,93 @@
+"""What the answers of chat and completions share: the envelope, usage, and most fields of a choice."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from msgspec.json import encode
+
+from rankguard.api.events import Event, Finish, Text, Tokens, Usage
+from rankguard.api.generation.backend import Model
+from rankguard.api.openai.errors import error_body
+from rankguard.api.openai.logprobs import LogprobWriter
+from rankguard.api.openai.schemas import GenerationRequest
+from rankguard.api.query import Query
+from rankguard.scheduler.request import RequestError
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class EnvelopeWriter(ABC):
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    PLAIN_TEXT: ClassVar[bytes]  # The field of a chunk that has nothing but text, with %b for that.
+
+    def __init__(self, body: GenerationRequest, query: Query, model: Model) -> None:
+        self._body = body
+        self._query = query
+        self._logprobs = LogprobWriter(model.vocabulary, body.return_tokens_as_token_ids)
+        self._extras: dict[str, Any] = {}  # More top-level fields, for the whole answer or the next chunk.
+        self._envelope = {
+            "id": self.ID_PREFIX + query.id,
+            "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": model.names[0],
+        }
+        head = encode(self._envelope)[:-1].replace(b"%", b"%%")
+        plain = b'{"index":%%d,%b,"logprobs":null,"finish_reason":null}' % self.PLAIN_TEXT
+        self._plain_chunk = b'data: %b,"choices":[%b]}\n\n' % (head, plain)
+
+    @abstractmethod
+    def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any] | None:
+        """`once` has the events by their type, for those that come at most once. None has nothing to say."""
+
+    def whole(self, choices: list[list[Event]], usage: Usage) -> object:
+        written = [self._choice(index, events, _by_type(events)) for index, events in enumerate(choices)]
+        return self._envelope | {"choices": written, "usage": _usage(usage)} | self._extras
+
+    def chunk(self, index: int, events: list[Event]) -> bytes:
+        # Most tokens of most streams. The bytes are those of the general case, in a tenth of its time.
+        if len(events) == 1 and type(only := events[0]) is Text:
+            return self._plain_chunk % (index, encode(only.text))
+        once = _by_type(events)
+        if (choice := self._choice(index, events, once)) is None:
+            return b""
+        extras, self._extras = self._extras, {}
+        if self._body.running_usage:
+            extras["usage"] = _usage(once[Usage])
+        return _event(self._envelope | {"choices": [choice]} | extras)
+
+    def keep_alive(self) -> bytes:
+        return b"\n"
+
+    def ending(self, outcome: Usage | RequestError) -> bytes:
+        if isinstance(outcome, RequestError):
+            return _event(error_body(outcome)) + _DONE
+        wanted = self._body.stream_options and self._body.stream_options.include_usage
+        return _event(self._envelope | {"choices": [], "usage": _usage(outcome)}) + _DONE if wanted else _DONE
+
+    def _shared_fields(self, once: dict[type, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {"logprobs": None, "finish_reason": None}
+        if finish := once.get(Finish):
+            fields.update(finish_reason=finish.reason, stop_reason=finish.stop)
+        if self._body.return_token_ids:
+            fields["token_ids"] = once[Tokens].ids
+        return fields
+
+
+def _by_type(events: list[Event]) -> dict[type, Any]:
+    return {type(event): event for event in events}
+
+
+def _event(content: object) -> bytes:
+    return b"data: %b\n\n" % encode(content)
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,132 @@
+"""What a client asks for, in the one form that every dialect is translated to."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from rankguard.api import limits
+from rankguard.api.errors import BadField
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+PositiveCount = Annotated[int, Meta(ge=1, lt=2**31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
+StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ToolMode = Literal["auto", "required", "named"]
+ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(kw_only=True)
+class SamplingDefaults:
+    """The fields that generation_config.json fills when a request leaves them out."""
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+
+
+@dataclass(kw_only=True)
+class Options(SamplingDefaults):
+    """Sampling and limits. A dialect's body inherits them, or has `convert` check the ranges."""
+
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: int | None = None
+    logit_bias: dict[str, float] = field(default_factory=dict)
+    stop: StopString | StopStrings = field(default_factory=list)
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = field(default_factory=list)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARACTERS)] = ""
+
+
+@dataclass(kw_only=True)
+class TemplateOptions:
+    """What a chat template is given beside the messages. Tools stay as they were written, since it prints them."""
+
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=limits.MAX_TOOLS)] = field(default_factory=list)
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+
+
+class Call(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    id: str | None = None
+
+
+class Turn(Struct):
+    role: Role
+    text: str
+    name: str | None = None
+    reasoning: str | None = None
+    calls: list[Call] = []
+    call_id: str | None = None  # Of the call that a tool's turn answers.
+
+
+class Conversation(Struct):
+    turns: list[Turn]
+    options: TemplateOptions
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolUse(Struct, frozen=True):
+    """The functions that the model may call, or must. `named` has one."""
+
+    mode: ToolMode
+    functions: list[Function]
+    parallel: bool = True
+
+
+class Constraint(Struct, frozen=True):
+    """The value is a JSON schema or its text, a pattern, a list of strings, or a GBNF or Lark grammar."""
+
+    field: str  # That asked for it.
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    compact: bool = False  # JSON has no whitespace.
+
+
+@dataclass(kw_only=True)
+class Query(Options):
+    id: str
+    source: Conversation | list[str | list[int]]  # Or prompts to continue, as texts or token ids.
+    add_special_tokens: bool = False
+    default_max_tokens: int | None = None  # None is the room left.
+    constraint: Constraint | None = None
+    tools: ToolUse | None = None
+    include_reasoning: bool = True
+    echo: bool = False
+    logprobs: int | None = None  # How many alternatives go with each token.
+    detailed: bool = False  # Text comes with its tokens and the usage so far. `logprobs` implies it.
+    field_names: dict[str, str] = field(default_factory=dict)  # The dialect's own, for errors, where they differ.
+
+
+def tool_use(functions: list[Function], mode: ToolMode, name: str | None, parallel: bool) -> ToolUse | None:
+    if not functions:
+        if mode == "auto":
+            return None
+        raise BadField("tool_choice", "needs tools")
+    if mode == "named":
+        functions = [function for function in functions if function.name == name][:1]
+        if not functions:
+            raise BadField("tool_choice", f"`{name}` is not among the tools")
+    return ToolUse(mode, functions, parallel)

@@ -1,0 +1,73 @@
+"""Writing a grammar in llguidance's form of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rankguard.api import limits
+from rankguard.api.errors import BadField
+from rankguard.api.query import ANY_OBJECT, Function
+
+# Room for a line break and deep indentation, but not for padding without end.
+JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
+# Otherwise each mask spells out and tokenizes all the text that must follow, however long it is.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Rules:
+    """Each method adds the rules that it needs, and returns an expression in Lark's syntax. Errors name `field`."""
+
+    def __init__(self, field: str, added_ids: Mapping[str, int]) -> None:
+        self.field = field
+        self.added_ids = added_ids
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+
+    def finish(self, start: str) -> str:
+        main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
+        return self.bounded(msgspec.json.encode({"grammars": [main, *self._parts]}).decode())
+
+    def arguments(self, function: Function) -> str:
+        no_arguments = ANY_OBJECT | {"additionalProperties": False}
+        return self.json((function.parameters or no_arguments) | ANY_OBJECT)
+
+    def marker(self, text: str) -> str:
+        """A marker is a token of its own in the models that were trained on it, and plain text in the others."""
+        return f"<[{self.added_ids[text]}]>" if text in self.added_ids else literal(text)
+
+    def text_without(self, marker: str) -> str:
+        return self.rule("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+
+    def text_until(self, marker: str) -> str:
+        if marker in self.added_ids:
+            return f"{self.text_without(marker)} {self.marker(marker)}"
+        return self.rule("until", f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+
+    def json(self, schema: object, *, compact: bool = False) -> str:
+        if not isinstance(schema, dict):
+            raise BadField(self.field, "the schema must be a JSON object")
+        options = {"whitespace_flexible": False} if compact else {"whitespace_pattern": JSON_WHITESPACE}
+        return self.part(json_schema=schema | {"x-guidance": options})
+
+    def bounded(self, text: str) -> str:
+        if len(text.encode()) > limits.MAX_GRAMMAR_BYTES:
+            raise BadField(self.field, f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes")
+        return text
+
+    def rule(self, kind: str, expression: str, attributes: str = "") -> str:
+        name = f"{kind}_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def part(self, **grammar: object) -> str:
+        """A grammar of its own, so that what a client wrote cannot reach into ours."""
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **grammar})
+        return f"@{name}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,0 +1,80 @@
+"""Finding tool calls in an answer as it is written. What turns out not to be a call is content, as it was written."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from rankguard.api.events import Arguments, CallStart, Event, Text
+from rankguard.api.query import ToolUse
+from rankguard.api.text.lark import Rules
+
+
+class CallParser(ABC):
+    """A state machine. `_read` is the state: a method that reads what it can of a text, and returns the rest.
+
+    Where the texts were cut must change nothing, but for the cuts between the events.
+    """
+
+    MARKERS: ClassVar[tuple[str, ...]]  # Shown to the parser even if they are special tokens.
+
+    def __init__(self, tools: ToolUse) -> None:
+        self.count = 0
+        self._tools = tools
+        self._read: Callable[[str], str] = self._read_text
+        self._events: list[Event] = []
+        self._space = ""  # Content's trailing whitespace, which is dropped if a call follows.
+
+    @staticmethod
+    @abstractmethod
+    def grammar_of_calls(rules: Rules, tools: ToolUse) -> str: ...
+
+    @staticmethod
+    @abstractmethod
+    def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str: ...
+
+    @abstractmethod
+    def _held(self) -> str:
+        """What was held back, and is content since the answer ends here."""
+
+    def feed(self, text: str, last: bool) -> list[Event]:
+        while text:
+            text = self._read(text)
+        if last:
+            self._say(self._held())
+            if self._space and not self.count:
+                self._events.append(Text(self._space))
+        events, self._events = self._events, []
+        return events
+
+    def _read_text(self, text: str) -> str:
+        self._say(text)
+        return ""
+
+    def _say(self, text: str) -> None:
+        if words := text.rstrip():
+            self._events.append(Text(self._space + words))
+            self._space = ""
+        self._space += text[len(words) :]
+
+    def _start_call(self, name: str) -> None:
+        self._events.append(CallStart(self.count, name))
+        self.count += 1
+        self._space = ""
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._events.append(Arguments(self.count - 1, text))
+
+
+class NamedCallParser:
+    """The whole answer is the arguments of one function, whatever the model's format."""
+
+    def __init__(self, tools: ToolUse) -> None:
+        self.count = 0
+        self._name = tools.functions[0].name
+
+    def feed(self, text: str, last: bool) -> list[Event]:
+        if not text:
+            return []
+        first, self.count = self.count == 0, 1
+        return [CallStart(0, self._name), Arguments(0, text)] if first else [Arguments(0, text)]

@@ -1,0 +1,126 @@
+"""What the formats share that write a call as one JSON object, with its name and its arguments."""
+
+import json
+import re
+from abc import abstractmethod
+
+import msgspec
+
+from rankguard.api.query import ANY_OBJECT, ToolUse
+from rankguard.api.text.lark import Rules, literal
+from rankguard.api.text.parsers.calls import CallParser
+
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+
+
+class JsonCallParser(CallParser):
+    def __init__(self, tools: ToolUse) -> None:
+        super().__init__(tools)
+        self._gap = ""  # What lies before a possible call, and is content if there is none.
+        self._object = _JsonObject()
+
+    @abstractmethod
+    def _is_call(self, name: str, has_arguments: bool) -> bool: ...
+
+    @abstractmethod
+    def _read_after_call(self, text: str) -> str: ...
+
+    def _read_object(self, text: str) -> str:
+        found = self._object
+        for place, character in enumerate(text):
+            if not found.add(character):
+                self._end_object()
+                return text[place:]
+            if found.depth == 0:
+                self._end_object()
+                return text[place + 1 :]
+            if character == "{" and found.openings == 2 and not found.in_string and not found.is_call:
+                head = _HEAD.fullmatch("".join(found.text))
+                if head is not None and self._try_call(_loads(head[1]), "{", True):
+                    self._read = self._read_arguments
+                    return text[place + 1 :]
+        return ""
+
+    def _read_arguments(self, text: str) -> str:
+        end = 0
+        while end < len(text) and self._object.depth > 1 and self._object.add(text[end]):
+            end += 1
+        if end < len(text):
+            self._read = self._read_object
+        self._add_arguments(text[:end])
+        return text[end:]
+
+    def _end_object(self) -> None:
+        if not self._object.is_call and isinstance(call := _loads("".join(self._object.text)), dict):
+            arguments = call.get("arguments", call.get("parameters", {}))
+            if isinstance(arguments, str):
+                arguments = _loads(arguments)
+            if isinstance(arguments, dict):
+                given = "arguments" in call or "parameters" in call
+                self._try_call(call.get("name"), json.dumps(arguments, ensure_ascii=False), given)
+        if self._object.is_call:
+            self._gap, self._object, self._read = "", _JsonObject(), self._read_after_call
+        else:
+            self._give_up()
+
+    def _try_call(self, name: object, arguments: str, has_arguments: bool) -> bool:
+        if isinstance(name, str) and self._is_call(name, has_arguments):
+            self._object.is_call = True
+            self._start_call(name)
+            self._add_arguments(arguments)
+        return self._object.is_call
+
+    def _give_up(self) -> None:
+        self._say(self._gap + "".join(self._object.text))
+        self._gap, self._object, self._read = "", _JsonObject(), self._read_text
+
+    def _held(self) -> str:
+        unfinished = "" if self._object.is_call else self._gap + "".join(self._object.text)
+        return unfinished if unfinished.strip(" \n;") or not self.count else ""
+
+
+def json_call(rules: Rules, tools: ToolUse, key: str) -> str:
+    """The grammar of one call, whose arguments are under `key`."""
+    options = []
+    for function in tools.functions:
+        head = f'{{"name": {literal(function.name)}, "{key}": '
+        held_to_schema = tools.mode != "auto" or function.strict
+        arguments = rules.arguments(function) if held_to_schema else rules.json(ANY_OBJECT)
+        options.append(f'{literal(head)} {arguments} "}}"')
+    return rules.rule("call", " | ".join(options))
+
+
+class _JsonObject:
+    """Follows strings and brackets, which is enough to know where an object ends."""
+
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.depth = 0
+        self.openings = 0
+        self.in_string = False
+        self.is_call = False  # Its name is out.
+        self._escaped = False
+
+    def add(self, character: str) -> bool:
+        """False for the start of a tag, which means that the model left its braces open."""
+        if character == "<" and not self.in_string:
+            return False
+        self.text.append(character)
+        if self.in_string:
+            self.in_string = self._escaped or character != '"'
+            self._escaped = not self._escaped and character == "\\"
+        elif character == '"':
+            self.in_string = True
+        elif character in "{[":
+            self.depth += 1
+            self.openings += 1
+        elif character in "}]":
+            self.depth -= 1
+        return True
+
+
+def _loads(text: str) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
