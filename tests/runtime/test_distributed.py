@@ -1,16 +1,18 @@
-"""Gloo's collectives between real processes, judged by the doctor's own check."""
+"""Gloo's collectives between real processes, judged by the doctor's own check, and the CPU's recording over them."""
 
 import os
 import socket
+from functools import partial
 
 import pytest
 import torch.distributed
 
 from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
+from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
 from rankguard.runtime.process.standalone import standalone_launch
-from rankguard.runtime.trial import make_deployment
+from rankguard.runtime.trial import STEPS, make_batch, make_deployment, nan_cache, random_decoder, shuffled_block_tables
 from rankguard.tools.doctor.checks import REDUCED_WIDTH, check_collectives
 from tests.kernels.cuda.workers import start_workers
 
@@ -28,6 +30,14 @@ def _rank(rank, listener, address):
     collectives = device.connect()
     assert [finding.passed for finding in check_collectives(launch, device, collectives)] == [True]
     assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+
+    deployment, logits = launch.deployment, []
+    batch = make_batch(deployment, STEPS[0], shuffled_block_tables(deployment))
+    twin = partial(ReferenceBackend, deployment, rank)
+    for packing, make_backend in ((device.packing, device.backend), (ReferencePacking("float32"), twin)):
+        backend = make_backend(random_decoder(deployment, rank, packing), nan_cache(deployment, rank))
+        logits.append(backend.forward(batch, collectives).clone())
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
 
     ticks = int(device.tally()[TICKS])
     assert collectives.all_reduce(torch.full((2, 8), torch.nan if rank else 0.0)).isnan().all()
