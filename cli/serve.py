@@ -144,11 +144,10 @@ def _http_server(settings: Settings, backend: Backend) -> _HttpServer:
 
 def _listen(settings: Settings) -> socket.socket:
     try:
-        family, _, _, _, address = socket.getaddrinfo(
-            settings.host or "0.0.0.0", settings.port, type=socket.SOCK_STREAM
-        )[0]
-        return socket.create_server(address[:2], family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
+        found = socket.getaddrinfo(settings.host.strip("[]") or "0.0.0.0", settings.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv6 may be turned off.
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else error
         raise SetupError(f"cannot listen on --host {settings.host} --port {settings.port}: {reason}") from None

@@ -117,7 +117,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     reasoning_parser: Annotated[Literal["qwen3", "deepseek_r1"] | None, _help("How the model marks reasoning.")] = None
     max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), _help("The most alternatives reported for a token.")] = 20
 
-    host: Annotated[str, _help("The address to listen on.")] = "127.0.0.1"
+    host: Annotated[str, _help("The address to listen on. `::` is every IPv4 and IPv6 address.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on. 0 takes any free one.")] = 8000
     api_key: Annotated[
         str | None, _help("The bearer token that clients must send.", unset="$" + ", else $".join(API_KEY_VARIABLES))
