@@ -1,9 +1,10 @@
 """Fetches a model's files from the Hugging Face Hub, unless its cache has them."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
 from rankguard.spec.errors import SetupError
 
@@ -17,12 +18,29 @@ def fetch(model: str, revision: str | None, required: list[str], optional: list[
     files += [pattern for file, pattern in _SIBLINGS.items() if file in files]
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=files, local_files_only=True))
-        if all((folder / file).exists() for file in required):
+        if _is_listed(model, folder):
             return folder
+        revision = folder.name  # The commit: what is missing must match what is there.
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=files))
     except Exception as error:  # The client passes on the errors of whichever transport it uses.
         raise SetupError(f"cannot get the model {model!r}: {_reason(error, revision or 'main')}") from None
+    if not _is_listed(model, folder):  # The client has fallen back on its cache, in silence.
+        for file in (file for file in files if not (folder / file).exists()):
+            problem = f"the cache lacks its {file}, and the Hub is out of reach, or needs HF_TOKEN"
+            if file in required:
+                raise SetupError(f"cannot get the model {model!r}: {problem}")
+            if file == "generation_config.json":
+                logging.getLogger("rankguard").warning("%s may have other defaults and end tokens: %s", model, problem)
+    return folder
+
+
+def _is_listed(model: str, folder: Path) -> bool:
+    """Only with the Hub's list of files can the client tell one that was never fetched from one that does not exist."""
+    try:
+        return bool(get_cached_repo_tree(model, revision=folder.name))
+    except errors.CachedRepoTreeNotFoundError:
+        return False
 
 
 def _reason(error: Exception, revision: str) -> str:

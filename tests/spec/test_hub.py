@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from rankguard.api.query import Conversation, TemplateOptions, Turn
 from rankguard.api.text.template import read_templates
@@ -90,6 +90,40 @@ def test_each_use_downloads_only_what_it_needs_and_only_once(hub):
     assert files_of() == hub.files.keys() - {"consolidated.safetensors"}
     hub.paths.clear()
     assert files_of() == hub.files.keys() - {"consolidated.safetensors"}
+    assert hub.paths == []
+
+
+def cache_singly(*names):
+    """As transformers fills the cache, with no list of the model's files."""
+    for name in names:
+        hf_hub_download("org/tiny", name)
+
+
+TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+
+
+@pytest.mark.parametrize("cached", ["the tokenizer", "all but the defaults", "all but a shard"])
+def test_a_cache_that_another_program_began_is_completed_at_its_commit(hub, cached):
+    everything = hub.files.keys() - {"consolidated.safetensors"}
+    shard = min(name for name in everything if name.endswith(".safetensors"))
+    left_out = {"all but the defaults": {"generation_config.json"}, "all but a shard": {shard}}
+    cache_singly(*everything - left_out.get(cached, everything - {*TOKENIZER_FILES}))
+    hub.paths.clear()
+    assert files_of() == everything
+    assert all(COMMIT in path for path in hub.paths)
+    hub.paths.clear()
+    assert files_of() == everything
+    assert hub.paths == []
+
+
+def test_offline_such_a_cache_is_used_as_it_is_and_what_it_lacks_is_named(hub, monkeypatch, caplog):
+    cache_singly(*TOKENIZER_FILES)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.paths.clear()
+    assert files_of(load_format="dummy") == {*TOKENIZER_FILES}
+    assert "the cache lacks its generation_config.json" in caplog.text
+    with pytest.raises(SetupError, match=r"the cache lacks its model\.safetensors, and the Hub is out of reach"):
+        files_of()
     assert hub.paths == []
 
 
