@@ -17,6 +17,112 @@ tests:
             exp_annotations: {summary: "a does not answer"}
       - {alertname: RankguardFrontDown, eval_time: 4m, exp_alerts: []}
 
+  - name: among other pods, only ours are down
+    interval: 1m
+    input_series:
+      - series: up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1 1 0x5
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1 1 stale
+      - series: up{job="kubernetes-pods", namespace="llm", instance="b", app="rankguard"}
+        values: 0x7
+      - series: up{job="kubernetes-pods", namespace="llm", instance="c", app="other"}
+        values: 1 1 0x5
+    alert_rule_test:
+      - alertname: RankguardFrontDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: kubernetes-pods, namespace: llm, instance: a, severity: critical}
+            exp_annotations: {summary: "a does not answer"}
+          - exp_labels: {job: kubernetes-pods, namespace: llm, instance: b, app: rankguard, severity: critical}
+            exp_annotations: {summary: "b does not answer"}
+      - {alertname: RankguardReplicaMissing, eval_time: 7m, exp_alerts: []}
+
+  - name: one of two pods vanishes, until a new one comes
+    interval: 1m
+    input_series:
+      - series: up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x40
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x40
+      - series: up{job="kubernetes-pods", namespace="llm", instance="b"}
+        values: 1x19 stale
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="b"}
+        values: 1x19 stale
+      - series: up{job="kubernetes-pods", namespace="llm", instance="c"}
+        values: _x30 1x10
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="c"}
+        values: _x30 1x10
+    alert_rule_test:
+      - {alertname: RankguardReplicaMissing, eval_time: 19m, exp_alerts: []}
+      - alertname: RankguardReplicaMissing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: kubernetes-pods, namespace: llm, severity: critical}
+            exp_annotations: {summary: "The job kubernetes-pods has lost a server, and none has taken its place"}
+      - {alertname: RankguardReplicaMissing, eval_time: 32m, exp_alerts: []}
+
+  - name: the last pod vanishes
+    interval: 1m
+    input_series:
+      - series: up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x19 stale
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x19 stale
+      - series: up{job="kubernetes-pods", namespace="llm", instance="other"}
+        values: 1x90
+    alert_rule_test:
+      - alertname: RankguardReplicaMissing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: kubernetes-pods, namespace: llm, severity: critical}
+            exp_annotations: {summary: "The job kubernetes-pods has lost a server, and none has taken its place"}
+      - alertname: RankguardReplicaMissing
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {job: kubernetes-pods, namespace: llm, severity: critical}
+            exp_annotations: {summary: "The job kubernetes-pods has lost a server, and none has taken its place"}
+      - {alertname: RankguardReplicaMissing, eval_time: 85m, exp_alerts: []}
+
+  - name: an update replaces both pods, one with a gap and one with an overlap
+    interval: 1m
+    input_series:
+      - series: up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x39 stale
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="a"}
+        values: 1x39 stale
+      - series: up{job="kubernetes-pods", namespace="llm", instance="b"}
+        values: 1x45 stale
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="b"}
+        values: 1x45 stale
+      - series: up{job="kubernetes-pods", namespace="llm", instance="c"}
+        values: _x41 1x20
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="c"}
+        values: _x41 1x20
+      - series: up{job="kubernetes-pods", namespace="llm", instance="d"}
+        values: _x43 1x18
+      - series: rankguard_up{job="kubernetes-pods", namespace="llm", instance="d"}
+        values: _x43 1x18
+    alert_rule_test:
+      - {alertname: RankguardReplicaMissing, eval_time: 41m, exp_alerts: []}
+      - {alertname: RankguardReplicaMissing, eval_time: 44m, exp_alerts: []}
+      - {alertname: RankguardReplicaMissing, eval_time: 47m, exp_alerts: []}
+      - {alertname: RankguardReplicaMissing, eval_time: 50m, exp_alerts: []}
+      - {alertname: RankguardReplicaMissing, eval_time: 60m, exp_alerts: []}
+
+  - name: another server's metrics of the same names are left alone
+    interval: 1m
+    input_series:
+      - series: up{job="kubernetes-pods", namespace="llm", instance="vllm"}
+        values: 1x20
+      - series: vllm:request_success_total{job="kubernetes-pods", namespace="llm", instance="vllm", finished_reason="error"}
+        values: 0+1x20
+      - series: vllm:num_requests_waiting{job="kubernetes-pods", namespace="llm", instance="vllm"}
+        values: 4x20
+    alert_rule_test:
+      - {alertname: RankguardRequestsFailing, eval_time: 15m, exp_alerts: []}
+      - {alertname: RankguardOverloaded, eval_time: 15m, exp_alerts: []}
+
   - name: a short recovery is quiet, and a long one is not
     interval: 1m
     input_series:
@@ -144,6 +250,8 @@ tests:
   - name: errors count, and clients that leave do not
     interval: 1m
     input_series:
+      - series: rankguard_up{job="rankguard", instance="a"}
+        values: 1x5
       - series: vllm:request_success_total{job="rankguard", instance="a", finished_reason="abort"}
         values: 0+5x5
       - series: vllm:request_success_total{job="rankguard", instance="a", finished_reason="error"}

@@ -1,13 +1,29 @@
 # Each alert has an entry in docs/runbook.md. Check changes with `promtool test rules alerts.test.yml`.
+# A target is known as ours by `rankguard_up`, so the job may have any name, and may hold other servers.
 groups:
   - name: rankguard
     rules:
+      # One that has never answered is known only by its job's name or the manifest's label.
       - alert: RankguardFrontDown
-        expr: up{job="rankguard"} == 0
+        expr: up == 0 and (last_over_time(rankguard_up[1d]) or up{job="rankguard"} or up{app="rankguard"})
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer"
+
+      - record: rankguard:servers:count
+        expr: count by (job, namespace) (up and last_over_time(rankguard_up[1d]))
+
+      # A pod that is gone is no target, so it has no `up` of 0. A count keeps quiet when another takes its place, and
+      # the quantile passes over the moments in which both run.
+      - alert: RankguardReplicaMissing
+        expr: |
+          quantile_over_time(0.9, rankguard:servers:count[1h])
+          unless rankguard:servers:count >= floor(quantile_over_time(0.9, rankguard:servers:count[1h]))
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The job {{ $labels.job }} has lost a server, and none has taken its place"
 
       # A first load may take long, so only a server that has served counts here.
       - alert: RankguardNotServing
@@ -65,13 +81,13 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} keeps the others waiting over half of the time"
 
       - alert: RankguardRequestsFailing
-        expr: increase(vllm:request_success_total{job="rankguard", finished_reason="error"}[5m]) > 0
+        expr: increase(vllm:request_success_total{finished_reason="error"}[5m]) > 0 and on (job, instance) rankguard_up
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} ended requests with an error"
 
       - alert: RankguardOverloaded
-        expr: vllm:num_requests_waiting{job="rankguard"} > 0 and on (job, instance) rankguard_up == 1
+        expr: vllm:num_requests_waiting > 0 and on (job, instance) rankguard_up == 1
         for: 10m
         labels: {severity: warning}
         annotations:

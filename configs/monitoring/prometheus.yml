@@ -7,7 +7,7 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # The alerts select this job's name. /metrics needs no API key.
+  # /metrics needs no API key.
   - job_name: rankguard
     static_configs:
       - targets: ["127.0.0.1:8000"]

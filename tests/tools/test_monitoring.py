@@ -12,11 +12,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
+from tests.support.installs import run
 from tests.support.server import wait_until
 from tests.tools.support import ROOT, program
 
 MONITORING = ROOT / "configs/monitoring"
-RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
+[GROUP] = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"]
+RULES = [rule for rule in GROUP["rules"] if "alert" in rule]
 METRIC_NAME = re.compile(r"\b(?:rankguard_|vllm:)[a-z][a-z0-9_]*")
 
 # Users' dashboards, routers and autoscalers rely on these, so none may ever go.
@@ -77,6 +79,7 @@ def query(shared_server, tmp_path_factory):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_a_real_prometheus_alerts_on_a_killed_rank(server, query):
     firing = 'ALERTS{alertstate="firing"}'
     assert query(firing) == []
@@ -86,6 +89,7 @@ def test_a_real_prometheus_alerts_on_a_killed_rank(server, query):
     assert alerts == [("RankguardIncident", "exited", "1")]
 
 
+@pytest.mark.slow
 def test_every_grafana_query_runs(server, query):
     dashboard = json.loads((MONITORING / "grafana.json").read_text())
     expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
@@ -95,11 +99,19 @@ def test_every_grafana_query_runs(server, query):
         assert query(filled) or shows_only_faults, expression
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["check config prometheus.yml", "test rules alerts.test.yml"])
 def test_promtool_passes(arguments):
-    command = [program("promtool"), *arguments.split()]
-    result = subprocess.run(command, cwd=MONITORING, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+    run(program("promtool"), *arguments.split(), cwd=MONITORING)
+
+
+@pytest.mark.slow
+def test_every_alert_fires_under_another_jobs_name(tmp_path):
+    """The cases of the job `rankguard`, as a scrape of all of a cluster's pods would label them."""
+    cases = (MONITORING / "alerts.test.yml").read_text().replace("[alerts.yml]", f"[{MONITORING / 'alerts.yml'}]")
+    cases = cases.replace('job="rankguard"', 'job="pods", app="rankguard"')
+    (tmp_path / "cases.yml").write_text(cases.replace("job: rankguard", "job: pods, app: rankguard"))
+    run(program("promtool"), "test", "rules", tmp_path / "cases.yml")
 
 
 def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
