@@ -3,13 +3,25 @@ VENV ?= .venv
 CONFIG ?= configs/smollm2.yaml
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint
+IS_SUPPORTED := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+VERSION := -c 'import sys; print(sys.version_info[:2])'
+HAS_ONE_GPU := -c 'import torch; print("yes" if torch.cuda.device_count() == 1 else "")'
+
+# The default config asks for two ranks, which one GPU cannot hold.
+ifeq ($(CONFIG)$(findstring --device,$(ARGS)),configs/smollm2.yaml)
+RANKS = $(if $(shell $(BIN)/python $(HAS_ONE_GPU)),-tp 1)
+endif
+
+.PHONY: run test test-slow test-gpu lint always
 
 run: $(VENV)/.installed
-	$(BIN)/rankguard serve --config $(CONFIG) $(ARGS)
+	$(BIN)/rankguard serve --config $(CONFIG) $(RANKS) $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow and not gpu" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "slow and not gpu" $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
@@ -19,13 +31,26 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# A venv is kept if its Python is supported, and PYTHON names no other. Only .venv is ever made anew.
+$(VENV)/pyvenv.cfg: always
+	@if $(BIN)/python $(IS_SUPPORTED) 2>/dev/null && \
+	    { [ "$(origin PYTHON)" = file ] || [ "$$($(BIN)/python $(VERSION))" = "$$($(PYTHON) $(VERSION))" ]; }; then \
+	    [ -e $(BIN)/pip ] || $(BIN)/python -m ensurepip --default-pip; \
+	elif ! $(PYTHON) $(IS_SUPPORTED); then \
+	    echo "rankguard needs Python 3.11 or later, and $(PYTHON) is not. Name one: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; \
+	    exit 1; \
+	elif [ $(VENV) != .venv ] && [ -e $(BIN)/python ]; then \
+	    echo "$(VENV) has another Python than $(PYTHON). Remove it, or name another VENV." >&2; \
+	    exit 1; \
+	else \
+	    echo "Making $(VENV) with $(PYTHON)"; \
+	    $(PYTHON) -m venv $(if $(filter .venv,$(VENV)),--clear) $(VENV) || { rm -f $(BIN)/python; exit 1; }; \
+	fi
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed-dev: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -c constraints.txt -e ".[dev,ray]"
 	touch $@ $(VENV)/.installed

@@ -1,53 +1,194 @@
-"""Installed outside the checkout, the package serves, and shadows nobody."""
+"""Each way to install it, into a new environment, serves SmolLM2 on two ranks through a kill."""
 
+import json
 import os
+import re
 import shutil
-import subprocess
+import signal
 import sys
+import tempfile
+import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import HF_HOME
+from packaging.requirements import Requirement
 
+from rankguard.spec.layout_version import layout_version
+from tests.support.installs import MAKE_VARIABLES, ROOT, commit_working_tree, run
 from tests.support.load import assert_greedy
-from tests.support.server import Server
+from tests.support.server import REAL_MODEL, Server
+from tests.tools.support import program
 
-ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-
-def run(*command, cwd=None):
-    ran = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    return ran.stdout
+# The one constraint, since a machine may keep a CPU build of this version, and any other brings gigabytes of CUDA.
+[TORCH] = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+FLAGS = ["-tp", 2, "--device", "cpu", "--dtype", "float32"]
+PROMPT, TOKENS = [1, 4093, 198, 504], 128
+IMPORT_EVERYTHING = """
+import importlib, sys
+from rankguard.spec.layout_version import layout_version
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+print(layout_version())
+"""
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree as a commit of its own, so that edits which are not committed yet are tested too."""
-    folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")[:-1]:
-        if (ROOT / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    run("git", "init", cwd=folder)
-    run("git", "add", ".", cwd=folder)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test", cwd=folder)
-    return folder
+    program("git")
+    return commit_working_tree(tmp_path_factory.mktemp("repository"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves(repository, tiny_model, tmp_path, source):
-    requirement, target = f"git+{repository.as_uri()}", tmp_path / "site"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, requirement)
-    assert {path.name.partition("-")[0] for path in target.iterdir()} == {"bin", "rankguard"}
+@pytest.fixture(scope="module")
+def package_files(repository):
+    """Found from the repo's files, and not from the build's own list of folders."""
+    names = run("git", "ls-files", cwd=repository).splitlines()
+    folders = {name.partition("/")[0] for name in names if name.endswith(".py")} - {"src", "tests", "benchmarks"}
+    inside = [name for name in names if name.partition("/")[0] in folders]
+    return {f"rankguard/{name}" for name in ["__init__.py", "py.typed", *inside]}
 
-    environment = {"PYTHONPATH": str(target)}
-    code = "import rankguard.supervisor.keeper.local as module; print(module.__file__)"
-    found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, cwd=tmp_path, text=True)
-    assert found.startswith(str(target))
-    command = [target / "bin" / "rankguard"]
-    with Server(tiny_model, "-tp", 2, "--dtype", "float32", env=environment, command=command, cwd=tmp_path) as server:
-        assert_greedy(tiny_model, [5, 6, 7], server.complete([5, 6, 7], 20))
-        assert "<html" in server.client.get("/dashboard").text
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built from the source distribution, which is thereby checked too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def archive(repository, tmp_path_factory):
+    path = tmp_path_factory.mktemp("archive") / "main.zip"
+    run("git", "archive", "--format=zip", "--prefix=rankguard-main/", f"--output={path}", "HEAD", cwd=repository)
+    return path
+
+
+@pytest.fixture
+def folder():
+    """pytest would keep it, and an environment takes over a gigabyte."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def check(package_files, folder):
+    def check(prefix, command=None, **options):
+        names = [name.removesuffix(".py").removesuffix("/__init__") for name in package_files if name.endswith(".py")]
+        modules = sorted(name.replace("/", ".") for name in names)
+        assert run(prefix / "bin/python", "-c", IMPORT_EVERYTHING, *modules, cwd=folder).strip() == layout_version()
+        command, options = command or [prefix / "bin/rankguard"], {"cwd": folder} | options
+        with Server(REAL_MODEL, *FLAGS, command=command, **options) as server:
+            assert_survives_a_kill(server)
+            assert_other_libraries_work(server, prefix / "bin/rankguard")
+
+    return check
+
+
+def assert_survives_a_kill(server):
+    victim = server.wait_for_standby()["ranks"][1]["pid"]
+    stream = server.stream(PROMPT, TOKENS)
+    stream.wait_for_tokens(1)
+    os.kill(victim, signal.SIGKILL)
+    assert (len(stream.finish()), stream.error) == (TOKENS, None)
+    assert_greedy(REAL_MODEL, PROMPT, stream.tokens)
+    [incident] = server.incidents_after(0)
+    assert (incident["cause"], incident["rank"], incident["requests_resumed"]) == ("exited", 1, 1)
+
+
+def assert_other_libraries_work(server, rankguard):
+    answer = {"name": "answer", "schema": {"enum": ["yes", "no"]}}
+    chat = {"messages": [{"role": "user", "content": "Is it day?"}], "max_tokens": 20, "temperature": 0}
+    chat["response_format"] = {"type": "json_schema", "json_schema": answer}
+    [choice] = server.client.post("/v1/chat/completions", json=chat).raise_for_status().json()["choices"]
+    assert json.loads(choice["message"]["content"]) in ("yes", "no")
+    assert server.metric("rankguard_incidents_total") == 1
+    assert "<html" in server.client.get("/dashboard").text
+    assert "exited" in run(rankguard, "status", "--url", server.url)
+
+
+def install(prefix, requirement, constraints=(TORCH,)):
+    if not prefix.exists():
+        run(sys.executable, "-m", "venv", prefix)
+    (prefix / "constraints.txt").write_text("\n".join(constraints))
+    run(prefix / "bin/python", "-m", "pip", "install", "-c", prefix / "constraints.txt", requirement, cwd=prefix)
+    return prefix
+
+
+def test_the_wheel_holds_every_file_and_shadows_nobody(wheel, package_files):
+    with zipfile.ZipFile(wheel) as files:
+        assert {name for name in files.namelist() if ".dist-info/" not in name} == package_files
+
+
+def test_from_a_wheel(wheel, folder, check):
+    check(install(folder / "venv", wheel))
+
+
+def test_from_a_git_url(repository, folder, check):
+    check(install(folder / "venv", f"git+{repository.as_uri()}"))
+
+
+def test_from_the_zip(archive, folder, check):
+    check(install(folder / "venv", archive))
+
+
+def test_on_conda_forges_python_from_a_clone_without_links(repository, folder, check):
+    packages = "python={}.{}".format(*sys.version_info), "pip"
+    run(program("micromamba"), "create", "-yp", folder / "conda", "--override-channels", "-c", "conda-forge", *packages)
+    run("git", "clone", "-c", "core.symlinks=false", repository, folder / "clone")
+    assert (folder / "clone/src/rankguard/spec").is_file()
+    check(install(folder / "conda", folder / "clone"))
+
+
+def test_with_the_oldest_dependencies(wheel, folder, check):
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    oldest = [
+        f"{requirement.name}=={bound.version}"
+        for requirement in declared
+        for bound in requirement.specifier
+        if bound.operator == ">=" and requirement.name != "torch"
+    ]
+    prefix = install(folder / "venv", wheel, [TORCH, *oldest])
+    # With a cache of its own, so that this Numba compiles the kernels.
+    check(prefix, env={"XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": HF_HOME})
+
+
+def test_make_run_in_the_unpacked_zip(archive, folder, check, monkeypatch):
+    """An editable install with no links, since zipfile unpacks each as a plain file."""
+    with zipfile.ZipFile(archive) as files:
+        files.extractall(folder)
+    checkout = folder / "rankguard-main"
+    assert (checkout / "src/rankguard/spec").is_file()
+    run(program("make"), "run", f"PYTHON={sys.executable}", "ARGS=--help", cwd=checkout)
+    for name in MAKE_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    check(checkout / ".venv", ["sh", "-c", 'shift; exec make run ARGS="$*"', "sh"], cwd=checkout)
+
+
+def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, check):
+    """With no Docker engine: its install, and its environment, with the image's paths moved into a folder."""
+    text = (repository / "Dockerfile").read_text().replace("\\\n", "")
+    text = re.sub(r"(?<=[ =])/(opt|data)\b", rf"{folder}/\1", text)
+    _, build, final = text.split("\nFROM ")
+
+    def argument(stage, instruction):
+        [found] = re.findall(rf"^{instruction} (.*)", stage, re.MULTILINE)
+        return found
+
+    ignored = [pattern.removeprefix("**/") for pattern in (repository / ".dockerignore").read_text().split()]
+    shutil.copytree(repository, folder / "src", symlinks=True, ignore=shutil.ignore_patterns(*ignored))
+    defaults = dict(re.findall(r"^ARG (\w+)=(.*)", build, re.MULTILINE))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run("sh", "-c", argument(build, "RUN"), cwd=folder / "src", env=defaults | {"PATH": path})
+    shutil.rmtree(folder / "src")
+
+    variables = dict(pair.split("=") for pair in argument(final, "ENV").replace("${PATH}", os.defpath).split())
+    volume = Path(argument(final, "VOLUME"))
+    volume.mkdir()
+    command = ["env", "-u", "XDG_CACHE_HOME", *json.loads(argument(final, "ENTRYPOINT"))]
+    check(folder / "opt/rankguard", command, env=variables, cwd=volume)
+    assert list(volume.glob(".cache/rankguard/*"))
+    assert list(volume.glob("huggingface/hub/*/snapshots/*/model.safetensors"))
