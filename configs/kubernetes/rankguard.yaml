@@ -1,3 +1,4 @@
+# docs/deploying.md says how to build the image.
 # kubectl create secret generic rankguard --from-literal=api-key=...
 # kubectl apply -f configs/kubernetes/rankguard.yaml
 apiVersion: apps/v1
@@ -22,6 +23,11 @@ spec:
       # Longer than the preStop pause and --drain-timeout together.
       terminationGracePeriodSeconds: 150
       enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -30,8 +36,8 @@ spec:
             matchLabels: {app: rankguard}
       containers:
         - name: rankguard
-          # Replace it with an image of yours in which rankguard is installed.
-          image: registry.example/rankguard:0.1.0
+          # The Dockerfile's image. Put your registry in front of its name.
+          image: rankguard:0.1.0
           command: [rankguard, serve]
           args:
             - Qwen/Qwen2.5-7B-Instruct
@@ -41,10 +47,12 @@ spec:
             - --drain-timeout=120
             - --incident-dir=/data/incidents
           env:
-            - {name: HF_HOME, value: /data/huggingface}
             - name: RANKGUARD_API_KEY
               valueFrom:
                 secretKeyRef: {name: rankguard, key: api-key}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -76,7 +84,7 @@ spec:
             - {name: data, mountPath: /data}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        # A persistent volume here keeps the download and the incident files when the pod goes.
+        # A persistent volume here keeps the download, the compiled kernels and the incident files when the pod goes.
         - {name: data, emptyDir: {}}
         # For NCCL. Weights and the KV cache do not use it.
         - name: shm
