@@ -11,6 +11,7 @@ import time
 import msgspec
 
 from rankguard.rpc.channel import Line
+from rankguard.rpc.keeper import WaitForExit
 from rankguard.rpc.messages import Heartbeat, Launch, Ready, Result
 
 STEP_SECONDS = "IDLE_RANKS_STEP_SECONDS"
@@ -44,13 +45,17 @@ def run_front():
 
     ranks = []
 
-    async def start_rank(_keeper, launch, _memory_id):
+    async def start_rank(_keeper, job):
+        launch = job.launch
         ranks.append(subprocess.Popen([sys.executable, __file__, "rank"], stdin=subprocess.PIPE, bufsize=0))
         ranks[-1].stdin.write(msgspec.json.encode(launch) + b"\n")
         return ranks[-1].pid
 
-    LocalKeeper.start_rank = start_rank
-    LocalKeeper.wait_for_exit = lambda *_: asyncio.Event().wait()
+    real_call = LocalKeeper.call
+    LocalKeeper._start_rank = start_rank
+    LocalKeeper.call = lambda own, call: (
+        asyncio.Event().wait() if isinstance(call, WaitForExit) else real_call(own, call)
+    )
     return main()
 
 

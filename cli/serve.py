@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
 import uvicorn
@@ -23,10 +23,11 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rankguard.api.generation.backend import Backend
 from rankguard.api.http.app import create_app, server_options
 from rankguard.cli.options import add_settings, read_settings
+from rankguard.rpc.channel import Hub
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.cluster import Cluster, open_cluster
+from rankguard.supervisor.launch import open_cluster
 from rankguard.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger("rankguard")
@@ -84,7 +85,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
 
 async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url: str, stack: AsyncExitStack) -> None:
     began = time.monotonic()
-    cluster: Cluster = await open_cluster(settings)  # First, so that torch is imported while the rest happens.
+    cluster = await open_cluster(settings)  # First, so that torch is imported while the rest happens.
+    hub = stack.enter_context(closing(Hub(cluster.front_address)))
     stack.push_async_callback(cluster.close)
     checkpoint = await _in_thread(lambda: open_checkpoint(settings, weights=True))
     logger.info("starting %s on %s", settings.model, url)
@@ -100,7 +102,7 @@ async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(supervisor.run(cluster, checkpoint))
+            tasks.create_task(supervisor.run(cluster, hub, checkpoint))
             tasks.create_task(open_when_ready())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

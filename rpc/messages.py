@@ -70,12 +70,11 @@ class Segment(Struct, array_like=True, gc=False):
 
 
 class Step(Struct, tag=True, array_like=True):
-    """A step with no segments is a probe: one token on the scratch row."""
-
     epoch: int
     id: int
     admissions: list[Admission]
     segments: list[Segment]
+    follows: int = -1  # The id of the group's step before. A rank that missed it would write to the wrong blocks.
 
 
 Action = Literal["hang", "skip_collective", "error", "nan", "slow", "end_slow", "clear"]

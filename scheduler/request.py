@@ -38,6 +38,7 @@ class Request:
     constrained: bool = False  # A grammar must see each token before it can allow the next.
     score_prompt: bool = False  # Needs `sampling.logprobs`.
     cache_salt: str = ""
+    priority: int = 0  # Lower goes first, under --scheduling-policy priority.
 
     prompt_length: int = field(init=False)
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
@@ -47,6 +48,7 @@ class Request:
     finished: bool = field(default=False, init=False)
     was_admitted: bool = field(default=False, init=False)
     computed: int = field(default=0, init=False)  # Tokens whose keys and values are in the cache.
+    furthest: int = field(default=0, init=False)  # The most that `computed` has ever been.
     scored: int = field(default=0, init=False)  # Prompt log-probabilities that have been given out.
     row: int = field(default=-1, init=False)
     blocks: list[int] = field(default_factory=list, init=False)

@@ -6,9 +6,13 @@ Invariants:
 - A request keeps its row and blocks while any step in flight uses them.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal
+
+from msgspec import Struct
 
 from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool
@@ -16,14 +20,30 @@ from rankguard.scheduler.request import Output, Request
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 
 
+class StepRule(Struct, frozen=True):
+    """What a step may hold. A trial holds only suspects, and the control only a request of the server's own."""
+
+    tokens: int
+    kind: Literal["ordinary", "trial", "control"] = "ordinary"
+    only: Collection[Request] | None = None
+    stop_at: Mapping[Request, int] = {}  # These requests' tokens are computed only up to there.
+    exclusive: bool = False  # No other step may be in flight beside it.
+    patience: int = 1  # Times the stall deadline.
+
+
 @dataclass(slots=True)
 class Plan:
+    rule: StepRule
+    id: int = -1
     requests: list[Request] = field(default_factory=list)  # One for each segment.
     segments: list[Segment] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     tokens: int = 0
     logit_rows: int = 0
-    blocks_next_plan: bool = False  # A grammar must see this step's token before it can allow the next.
+    attended: int = 0  # About twice the pairs of a token and an earlier one.
+    constrained: bool = False  # A grammar must see this step's token before it can allow the next.
+    started_at: float = 0.0  # When it was sent, or when the step before it was committed.
+    results: dict[int, Result] = field(default_factory=dict)  # By rank.
 
 
 @dataclass(slots=True)
@@ -44,17 +64,15 @@ class Scheduler:
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.totals = Totals()
-        self.in_flight: deque[Plan] = deque()
+        self.in_flight: dict[int, Plan] = {}  # By id, oldest first.
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
         self._leaving: dict[Request, None] = {}  # Finished or preempted, but still in a step in flight.
         self._free_rows = list(reversed(range(max_num_seqs)))
+        self._step_ids = count()
         self._max_logit_rows = max_logit_rows
         self._prefix_caching = prefix_caching
-
-    def unfinished(self) -> list[Request]:
-        return [*self.running, *(request for request in self._leaving if not request.finished), *self.waiting]
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -65,44 +83,43 @@ class Scheduler:
         if request in self.running:
             self._evict(request)
 
-    def plan(self, budget: int, only: Collection[Request] | None = None) -> Plan | None:
-        """The next step of at most `budget` tokens. Running streams come first, so no prompt starves them."""
-        if self.in_flight and self.in_flight[-1].blocks_next_plan:
+    def plan(self, rule: StepRule) -> Plan | None:
+        """The next step. Running streams come first, so no prompt starves them."""
+        if any(rule.exclusive or plan.rule.exclusive or plan.constrained for plan in self.in_flight.values()):
             return None
-        plan = Plan()
+        plan, only, stop_at = Plan(rule), rule.only, rule.stop_at
         prefilling = []
         short_of_blocks = False
         for request in [request for request in self.running if only is None or request in only]:
             unplanned = request.unplanned
-            if unplanned > 1:
+            if unplanned > 1 or request in stop_at:
                 prefilling.append(request)
-            elif unplanned and request in self.running and self._has_room(plan, budget):
+            elif unplanned and request in self.running and self._has_room(plan):
                 if request.planned < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
-                    self._add_segment(plan, request, 1)
+                    self._add_segment(plan, request)
                 else:
                     short_of_blocks = True
         for request in prefilling:
-            if request in self.running and self._has_room(plan, budget):
-                self._add_segment(plan, request, budget - plan.tokens)
+            if request in self.running and self._has_room(plan):
+                self._add_segment(plan, request)
         if not short_of_blocks:
-            self._admit_waiting(plan, budget, only)
+            self._admit_waiting(plan)
         if not plan.segments:
             return None
-        self.in_flight.append(plan)
+        plan.id = next(self._step_ids)
+        self.in_flight[plan.id] = plan
         return plan
-
-    def plan_probe(self) -> Plan:
-        self.in_flight.append(Plan())
-        return self.in_flight[-1]
 
     def commit(self, result: Result) -> list[Output]:
         """Makes the oldest step final. It calls nobody, so it cannot be left half done."""
-        plan = self.in_flight.popleft()
+        plan = self.in_flight.pop(result.step)
         outputs = []
         for index, (request, segment) in enumerate(zip(plan.requests, plan.segments, strict=True)):
             request.samples_in_flight -= segment.samples
             if not request.finished:
                 request.computed = segment.stop
+                if segment.stop > request.furthest:
+                    request.furthest = segment.stop
                 if self._prefix_caching and segment.start // BLOCK_TOKENS != segment.stop // BLOCK_TOKENS:
                     self.pool.publish(request, segment.start, segment.stop)
                 if output := self._append(request, segment, result, index):
@@ -112,13 +129,15 @@ class Scheduler:
             self._release(request)
         return outputs
 
-    def roll_back(self) -> None:
-        """Drops the steps in flight. The next plan tells a new group everything afresh."""
+    def roll_back(self) -> list[Plan]:
+        """Drops the steps in flight, and returns them. The next plan tells the group everything afresh."""
+        lost = list(self.in_flight.values())
         self.in_flight.clear()
         for request in list(self._leaving):
             self._release(request)
         for request in self.running:
             request.forget_plans()
+        return lost
 
     def replay(self, requests: Collection[Request]) -> int:
         """After a roll-back, discards these requests' caches and every prefix. Returns the tokens thrown away."""
@@ -135,29 +154,35 @@ class Scheduler:
         self.pool = BlockPool(num_blocks)
         return lost
 
-    def _has_room(self, plan: Plan, budget: int) -> bool:
-        return plan.tokens < budget and plan.logit_rows < self._max_logit_rows
+    def _has_room(self, plan: Plan) -> bool:
+        return plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
 
-    def _add_segment(self, plan: Plan, request: Request, most: int) -> None:
+    def _add_segment(self, plan: Plan, request: Request) -> None:
         start, unplanned = request.planned, request.unplanned
         scores = request.needs_scores and start < request.prompt_length - 1
-        count = min(unplanned, most, self._max_logit_rows - plan.logit_rows if scores else most)
-        segment = Segment(
-            request.row, start, start + count, count == unplanned and request.max_tokens > 0, scores=scores
+        length = min(
+            unplanned, plan.rule.tokens - plan.tokens, plan.rule.stop_at.get(request, start + unplanned) - start
         )
+        if scores:
+            length = min(length, self._max_logit_rows - plan.logit_rows)
+        if length <= 0:
+            return
+        samples = length == unplanned and request.max_tokens > 0
+        segment = Segment(request.row, start, start + length, samples, scores=scores)
         if not request.blocks_sent:
             plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
         if request.blocks_sent < len(request.blocks):
             segment.new_blocks = request.blocks[request.blocks_sent :]
             request.blocks_sent = len(request.blocks)
         if segment.samples and request.constrained:
-            plan.blocks_next_plan = True
-        request.planned += count
+            plan.constrained = True
+        request.planned += length
         request.steps_in_flight += 1
         request.samples_in_flight += segment.samples
         plan.requests.append(request)
         plan.segments.append(segment)
-        plan.tokens += count
+        plan.tokens += length
+        plan.attended += (length + 1) * segment.stop
         plan.logit_rows += segment.logit_rows
 
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
@@ -172,19 +197,20 @@ class Scheduler:
     def _bystander(self, only: Collection[Request] | None) -> Request | None:
         return next((request for request in reversed(self.running) if request not in only), None) if only else None
 
-    def _admit_waiting(self, plan: Plan, budget: int, only: Collection[Request] | None) -> None:
-        while self._has_room(plan, budget):
+    def _admit_waiting(self, plan: Plan) -> None:
+        only = plan.rule.only
+        while self._has_room(plan):
             request = next((request for request in self.waiting if only is None or request in only), None)
             if request is None:
                 return
-            if self._admit(request):
-                self._add_segment(plan, request, budget - plan.tokens)
+            if self._admit(request, headroom=0 if only else len(self.running)):
+                self._add_segment(plan, request)
             elif not plan.segments and not self.in_flight and (bystander := self._bystander(only)):
                 self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
             else:
                 return
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: Request, headroom: int) -> bool:
         """Takes the blocks of all known tokens at once, so that two long prompts never evict each other half-way."""
         if not self._free_rows:
             return False
@@ -192,7 +218,6 @@ class Scheduler:
         reusable = request.scored if request.needs_scores else len(request.tokens) - 1
         prefix = self.pool.find_prefix(request, reusable) if self._prefix_caching else []
         fresh = blocks_for(len(request.tokens)) - len(prefix)
-        headroom = len(self.running)
         if fresh + self.pool.count_idle(prefix) + headroom > self.pool.free:
             return False
         self.pool.share(prefix)

@@ -8,7 +8,7 @@ from rankguard.spec.model_shape import DType, ModelShape
 from rankguard.spec.sharding import Shard
 
 BLOCK_TOKENS = 32
-SCRATCH_BLOCK = 0  # Padding, warm-up and probes write here. No request owns it.
+SCRATCH_BLOCK = 0  # Padding and warm-up write here. No request owns it.
 MIN_LOGIT_ROWS = 64
 
 DeviceKind = Literal["cpu", "cuda"]

@@ -2,15 +2,17 @@
 
 import asyncio
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
+from rankguard.rpc.keeper import HostLostError, SignalRank
 from rankguard.rpc.messages import Action, Inject, LastingFaults
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.cluster import Cluster, Slot
 from rankguard.supervisor.group import Group
 from rankguard.supervisor.interface import Fault
-from rankguard.supervisor.keeper.local import HostLostError
 
 
 class Chaos:
@@ -31,11 +33,10 @@ class Chaos:
             device_lost=slot in self._lost,
         )
 
-    def inject(self, fault: Fault, active: Group | None, others: list[Group]) -> None:
-        """`others` are the standby, and a group that is starting."""
+    def inject(self, fault: Fault, active: Group | None, groups: list[Group]) -> None:
         if fault.fault in ("clear", "device_back"):
             self._lift(fault)
-            self._tell([*others, *([active] if active else [])], "clear" if fault.fault == "clear" else None)
+            self._tell(groups, "clear" if fault.fault == "clear" else None)
             return
         if not active:
             raise RequestError(409, "no group is serving just now", retry=True)
@@ -45,13 +46,13 @@ class Chaos:
                 self._signal(active, fault.rank, signal.SIGKILL if fault.fault == "kill" else signal.SIGSTOP)
             case "oom":
                 self._oom[slot] = _required(fault.above_tokens, "above_tokens")
-                self._tell([*others, active])
+                self._tell(groups)
             case "poison":
                 self._poison[_required(fault.token_id, "token_id")] = slot
-                self._tell([*others, active])
+                self._tell(groups)
             case "device_lost":
                 self._lost.add(slot)
-                self._tell(others)
+                self._tell([group for group in groups if group is not active])
                 self._signal(active, fault.rank, signal.SIGKILL)
             case "host_lost":
                 try:
@@ -77,15 +78,11 @@ class Chaos:
             self._poison.clear()
 
     def _tell(self, groups: list[Group], action: Action | None = None) -> None:
-        async def tell_when_ready(group: Group) -> None:
-            await group.settled.wait()  # A rank that has not connected yet would miss the message.
-            self._send(group, action)
-
         for group in groups:
             if group.is_ready:
                 self._send(group, action)
             else:
-                self._run(asyncio.create_task(tell_when_ready(group)))
+                group.when_ready.append(partial(self._send, group, action))  # Its ranks may not have connected yet.
 
     def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0) -> None:
         for rank, slot in enumerate(group.placement.slots):
@@ -94,16 +91,13 @@ class Chaos:
     def _signal(self, group: Group, rank: int, number: int) -> None:
         async def send() -> None:
             with suppress(HostLostError):
-                await self._cluster.keeper(group.placement.slots[rank].host).signal_rank(group.epoch, rank, number)
+                await self._cluster.keeper(group.placement.slots[rank].host).call(SignalRank(group.epoch, rank, number))
 
-        self._run(asyncio.create_task(send()))
-
-    def _run(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
+        self._tasks.add(task := asyncio.create_task(send()))
         task.add_done_callback(self._tasks.discard)
 
 
-def _slot(slots: list[Slot], rank: int) -> Slot:
+def _slot(slots: Sequence[Slot], rank: int) -> Slot:
     if rank >= len(slots):
         raise RequestError(400, f"rank must be below {len(slots)}", retry=False)
     return slots[rank]

@@ -4,9 +4,13 @@ import socket
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from msgspec import Struct
+
+from rankguard.rpc.keeper import Close, Keeper
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.keeper.local import Keeper, LocalKeeper
+from rankguard.supervisor.keeper.local import LocalKeeper
 
 
 @dataclass(unsafe_hash=True)
@@ -18,6 +22,16 @@ class Slot:
     device_id: int
 
 
+class Placement(Struct, frozen=True):
+    """A deployment on particular devices. Groups whose placements have one id map the same memory."""
+
+    id: int | None  # None keeps no memory.
+    slots: tuple[Slot, ...]
+    deployment: Deployment
+    lasting_memory: bool
+    memory_share: float  # Not 0 while the size of the cache awaits a group's memory profile.
+
+
 class Cluster(Protocol):
     slots: list[Slot]
     front_address: str | None  # Where ranks reach the front over TCP. None keeps everything on this host.
@@ -26,9 +40,6 @@ class Cluster(Protocol):
 
     def address(self, host: str) -> str:
         """Where other ranks reach this host."""
-
-    async def answers(self, host: str) -> bool:
-        """Whether its keeper can be reached now. It waits only until the host counts as lost."""
 
     async def revive(self, host: str) -> bool:
         """Whether the host has a keeper. A lost one is replaced, by one that shares nothing with the old ranks."""
@@ -52,9 +63,6 @@ class LocalCluster:
     def address(self, host: str) -> str:
         return "127.0.0.1"
 
-    async def answers(self, host: str) -> bool:
-        return True
-
     async def revive(self, host: str) -> bool:
         return True
 
@@ -63,12 +71,4 @@ class LocalCluster:
             raise SetupError("host_lost needs ranks on a host other than the front's")
 
     async def close(self) -> None:
-        await self._keeper.close()
-
-
-async def open_cluster(settings: Settings) -> Cluster:
-    if settings.distributed_executor_backend == "mp":
-        return LocalCluster(settings)
-    from rankguard.supervisor.ray.cluster import open_ray_cluster
-
-    return await open_ray_cluster(settings)
+        await self._keeper.call(Close())

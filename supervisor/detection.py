@@ -38,6 +38,11 @@ class Verdict:
     bad_segments: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
 
+    @property
+    def is_from_outside(self) -> bool:
+        """A kill or a freeze, which anyone can send at any moment."""
+        return self.cause == "unresponsive" or (self.cause == "exited" and not self.crashed)
+
 
 @dataclass(frozen=True)
 class Wait:
@@ -78,6 +83,10 @@ def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
     return None
 
 
+def is_wild(exit_code: int | None) -> bool:
+    return -(exit_code or 0) in WILD_SIGNALS
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
@@ -88,7 +97,7 @@ def describe_exit(code: int) -> str:
 def _exited(ranks: Sequence[Observation]) -> Verdict | None:
     for rank, seen in enumerate(ranks):
         if seen.exit_code is not None:
-            wild, detail = -seen.exit_code in WILD_SIGNALS, describe_exit(seen.exit_code)
+            wild, detail = is_wild(seen.exit_code), describe_exit(seen.exit_code)
             crashed = wild or seen.exit_code >= 0
             return Verdict("exited", rank, detail, seen.heard_at, cache_is_suspect=wild, crashed=crashed)
     return None

@@ -1,23 +1,21 @@
 """A fixed set of ranks: starts them, watches them, and fences them. A group is never repaired."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from rankguard.rpc.channel import Hub
-from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Ready, Result, ToRank
-from rankguard.spec.deployment import Deployment
+from rankguard.rpc.keeper import Call, CollectStacks, Fence, HostLostError, OpenRendezvous, StartRank, WaitForExit
+from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Ready, Result, Step, ToRank
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
-from rankguard.supervisor.cluster import Cluster, Slot
+from rankguard.supervisor.cluster import Cluster, Placement, Slot
+from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.detection import Observation, Verdict, Wait, judge
-from rankguard.supervisor.keeper.local import HostLostError
+from rankguard.supervisor.events import Event, GroupFailed, GroupReady
 
-BEATS_PER_TIMEOUT = 20
-# Multiples of --heartbeat-timeout. Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
-STARTING_SILENCE = {"cpu": 2.5, "cuda": 60}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,17 +29,6 @@ class Context:
     faults_of: Callable[[Slot], LastingFaults]
 
 
-@dataclass
-class Placement:
-    """A deployment on particular devices. Groups with the same placement map the same memory."""
-
-    id: int
-    slots: list[Slot]
-    deployment: Deployment
-    lasting_memory: bool
-    memory_share: float  # Not 0 while the size of the cache awaits a group's memory profile.
-
-
 @dataclass(slots=True)
 class Member:
     slot: Slot
@@ -52,69 +39,39 @@ class Member:
 
 
 class Group:
-    def __init__(self, epoch: int, placement: Placement, context: Context) -> None:
+    def __init__(self, epoch: int, placement: Placement, context: Context, notify: Callable[[Event], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._context = context
+        self._notify = notify
         self.epoch = epoch
         self.placement = placement
+        self.hosts = list(dict.fromkeys(slot.host for slot in placement.slots))
+        self.lost_hosts: set[str] = set()
+        self.deadlines = Deadlines.of(context.settings, placement.deployment.device)
         self.moved_at = context.clock.now()  # When a counter last moved, or an idle group got a step.
         self.members = [Member(slot, Observation(self.moved_at)) for slot in placement.slots]
+        self.is_ready = False
+        self.when_ready: list[Callable[[], None]] = []
         self.stall_seconds: float | None = None  # Set while a step is out.
         self.on_result: Callable[[Result], None] | None = None
-        self.verdict: Verdict | None = None
-        self.failed = asyncio.Event()
-        self.settled = asyncio.Event()  # It is ready, or has failed.
-        self._fencing: asyncio.Task[list[int]] | None = None
+        self._last_step = -1
         self._tasks: list[asyncio.Task[None]] = []
         context.hub.listeners[epoch] = self._hear
         self._spawn(self._start())
         self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
 
-    @property
-    def is_ready(self) -> bool:
-        return self.settled.is_set() and not self.verdict
-
-    @property
-    def hosts(self) -> list[str]:
-        return list(dict.fromkeys(slot.host for slot in self.placement.slots))
-
     def send(self, message: ToRank, rank: int | None = None) -> None:
         if self.epoch in self._context.hub.listeners:
             self._context.hub.send(range(len(self.members)) if rank is None else [rank], message)
 
+    def send_step(self, step: Step) -> None:
+        step.follows, self._last_step = self._last_step, step.id
+        self.send(step)
+
     def fail(self, verdict: Verdict) -> None:
-        if not self.verdict:
-            self.verdict = verdict
+        if self.epoch in self._context.hub.listeners:
             self.abandon()
-            self.settled.set()
-            self.failed.set()
-
-    async def collect_stacks(self, hosts: list[str]) -> dict[int, str]:
-        """A rank that reported an error has left the code that raised it, so its traceback stands for its stack."""
-
-        async def stacks_on(host: str) -> dict[int, str]:
-            with suppress(HostLostError):
-                return await self._context.cluster.keeper(host).collect_stacks(self.epoch)
-            return {}
-
-        found = await asyncio.gather(*map(stacks_on, hosts))
-        stacks = {rank: stack for host in found for rank, stack in host.items()}
-        return stacks | {rank: m.seen.error.stack for rank, m in enumerate(self.members) if m.seen.error}
-
-    def fence(self, hosts: list[str] | None = None) -> Awaitable[list[int]]:
-        """Kills every rank, and gives those that would not die. It goes on even if nobody waits for it."""
-        self.abandon()
-        self._fencing = self._fencing or self._loop.create_task(self._fence(self.hosts if hosts is None else hosts))
-        return asyncio.shield(self._fencing)
-
-    async def _fence(self, hosts: list[str]) -> list[int]:
-        async def fence_host(host: str) -> list[int]:
-            with suppress(HostLostError):
-                if host in hosts:
-                    return await self._context.cluster.keeper(host).fence(self.epoch)
-            return [rank for rank, member in enumerate(self.members) if member.slot.host == host]
-
-        return [rank for ranks in await asyncio.gather(*map(fence_host, self.hosts)) for rank in ranks]
+            self._notify(GroupFailed(self.epoch, verdict))
 
     def abandon(self) -> None:
         """Stops hearing and judging the ranks."""
@@ -122,6 +79,27 @@ class Group:
         self._timer.cancel()
         for task in self._tasks:
             task.cancel()
+
+    async def collect_stacks(self) -> dict[int, str]:
+        """A rank that reported an error has left the code that raised it, so its traceback stands for its stack."""
+        stacks = await self._call_hosts(CollectStacks(self.epoch))
+        return stacks | {rank: m.seen.error.stack for rank, m in enumerate(self.members) if m.seen.error}
+
+    async def fence(self) -> dict[int, int | None]:
+        """Kills the ranks, and gives the exit codes of those whose hosts answer: None for one that would not die."""
+        self.abandon()
+        return await self._call_hosts(Fence(self.epoch))
+
+    async def _call_hosts(self, call: Call[dict[int, T]]) -> dict[int, T]:
+        async def call_host(host: str) -> dict[int, T]:
+            try:
+                return await self._context.cluster.keeper(host).call(call)
+            except HostLostError:
+                self.lost_hosts.add(host)
+                return {}
+
+        answers = await asyncio.gather(*map(call_host, self.hosts))
+        return {rank: value for answer in answers for rank, value in answer.items()}
 
     def _spawn(self, work: Coroutine[Any, Any, None], rank: int = 0) -> None:
         async def guarded() -> None:
@@ -139,23 +117,23 @@ class Group:
         cluster, first_host = self._context.cluster, self.placement.slots[0].host
         over_sockets = self.placement.deployment.device != "cpu" or len(self.hosts) > 1
         address = cluster.address(first_host) if over_sockets else None
-        rendezvous = await cluster.keeper(first_host).open_rendezvous(self.epoch, address)
+        rendezvous = await cluster.keeper(first_host).call(OpenRendezvous(self.epoch, address))
         for rank in range(len(self.members)):
             self._spawn(self._keep(rank, rendezvous), rank)
 
     async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
         keeper = self._context.cluster.keeper(member.slot.host)
-        member.pid = await keeper.start_rank(self._launch(rank, rendezvous), self.placement.id)
+        member.pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
         self.moved_at = member.seen.heard_at = clock.now()
         self._settle_if_ready()
-        member.seen.exit_code = await keeper.wait_for_exit(self.epoch, rank)
+        member.seen.exit_code = await keeper.call(WaitForExit(self.epoch, rank))
         if member.seen.exit_code is None:
             self.fail(Verdict("exited", rank, "ended before it could run", clock.now()))
         self._judge()
 
     def _launch(self, rank: int, rendezvous: tuple[str, int] | None) -> Launch:
-        settings, placement, slot = self._context.settings, self.placement, self.placement.slots[rank]
+        placement, slot = self.placement, self.placement.slots[rank]
         neighbours = [other for other in placement.slots if other.host == slot.host]
         return Launch(
             epoch=self.epoch,
@@ -169,7 +147,7 @@ class Group:
             memory_share=placement.memory_share,
             endpoints=self._context.hub.endpoints,
             rendezvous_address=rendezvous,
-            heartbeat_seconds=min(settings.heartbeat_timeout, settings.stall_timeout, 40) / BEATS_PER_TIMEOUT,
+            heartbeat_seconds=self.deadlines.heartbeat_seconds,
             faults=self._context.faults_of(slot),
         )
 
@@ -194,20 +172,23 @@ class Group:
             self._judge()
 
     def _settle_if_ready(self) -> None:
-        if all(member.pid and member.ready for member in self.members):
-            self.settled.set()
+        ready = [member.ready for member in self.members if member.pid and member.ready]
+        if len(ready) == len(self.members) and not self.is_ready:
+            self.is_ready = True
+            for callback in self.when_ready:
+                callback()
+            self._notify(GroupReady(self.epoch, ready[0].num_blocks, all(rank.kept_cache for rank in ready)))
 
     def _watch(self) -> None:
         self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
         self._judge()
 
     def _judge(self) -> None:
-        settings, now = self._context.settings, self._context.clock.now()
-        seen, timeout, stall_seconds = [m.seen for m in self.members], settings.heartbeat_timeout, self.stall_seconds
-        if not self.settled.is_set():
+        deadlines, now = self.deadlines, self._context.clock.now()
+        seen, timeout, stall_seconds = [m.seen for m in self.members], deadlines.silence, self.stall_seconds
+        if not self.is_ready:
             # A rank that the zygote has yet to fork cannot be heard.
             seen = [m.seen if m.pid else replace(m.seen, heard_at=now) for m in self.members]
-            timeout *= STARTING_SILENCE[self.placement.deployment.device]
-            stall_seconds = settings.startup_timeout
+            timeout, stall_seconds = deadlines.starting_silence, deadlines.starting_stall
         if verdict := judge(seen, now, timeout, Wait(self.moved_at, stall_seconds) if stall_seconds else None):
             self.fail(verdict)

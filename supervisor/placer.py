@@ -1,122 +1,118 @@
-"""Fits the model onto the devices that work, and probes the others until they work again."""
+"""Surveys the devices, and fits the model onto those that work."""
 
-import asyncio
 import logging
-import time
 from collections import Counter
-from contextlib import suppress
 from itertools import count
 
 from msgspec.structs import replace
 
-from rankguard.rpc.keeper_link import RunSurvey, Surveyed
+from rankguard.rpc.keeper import HostLostError, Survey
 from rankguard.spec.checkpoint.reader import Checkpoint
-from rankguard.spec.deployment import Deployment, DeviceReport
+from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
 from rankguard.spec.memory.plan import deploy
-from rankguard.supervisor.cluster import Slot
-from rankguard.supervisor.devices import DevicePool
-from rankguard.supervisor.group import Context, Placement
-from rankguard.supervisor.keeper.local import HostLostError
+from rankguard.spec.model_shape import ModelShape, Rope
+from rankguard.spec.sharding import split
+from rankguard.supervisor.cluster import Placement, Slot
+from rankguard.supervisor.group import Context
 
 logger = logging.getLogger("rankguard")
 
-PROBE_CHECK_SECONDS = 0.25
+TINY_SHAPE = ModelShape(
+    layers=1, hidden=128, heads=2, kv_heads=1, head_dim=64, intermediate=256, vocab=256,
+    max_positions=BLOCK_TOKENS, rope=Rope(1e4), dtype="float16",
+)  # fmt: skip
 
 
 class Placer:
     def __init__(self, context: Context, checkpoint: Checkpoint) -> None:
-        self.pool = DevicePool(context.cluster.slots, context.settings.tensor_parallel_size)
-        self.can_grow = asyncio.Event()
         self.kind = context.settings.device
         self._context = context
         self._checkpoint = checkpoint
+        self._full_size = context.settings.tensor_parallel_size
         self._reports: dict[Slot, DeviceReport] = {}
         self._ids = count()
-        self._size = 0
-        self._has_placed = False
+        self._first: Deployment | None = None
 
-    async def survey(self) -> None:
-        """Looks at every device before the first start. A spare may stand in for one that is unsound."""
-        first, *others = self.pool.slots
-        answers = {first: await self._examine(first)}
-        if report := answers[first].report:
-            self.kind = report.kind
-        for slot in others:
+    async def survey(self) -> dict[Slot, str]:
+        """Looks at every device before the first start. Gives the problems of those that spares can stand in for."""
+        answers: dict[Slot, DeviceReport | str] = {}
+        for slot in self._context.cluster.slots:
             twin = next((other for other in answers if self._device_of(other) == self._device_of(slot)), None)
-            answers[slot] = answers[twin] if twin else await self._examine(slot)
-        self._reports = {slot: answer.report for slot, answer in answers.items() if answer.report}
-        for slot, answer in answers.items():
-            if answer.report:
-                continue
-            if len(self._reports) < self.pool.full_size:
-                raise SetupError(f"{self.name(slot)} on {slot.host} cannot be used: {answer.problem}")
-            self.set_aside(slot, answer.problem)
+            answer = answers[slot] = answers[twin] if twin else await self._survey(slot)
+            if isinstance(answer, DeviceReport):
+                self._reports[slot], self.kind = answer, answer.kind
+        problems = {slot: answer for slot, answer in answers.items() if isinstance(answer, str)}
+        if len(self._reports) < self._full_size:
+            slot, problem = next(iter(problems.items()))
+            raise SetupError(f"{self.name(slot)} on {slot.host} cannot be used: {problem}")
+        return problems
 
-    def place(self) -> Placement:
+    async def survey_again(self, slot: Slot) -> str | None:
+        """The device's problem, if it still has one."""
+        answer = await self._survey(slot) if await self._context.cluster.revive(slot.host) else "its host is lost"
+        if isinstance(answer, str):
+            return answer
+        self._reports.setdefault(slot, answer)  # Our ranks may fill it now, so an older report is truer.
+        return None
+
+    def place_at_launch(self) -> Placement:
+        placement = self.place(list(self._reports))
+        self._first = placement.deployment
+        return placement
+
+    def place(self, sound: list[Slot]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
-        self.can_grow.clear()
-        self._size = 0
-        usable, deployment = self._largest_fit()
-        self._size, self._has_placed, settings = len(usable), True, self._context.settings
-        lasting = all(self._reports[slot].lasting_memory for slot in usable)
+        slots, deployment = self._largest_fit(sound)
+        settings, lasting = self._context.settings, all(self._reports[slot].lasting_memory for slot in slots)
         if not lasting:
             logger.warning("This device's memory does not outlive a rank, so a recovery reloads the model and replays.")
             deployment = replace(deployment, standby=False)
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
-        return Placement(next(self._ids), usable, deployment, lasting, settings.gpu_memory_utilization * profiles)
+        return Placement(next(self._ids), tuple(slots), deployment, lasting, settings.gpu_memory_utilization * profiles)
 
-    def set_aside(self, slot: Slot, reason: str) -> None:
-        if slot not in self.pool.aside:
-            logger.warning("%s on %s is set aside: %s", self.name(slot), slot.host, reason)
-            self.pool.set_aside(slot, reason, self._context.clock.now(), time.time())
+    def place_alone(self, slot: Slot) -> Placement:
+        """A small made-up model on one device, in memory of its own, with the real one's number formats."""
+        assert self._first
+        deployment = replace(
+            self._first, shape=TINY_SHAPE, shards=split(TINY_SHAPE, 1), dummy_weights=True, enforce_eager=True,
+            max_model_len=BLOCK_TOKENS, max_step_tokens=BLOCK_TOKENS, max_num_seqs=1, num_blocks=2,
+        )  # fmt: skip
+        return Placement(None, (slot,), deployment, lasting_memory=False, memory_share=0)
 
-    async def probe_for_ever(self) -> None:
-        clock = self._context.clock
-        while True:
-            await asyncio.sleep(PROBE_CHECK_SECONDS)
-            due = self.pool.due(clock.now())
-            for slot, answer in zip(due, await asyncio.gather(*map(self._examine_again, due)), strict=True):
-                self.pool.note_probe(slot, clock.now(), sound=answer.report is not None)
-                if answer.report:
-                    self._reports.setdefault(slot, answer.report)  # Ours may fill it now, so an older report is truer.
-                    logger.info("%s on %s works again", self.name(slot), slot.host)
-                    with suppress(SetupError):
-                        if len(self._largest_fit()[0]) > self._size:
-                            self.can_grow.set()
+    def ranks_that_fit(self, sound: list[Slot]) -> int:
+        try:
+            return len(self._largest_fit(sound)[0])
+        except SetupError:
+            return 0
 
     def name(self, slot: Slot) -> str:
         return f"{self.kind}:{slot.device_id}"
 
-    def _largest_fit(self) -> tuple[list[Slot], Deployment]:
+    def _largest_fit(self, sound: list[Slot]) -> tuple[list[Slot], Deployment]:
         """At launch the group is as asked for, or refused. Later, a device with too little room is left out."""
-        settings, sound = self._context.settings, self.pool.sound()
+        settings = self._context.settings
         least = settings.min_tensor_parallel_size
         if len(sound) < least:
             raise SetupError(f"{len(sound)} of the devices work, and --min-tensor-parallel-size is {least}")
         while True:
-            slots = sound[: self.pool.full_size]
+            slots = sound[: self._full_size]
             tightest = min(slots, key=lambda slot: self._reports[slot].free_bytes)
-            sharing, shrunk = max(Counter(map(self._device_of, slots)).values()), len(slots) < self.pool.full_size
+            sharing, shrunk = max(Counter(map(self._device_of, slots)).values()), len(slots) < self._full_size
             try:
                 report = self._reports[tightest]
                 return slots, deploy(settings, self._checkpoint, report, len(slots), sharing, shrunk=shrunk)
             except SetupError:
-                if not self._has_placed or len(sound) == least:
+                if not self._first or len(sound) == least:
                     raise
-                sound.remove(tightest)
+                sound = [slot for slot in sound if slot != tightest]
 
     def _device_of(self, slot: Slot) -> tuple[str, int]:
         return slot.host, 0 if self.kind == "cpu" else slot.device_id
 
-    async def _examine_again(self, slot: Slot) -> Surveyed:
-        if await self._context.cluster.revive(slot.host):
-            return await self._examine(slot)
-        return Surveyed(None, "its host does not answer")
-
-    async def _examine(self, slot: Slot) -> Surveyed:
-        job = RunSurvey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost)
+    async def _survey(self, slot: Slot) -> DeviceReport | str:
+        call = Survey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost)
         try:
-            return await self._context.cluster.keeper(slot.host).survey(job)
+            return await self._context.cluster.keeper(slot.host).call(call)
         except (HostLostError, OSError) as error:
-            return Surveyed(None, str(error))
+            return str(error)

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping
 
 from rankguard.rpc.channel import Hub
 from rankguard.scheduler.request import Request, RequestError
@@ -13,187 +12,158 @@ from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.chaos import Chaos
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster
+from rankguard.supervisor.controller import Controller
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer, Fault
 from rankguard.supervisor.placer import Placer
-from rankguard.supervisor.recovery import Recovery
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
 from rankguard.supervisor.telemetry.status import RankStatus, SetAsideDevice, State, Status
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, wall: Callable[[], float] = time.monotonic) -> None:
+        self.max_model_len = 0
         self._settings = settings
-        self._clock = RunClock()
+        self._clock = RunClock(wall)
         self._metrics = Metrics((settings.served_model_name or (settings.model,))[0], settings.tensor_parallel_size)
         self._incidents = Incidents(settings.incident_dir, self._clock, self._metrics)
-        self._hub: Hub | None = None
-        self._chaos: Chaos | None = None
-        self._placer: Placer | None = None
-        self._recovery: Recovery | None = None
-        self._open = self._draining = self._advancing = False
-        self._max_model_len = 0
+        self._controller: Controller | None = None
+        self._draining = self._advancing = False
 
-    async def run(self, cluster: Cluster, checkpoint: Checkpoint) -> None:
-        """Runs until it is cancelled, or raises SetupError if the first group cannot start."""
-        self._hub, self._chaos = Hub(cluster.front_address), Chaos(cluster)
-        context = Context(self._settings, cluster, self._hub, self._clock, self._chaos.faults_of)
+    async def run(self, cluster: Cluster, hub: Hub, checkpoint: Checkpoint) -> None:
+        """Runs until it is cancelled, or raises SetupError for a fault that is the operator's to fix."""
+        self._chaos = Chaos(cluster)
+        context = Context(self._settings, cluster, hub, self._clock, self._chaos.faults_of)
         self._placer = Placer(context, checkpoint)
-        await self._placer.survey()
-        self._recovery = Recovery(context, self._placer, self._incidents, self._metrics)
-        probing = asyncio.create_task(self._placer.probe_for_ever())
-        try:
-            await self._recovery.run()
-        finally:
-            probing.cancel()
-            self._recovery.standby.stop()
-            for group in self._groups():
-                group.abandon()
+        problems = await self._placer.survey()
+        self._controller = Controller(context, self._placer, self._incidents, self._metrics)
+        await self._controller.run(problems)
 
     @property
     def loaded(self) -> float | None:
         """The share of the weights that the first group has, 1 once it serves, and None before it is forked."""
-        if self._recovery and self._recovery.has_served:
+        if not self._controller:
+            return None
+        if self._controller.state.served_epoch:
             return 1.0
-        group = self._recovery.starting if self._recovery else None
+        group = self._controller.groups.get(self._controller.state.active or 0)
         if not group or not all(member.pid for member in group.members):
             return None
         return 0.99 * sum(member.loaded for member in group.members) / len(group.members)
 
     def open(self) -> None:
         """Leaves `starting`. The first group serves, and the HTTP layer is ready too."""
-        assert self._recovery
-        self._open, self._max_model_len = True, self._recovery.engine.max_model_len
+        assert self._controller
+        self.max_model_len = self._controller.engine.max_model_len
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuses new requests, and gives the others until --drain-timeout or `hurry` to finish."""
         self._draining = True
-        if not self._recovery:
+        if not self._controller:
             return
-        scheduler, deadline = self._recovery.engine.scheduler, time.monotonic() + self._settings.drain_timeout
-        while scheduler.unfinished() and time.monotonic() < deadline and not hurry.is_set():
+        engine, deadline = self._controller.engine, time.monotonic() + self._settings.drain_timeout
+        while engine.consumers and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(WATCH_SECONDS)
-        for request in scheduler.unfinished():
-            self._recovery.engine.finish(request, "error", RequestError(503, "the server is shutting down", retry=True))
+        engine.finish(engine.consumers, "error", RequestError(503, "the server is shutting down", retry=True))
 
     def close(self) -> None:
         self._incidents.close()
-        if self._hub:
-            self._hub.close()
 
     @property
     def state(self) -> State:
         if self._draining:
             return "draining"
-        if not self._open or not self._recovery:
+        if not self.max_model_len or not self._controller:
             return "starting"
-        if self._active:
-            return "serving"
-        return "failed" if self._recovery.failure else "recovering"
-
-    @property
-    def max_model_len(self) -> int:
-        return self._max_model_len
+        if self._controller.state.refusal:
+            return "failed"
+        return "serving" if self._controller.engine.group else "recovering"
 
     def submit(self, requests: Mapping[Request, Consumer]) -> None:
-        if self.state not in ("serving", "recovering") or not self._recovery:
-            reason = self._recovery.failure if self._recovery and self.state == "failed" else None
+        if self.state not in ("serving", "recovering") or not self._controller:
+            reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
             raise RequestError(503, reason or f"the server is {self.state}", retry=True)
-        engine, now = self._recovery.engine, time.monotonic()
-        if len(engine.scheduler.waiting) + len(requests) > self._settings.max_queued_requests:
-            limit = self._settings.max_queued_requests
+        engine, limit = self._controller.engine, self._settings.max_queued_requests
+        if len(engine.scheduler.waiting) + len(requests) > limit:
             raise RequestError(429, f"the queue holds {limit} requests at most (--max-queued-requests)", retry=True)
-        for request in requests:
-            if error := engine.refusal(request):
-                raise error
-        engine.consumers.update(requests)
-        for request in requests:
-            request.times.arrived = now
-            engine.scheduler.add(request)
-        self._advance_soon()
+        engine.submit(requests)
+        self._advance_soon(self._controller)
 
     def abort(self, request: Request) -> None:
-        if self._recovery and not request.finished:
-            self._recovery.engine.finish(request, "abort")
-            self._advance_soon()
+        if self._controller and request in self._controller.engine.consumers:
+            self._controller.engine.finish([request], "abort")
+            self._advance_soon(self._controller)
 
     def inject(self, fault: Fault) -> None:
-        if not self._chaos:
+        if not self._controller:
             raise RequestError(409, "the server is starting", retry=True)
-        self._chaos.inject(fault, self._active, [group for group in self._groups() if group is not self._active])
+        self._chaos.inject(fault, self._controller.engine.group, list(self._controller.groups.values()))
 
     def status(self) -> Status:
-        recovery, active = self._recovery, self._active
-        scheduler = recovery.engine.scheduler if recovery else None
-        standby = recovery.standby.group if recovery else None
-        placement = recovery.placement if recovery else None
-        return Status(
+        full_size = self._settings.tensor_parallel_size
+        status = Status(
             state=self.state,
-            reason=recovery.failure if recovery else None,
-            epoch=recovery.epoch if recovery else 0,
-            ranks=self._ranks(active) if active else [],
-            standby=self._standby_state(),
-            standby_pids=[member.pid for member in standby.members if member.pid] if standby else [],
+            standby="warming" if self._settings.standby else "off",
             incidents=list(self._incidents.recent),
-            tensor_parallel_size=len(placement.slots) if placement else 0,
-            full_tensor_parallel_size=self._settings.tensor_parallel_size,
-            set_aside=self._set_aside(),
+            full_tensor_parallel_size=full_size,
             time=time.time(),
-            requests_running=len(scheduler.running) if scheduler else 0,
-            requests_waiting=len(scheduler.waiting) if scheduler else 0,
-            kv_cache_usage=1 - scheduler.pool.free / scheduler.pool.capacity if scheduler else 0.0,
             generation_tokens=self._metrics.generation_tokens,
         )
+        if not self._controller:
+            return status
+        state, engine = self._controller.state, self._controller.engine
+        status.reason, status.epoch = state.refusal, state.served_epoch
+        status.requests_running, status.requests_waiting = len(engine.scheduler.running), len(engine.scheduler.waiting)
+        status.kv_cache_usage = 1 - engine.scheduler.pool.free / engine.scheduler.pool.capacity
+        if engine.group and not state.refusal:
+            status.ranks = self._ranks(engine.group)
+        if state.placement:
+            status.tensor_parallel_size = len(state.placement.slots)
+            status.standby = "ready" if state.standby_ready else status.standby
+            status.standby = status.standby if state.placement.deployment.standby else "off"
+        if state.standby:
+            status.standby_pids = [each.pid for each in self._controller.groups[state.standby].members if each.pid]
+        for slot, absence in state.aside.items():
+            full_rank, since = slot.index if slot.index < full_size else None, self._controller.aside_since[slot]
+            status.set_aside.append(
+                SetAsideDevice(slot.host, self._placer.name(slot), full_rank, absence.reason, since)
+            )
+        return status
 
     def metrics_text(self) -> bytes:
-        if not self._recovery:
+        if not self._controller:
             return self._metrics.text(self.status(), Totals(), 0)
-        scheduler = self._recovery.engine.scheduler
+        scheduler = self._controller.engine.scheduler
         return self._metrics.text(self.status(), scheduler.totals, scheduler.pool.capacity)
 
-    @property
-    def _active(self) -> Group | None:
-        group = self._recovery.engine.group if self._recovery else None
-        return group if group and not group.verdict else None
-
-    def _groups(self) -> list[Group]:
-        recovery = self._recovery
-        groups = (recovery.engine.group, recovery.starting, recovery.standby.group) if recovery else ()
-        return [group for group in groups if group]
-
-    def _advance_soon(self) -> None:
-        """Not at once: a listener may be calling from inside a commit, and requests that come together share a step."""
+    def _advance_soon(self, controller: Controller) -> None:
+        """Not at once, so that requests that come together share a step."""
 
         def advance() -> None:
             self._advancing = False
-            if self._recovery:
-                self._recovery.engine.advance()
+            controller.engine.advance()
 
         if not self._advancing:
             self._advancing = True
             asyncio.get_running_loop().call_soon(advance)
 
-    def _standby_state(self) -> Literal["ready", "warming", "off"]:
-        recovery = self._recovery
-        if not (recovery.placement.deployment if recovery and recovery.placement else self._settings).standby:
-            return "off"
-        return "ready" if recovery and recovery.standby.group and recovery.standby.group.is_ready else "warming"
-
     def _ranks(self, group: Group) -> list[RankStatus]:
-        assert self._placer
         ranks, now = [], self._clock.now()
         for rank, member in enumerate(group.members):
             assert member.pid and member.ready
             age = now - member.seen.heard_at
-            silent = age > self._settings.heartbeat_timeout / 2
             ranks.append(
                 RankStatus(
                     rank=rank,
                     pid=member.pid,
                     host=member.slot.host,
                     device="cpu" if self._placer.kind == "cpu" else self._placer.name(member.slot),
-                    state="silent" if silent else "working" if group.stall_seconds else "idle",
+                    state="silent"
+                    if age > group.deadlines.silence / 2
+                    else "working"
+                    if group.stall_seconds
+                    else "idle",
                     heartbeat_age_seconds=round(age, 4),
                     collectives=self._metrics.collectives[rank],
                     lag_seconds=round(self._metrics.lag_seconds[rank], 4),
@@ -202,16 +172,3 @@ class Supervisor:
                 )
             )
         return ranks
-
-    def _set_aside(self) -> list[SetAsideDevice]:
-        placer, full_size = self._placer, self._settings.tensor_parallel_size
-        return (
-            [
-                SetAsideDevice(
-                    slot.host, placer.name(slot), slot.index if slot.index < full_size else None, a.reason, a.since
-                )
-                for slot, a in placer.pool.aside.items()
-            ]
-            if placer
-            else []
-        )

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,17 @@ def test_imports_point_one_way(layer):
     for file, (package, *rest) in found:
         assert package not in forbidden, file
         assert package != "rankguard" or rest[0] in {*MAY_IMPORT[layer], "__version__"}, (file, rest)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = [path for layer in MAY_IMPORT for path in (ROOT / layer).rglob("*.py") if path.stem != "__init__"]
+    modules = {("rankguard", *path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    graph = {
+        module: {known for name in imports(path) for known in (tuple(name), tuple(name[:-1])) if known in modules}
+        for module, path in modules.items()
+    }
+    assert ("rankguard", "supervisor", "events") in graph["rankguard", "supervisor", "recovery"]
+    TopologicalSorter(graph).prepare()
 
 
 def test_the_front_loads_neither_torch_nor_ray():

@@ -5,8 +5,8 @@ import socket
 import torch
 
 from rankguard.kernels.cpu import backend
-from rankguard.rpc import keeper_link
-from rankguard.rpc.keeper_link import Descriptors, Job, RunRank, RunSurvey, Surveyed
+from rankguard.rpc import keeper
+from rankguard.rpc.keeper import Descriptors, Job, Reply, StartRank, Survey
 from rankguard.runtime.process import faults
 from rankguard.runtime.process.rank import Rank, summarize
 from rankguard.spec.deployment import DeviceReport
@@ -18,7 +18,7 @@ LAYOUT_VERSION = layout_version()
 
 def preload(job: Job) -> None:
     """Runs in the zygote, so that later forks find the work done."""
-    if not isinstance(job, RunRank):
+    if not isinstance(job, StartRank):
         return
     if job.launch.deployment.device == "cpu":
         backend.preload(job.launch.deployment)
@@ -28,17 +28,17 @@ def preload(job: Job) -> None:
 
 def run(job: Job, link: socket.socket, descriptors: Descriptors) -> None:
     torch.set_num_threads(1)
-    if isinstance(job, RunRank):
+    if isinstance(job, StartRank):
         Rank(job.launch, link, descriptors).run(files_changed=job.layout_version != LAYOUT_VERSION)
     else:
         try:
-            answer = Surveyed(_survey(job))
+            answer: DeviceReport | str = _survey(job)
         except Exception as error:
-            answer = Surveyed(None, summarize(error))
-        keeper_link.send(link, answer)
+            answer = summarize(error)
+        keeper.send(link, Reply.of(0, answer))
 
 
-def _survey(job: RunSurvey) -> DeviceReport:
+def _survey(job: Survey) -> DeviceReport:
     faults.check_device(lost=job.device_lost)
     if job.device == "cpu" or (job.device == "auto" and not torch.cuda.device_count()):
         return host_report()

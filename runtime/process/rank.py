@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels.ops import TICKS, Collectives, Model
-from rankguard.rpc import keeper_link
+from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
-from rankguard.rpc.keeper_link import Descriptors, Keep
+from rankguard.rpc.keeper import Descriptors, Keep
 from rankguard.rpc.messages import Heartbeat, Inject, Launch, RankError, RankErrorKind, Ready
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError, Device, Region
@@ -98,12 +98,13 @@ class Rank:
     def _hand_over(self, name: str, region: Region) -> None:
         """Waits for the keeper's answer, so that no later group can start without this memory."""
         if name not in self._descriptors and region.descriptor is not None:
-            keeper_link.send(self._link, Keep(), {name: region.descriptor})
-            keeper_link.receive(self._link)
+            keeper.send(self._link, Keep(), {name: region.descriptor})
+            keeper.receive(self._link)
 
     def _serve(self, runner: Runner, collectives: Collectives[Tensor]) -> NoReturn:
         faults = Faults(self._launch)
         pending: Launched | None = None
+        last_step = -1
         while True:
             # While the device works on one step, the next is queued behind it if it has come.
             if pending and (pending.download.done() or not self._line.poll(0)):
@@ -113,6 +114,9 @@ class Rank:
             if isinstance(message, Inject):
                 faults.inject(message)
                 continue
+            if message.follows != last_step:
+                raise ConnectionError(f"step {message.follows} was lost on its way here")
+            last_step = message.id
             if not self._in_use.is_set():
                 self._in_use.set()
             launched = runner.launch(message, faults.before_step(message, runner, collectives))

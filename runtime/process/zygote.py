@@ -19,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from rankguard.rpc import keeper_link
-from rankguard.rpc.keeper_link import Descriptors, Forked, Job, RunRank, RunSurvey
+from rankguard.rpc import keeper
+from rankguard.rpc.keeper import Descriptors, Forked, Job, StartRank
 
 PR_SET_PDEATHSIG = 1
 
@@ -48,8 +48,8 @@ def main(requests_descriptor: int, lifeline: int) -> None:
 
     requests = socket.socket(fileno=requests_descriptor)
     while True:
-        job, descriptors = keeper_link.receive(requests)
-        if not isinstance(job, RunRank | RunSurvey):
+        job, descriptors = keeper.receive(requests)
+        if not isinstance(job, Job):
             os._exit(0)
         with suppress(Exception):  # The child meets the same error, and has the means to report it.
             jobs.preload(job)
@@ -78,14 +78,14 @@ def _fork_orphan(
     try:
         link = socket.socket(fileno=descriptors["link"])
         if child := os.fork():
-            keeper_link.send(link, Forked(child))  # The child says so too, as either may be stopped or killed first.
+            keeper.send(link, Forked(child))  # The child says so too, as either may be stopped or killed first.
         else:
             hold_lifeline(descriptors["lifeline"])
             # These handlers are plain C, so they write a stack even while the interpreter is stuck in native code.
             faulthandler.enable(descriptors["stacks"])
             faulthandler.register(signal.SIGUSR1, descriptors["stacks"])
-            keeper_link.send(link, Forked(os.getpid()))
-            name_process(f"rg-rank{job.launch.rank}" if isinstance(job, RunRank) else "rg-survey")
+            keeper.send(link, Forked(os.getpid()))
+            name_process(f"rg-rank{job.launch.rank}" if isinstance(job, StartRank) else "rg-survey")
             gc.enable()
             run(job, link, descriptors)
         status = 0

@@ -47,7 +47,7 @@ class Runner:
     def launch(self, step: Step, faulty: Collectives[Tensor] | None = None) -> Launched:
         for admission in step.admissions:
             self._rows.admit(admission)
-        segments = step.segments or self._scratch_step([1]).segments
+        segments = step.segments
         batch = self._rows.batch(segments)
         logits = self._backend.forward(batch, faulty) if faulty else self._forward(batch)
         scores = Scores(logits, segments, self._rows, self._device) if self._launch.rank == 0 else None

@@ -1,4 +1,4 @@
-"""The front's one connection to a keeper on a Ray node: calls, replies and heartbeats, over ZeroMQ with CURVE.
+"""The front's one connection to a keeper on another host: calls, replies and heartbeats, over ZeroMQ with CURVE.
 
 A connection is never repaired. Once it breaks or falls silent, the front counts the host as lost, and the keeper kills
 its ranks and exits. So no call or reply from before a loss can arrive after it.
@@ -10,40 +10,19 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-import msgspec
 import zmq
-from msgspec import Raw, Struct
+from msgspec import Raw, msgpack
 from zmq.asyncio import Context
 from zmq.auth.asyncio import AsyncioAuthenticator
 
+from rankguard.rpc.keeper import Call, Endpoint, HostLostError, KeeperCall, PlayDead, R, Reply
 from rankguard.supervisor.clock import RunClock
-from rankguard.supervisor.keeper.local import HostLostError
 
 MAX_MESSAGE_BYTES = 1 << 24
 BEAT = b""
 BEAT_SECONDS = 0.1
 
-Handler = Callable[[str, Raw], Awaitable[object]]
-
-
-class Door(Struct, frozen=True):
-    """Where a keeper listens. It holds no secret, since it travels through Ray, which does not encrypt."""
-
-    address: str
-    port: int
-    public_key: str
-
-
-class _Call(Struct, array_like=True):
-    id: int
-    method: str
-    arguments: Raw
-
-
-class _Reply(Struct, array_like=True):
-    id: int
-    value: Raw
-    failure: str = ""
+Handler = Callable[[Call[Any]], Awaitable[object]]
 
 
 async def _beat_until_silence(beat: Callable[[], Awaitable[object]], heard: asyncio.Event, seconds: float) -> None:
@@ -60,41 +39,41 @@ async def _beat_until_silence(beat: Callable[[], Awaitable[object]], heard: asyn
 class Connection:
     """The front's end."""
 
-    def __init__(self, door: Door, keys: tuple[bytes, bytes], silence_seconds: float) -> None:
+    def __init__(self, endpoint: Endpoint, keys: tuple[bytes, bytes], silence_seconds: float) -> None:
         self.loss: str | None = None
-        self._address = door.address
+        self.address = endpoint.address
         self._ids = count()
         self._replies: dict[int, asyncio.Future[Raw | None]] = {}
         self._heard = asyncio.Event()
         self._context = Context()
         self._socket = self._context.socket(zmq.DEALER)
-        self._socket.curve_serverkey = door.public_key.encode()
+        self._socket.curve_serverkey = endpoint.public_key.encode()
         self._socket.curve_publickey, self._socket.curve_secretkey = keys
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.reconnect_ivl = -1
         self._socket.sndhwm = 0  # So a send never waits.
         self._breaks = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._socket.connect(f"tcp://{door.address}:{door.port}")
+        self._socket.connect(f"tcp://{endpoint.address}:{endpoint.port}")
         watches = self._receive(), self._watch_for_break(), self._watch_for_silence(silence_seconds)
         self._tasks = [asyncio.create_task(watch) for watch in watches]
 
-    def send(self, method: str, *arguments: object) -> int:
-        call = _Call(next(self._ids), method, Raw(msgspec.msgpack.encode(arguments)))
+    def send(self, call: Call[Any]) -> int:
+        call_id = next(self._ids)
         if not self.loss:
-            self._socket.send(msgspec.msgpack.encode(call))
-        return call.id
+            self._socket.send(msgpack.encode((call_id, call)))
+        return call_id
 
-    async def call(self, method: str, result_type: Any, *arguments: object) -> Any:
+    async def call(self, call: Call[R]) -> R:
         """It may take any time while the keeper's heartbeats come, and raises HostLostError once they stop."""
         if not self.loss:
-            call_id = self.send(method, *arguments)
+            call_id = self.send(call)
             reply = self._replies[call_id] = asyncio.get_running_loop().create_future()
             try:
                 if (value := await reply) is not None:
-                    return msgspec.msgpack.decode(value, type=result_type)
+                    return call.decode_result(value)
             finally:
                 del self._replies[call_id]
-        raise HostLostError(f"the keeper on {self._address} {self.loss}")
+        raise HostLostError(f"the keeper on {self.address} {self.loss}")
 
     def close(self, reason: str = "was dismissed") -> None:
         if self.loss:
@@ -116,7 +95,7 @@ class Connection:
             payload = await self._socket.recv()
             self._heard.set()
             if payload != BEAT:
-                reply = msgspec.msgpack.decode(payload, type=_Reply)
+                reply = msgpack.decode(payload, type=Reply)
                 if reply.failure:
                     self.close(f"failed: {reply.failure}")
                 self._settle(reply.id, reply.value)
@@ -150,7 +129,7 @@ class Listener:
         self._socket.sndhwm = 0
         self._socket.bind(f"tcp://{address}:*")
         port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        self.door = Door(address, port, public_key.decode())
+        self.endpoint = Endpoint(address, port, public_key.decode())
 
     def callback(self, _domain: str, key: bytes) -> bool:
         """The authenticator's question: may this key connect?"""
@@ -174,15 +153,16 @@ class Listener:
                 if not self.is_mute:
                     self._heard.set()
                     if payload != BEAT:
-                        calls.create_task(self._answer(handle, msgspec.msgpack.decode(payload, type=_Call)))
+                        calls.create_task(self._answer(handle, *msgpack.decode(payload, type=tuple[int, KeeperCall])))
 
-    async def _answer(self, handle: Handler, call: _Call) -> None:
+    async def _answer(self, handle: Handler, call_id: int, call: Call[Any]) -> None:
+        self.is_mute = self.is_mute or isinstance(call, PlayDead)
         try:
-            value, failure = await handle(call.method, call.arguments), ""
+            reply = Reply.of(call_id, await handle(call))
         except Exception as error:
-            value, failure = None, f"{type(error).__name__}: {error}"
+            reply = Reply.of(call_id, failure=f"{type(error).__name__}: {error}")
         with suppress(zmq.ZMQError):
-            await self._send(msgspec.msgpack.encode(_Reply(call.id, Raw(msgspec.msgpack.encode(value)), failure)))
+            await self._send(msgpack.encode(reply))
 
     async def _send(self, payload: bytes) -> None:
         if self._front and not self.is_mute:

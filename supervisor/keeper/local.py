@@ -7,11 +7,13 @@ import socket
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
-from rankguard.rpc import keeper_link
-from rankguard.rpc.keeper_link import Descriptors, Keep, Message, RunRank, RunSurvey, Surveyed
-from rankguard.rpc.messages import Launch
+from msgspec.structs import replace
+
+from rankguard.rpc import keeper
+from rankguard.rpc.keeper import Call, Descriptors, Keep, LocalMessage, Reply, StartRank, Survey
+from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.layout_version import layout_version
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
@@ -21,37 +23,6 @@ FORK_RETRY_SECONDS = 1.0
 STACK_SECONDS = 0.2
 FENCE_SECONDS = 10.0
 SURVEY_SECONDS = 120.0
-
-
-class HostLostError(Exception):
-    """A keeper on another host does not answer."""
-
-
-class Keeper(Protocol):
-    """Its arguments and results are plain data, so that it can be on another host. Any call may raise HostLostError."""
-
-    async def survey(self, job: RunSurvey) -> Surveyed:
-        """Examines a device in a throwaway process."""
-
-    async def open_rendezvous(self, epoch: int, address: str | None) -> tuple[str, int] | None:
-        """Makes the place where a group's ranks find each other: a socket for rank 0 to listen on, or shared memory."""
-
-    async def start_rank(self, launch: Launch, memory_id: int) -> int | None:
-        """The rank's pid, or None if it could not be forked. Memory kept under another id is let go."""
-
-    async def wait_for_exit(self, epoch: int, rank: int) -> int | None:
-        """The exit code, or None if the rank was not started or has been fenced."""
-
-    async def signal_rank(self, epoch: int, rank: int, number: int) -> None: ...
-
-    async def collect_stacks(self, epoch: int) -> dict[int, str]: ...
-
-    async def fence(self, epoch: int) -> list[int]:
-        """Kills a group's ranks and waits until none can write. Returns the ranks that would not die."""
-
-    async def release_memory(self) -> None: ...
-
-    async def close(self) -> None: ...
 
 
 @dataclass
@@ -68,7 +39,36 @@ class LocalKeeper:
         self._memory_id: int | None = None
         self._memory: defaultdict[int, Descriptors] = defaultdict(dict)
 
-    async def survey(self, job: RunSurvey) -> Surveyed:
+    async def call(self, call: Call[Any]) -> Any:
+        match call:
+            case Survey():
+                return await self._survey(call)
+            case keeper.OpenRendezvous(epoch, address):
+                return self._open_rendezvous(epoch, address)
+            case StartRank():
+                return await self._start_rank(call)
+            case keeper.WaitForExit(epoch, rank) if child := self._ranks(epoch).get(rank):
+                await child.ended.wait()
+                return child.exit_code
+            case keeper.SignalRank(epoch, rank, number) if child := self._ranks(epoch).get(rank):
+                child.signal(number)
+            case keeper.CollectStacks(epoch):
+                return await self._collect_stacks(epoch)
+            case keeper.Fence(epoch):
+                return await self._fence(epoch)
+            case keeper.ReleaseMemory():
+                self._release_memory()
+            case keeper.PlayDead():
+                for group in self._groups.values():
+                    for child in group.ranks.values():
+                        child.signal(signal.SIGSTOP)
+            case keeper.Close():
+                await asyncio.gather(*map(self._fence, list(self._groups)))
+                await self._zygote.close(FENCE_SECONDS)
+                self._release_memory()
+        return None
+
+    async def _survey(self, job: Survey) -> DeviceReport | str:
         answers = []
         for attempt in range(FORK_ATTEMPTS):
             await asyncio.sleep(FORK_RETRY_SECONDS if attempt else 0)
@@ -78,14 +78,14 @@ class LocalKeeper:
                     await self._zygote.fork(child, job, {})
                     await child.ended.wait()
             except TimeoutError:
-                return Surveyed(None, f"no answer within {SURVEY_SECONDS:.0f} s")
+                return f"no answer within {SURVEY_SECONDS:.0f} s"
             finally:
                 child.kill()
-            if answers and isinstance(answers[0], Surveyed):
-                return answers[0]
-        return Surveyed(None, "every process that tried to use it died")
+            if answers and isinstance(answers[0], Reply):
+                return job.decode_result(answers[0].value)
+        return "every process that tried to use it died"
 
-    async def open_rendezvous(self, epoch: int, address: str | None) -> tuple[str, int] | None:
+    def _open_rendezvous(self, epoch: int, address: str | None) -> tuple[str, int] | None:
         group = self._groups.setdefault(epoch, _LocalGroup())
         if address is None:
             group.rendezvous = memfd_create("rankguard-exchange")
@@ -95,44 +95,36 @@ class LocalKeeper:
         group.rendezvous = listener.detach()
         return address, port
 
-    async def start_rank(self, launch: Launch, memory_id: int) -> int | None:
-        if memory_id != self._memory_id:
-            await self.release_memory()
+    async def _start_rank(self, job: StartRank) -> int | None:
+        launch, memory_id = job.launch, job.memory_id
+        if memory_id not in (None, self._memory_id):
+            self._release_memory()
             self._memory_id = memory_id
         group = self._groups.setdefault(launch.epoch, _LocalGroup())
-        kept = self._memory[launch.rank]
+        kept = {} if memory_id is None else self._memory[launch.rank]
         if launch.memory_share and "cache" in kept:
             os.close(kept.pop("cache"))  # The group is yet to agree on a size.
 
-        def keep(child: Child, _message: Message, descriptors: Descriptors) -> None:
+        def keep(child: Child, _message: LocalMessage, descriptors: Descriptors) -> None:
             for name, descriptor in descriptors.items():
-                if child.is_abandoned or name in kept or memory_id != self._memory_id:
+                if memory_id is None:
+                    os.close(descriptor)
+                elif child.is_abandoned or name in kept or memory_id != self._memory_id:
                     os.close(descriptor)
                     child.kill()  # It would go on with memory that no later group maps.
                 else:
                     kept[name] = descriptor
             with suppress(OSError):
-                keeper_link.send(child.link, Keep())
+                keeper.send(child.link, Keep())
 
         descriptors = dict(kept)
         if group.rendezvous is not None and (launch.rank == 0 or not launch.rendezvous_address):
             descriptors["rendezvous"] = group.rendezvous
         child = group.ranks[launch.rank] = Child(keep)
-        await self._zygote.fork(child, RunRank(launch, self._layout_version), descriptors)
+        await self._zygote.fork(child, replace(job, layout_version=self._layout_version), descriptors)
         return child.pid
 
-    async def wait_for_exit(self, epoch: int, rank: int) -> int | None:
-        child = self._ranks(epoch).get(rank)
-        if not child:
-            return None
-        await child.ended.wait()
-        return child.exit_code
-
-    async def signal_rank(self, epoch: int, rank: int, number: int) -> None:
-        if child := self._ranks(epoch).get(rank):
-            child.signal(number)
-
-    async def collect_stacks(self, epoch: int) -> dict[int, str]:
+    async def _collect_stacks(self, epoch: int) -> dict[int, str]:
         ranks = self._ranks(epoch)
         for child in ranks.values():
             child.signal(signal.SIGUSR1)
@@ -143,7 +135,7 @@ class LocalKeeper:
                     await asyncio.sleep(POLL_SECONDS)
         return {rank: _main_thread_first(child.stacks()) for rank, child in ranks.items()}
 
-    async def fence(self, epoch: int) -> list[int]:
+    async def _fence(self, epoch: int) -> dict[int, int | None]:
         group = self._groups.pop(epoch, _LocalGroup())
         if group.rendezvous is not None:
             os.close(group.rendezvous)
@@ -155,19 +147,14 @@ class LocalKeeper:
             async with asyncio.timeout(FENCE_SECONDS):
                 for child in forked.values():
                     await child.ended.wait()
-        return [rank for rank, child in forked.items() if not child.ended.is_set()]
+        return {rank: child.exit_code for rank, child in forked.items()}
 
-    async def release_memory(self) -> None:
+    def _release_memory(self) -> None:
         for descriptors in self._memory.values():
             for descriptor in descriptors.values():
                 os.close(descriptor)
         self._memory.clear()
         self._memory_id = None
-
-    async def close(self) -> None:
-        await asyncio.gather(*(self.fence(epoch) for epoch in list(self._groups)))
-        await self._zygote.close(FENCE_SECONDS)
-        await self.release_memory()
 
     def _ranks(self, epoch: int) -> dict[int, Child]:
         return dict(self._groups[epoch].ranks) if epoch in self._groups else {}

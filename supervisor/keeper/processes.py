@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rankguard.rpc import keeper_link
-from rankguard.rpc.keeper_link import Descriptors, Forked, Job, Message
+from rankguard.rpc import keeper
+from rankguard.rpc.keeper import Descriptors, Forked, Job, LocalMessage
 from rankguard.spec.memory.memfd import memfd_create
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -33,12 +33,12 @@ def process_state(pid: int) -> str:
 class Child:
     """Closing its lifeline kills it, so it can be ended before its pid is known, and it ends with the keeper."""
 
-    def __init__(self, on_message: Callable[["Child", Message, Descriptors], None]) -> None:
+    def __init__(self, on_message: Callable[["Child", LocalMessage, Descriptors], None]) -> None:
         self.pid: int | None = None
         self.forked = asyncio.Event()  # Also set when the fork has failed, with no pid.
         self.ended = asyncio.Event()
         self.exit_code: int | None = None
-        self.link, their_link = keeper_link.pair()
+        self.link, their_link = keeper.pair()
         self.link.setblocking(False)
         their_lifeline, lifeline = os.pipe()
         self._lifeline: int | None = lifeline
@@ -68,7 +68,7 @@ class Child:
     def receive(self) -> bool:
         """False once the link has closed."""
         try:
-            message, descriptors = keeper_link.receive(self.link)
+            message, descriptors = keeper.receive(self.link)
         except BlockingIOError:
             return True
         if isinstance(message, Forked):
@@ -96,7 +96,7 @@ class Zygote:
         self._loop.add_reader(child.link.fileno(), self._receive, child)
         try:
             with suppress(OSError):  # The zygote has just died, and the child's link will say so.
-                keeper_link.send(self._requests, job, descriptors | child.inheritance)
+                keeper.send(self._requests, job, descriptors | child.inheritance)
         finally:
             for descriptor in child.inheritance.values():
                 os.close(descriptor)
@@ -120,7 +120,7 @@ class Zygote:
     def _start(self) -> None:
         self._started_at = self._loop.time()
         with ExitStack() as theirs, ExitStack() as ours:
-            requests, their_requests = keeper_link.pair()
+            requests, their_requests = keeper.pair()
             ours.enter_context(requests)
             theirs.enter_context(their_requests)
             their_lifeline, lifeline = os.pipe()

@@ -9,19 +9,16 @@ from pathlib import Path
 import zmq
 
 from rankguard import __version__
+from rankguard.rpc.keeper import Close, FindRoom, HostLostError, KeeperConfig, PlayDead, Room, StartKeeper
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.cluster import Slot
-from rankguard.supervisor.keeper.connection import Connection
-from rankguard.supervisor.keeper.local import HostLostError
-from rankguard.supervisor.ray.messages import FindRoom, KeeperConfig, Room, Started, StartKeeper
+from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.ray.remote import DriverProcess, RemoteKeeper
 
 logger = logging.getLogger("rankguard")
 
-# In multiples of --heartbeat-timeout: how long a keeper spares its ranks while the front is silent, or only paused.
-LEASE = 10
 REVIVE_SECONDS = 5.0
 
 
@@ -41,14 +38,16 @@ class _Host:
 
     @property
     def is_connected(self) -> bool:
-        return self.keeper is not None and not self.keeper.connection.loss
+        return self.keeper is not None and not self.keeper.loss
 
     async def close(self) -> None:
         if self.replacing:
             self.replacing.cancel()
             await asyncio.wait([self.replacing])
         if self.keeper:
-            await self.keeper.close()
+            with suppress(HostLostError):
+                await self.keeper.call(Close())
+            self.keeper.close()
         if self.driver:
             await self.driver.close()
 
@@ -63,14 +62,14 @@ class RayCluster:
             self._hosts[share.address] = _Host(slots)
             self.slots += slots
         self._keys = zmq.curve_keypair()
-        self._silence_seconds = settings.heartbeat_timeout
-        self._charter = KeeperConfig(
+        self._deadlines = Deadlines.of(settings, room.device)
+        self._config = KeeperConfig(
             version=__version__,
             device=room.device,
             model=model,
             front_address=room.front_address,
             front_key=self._keys[0].decode(),
-            lease_seconds=LEASE * settings.heartbeat_timeout,
+            lease_seconds=self._deadlines.lease,
         )
 
     async def start(self, room: Room) -> None:
@@ -89,12 +88,6 @@ class RayCluster:
     def address(self, host: str) -> str:
         return self._hosts[host].address
 
-    async def answers(self, host: str) -> bool:
-        with suppress(HostLostError):
-            await self.keeper(host).connection.call("ping", None)
-            return True
-        return False
-
     async def revive(self, host: str) -> bool:
         """The search for a node goes on between calls, so that Ray's autoscaler sees the demand."""
         lost = self._hosts[host]
@@ -105,12 +98,11 @@ class RayCluster:
         return lost.is_connected
 
     def cut_off(self, host: str, *, lost: bool) -> None:
-        """The keeper and its ranks fall silent with their connections open, as they do behind a cut cable."""
         if lost and host == self.front_address:
             raise SetupError("host_lost needs a rank on a host other than the front's")
         self._hosts[host].is_cut_off = lost
         if lost:
-            self.keeper(host).connection.send("play_dead")
+            self.keeper(host).send(PlayDead())
 
     async def close(self) -> None:
         await asyncio.gather(*(host.close() for host in set(self._hosts.values())))
@@ -121,25 +113,24 @@ class RayCluster:
 
     async def _start_keeper(self, host: _Host, node_id: str | None) -> None:
         host.driver = DriverProcess()
-        order = StartKeeper(self._charter, len(host.slots), node_id, self._taken(host))
         try:
-            started = await host.driver.ask(order, Started)
+            endpoint = await host.driver.call(StartKeeper(self._config, len(host.slots), node_id, self._taken(host)))
         except SetupError as error:
             raise SetupError(f"cannot start a keeper for {host.address}: {error}") from None
-        address = started.door.address
+        address = endpoint.address
         if address in self._taken(host):
             raise SetupError(f"{address} cannot stand in for {host.address}, as it has ranks of its own")
         if address != host.address:
             logger.info("%s takes the place of %s", address, host.address)
-        if started.cards:
-            logger.info("on %s, cuda:0 and up are the cards %s", address, ", ".join(started.cards))
+        if endpoint.cards:
+            logger.info("on %s, cuda:0 and up are the cards %s", address, ", ".join(endpoint.cards))
         self._hosts[address] = host
         for slot in host.slots:
             slot.host = address
-        host.keeper = RemoteKeeper(Connection(started.door, self._keys, self._silence_seconds), address)
+        host.keeper = RemoteKeeper(endpoint, self._keys, self._deadlines.host)
 
     async def _replace_keeper(self, host: _Host) -> None:
-        loss = self.keeper(host.address).connection.loss
+        loss = self.keeper(host.address).loss
         logger.info("asking Ray for a new keeper, since the one on %s %s", host.address, loss)
         try:
             if host.driver:
@@ -159,7 +150,7 @@ async def open_ray_cluster(settings: Settings) -> RayCluster:
     driver = DriverProcess()
     try:
         model = await asyncio.to_thread(_pin_model, settings)
-        room = await driver.ask(FindRoom(settings.device, settings.tensor_parallel_size), Room)
+        room = await driver.call(FindRoom(settings.device, settings.tensor_parallel_size))
     finally:
         await driver.close()
     cluster = RayCluster(settings, model, room)

@@ -1,4 +1,4 @@
-"""A process that carries out one order on the Ray cluster, and lives as long as the keeper that it starts.
+"""A process that carries out one call on the Ray cluster, and lives as long as the keeper that it starts.
 
 The front is no Ray driver itself, because Ray takes over a driver's signals, and ends it when the head or its own node
 is gone. This process's standard input is a socket to the front. When that closes it exits, and Ray ends its actor.
@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from typing import Any, NoReturn
 
-import msgspec
 from msgspec.structs import replace
 
+from rankguard.rpc import keeper
+from rankguard.rpc.keeper import Endpoint, FindRoom, Reply, Room, Share, StartKeeper
 from rankguard.spec.deployment import DeviceKind
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.ray.actor import KeeperActor
-from rankguard.supervisor.ray.messages import FindRoom, Order, Refused, Room, Share, Started, StartKeeper
 
 CONNECT_SECONDS = 15.0
 ROOM_SECONDS = 3.0  # Ray takes a moment to count what a server that has just ended gave back.
@@ -42,25 +42,25 @@ class Driver:
         self._front = front
         self._actor: Any = None  # Ray ends an actor that nobody holds.
 
-    def carry_out(self, order: Order) -> None:
+    def carry_out(self, call: FindRoom | StartKeeper) -> None:
         try:
             self._connect()
-            self._answer(self._find_room(order) if isinstance(order, FindRoom) else self._start_keeper(order))
+            self._answer(self._find_room(call) if isinstance(call, FindRoom) else self._start_keeper(call))
         except SetupError as error:
-            self._answer(Refused(str(error)))
+            self._answer(failure=str(error))
         except Exception as error:
-            self._answer(Refused(f"Ray failed: {_gist(error)}"))
+            self._answer(failure=f"Ray failed: {_gist(error)}")
 
-    def _answer(self, answer: Room | Started | Refused) -> None:
-        self._front.sendall(msgspec.json.encode(answer) + b"\n")
+    def _answer(self, result: Room | Endpoint | None = None, failure: str = "") -> None:
+        keeper.send(self._front, Reply.of(0, result, failure))
 
     def _connect(self) -> None:
         import ray
 
         # Left alone, Ray tries a dead address for minutes.
         where = os.environ.get("RAY_ADDRESS") or "the address of its last start"
-        silence = Refused(f"no Ray cluster answers at {where}: {START_HINT}")
-        deadline = threading.Timer(CONNECT_SECONDS, self._answer, [silence])
+        silence = f"no Ray cluster answers at {where}: {START_HINT}"
+        deadline = threading.Timer(CONNECT_SECONDS, self._answer, [None, silence])
         deadline.start()
         try:
             ray.init(address="auto", log_to_driver=False)
@@ -71,42 +71,44 @@ class Driver:
         finally:
             deadline.cancel()
 
-    def _find_room(self, order: FindRoom) -> Room:
+    def _find_room(self, call: FindRoom) -> Room:
         import ray
 
-        device = order.device if order.device != "auto" else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+        device = call.device if call.device != "auto" else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         resource, front_address = RESOURCES[device], ray.util.get_node_ip_address()
         deadline = time.monotonic() + ROOM_SECONDS
         while True:
             nodes = sorted(_free_nodes(resource), key=lambda node: (node.address != front_address, -node.ranks))
             free = [node.ranks for node in nodes]
-            if sum(free) >= order.ranks:
-                counts = zip(nodes, divide(order.ranks, free, device), strict=True)
+            if sum(free) >= call.ranks:
+                counts = zip(nodes, divide(call.ranks, free, device), strict=True)
                 return Room(device, front_address, [replace(node, ranks=ranks) for node, ranks in counts if ranks])
             if time.monotonic() > deadline:
                 raise SetupError(
-                    f"--tensor-parallel-size {order.ranks} needs as many {resource}s, "
+                    f"--tensor-parallel-size {call.ranks} needs as many {resource}s, "
                     f"and the Ray cluster has {sum(free)} free (see `ray status`)"
                 )
             time.sleep(0.1)
 
-    def _start_keeper(self, order: StartKeeper) -> Started | Refused:
+    def _start_keeper(self, call: StartKeeper) -> Endpoint:
         import ray
 
-        taken = [node["NodeID"] for node in ray.nodes() if node["NodeManagerAddress"] in order.taken]
-        node = order.node_id or (f"!in({','.join(taken)})" if taken else None)
-        on_cards = order.charter.device == "cuda"
+        taken = [node["NodeID"] for node in ray.nodes() if node["NodeManagerAddress"] in call.taken]
+        node = call.node_id or (f"!in({','.join(taken)})" if taken else None)
+        on_cards = call.config.device == "cuda"
         options = {
-            "num_cpus": 0 if on_cards else order.ranks,
-            "num_gpus": order.ranks if on_cards else 0,
+            "num_cpus": 0 if on_cards else call.ranks,
+            "num_gpus": call.ranks if on_cards else 0,
             "label_selector": {"ray.io/node-id": node} if node else {},
             # Ray lowers its workers' priority, which the ranks would inherit, and only root could raise again.
             "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}},
         }
         self._actor = ray.remote(KeeperActor).options(**options).remote()
-        started: Started | Refused = ray.get(
-            self._actor.start.remote(order.charter), timeout=START_SECONDS if order.node_id else None
+        started: Endpoint | str = ray.get(
+            self._actor.start.remote(call.config), timeout=START_SECONDS if call.node_id else None
         )
+        if isinstance(started, str):
+            raise SetupError(started)
         return started
 
 
@@ -139,11 +141,10 @@ def _gist(error: Exception) -> str:
 
 def main() -> NoReturn:
     front = socket.socket(fileno=os.dup(0))
-    driver, lines = Driver(front), front.makefile("rb")
     try:
-        order = msgspec.json.decode(lines.readline(), type=Order)
-        threading.Thread(target=driver.carry_out, args=[order], daemon=True).start()
-        lines.read()
+        call, _ = keeper.receive(front)
+        threading.Thread(target=Driver(front).carry_out, args=[call], daemon=True).start()
+        keeper.receive(front)
     finally:
         os._exit(0)
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -12,10 +13,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.clock import RunClock
-from rankguard.supervisor.detection import Verdict
+from rankguard.supervisor.events import Fenced
 from rankguard.supervisor.group import Group
 from rankguard.supervisor.telemetry.metrics import Metrics
 from rankguard.supervisor.telemetry.status import Incident, RecoveryKind
@@ -69,8 +69,9 @@ class Incidents:
         self._folder = _writable_folder(folder) if folder else None
         self._writer = ThreadPoolExecutor(1, "incident-writer")
 
-    def record(self, group: Group, verdict: Verdict, found_at: float, stacks: dict[int, str], lost: list[Plan]) -> None:
-        """To be called once the group is fenced."""
+    def record(self, group: Group, event: Fenced) -> None:
+        verdict, found_at, stacks, lost = event.verdict, event.found_at, event.stacks, event.lost
+        assert verdict
         fenced = self._clock.now() - found_at
         incident = Incident(
             id=next(self._ids),
@@ -93,7 +94,7 @@ class Incidents:
         logger.warning("incident %d: %s", incident.id, _describe(group, incident))
         self._write(file)
 
-    def resolve(self, way: RecoveryKind, resumed: int, recomputed: int) -> None:
+    def resolve(self, kind: RecoveryKind, resumed: int, recomputed: int) -> None:
         """A group serves again. The work that this took is put down to the last incident before it."""
         if not self._open:
             return
@@ -103,7 +104,7 @@ class Incidents:
         last.requests_resumed, last.tokens_recomputed = resumed, recomputed
         while self._open:
             file, found_at = self._open.popleft()
-            file.incident.recover_seconds, file.incident.recovery = round(now - found_at, 4), way
+            file.incident.recover_seconds, file.incident.recovery = round(now - found_at, 4), kind
             file.timeline.append(Moment("serving", now - found_at))
             self._write(file)
 
@@ -125,7 +126,7 @@ def _describe(group: Group, incident: Incident) -> str:
     return f"{incident.cause}, {who}: {incident.detail}; found in {incident.detect_seconds:.2f} s"
 
 
-def _evidence(group: Group, now: float, stacks: dict[int, str]) -> list[RankEvidence]:
+def _evidence(group: Group, now: float, stacks: Mapping[int, str]) -> list[RankEvidence]:
     evidence = []
     for rank, member in enumerate(group.members):
         seen, code = member.seen, member.seen.exit_code

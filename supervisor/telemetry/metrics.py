@@ -4,6 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
 
@@ -12,34 +13,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from rankguard.rpc.messages import Result
-from rankguard.scheduler.request import FinishReason, Request
+from rankguard.scheduler.request import FinishReason, Output, Request
 from rankguard.scheduler.scheduler import Totals
 from rankguard.spec.deployment import BLOCK_TOKENS
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 
 _STEPS = (1, 2, 5)
 TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80)
-FIRST_TOKEN_SECONDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    160,
-    640,
-    2560,
-)
+_BELOW_A_SECOND = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5)
+FIRST_TOKEN_SECONDS = (*_BELOW_A_SECOND, 1, 2.5, 5, 10, 20, 40, 160, 640, 2560)
 REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 TOKEN_COUNTS = tuple(step * 10**power for power in range(6) for step in _STEPS)
 RECOVERY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -68,11 +50,11 @@ class Histogram:
 
 class Metrics:
     def __init__(self, model_name: str, ranks: int) -> None:
-        self.generation_tokens = 0
+        self.generation_tokens = self.resumed_requests = self.recomputed_tokens = 0
         self.lag_seconds: defaultdict[int, float] = defaultdict(float)
         self.collectives: Counter[int] = Counter()
         self._labels = {"model_name": model_name, "engine": "0"}
-        self._prompt_tokens = self._resumed = self._recomputed = 0
+        self._prompt_tokens = 0
         # Every series starts at 0, or `increase` would miss its first event.
         self._finished = Counter[str](dict.fromkeys(get_args(FinishReason), 0))
         self._incidents = Counter({(c, str(r)): 0 for c in get_args(Cause) for r in [*range(ranks), "none"]})
@@ -93,12 +75,13 @@ class Metrics:
         for request in requests:
             request.times.scheduled = request.times.scheduled or now
 
-    def note_step(self, results: list[Result], advanced: list[Request], now: float) -> None:
+    def note_step(self, results: list[Result], outputs: list[Output], now: float) -> None:
         longest_wait = max(result.waited_seconds for result in results)
         for result in results:
             # Whoever comes last to a collective waits least in it.
             self.lag_seconds[result.rank] += longest_wait - result.waited_seconds
             self.collectives[result.rank] += result.collectives
+        advanced = [output.request for output in outputs if output.token is not None]
         self.generation_tokens += len(advanced)
         for request in advanced:
             times = request.times
@@ -129,10 +112,6 @@ class Metrics:
     def note_recovery(self, seconds: float) -> None:
         self._recovery.observe(seconds)
 
-    def note_resumed(self, requests: int, recomputed_tokens: int) -> None:
-        self._resumed += requests
-        self._recomputed += recomputed_tokens
-
     def text(self, status: Status, totals: Totals, num_blocks: int) -> bytes:
         families = [*self._ours(status), *self._vllms(status, totals, num_blocks), *self._process.collect()]
         return generate_latest(_Scrape(families))
@@ -148,8 +127,8 @@ class Metrics:
             ("standby_enabled", "1 unless the standby is off.", status.standby != "off"),
             ("tensor_parallel_size", "Ranks in the group.", status.tensor_parallel_size),
             ("full_tensor_parallel_size", "Ranks when every device works.", status.full_tensor_parallel_size),
-            ("requests_resumed_total", "Requests that a new group took over.", self._resumed),
-            ("tokens_recomputed_total", "Committed tokens that were computed again after a fault.", self._recomputed),
+            ("requests_resumed_total", "Requests that a new group took over.", self.resumed_requests),
+            ("tokens_recomputed_total", "Committed tokens computed again after a fault.", self.recomputed_tokens),
         ):
             yield _family(f"rankguard_{name}", documentation, [({}, value)])
         ages = {rank.rank: rank.heartbeat_age_seconds for rank in status.ranks}
@@ -157,11 +136,7 @@ class Metrics:
         for name, documentation, values in (
             ("heartbeat_age_seconds", "Since the rank's last heartbeat.", ages),
             ("collectives_total", "Collectives in committed steps.", {r: self.collectives[r] for r in ranks}),
-            (
-                "lag_seconds_total",
-                "Time that the others spent waiting for it.",
-                {r: self.lag_seconds[r] for r in ranks},
-            ),
+            ("lag_seconds_total", "Time that the others waited for it.", {r: self.lag_seconds[r] for r in ranks}),
         ):
             yield _family(f"rankguard_rank_{name}", documentation, [({"rank": str(r)}, v) for r, v in values.items()])
         incidents = [({"cause": cause, "rank": rank}, number) for (cause, rank), number in self._incidents.items()]
@@ -191,12 +166,12 @@ class Metrics:
         yield from (histogram.family(self._labels) for histogram in self._histograms)
 
 
+@dataclass
 class _Scrape:
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+    families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self.families
 
 
 def _family(name: str, documentation: str, samples: Sequence[tuple[Labels, float]]) -> Metric:

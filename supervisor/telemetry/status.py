@@ -47,17 +47,17 @@ class SetAsideDevice(Struct):
 
 class Status(Struct, kw_only=True):
     state: State
-    reason: str | None  # Why the state is `failed`.
-    epoch: int
-    ranks: list[RankStatus]
+    reason: str | None = None  # Why the state is `failed`.
+    epoch: int = 0
+    ranks: list[RankStatus] = []
     standby: Literal["ready", "warming", "off"]
-    standby_pids: list[int]
+    standby_pids: list[int] = []
     incidents: list[Incident]
-    tensor_parallel_size: int
+    tensor_parallel_size: int = 0
     full_tensor_parallel_size: int
-    set_aside: list[SetAsideDevice]
+    set_aside: list[SetAsideDevice] = []
     time: float
-    requests_running: int
-    requests_waiting: int
-    kv_cache_usage: float
+    requests_running: int = 0
+    requests_waiting: int = 0
+    kv_cache_usage: float = 0.0
     generation_tokens: int

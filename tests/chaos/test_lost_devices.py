@@ -54,14 +54,23 @@ def test_a_spare_keeps_the_group_at_full_size(tiny_model):
         assert len(server.status()["ranks"]) == 2
 
 
-def test_a_device_that_keeps_giving_errors_is_set_aside(tiny_model):
+def test_errors_that_the_control_never_meets_set_no_device_aside(tiny_model):
     with Server(tiny_model, "-tp", 2, *FLAGS) as server:
-        for count in range(5):
-            assert server.status()["set_aside"] == []
+        for count in range(6):
             server.chaos("nan" if count % 2 else "error", rank=1)
             assert_greedy(tiny_model, prompt(9), server.complete(prompt(9), 5))
-        assert "cpu:1 on" in server.log()
-        assert "is set aside" in server.log()
+        assert server.last_incident_id() == 6
+        assert "is set aside" not in server.log()
+
+
+def test_a_device_that_fails_the_control_too_is_set_aside_until_the_control_passes_on_it(tiny_model):
+    with Server(tiny_model, "-tp", 2, *FLAGS) as server:
+        load = Load(server, tiny_model)
+        server.chaos("oom", rank=1, above_tokens=0)
+        load.assert_unharmed()
+        assert [device["full_rank"] for device in server.status()["set_aside"]] == [1]
+        server.chaos("clear")
+        assert wait_for_size(server, 2)["set_aside"] == []
 
 
 def test_below_the_minimum_size_requests_wait_then_get_503_and_the_server_keeps_trying(tiny_model):

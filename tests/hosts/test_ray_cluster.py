@@ -15,8 +15,9 @@ from threading import Event
 
 import pytest
 
+from rankguard.rpc.keeper import HostLostError, Ping
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.cluster import open_cluster
+from rankguard.supervisor.launch import open_cluster
 from tests.hosts.network import CARDS, HEAD, OTHER_ADDRESS, WORKER, two_hosts
 from tests.support.prompts import prompt
 from tests.support.reference import greedy
@@ -204,11 +205,12 @@ def test_cards_are_reserved_and_a_cut_off_keeper_ends_by_itself(network, tiny_mo
         try:
             host = network.worker.address
             assert [(slot.host, slot.device_id) for slot in cluster.slots] == [(host, 0), (host, 1), (host, 2)]
-            assert await cluster.answers(host), cluster.keeper(host).connection.loss
+            await cluster.keeper(host).call(Ping())
             [zygote] = await asyncio.to_thread(wait_until, lambda: network.worker.processes("rg-zygote"))
             assert zygote.environ()["CUDA_VISIBLE_DEVICES"] == ",".join(CARDS)
             network.set_link("down")
-            assert not await cluster.answers(host)
+            with pytest.raises(HostLostError, match="silent"):
+                await cluster.keeper(host).call(Ping())
             await asyncio.to_thread(wait_until, lambda: not is_alive(zygote), 15)
         finally:
             network.set_link("up")

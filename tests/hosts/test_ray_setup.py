@@ -10,7 +10,7 @@ import pytest
 
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.cluster import open_cluster
+from rankguard.supervisor.launch import open_cluster
 from rankguard.supervisor.ray.driver import divide
 from tests.hosts.network import two_hosts
 from tests.support.server import COMMAND

@@ -4,7 +4,7 @@ import zlib
 
 from rankguard.rpc.messages import Result
 from rankguard.scheduler.request import Request
-from rankguard.scheduler.scheduler import Scheduler
+from rankguard.scheduler.scheduler import Scheduler, StepRule
 from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
 from rankguard.spec.sampling import Logprobs, Sampling
 
@@ -52,7 +52,7 @@ class Ranks:
                 scores[index] = [
                     Logprobs(at, [], []) for at in range(segment.start + 1, min(segment.stop + 1, prompt_length))
                 ]
-        return Result(0, 0, 0, 0, 0, 0, sampled, [], {}, scores)
+        return Result(0, 0, plan.id, 0, 0, 0, sampled, [], {}, scores)
 
     def _slots(self, plan):
         self.rows |= {entry.row: (list(entry.tokens), [], entry.prompt_length) for entry in plan.admissions}
@@ -63,14 +63,18 @@ class Ranks:
             yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(segment.stop)]
 
 
+def oldest(scheduler):
+    return next(iter(scheduler.in_flight.values()))
+
+
 def run_to_the_end(scheduler, ranks, budget=40):
     """Returns the outputs."""
     outputs = []
     for _ in range(20_000):
-        while len(scheduler.in_flight) < 2 and scheduler.plan(budget):
+        while len(scheduler.in_flight) < 2 and scheduler.plan(StepRule(budget)):
             pass
         if not scheduler.in_flight:
-            assert not scheduler.unfinished(), "requests wait, and nothing is planned"
+            assert not scheduler.running and not scheduler.waiting, "requests wait, and nothing is planned"
             return outputs
-        outputs += scheduler.commit(ranks.run(scheduler.in_flight[0]))
+        outputs += scheduler.commit(ranks.run(oldest(scheduler)))
     raise AssertionError("the scheduler never finishes")

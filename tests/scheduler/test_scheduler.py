@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from rankguard.scheduler.scheduler import StepRule
 from rankguard.spec.sampling import Sampling
-from tests.scheduler.simulation import Ranks, answer, request, run_to_the_end, scheduler
+from tests.scheduler.simulation import Ranks, answer, oldest, request, run_to_the_end, scheduler
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -21,16 +22,16 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
         elif event == "plan" and len(under_test.in_flight) < 2:
             budget = rng.choice([1, 7, 40, 300])
             only = rng.sample(requests, len(requests) // 2) if rng.random() < 0.1 else None
-            plan = under_test.plan(budget, only)
+            plan = under_test.plan(StepRule(budget, only=only))
             assert not plan or (plan.tokens <= budget and plan.logit_rows <= 8)
             assert not plan or only is None or set(plan.requests) <= set(only)
         elif event == "commit" and under_test.in_flight:
-            outputs += under_test.commit(ranks.run(under_test.in_flight[0]))
+            outputs += under_test.commit(ranks.run(oldest(under_test)))
         elif event == "abort" and requests and not (leaving := rng.choice(requests)).finished:
             under_test.finish(leaving)
             aborted.add(leaving)
         elif event in ("fault", "replay"):
-            for plan in under_test.in_flight:
+            for plan in under_test.in_flight.values():
                 ranks.scribble(plan)
             under_test.roll_back()
             ranks.replace_group()
@@ -72,10 +73,10 @@ def test_prefixes_are_separate_for_each_salt():
 def test_a_running_stream_is_in_every_step_of_a_long_prefill():
     under_test, ranks, stream = scheduler(), Ranks(), request([1], 100)
     under_test.add(stream)
-    under_test.commit(ranks.run(under_test.plan(16)))
+    under_test.commit(ranks.run(under_test.plan(StepRule(16))))
     under_test.add(request([2] * 600, 1))
     for _ in range(30):
-        plan = under_test.plan(16)
+        plan = under_test.plan(StepRule(16))
         assert [segment.stop - segment.start for segment in plan.segments] == [1, 15]
         under_test.commit(ranks.run(plan))
     assert stream.generated == 31
@@ -93,6 +94,6 @@ def test_a_constrained_request_has_one_step_in_flight():
     under_test, ranks = scheduler(), Ranks()
     under_test.add(request([1], 5, constrained=True))
     for _ in range(5):
-        plan = under_test.plan(8)
-        assert under_test.plan(8) is None
+        plan = under_test.plan(StepRule(8))
+        assert under_test.plan(StepRule(8)) is None
         assert len(under_test.commit(ranks.run(plan))) == 1

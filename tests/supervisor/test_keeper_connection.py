@@ -9,12 +9,12 @@ import pytest
 import uvloop
 import zmq
 
+from rankguard.rpc.keeper import Close, HostLostError, Ping, ReleaseMemory, WaitForExit
 from rankguard.supervisor.keeper.connection import Connection, Listener
-from rankguard.supervisor.keeper.local import HostLostError
 from tests.rpc.strangers import is_admitted, malformed, send_bytes
 
 LONG, SHORT = 60.0, 0.5
-FORGED = msgspec.msgpack.encode((0, "echo", ["forged"]))
+FORGED = msgspec.msgpack.encode((0, Close()))
 
 
 class Ends:
@@ -23,16 +23,19 @@ class Ends:
         keys = zmq.curve_keypair()
         self.listener = Listener("127.0.0.1", keys[0].decode())
         self.serving = asyncio.create_task(self.listener.serve(self._handle, lease))
-        self.connection = Connection(self.listener.door, keys, silence)
+        self.connection = Connection(self.listener.endpoint, keys, silence)
 
-    async def _handle(self, method, arguments):
-        [argument] = msgspec.msgpack.decode(arguments)
-        self.calls.append(argument)
-        if method == "sleep":
-            await asyncio.sleep(argument)
-        if method == "fail":
-            raise OSError(argument)
-        return argument
+    async def _handle(self, call):
+        self.calls.append(call)
+        if isinstance(call, WaitForExit):
+            await asyncio.sleep(call.rank / 1000)
+            return call.rank
+        if isinstance(call, ReleaseMemory):
+            raise OSError("too many files")
+        return None
+
+    async def sleep(self, seconds):
+        return await self.connection.call(WaitForExit(0, round(1000 * seconds))) / 1000
 
 
 @asynccontextmanager
@@ -40,7 +43,7 @@ async def connected(silence=LONG, lease=LONG):
     async with asyncio.timeout(LONG / 2):
         ends = Ends(silence, lease)
         try:
-            assert await ends.connection.call("echo", str, "hello") == "hello"
+            await ends.connection.call(Ping())
             yield ends
         finally:
             ends.connection.close()
@@ -55,8 +58,8 @@ def on_a_loop(test):
 @on_a_loop
 async def test_a_call_may_outlast_the_timeout_and_holds_up_no_other():
     async with connected(SHORT, SHORT) as ends:
-        slow = asyncio.create_task(ends.connection.call("sleep", float, 2 * SHORT))
-        assert await ends.connection.call("sleep", float, 0.01) == 0.01 and not slow.done()
+        slow = asyncio.create_task(ends.sleep(2 * SHORT))
+        assert await ends.sleep(0.01) == 0.01 and not slow.done()
         assert await slow == 2 * SHORT
 
 
@@ -65,17 +68,17 @@ async def test_silence_ends_every_call_for_good():
     async with connected(silence=SHORT) as ends:
         ends.listener.is_mute = True
         with pytest.raises(HostLostError, match="silent"):
-            await ends.connection.call("sleep", float, LONG)
+            await ends.sleep(LONG)
         ends.listener.is_mute = False
         with pytest.raises(HostLostError, match="silent"):
-            await ends.connection.call("echo", str, "again")
+            await ends.connection.call(Ping())
 
 
 @on_a_loop
 async def test_a_pause_is_no_silence():
     async with connected(SHORT, SHORT) as ends:
         time.sleep(2 * SHORT)
-        assert await ends.connection.call("sleep", float, SHORT) == SHORT
+        assert await ends.sleep(SHORT) == SHORT
 
 
 @on_a_loop
@@ -83,27 +86,29 @@ async def test_a_keepers_end_is_noticed_without_the_timeout():
     async with connected() as ends:
         ends.serving.cancel()
         with pytest.raises(HostLostError, match="closed"):
-            await ends.connection.call("sleep", float, LONG)
+            await ends.sleep(LONG)
 
 
 @on_a_loop
 async def test_a_keeper_that_fails_is_lost_and_ends_without_the_lease():
     async with connected() as ends:
         with pytest.raises(HostLostError, match="OSError: too many files"):
-            await ends.connection.call("fail", str, "too many files")
+            await ends.connection.call(ReleaseMemory())
         await ends.serving
 
 
 @on_a_loop
 async def test_strangers_can_neither_call_a_keeper_nor_end_it():
-    def intrude(door):
-        endpoint = f"tcp://{door.address}:{door.port}"
+    def intrude(listening):
+        endpoint = f"tcp://{listening.address}:{listening.port}"
         assert not is_admitted(endpoint, FORGED)
-        assert not is_admitted(endpoint, FORGED, server_key=door.public_key.encode())  # Ray's traffic shows this key.
+        assert not is_admitted(
+            endpoint, FORGED, server_key=listening.public_key.encode()
+        )  # Ray's traffic shows this key.
         for stream in malformed(FORGED):
             send_bytes(endpoint, stream)
 
     async with connected() as ends:
-        await asyncio.to_thread(intrude, ends.listener.door)
-        assert await ends.connection.call("sleep", float, 0.3) == 0.3
-        assert ends.calls == ["hello", 0.3]
+        await asyncio.to_thread(intrude, ends.listener.endpoint)
+        assert await ends.sleep(0.3) == 0.3
+        assert ends.calls == [Ping(), WaitForExit(0, 300)]

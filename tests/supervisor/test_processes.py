@@ -6,11 +6,11 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from rankguard.rpc.keeper_link import RunSurvey
+from rankguard.rpc.keeper import Survey
 from rankguard.supervisor.keeper.processes import Child, Zygote, process_state
 from tests.support.server import wait_until
 
-JOB = RunSurvey("cpu", 0, device_lost=False)
+JOB = Survey("cpu", 0, device_lost=False)
 
 
 def with_zygote(scenario):
@@ -65,7 +65,7 @@ def test_a_zygote_starts_from_a_front_with_many_descriptors_and_blocked_signals(
         await zygote.fork(child, JOB, {})
         await child.ended.wait()
         child.kill()
-        assert answers[0].report.kind == "cpu"
+        assert JOB.decode_result(answers[0].value).kind == "cpu"
         assert os.getsid(zygote._pid) == zygote._pid
         assert "SigBlk:\t0000000000000000" in Path(f"/proc/{zygote._pid}/status").read_text()
 

@@ -1,0 +1,196 @@
+"""The keeper protocol: all that is asked about a host's processes, as typed calls, each with one reply.
+
+A keeper starts, kills and reaps one host's ranks, and holds the memory that outlasts them. The front makes the same
+calls of the keeper in its own process as of one across the network. A keeper passes `Survey` and `StartRank` on to its
+zygote, with descriptors attached.
+"""
+
+import socket
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast, get_args
+
+from msgspec import Raw, Struct, msgpack
+
+from rankguard.rpc.messages import Launch
+from rankguard.spec.deployment import DeviceKind, DeviceReport
+from rankguard.spec.settings.schema import Settings
+
+R = TypeVar("R")
+Descriptors = dict[str, int]
+
+MAX_LOCAL_BYTES = 1 << 16
+MAX_DESCRIPTORS = 8
+
+
+class HostLostError(Exception):
+    """A keeper on another host does not answer."""
+
+
+class Call(Struct, Generic[R], tag=True):
+    def decode_result(self, value: Raw) -> R:
+        (result_type,) = get_args(cast(Any, self).__orig_bases__[0])
+        return cast(R, msgpack.decode(value, type=result_type))
+
+
+class Keeper(Protocol):
+    async def call(self, call: Call[R]) -> R:
+        """Calls begin in the order in which they are made. Any may raise HostLostError."""
+
+
+class Survey(Call[DeviceReport | str]):
+    """Examines a device in a throwaway process. Text says why it cannot be used."""
+
+    device: Literal["auto"] | DeviceKind
+    device_id: int
+    device_lost: bool  # An injected fault.
+
+
+class OpenRendezvous(Call[tuple[str, int] | None]):
+    """Makes the place where a group's ranks find each other: a socket at `address`, or else shared memory."""
+
+    epoch: int
+    address: str | None
+
+
+class StartRank(Call[int | None]):
+    """Gives the rank's pid, or None if it could not be forked."""
+
+    launch: Launch
+    memory_id: int | None  # Memory kept under another id is let go. With None, the rank's memory is its own.
+    layout_version: str = ""  # The keeper adds that of its host's files at its own start.
+
+
+class WaitForExit(Call[int | None]):
+    """Gives the exit code, or None if the rank was not started or has been fenced."""
+
+    epoch: int
+    rank: int
+
+
+class SignalRank(Call[None]):
+    epoch: int
+    rank: int
+    number: int
+
+
+class CollectStacks(Call[dict[int, str]]):
+    epoch: int
+
+
+class Fence(Call[dict[int, int | None]]):
+    """Kills a group's ranks, and waits until none can write. Gives each exit code, or None if it would not die."""
+
+    epoch: int
+
+
+class ReleaseMemory(Call[None]):
+    pass
+
+
+class Ping(Call[None]):
+    pass
+
+
+class PlayDead(Call[None]):
+    """The injected fault `host_lost`: the keeper and its ranks fall silent, with their connections open."""
+
+
+class Close(Call[None]):
+    pass
+
+
+class Share(Struct, frozen=True):
+    node_id: str
+    address: str
+    ranks: int
+
+
+class Room(Struct):
+    device: DeviceKind
+    front_address: str
+    shares: list[Share]  # In order of rank.
+
+
+class FindRoom(Call[Room]):
+    """Of a Ray driver: which hosts are to have keepers."""
+
+    device: Literal["auto"] | DeviceKind
+    ranks: int
+
+
+class KeeperConfig(Struct, frozen=True, kw_only=True):
+    version: str
+    device: DeviceKind
+    model: Settings  # Only those that find and check the checkpoint.
+    front_address: str
+    front_key: str  # The public one.
+    lease_seconds: float
+
+
+class Endpoint(Struct, frozen=True):
+    """Where a keeper listens. It holds no secret, since it travels through Ray, which does not encrypt."""
+
+    address: str
+    port: int
+    public_key: str
+    cards: tuple[str, ...] = ()  # The host's own names for cuda:0, cuda:1 and so on.
+
+
+class StartKeeper(Call[Endpoint]):
+    """Of a Ray driver."""
+
+    config: KeeperConfig
+    ranks: int
+    node_id: str | None  # None waits for any node that has room, except those at the `taken` addresses.
+    taken: list[str]
+
+
+class Reply(Struct, tag=True):
+    id: int
+    value: Raw
+    failure: str = ""
+
+    @classmethod
+    def of(cls, id: int, value: object = None, failure: str = "") -> "Reply":
+        return cls(id, Raw(msgpack.encode(value)), failure)
+
+
+class Forked(Struct, tag=True):
+    """From a child of the zygote."""
+
+    pid: int
+
+
+class Keep(Struct, tag=True):
+    """From a rank, with memory that is complete. The keeper answers with an empty one once it holds it."""
+
+
+Job = Survey | StartRank
+KeeperCall = (
+    Job | OpenRendezvous | WaitForExit | SignalRank | CollectStacks | Fence | ReleaseMemory | Ping | PlayDead | Close
+)
+LocalMessage = Job | FindRoom | StartKeeper | Reply | Forked | Keep
+_local_decoder = msgpack.Decoder(tuple[LocalMessage, list[str]])
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(link: socket.socket, message: LocalMessage | Call[Any], descriptors: Descriptors | None = None) -> None:
+    descriptors = descriptors or {}
+    socket.send_fds(link, [msgpack.encode((message, list(descriptors)))], list(descriptors.values()))
+
+
+def receive(link: socket.socket) -> tuple[LocalMessage | None, Descriptors]:
+    """The message is None once the other end is gone."""
+    try:
+        payload, attached, _, _ = link.recvmsg(
+            MAX_LOCAL_BYTES, socket.CMSG_SPACE(4 * MAX_DESCRIPTORS), socket.MSG_CMSG_CLOEXEC
+        )
+    except ConnectionResetError:
+        return None, {}
+    if not payload:
+        return None, {}
+    message, names = _local_decoder.decode(payload)
+    numbers = [number for _, _, data in attached for number in memoryview(data).cast("i")]
+    return message, dict(zip(names, numbers, strict=True))

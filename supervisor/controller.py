@@ -1,0 +1,186 @@
+"""Tells the recovery state machine what happens, and carries out what it decides. It decides nothing itself."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rankguard.rpc.keeper import HostLostError, ReleaseMemory
+from rankguard.scheduler.scheduler import Plan, StepRule
+from rankguard.spec.errors import SetupError
+from rankguard.supervisor import events as ev
+from rankguard.supervisor import recovery
+from rankguard.supervisor.clock import WATCH_SECONDS
+from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.detection import Verdict, is_wild
+from rankguard.supervisor.engine import Engine
+from rankguard.supervisor.group import Context, Group
+from rankguard.supervisor.placer import Placer
+from rankguard.supervisor.telemetry.incidents import Incidents
+from rankguard.supervisor.telemetry.metrics import Metrics
+
+logger = logging.getLogger("rankguard")
+
+
+class Controller:
+    def __init__(self, context: Context, placer: Placer, incidents: Incidents, metrics: Metrics) -> None:
+        placement = placer.place_at_launch()
+        self.state = recovery.first_state(context.settings, context.cluster.slots, placement)
+        self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
+        self.groups: dict[int, Group] = {}
+        self.aside_since: dict[Slot, float] = {}  # Unix time.
+        self._context = context
+        self._placer = placer
+        self._incidents = incidents
+        self._metrics = metrics
+        self._recomputed = 0  # Since a group was last activated.
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, problems: Mapping[Slot, str]) -> None:
+        """Ends only by raising: SetupError for a fault that is the operator's to fix."""
+        for slot, problem in problems.items():
+            self.notify(ev.Examined(slot, problem))
+        self._spawn(self._tick())
+        try:
+            await self._ended
+        finally:
+            self.engine.detach()
+            for task in self._tasks:
+                task.cancel()
+            for group in self.groups.values():
+                group.abandon()
+
+    def notify(self, event: ev.Event) -> None:
+        if self._ended.done():
+            return
+        try:
+            self.state, actions = recovery.decide(self.state, event, self._context.clock.now())
+            for action in actions:
+                self._carry_out(action)
+        except Exception as error:
+            self._end(error)
+
+    def _carry_out(self, action: ev.Action) -> None:
+        engine = self.engine
+        match action:
+            case ev.Place(slots):
+                self._spawn(self._place(slots))
+            case ev.StartGroup(epoch, placement):
+                self.groups[epoch] = Group(epoch, placement, self._context, self.notify)
+            case ev.Activate(epoch, kind, empty_cache):
+                self._note_recomputed(engine.use_empty_cache(empty_cache) if empty_cache else 0)
+                engine.attach(self.groups[epoch])
+                self._incidents.resolve(kind, len(engine.consumers), self._recomputed)
+                self._metrics.resumed_requests += len(engine.consumers)
+                self._recomputed = 0
+            case ev.FenceGroup(epoch, verdict):
+                group = self.groups[epoch]
+                group.abandon()
+                self._spawn(self._fence(group, verdict, engine.detach() if engine.group is group else []))
+            case ev.RecordIncident(fenced):
+                self._incidents.record(self.groups[fenced.epoch], fenced)
+            case ev.Replay(requests):
+                self._note_recomputed(engine.replay(requests))
+                engine.advance()
+            case ev.FailRequests(error, requests):
+                engine.finish(engine.consumers if requests is None else requests, "error", error)
+            case ev.SetAside(slot, reason):
+                self.aside_since[slot] = time.time()
+                logger.warning("%s on %s is set aside: %s", self._placer.name(slot), slot.host, reason)
+            case ev.Examine(slot, epoch):
+                self._spawn(self._examine(slot, epoch))
+            case ev.Log(level, text):
+                logger.log(level, "%s", text)
+            case ev.Exit(reason):
+                raise SetupError(reason)
+
+    async def _tick(self) -> None:
+        while True:
+            self.notify(ev.Tick(idle=not self.engine.consumers))
+            if self.state.suspects or self.state.control_due:
+                self.engine.advance()  # A trial may have been waiting for its time.
+            await asyncio.sleep(WATCH_SECONDS)
+
+    async def _place(self, slots: list[Slot]) -> None:
+        cluster = self._context.cluster
+        for host in {slot.host for slot in cluster.slots}:
+            with suppress(HostLostError):
+                await cluster.keeper(host).call(ReleaseMemory())
+        try:
+            placed = ev.Placed(self._placer.place(slots))
+        except SetupError as error:
+            placed = ev.Placed(str(error))
+        self.notify(placed)
+
+    async def _fence(self, group: Group, verdict: Verdict | None, lost: list[Plan]) -> None:
+        found_at, slots = self._context.clock.now(), group.placement.slots
+        stacks = await group.collect_stacks() if verdict else {}
+        exit_codes = await group.fence()
+        if verdict and (cut_off := [rank for rank, slot in enumerate(slots) if slot.host in group.lost_hosts]):
+            detail = f"host {slots[cut_off[0]].host} does not answer"
+            verdict = replace(verdict, cause="host_lost", rank=cut_off[0], detail=detail)
+        survivors = {slots[rank]: "its rank would not die" for rank, code in exit_codes.items() if code is None}
+        survivors |= {slot: "its host does not answer" for slot in slots if slot.host in group.lost_hosts}
+        self.notify(
+            ev.Fenced(
+                epoch=group.epoch,
+                verdict=verdict,
+                found_at=found_at,
+                lost=lost,
+                survivors=survivors,
+                stacks=stacks,
+                crashed_wildly=bool(verdict and verdict.cache_is_suspect) or any(map(is_wild, exit_codes.values())),
+            )
+        )
+        del self.groups[group.epoch]
+
+    async def _examine(self, slot: Slot, epoch: int) -> None:
+        if problem := await self._placer.survey_again(slot) or await self._run_control_alone(slot, epoch):
+            self.notify(ev.Examined(slot, problem))
+            return
+        logger.info("%s on %s works again", self._placer.name(slot), slot.host)
+        slots = [other for other in self.state.slots if other == slot or other not in self.state.aside]
+        self.notify(ev.Examined(slot, None, self._placer.ranks_that_fit(slots)))
+
+    async def _run_control_alone(self, slot: Slot, epoch: int) -> str | None:
+        """Why the control fails on a small made-up model on this one device, if it does."""
+        outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+        def hear(event: ev.Event) -> None:
+            if isinstance(event, ev.GroupReady):
+                engine.attach(group)
+            elif not outcome.done():
+                engine.detach()
+                outcome.set_result(event.verdict.detail if isinstance(event, ev.GroupFailed) else None)
+
+        placement, rule = self._placer.place_alone(slot), StepRule(recovery.TRIAL_TOKENS, "control", exclusive=True)
+        engine = Engine(self._context, placement.deployment, Metrics("", 1), lambda: [rule], hear)
+        group = self.groups[epoch] = Group(epoch, placement, self._context, hear)
+        problem = await outcome
+        await group.fence()
+        del self.groups[epoch]
+        return problem
+
+    def _step_rules(self) -> list[StepRule]:
+        return recovery.step_rules(self.state, self._context.clock.now())
+
+    def _note_recomputed(self, tokens: int) -> None:
+        self._metrics.recomputed_tokens += tokens
+        self._recomputed += 0 if self.engine.group else tokens
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._end(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    def _end(self, error: BaseException) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error)

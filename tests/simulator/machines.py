@@ -1,0 +1,319 @@
+"""Fake hosts, keepers, ranks and wires, which suffer the faults that a test schedules, and count those that fired."""
+
+import asyncio
+import signal
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+from rankguard.rpc import keeper
+from rankguard.rpc.messages import Endpoints, Heartbeat, RankError, Ready, Result, Step
+from rankguard.spec.deployment import DeviceReport
+from rankguard.supervisor.cluster import Slot
+from tests.simulator.model import POISON, SHAPE, Rows
+
+FORK_SECONDS, REAP_SECONDS, START_SECONDS = 0.01, 0.015, 0.08
+STEP_SECONDS, TOKEN_SECONDS = 0.012, 0.002
+HOST_SILENCE_SECONDS = 0.5
+TICKS_IN_A_STEP = 2 * SHAPE.collectives_per_step
+
+# What can strike one rank in one step.
+SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV}
+IN_A_RANK = ("kill", "segfault", "freeze", "hang", "error", "out_of_memory", "nan", "skip_collective", "wrong_token")
+ON_THE_WIRE = ("lost_step", "late_step", "lost_result", "late_result", "lost_heartbeats")
+ELSEWHERE = ("kill_standby", "segfault_standby", "kill_both", "device_lost", "host_lost", "will_not_die")
+FAULTS = (*IN_A_RANK, *ON_THE_WIRE, *ELSEWHERE)
+
+
+@dataclass
+class Rank:
+    launch: object
+    host: str
+    exit: asyncio.Future
+    ticks: int = 0
+    is_heard: bool = True
+    is_running: bool = True
+    will_not_die: bool = False
+    last_step: int = -1
+
+
+class Group:
+    """The ranks of one epoch. A step runs once every rank has it, as collectives would have it."""
+
+    def __init__(self, machines, memory):
+        self.machines, self.memory, self.ranks = machines, memory, {}
+        self.queues = defaultdict(deque)
+        self.rows = Rows(memory["cache"])
+        self.in_use = self.is_busy = self.is_fenced = False
+
+    def add(self, rank):
+        launch, later = rank.launch, self.machines.loop.call_later
+        self.ranks[launch.rank] = rank
+        if len(self.ranks) == len(launch.deployment.shards):
+            later(START_SECONDS, self._become_ready)
+        if len(self.ranks) == 1:
+            self._beat(launch)
+
+    def receive(self, index, step):
+        rank = self.ranks[index]
+        if step.follows != rank.last_step:
+            self.report(rank, "error", "a step was lost")
+        rank.last_step, self.in_use = step.id, True
+        self.queues[index].append(step)
+        self._begin_step()
+
+    def report(self, rank, kind, summary):
+        if rank.is_running:
+            rank.is_running = False
+            self.machines.to_front(rank, RankError(rank.launch.epoch, rank.launch.rank, kind, summary, ""))
+
+    def end(self, rank, number):
+        def reap():
+            if not rank.exit.done():
+                rank.exit.set_result(-number)
+                if number == signal.SIGSEGV:
+                    self.memory["cache"].clear()
+
+        rank.is_running = rank.is_heard = False
+        if not rank.will_not_die:
+            self.machines.loop.call_later(REAP_SECONDS, reap)
+
+    def _beat(self, launch):
+        if not self.is_fenced:
+            for index, rank in self.ranks.items():
+                if rank.is_heard and rank.host not in self.machines.lost_hosts:
+                    self.machines.hear(Heartbeat(launch.epoch, index, rank.ticks, 1.0))
+            self.machines.loop.call_later(launch.heartbeat_seconds * (1 if self.in_use else 4), self._beat, launch)
+
+    def _become_ready(self):
+        for rank in self.ranks.values():
+            device, machines = rank.launch.device_id, self.machines
+            self._strike("device" if device in machines.lost_devices else machines.failing_starts.get(device), rank)
+        if self._all_run():
+            kept, self.memory["kept"] = self.memory["kept"], True
+            for index, rank in self.ranks.items():
+                self.machines.to_front(
+                    rank, Ready(rank.launch.epoch, index, rank.launch.deployment.num_blocks, kept, 1, 1)
+                )
+
+    def _all_run(self):
+        return all(rank.is_running and rank.host not in self.machines.lost_hosts for rank in self.ranks.values())
+
+    def _begin_step(self):
+        if self.is_busy or not all(self.queues[index] for index in self.ranks) or not self._all_run():
+            return
+        step, self.is_busy = self.queues[0][0], True
+        for queue in self.queues.values():
+            queue.popleft()
+        writers = [g for g in self.machines.groups.values() if g.memory is self.memory and g.in_use]
+        assert writers == [self], "a group ran while another could still write to its cache"
+        self.rows.admit(step)
+        tokens = sum(segment.stop - segment.start for segment in step.segments)
+        faults = self.machines.faults_for(self, step, tokens)
+        for index, rank in self.ranks.items():
+            rank.ticks += faults.get(index) != "hang"
+            self._strike(faults.get(index), rank)
+        self.machines.loop.call_later(STEP_SECONDS + TOKEN_SECONDS * tokens, self._finish_step, step, faults)
+
+    def _strike(self, fault, rank):
+        if fault in SIGNALS:
+            self.end(rank, SIGNALS[fault])
+        elif fault in ("error", "out_of_memory", "device"):
+            self.report(rank, fault, f"a simulated {fault}")
+        elif fault in ("freeze", "hang", "lost_heartbeats"):
+            rank.is_running, rank.is_heard = fault == "lost_heartbeats", fault == "hang"
+
+    def _finish_step(self, step, faults):
+        if self.is_fenced:
+            return
+        if not self._all_run():
+            self.rows.scribble(step)
+            return
+        tokens = [self.rows.compute(segment) for segment in step.segments]
+        non_finite = []
+        if "nan" in faults.values():
+            poisoned = [at for at, segment in enumerate(step.segments) if self.rows.holds(segment, POISON)]
+            non_finite = poisoned or list(range(len(tokens)))
+        if {"nan", "skip_collective"} & {*faults.values()}:
+            self.rows.scribble(step)
+        for index, rank in self.ranks.items():
+            fault, rank.ticks = faults.get(index), rank.ticks + TICKS_IN_A_STEP - 1
+            collectives = rank.launch.deployment.shape.collectives_per_step - (fault == "skip_collective")
+            own = [token + 1 for token in tokens] if fault == "wrong_token" else tokens
+            result = Result(step.epoch, index, step.id, collectives, 0.0, int(fault == "nan"), own, non_finite, {}, {})
+            if fault != "lost_result":
+                self.machines.to_front(rank, result, late=fault == "late_result")
+        self.is_busy = False
+        self._begin_step()
+
+
+class Keeper:
+    def __init__(self, machines, host):
+        self._machines, self._host = machines, host
+
+    async def call(self, call):
+        machines = self._machines
+        if self._host in machines.lost_hosts:
+            await asyncio.sleep(machines.lost_hosts[self._host] + HOST_SILENCE_SECONDS - machines.loop.time())
+            raise keeper.HostLostError(f"{self._host} is silent")
+        match call:
+            case keeper.Survey(device_id=device) if device in machines.lost_devices:
+                return "the device is gone"
+            case keeper.Survey():
+                return DeviceReport(kind="cpu", name="fake", total_bytes=2**40, free_bytes=2**40)
+            case keeper.StartRank(launch, memory_id):
+                if launch.epoch not in machines.groups:
+                    memory = {"cache": {}, "kept": False}
+                    memory = memory if memory_id is None else machines.memory.setdefault(memory_id, memory)
+                    machines.groups[launch.epoch] = Group(machines, memory)
+                machines.groups[launch.epoch].add(Rank(launch, self._host, machines.loop.create_future()))
+                await asyncio.sleep(FORK_SECONDS)
+                return 1 + launch.rank
+            case keeper.WaitForExit(epoch, rank):
+                return await asyncio.shield(machines.groups[epoch].ranks[rank].exit)
+            case keeper.CollectStacks():
+                return {}
+            case keeper.Fence(epoch):
+                return await self._fence(epoch)
+            case keeper.ReleaseMemory():
+                machines.memory.clear()
+        return None
+
+    async def _fence(self, epoch):
+        if not (group := self._machines.groups.get(epoch)):
+            return {}
+        own = {index: rank for index, rank in group.ranks.items() if rank.host == self._host}
+        for rank in own.values():
+            group.end(rank, signal.SIGKILL)
+        await asyncio.sleep(10 if any(rank.will_not_die for rank in own.values()) else 2 * REAP_SECONDS)
+        group.is_fenced = True
+        self._machines.groups.pop(epoch, None)
+        return {index: rank.exit.result() if rank.exit.done() else None for index, rank in own.items()}
+
+
+class Machines:
+    """The supervisor's cluster and its hub. The last device is on a host of its own."""
+
+    front_address = None
+    endpoints = Endpoints("", "", b"", b"", b"")
+
+    def __init__(self, devices, rng):
+        self.loop, self._rng = asyncio.get_running_loop(), rng
+        self.slots = [Slot(index, "far" if 0 < index == devices - 1 else "near", index) for index in range(devices)]
+        self.listeners, self.groups, self.memory = {}, {}, {}
+        self.steps = 0
+        self.fired_as_scheduled, self.fired = Counter(), Counter()  # The second counts all others.
+        self._scheduled, self._next_send, self._serving = {}, None, None
+        # Lasting faults.
+        self.lost_devices, self.lost_hosts = set(), {}
+        self.failing_starts, self.failing_steps = {}, {}  # By device.
+        self.poison = None  # What POISON does to the last rank.
+        self.too_large = None  # A number of tokens, and what a larger step does to the last rank.
+        self.shortages = []  # When it did.
+
+    def schedule(self, fault, rank, step=None):
+        """It strikes in the step with this number, counted over all groups, or in the next."""
+        self._scheduled[self.steps + 1 if step is None else step] = fault, rank
+
+    def cancel_schedule(self):
+        self._scheduled.clear()
+
+    def kill_any_rank(self):
+        if ranks := [(g, rank) for g in self.groups.values() for rank in g.ranks.values() if rank.is_heard]:
+            group, rank = self._rng.choice(ranks)
+            group.end(rank, signal.SIGKILL)
+            self.fired["kill"] += 1
+
+    def faults_for(self, group, step, tokens):
+        """By rank, for a step that is beginning."""
+        faults, last = {}, len(group.ranks) - 1
+        for index, rank in group.ranks.items():
+            if fault := self.failing_steps.get(rank.launch.device_id):
+                faults[index] = fault
+            if rank.launch.device_id in self.lost_devices:
+                faults[index] = "device"
+        if self.poison and any(group.rows.holds(segment, POISON) for segment in step.segments):
+            faults[last] = self.poison
+        if self.too_large and tokens > self.too_large[0]:
+            faults[last] = self.too_large[1]
+            self.shortages.append(self.loop.time())
+        self.fired.update(faults.values())
+        if step.epoch == self._serving and not faults:
+            self.steps += 1
+            if (due := self._scheduled.pop(self.steps, None)) and (fault := self._fire(group, *due)):
+                faults[due[1] % len(group.ranks)] = fault
+        return faults
+
+    def _fire(self, group, fault, index):
+        """Gives what the rank itself suffers. A fault that has nothing to strike is not counted."""
+        rank = group.ranks[index % len(group.ranks)]
+        standby = next((g for g in self.groups.values() if g is not group and g.memory is group.memory), None)
+        if fault in ("kill_standby", "segfault_standby", "kill_both"):
+            if not standby:
+                return None
+            standby.end(self._rng.choice(list(standby.ranks.values())), SIGNALS[fault.partition("_")[0]])
+        elif (fault == "wrong_token" and len(group.ranks) == 1) or (fault == "host_lost" and rank.host == "near"):
+            return None
+        elif fault == "host_lost":
+            self.lost_hosts[rank.host] = self.loop.time()
+            self.loop.call_later(self._rng.uniform(1, 4), self._bring_back, rank.host)
+        elif fault == "device_lost":
+            self.lost_devices.add(rank.launch.device_id)
+            self.loop.call_later(self._rng.uniform(1, 4), self.lost_devices.discard, rank.launch.device_id)
+        elif fault in ("lost_step", "late_step"):
+            self._next_send = fault, rank.launch.rank
+            return None
+        rank.will_not_die = fault == "will_not_die"
+        self.fired_as_scheduled[fault] += 1
+        return {"kill_both": "kill", "device_lost": "kill", "will_not_die": "freeze"}.get(fault, fault)
+
+    def _bring_back(self, host):
+        """Its new keeper shares nothing with the old ranks."""
+        del self.lost_hosts[host]
+        for epoch, group in list(self.groups.items()):
+            ranks = [rank for rank in group.ranks.values() if rank.host == host]
+            for rank in ranks:
+                group.end(rank, signal.SIGKILL)
+            if len(ranks) == len(group.ranks):
+                self.groups.pop(epoch).is_fenced = True
+
+    # The wires.
+
+    def send(self, ranks, message):
+        if not isinstance(message, Step) or not (group := self.groups.get(message.epoch)):
+            return
+        if any(group.memory is memory for memory in self.memory.values()):
+            self._serving = message.epoch
+        for index in ranks:
+            fault = self._next_send[0] if self._next_send and self._next_send[1] == index else None
+            if fault:
+                self._next_send = None
+                self.fired_as_scheduled[fault] += 1
+            if fault == "late_step":
+                self.loop.call_later(self._lateness(), group.receive, index, message)
+            elif not fault:
+                self.loop.call_soon(group.receive, index, message)
+
+    def to_front(self, rank, message, late=False):
+        if late:
+            self.loop.call_later(self._lateness(), self.hear, message)
+        elif rank.host not in self.lost_hosts:
+            self.loop.call_soon(self.hear, message)
+
+    def hear(self, message):
+        if listener := self.listeners.get(message.epoch):
+            listener(message)
+
+    def _lateness(self):
+        """In time, behind the next message, or long after the group was replaced."""
+        return self._rng.choice([0.001, 0.05, 3])
+
+    # The cluster.
+
+    def keeper(self, host):
+        return Keeper(self, host)
+
+    def address(self, host):
+        return host
+
+    async def revive(self, host):
+        return host not in self.lost_hosts

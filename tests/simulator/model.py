@@ -1,0 +1,60 @@
+"""A model that costs almost nothing, with a real paged cache: a wrong block or position changes its answer."""
+
+from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
+from rankguard.spec.model_shape import ModelShape, Rope
+
+SHAPE = ModelShape(
+    layers=2, hidden=96, heads=6, kv_heads=6, head_dim=16, intermediate=192, vocab=512,
+    max_positions=65536, rope=Rope(1e4), dtype="float32",
+)  # fmt: skip
+POISON = 500  # The model never samples it.
+
+
+def _next_token(states):
+    return hash(tuple(states)) % POISON
+
+
+def answer(prompt, count):
+    """The reference, which knows nothing of blocks, rows or steps."""
+    tokens, states, state = list(prompt), [], 0
+    for position in range(len(prompt) + count - 1):
+        state = hash((state, tokens[position]))
+        states[position // BLOCK_TOKENS :] = [state]
+        if position == len(tokens) - 1:
+            tokens.append(_next_token(states))
+    return tokens[len(prompt) :]
+
+
+class Rows:
+    """What a group knows of the requests. The cache outlasts it."""
+
+    def __init__(self, cache):
+        self._cache, self._rows = cache, {}
+
+    def admit(self, step):
+        self._rows |= {each.row: (list(each.tokens), [], each.sampling) for each in step.admissions}
+        for segment in step.segments:
+            self._rows[segment.row][1].extend(segment.new_blocks or ())
+            assert SCRATCH_BLOCK not in self._rows[segment.row][1]
+
+    def holds(self, segment, token):
+        return token in self._rows[segment.row][0][segment.start : segment.stop]
+
+    def scribble(self, step):
+        """What a step that is cut off may leave behind."""
+        for segment in step.segments:
+            blocks = self._rows[segment.row][1]
+            for at in range(segment.start, segment.stop):
+                self._cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = -1
+
+    def compute(self, segment):
+        (tokens, blocks, sampling), cache, before = self._rows[segment.row], self._cache, segment.start - 1
+        state = cache.get((blocks[before // BLOCK_TOKENS], before % BLOCK_TOKENS), -1) if segment.start else 0
+        for at in range(segment.start, segment.stop):
+            state = cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = hash((state, tokens[at]))
+        if not segment.samples:
+            return 0
+        full_blocks = blocks[: (segment.stop - 1) // BLOCK_TOKENS]
+        states = [*(cache.get((block, BLOCK_TOKENS - 1), -1) for block in full_blocks), state]
+        tokens[segment.stop :] = [sampling.logit_bias[0][0] if sampling.logit_bias else _next_token(states)]
+        return tokens[-1]

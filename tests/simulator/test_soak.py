@@ -1,0 +1,117 @@
+"""Seeded faults of every kind, under load. No token is lost, changed or repeated, and every request ends."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from rankguard.scheduler.scheduler import Scheduler
+from rankguard.supervisor import controller, engine, recovery
+from rankguard.supervisor.events import Replay
+from tests.simulator.machines import FAULTS
+from tests.simulator.model import POISON
+from tests.simulator.world import on_virtual_time, simulated
+
+LASTING = ("device_lost", "host_lost", "will_not_die", "out_of_memory")  # Each slows all that follows it.
+WEIGHTS = [1 if fault in LASTING else 10 for fault in FAULTS]
+
+
+@on_virtual_time
+async def soak(seed, faults):
+    """Gives the count of each kind of fault that fired."""
+    sizes = {"tensor_parallel_size": 1 + seed % 3, "max_num_seqs": (2, 8)[seed % 2], "max_num_batched_tokens": 64}
+    # The cache is small enough to force preemptions.
+    cache = {"max_model_len": 256, "kv_cache_memory_bytes": 12 * 2 * 2 * 6 * 32 * 16 * 4, "recovery_timeout": 2000}
+    async with simulated(seed, standby=seed % 7 > 0, enable_prefix_caching=seed % 5 > 0, **sizes, **cache) as world:
+        machines, rng, stem = world.machines, world.rng, world.prompt(100)
+        scheduled, poisons = machines.fired_as_scheduled, 0
+
+        async def keep_asking():
+            nonlocal poisons
+            while scheduled.total() < faults:
+                await world.until(lambda: world.supervisor.state != "failed")
+                prompt = stem[: rng.randrange(100)] + world.prompt(rng.randint(1, 20))
+                if rng.random() < 0.005:
+                    client = world.ask([*prompt, POISON], 5)
+                    assert (await client.finish(), client.tokens) == ("error", [])
+                    poisons += 1
+                    continue
+                client = world.ask(prompt, rng.randint(1, 40))
+                if rng.random() < 0.05:
+                    await asyncio.sleep(rng.random() / 5)
+                    world.supervisor.abort(client.request)
+                    assert await client.finish() in ("abort", "length")
+                else:
+                    await client.assert_unharmed()
+
+        machines.poison, step = rng.choice(["kill", "segfault", "error", "nan"]), 0
+        for fault in rng.choices(FAULTS, WEIGHTS, k=3 * faults):
+            machines.schedule(fault, rng.randrange(3), step := step + rng.randint(1, 16))
+        await asyncio.gather(*(keep_asking() for _ in range(4)))
+
+        machines.cancel_schedule()
+        await world.until(lambda: (status := world.status()).ranks and not status.set_aside)
+        await world.ask(stem, 5).assert_unharmed()
+        await asyncio.sleep(2)
+        status = world.status()
+        assert (status.requests_running, status.requests_waiting, status.kv_cache_usage) == (0, 0, 0)
+        assert (len(status.ranks), len(machines.groups)) == (sizes["tensor_parallel_size"], 1 + (seed % 7 > 0))
+        return scheduled + Counter(poison=poisons)
+
+
+def soak_many(seeds):
+    return sum((soak(seed, 100) for seed in seeds), Counter())
+
+
+def test_a_thousand_faults_harm_no_request():
+    assert set(soak_many(range(10))) == {*FAULTS, "poison"}
+
+
+@pytest.mark.slow
+def test_ten_thousand_faults_harm_no_request():
+    fired = soak_many(range(100, 200))
+    assert fired.total() >= 10_000
+    assert min(fired[fault] for fault in FAULTS) >= 10
+
+
+def keep_the_cache_after_a_wild_crash(monkeypatch):
+    def decide(*arguments, real=recovery.decide):
+        state, actions = real(*arguments)
+        return state, [action for action in actions if not isinstance(action, Replay)]
+
+    monkeypatch.setattr(recovery, "decide", decide)
+
+
+def activate_without_a_fence(monkeypatch):
+    async def fence(group):
+        return {}
+
+    monkeypatch.setattr(controller.Group, "fence", fence)
+
+
+def commit_whatever_the_ranks_say(monkeypatch):
+    monkeypatch.setattr(engine, "judge_step", lambda *_: None)
+
+
+def publish_blocks_before_the_commit(monkeypatch):
+    def add_segment(scheduler, plan, request, real=Scheduler._add_segment):
+        start = request.planned
+        real(scheduler, plan, request)
+        scheduler.pool.publish(request, start, min(request.planned, len(request.tokens)))
+
+    monkeypatch.setattr(Scheduler, "_add_segment", add_segment)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (keep_the_cache_after_a_wild_crash, "wrong tokens"),
+        (activate_without_a_fence, "could still write"),
+        (commit_whatever_the_ranks_say, "wrong tokens"),
+        (publish_blocks_before_the_commit, "wrong tokens"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        soak_many(range(1, 10))

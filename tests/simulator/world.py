@@ -1,0 +1,127 @@
+"""The real supervisor over fake machines, on a virtual clock, with clients that check every token."""
+
+import asyncio
+import logging
+import random
+from contextlib import asynccontextmanager
+from functools import wraps
+
+from rankguard.scheduler.request import Request
+from rankguard.spec.checkpoint.reader import Checkpoint
+from rankguard.spec.sampling import Sampling
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor.supervisor import Supervisor
+from tests.simulator.clock import VirtualLoop
+from tests.simulator.machines import Machines
+from tests.simulator.model import POISON, SHAPE, answer
+
+PATIENCE_SECONDS = 3000
+DEFAULTS = {
+    "model": "fake",
+    "tensor_parallel_size": 3,
+    "max_model_len": 4096,
+    "stall_timeout": 0.5,
+    "heartbeat_timeout": 0.5,
+    "startup_timeout": 5,
+}
+
+
+class Client:
+    def __init__(self, request):
+        self.request, self.prompt = request, request.tokens[:]
+        self.tokens, self.times, self.error = [], [], None
+        self.ended = asyncio.get_running_loop().create_future()
+
+    def consume(self, output):
+        assert not self.ended.done(), "an output came after the last"
+        if output.token is not None:
+            self.tokens.append(output.token)
+            self.times.append(asyncio.get_running_loop().time())
+        if output.finish_reason:
+            self.error = output.error
+            self.ended.set_result(output.finish_reason)
+        return False
+
+    @property
+    def longest_pause(self):
+        return max(later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False))
+
+    async def finish(self):
+        """Its finish reason. Whatever that is, no token so far was lost, changed or repeated."""
+        reason = await asyncio.wait_for(asyncio.shield(self.ended), PATIENCE_SECONDS)
+        assert self.tokens == answer(self.prompt, len(self.tokens)), "the answer has wrong tokens"
+        return reason
+
+    async def assert_unharmed(self):
+        assert (await self.finish(), self.error) == ("length", None)
+        assert len(self.tokens) == self.request.max_tokens, "tokens are missing"
+
+
+class World:
+    def __init__(self, supervisor, machines, rng):
+        self.supervisor, self.machines, self.rng = supervisor, machines, rng
+        self.status = supervisor.status
+
+    def prompt(self, length):
+        return self.rng.choices(range(POISON), k=length)
+
+    def ask(self, prompt, max_tokens, client_type=Client, **fields):
+        client = client_type(Request("id", list(prompt), max_tokens, Sampling(), **fields))
+        self.supervisor.submit({client.request: client})
+        return client
+
+    async def until(self, predicate):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not (value := predicate()):
+                await asyncio.sleep(0.05)
+        return value
+
+    async def until_whole(self):
+        await self.until(lambda: (status := self.status()).standby == "ready" and not status.set_aside)
+
+    def incidents(self):
+        return [(incident.cause, incident.rank) for incident in self.status().incidents]
+
+
+@asynccontextmanager
+async def simulated(seed=0, **settings):
+    settings, rng, loop = Settings(**DEFAULTS | settings), random.Random(seed), asyncio.get_running_loop()
+    machines = Machines(len(settings.device_ids) or settings.tensor_parallel_size, rng)
+    supervisor = Supervisor(settings, loop.time)
+    checkpoint = Checkpoint(folder="", shape=SHAPE, generation={}, end_token_ids=frozenset())
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(supervisor.run(machines, machines, checkpoint))
+            world = World(supervisor, machines, rng)
+            await world.until(lambda: supervisor.loaded == 1)
+            supervisor.open()
+            await world.until(lambda: world.status().standby != "warming")
+            yield world
+            running.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    finally:
+        supervisor.close()
+
+
+def on_virtual_time(scenario):
+    """An exception in any callback ends the scenario."""
+
+    @wraps(scenario)
+    def run(*arguments, **options):
+        async def watched():
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            loop.set_exception_handler(lambda _, context: (errors.append(context["exception"]), task.cancel()))
+            return await scenario(*arguments, **options)
+
+        errors = []
+        logging.disable(logging.CRITICAL)
+        try:
+            with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+                return runner.run(watched())
+        except asyncio.CancelledError:
+            raise errors[0] from None
+        finally:
+            logging.disable(logging.NOTSET)
+
+    return run
