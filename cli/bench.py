@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -65,23 +66,14 @@ async def _bench(args: argparse.Namespace, jobs: list[Job], seed: int) -> tuple[
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
     async with Client(args.url, args.api_key, args.timeout) as client:
         model = args.model or await client.model_name()
+        send = partial(measure, client, model, output_len=args.output_len, concurrency=concurrency)
         with bar:
             task = bar.add_task("warming up", total=len(jobs))
-            warmup = random_jobs(args.warmup, args.input_len, f"warm-up {seed}")
-            report = await measure(client, model, warmup, args.output_len, concurrency=concurrency)
-            if report.failed:
-                return model, report
-            bar.reset(task, description="measuring")
-            return model, await measure(
-                client,
-                model,
-                jobs,
-                args.output_len,
-                concurrency=concurrency,
-                rate=args.request_rate,
-                seed=seed,
-                on_finish=lambda: bar.advance(task),
-            )
+            report = await send(random_jobs(args.warmup, args.input_len, f"warm-up {seed}"))
+            if not report.failed:
+                bar.reset(task, description="measuring")
+                report = await send(jobs, rate=args.request_rate, seed=seed, on_finish=lambda: bar.advance(task))
+    return model, report
 
 
 def _print_report(model: str, seed: int, report: Report) -> None:

@@ -1,20 +1,25 @@
 """`rankguard plan`: what fits, from config.json alone."""
 
 import argparse
+import os
+import subprocess
 from collections import Counter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rankguard.cli.options import add_settings, read_settings
-from rankguard.cli.plan_device import planned_device
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
+from rankguard.spec.errors import SetupError
 from rankguard.spec.memory.footprint import footprint
+from rankguard.spec.memory.host import host_report
 from rankguard.spec.memory.plan import Planner
 from rankguard.spec.settings.schema import Settings
-from rankguard.spec.units import format_bytes
+from rankguard.spec.units import format_bytes, parse_size
 from rankguard.tools import terminal
+
+_CARD_FIELDS = "index,uuid,memory.total,memory.free,compute_cap,name"
 
 
 class RankReport(Struct):
@@ -68,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    device = planned_device(settings, args.device_memory)
+    device = _planned_device(settings, args.device_memory)
     ranks = settings.tensor_parallel_size
     checkpoint = open_checkpoint(settings, weights=False)
     report = _report(Planner(settings, checkpoint, device, ranks, _ranks_per_device(settings, device, ranks)))
@@ -77,6 +82,52 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show(report)
     return 0 if report.fits else 1
+
+
+def _planned_device(settings: Settings, stated_memory: str | None) -> DeviceReport:
+    """Found without torch. Among several cards it is the one with the least free memory, which sets the capacity."""
+    if stated_memory is not None:
+        size = _memory_size(stated_memory)
+        host = DeviceReport(kind="cpu", name=f"a host of {format_bytes(size)}", total_bytes=size, free_bytes=size)
+        card = replace(host, kind="cuda", name=f"a card of {format_bytes(size)}", has_fp8=True)
+        return host if settings.device == "cpu" else card
+    cards = [] if settings.device == "cpu" else _visible_cards()
+    if not cards and settings.device != "cuda":
+        return host_report()
+    if not cards:
+        raise SetupError("nvidia-smi reports no card here; give a card's size, such as --device-memory 40GiB")
+    # Cards that the plan needs and this host lacks are taken to be like those it has.
+    wanted = settings.device_ids or range(settings.tensor_parallel_size)
+    chosen = [card for index, card in enumerate(cards) if index in wanted]
+    return min(chosen or cards, key=lambda card: card.free_bytes)
+
+
+def _memory_size(text: str) -> int:
+    try:
+        if 2**20 <= (size := parse_size(text.strip())) < 2**60:
+            return size
+    except ValueError:
+        pass
+    raise SetupError(f"--device-memory must be a size with its unit, such as 40GiB, not {text!r}")
+
+
+def _visible_cards() -> list[DeviceReport]:
+    query = ["nvidia-smi", f"--query-gpu={_CARD_FIELDS}", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+        cards = [_card(line) for line in lines]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [card for _, _, card in cards]
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    return [card for name in names for index, uuid, card in cards if name == index or uuid.startswith(name)]
+
+
+def _card(line: str) -> tuple[str, str, DeviceReport]:
+    index, uuid, total, free, capability, name = (part.strip() for part in line.split(",", 5))
+    size, left, has_fp8 = int(total) << 20, int(free) << 20, float(capability) >= 8.9
+    return index, uuid, DeviceReport(kind="cuda", name=name, total_bytes=size, free_bytes=left, has_fp8=has_fp8)
 
 
 def _ranks_per_device(settings: Settings, device: DeviceReport, ranks: int) -> int:

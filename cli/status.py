@@ -24,10 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     status = uvloop.run(_fetch(args))
-    if args.incident is not None:
-        _print_incident(_find_incident(status, args.incident), as_json=args.json)
-    elif args.json:
-        terminal.print_json(status)
+    incident = next((each for each in status.incidents if each.id == args.incident), None)
+    if incident is None and args.incident is not None:
+        raise SetupError(f"incident {args.incident} is not among the {len(status.incidents)} that the server remembers")
+    if args.json:
+        terminal.print_json(incident or status)
+    elif incident:
+        _print_incident(incident)
     else:
         _print_status(status)
     return 0 if status.state in ("serving", "recovering") else 1
@@ -100,17 +103,7 @@ def _incidents(status: Status) -> Table:
     return table
 
 
-def _find_incident(status: Status, wanted: int) -> Incident:
-    for incident in status.incidents:
-        if incident.id == wanted:
-            return incident
-    raise SetupError(f"incident {wanted} is not among the {len(status.incidents)} that the server remembers")
-
-
-def _print_incident(incident: Incident, *, as_json: bool) -> None:
-    if as_json:
-        terminal.print_json(incident)
-        return
+def _print_incident(incident: Incident) -> None:
     blamed = "no rank named" if incident.rank is None else f"rank {incident.rank}"
     print(f"Incident {incident.id} at {_when(incident.time)}: {incident.cause}, {blamed}")
     print(terminal.printable(incident.detail))

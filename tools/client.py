@@ -133,19 +133,10 @@ class Client:
         await self._session.close()
 
     async def get(self, path: str, kind: type[T]) -> T:
-        return self._decode(path, await self.send("GET", path), kind)
+        return await self._call("GET", path, None, kind)
 
     async def post(self, path: str, body: object, kind: type[T]) -> T:
-        return self._decode(path, await self.send("POST", path, body), kind)
-
-    async def send(self, method: str, path: str, body: object = None) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
-        try:
-            async with self._session.request(method, self.url + path, data=data) as response:
-                await self._check(path, response)
-                return await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(f"no answer from {self.url}: {error}") from error
+        return await self._call("POST", path, msgspec.json.encode(body), kind)
 
     async def model_name(self) -> str:
         models = await self.get("/v1/models", Models)
@@ -180,9 +171,13 @@ class Client:
                 message = response.reason or ""
             raise ServerError(f"{self.url}{path} answered {response.status}: {message}", response.status)
 
-    def _decode(self, path: str, content: bytes, kind: type[T]) -> T:
+    async def _call(self, method: str, path: str, data: bytes | None, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(content, type=kind)
+            async with self._session.request(method, self.url + path, data=data) as response:
+                await self._check(path, response)
+                return msgspec.json.decode(await response.read(), type=kind)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(f"no answer from {self.url}: {error}") from error
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ServerError(f"{self.url}{path} gave an unexpected answer: {error}", 200) from error
 

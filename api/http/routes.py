@@ -17,7 +17,7 @@ from rankguard.api.http.answers import Answer
 from rankguard.api.http.bodies import json_response, read_body
 from rankguard.api.http.openapi import Operation, openapi_document
 from rankguard.api.http.streams import SendQueue, StreamedAnswer
-from rankguard.api.openai import errors, tokens
+from rankguard.api.openai import tokens
 from rankguard.api.openai.chat import translate_chat
 from rankguard.api.openai.completions import translate_completion
 from rankguard.api.openai.schemas import (
@@ -27,6 +27,7 @@ from rankguard.api.openai.schemas import (
     DetokenizeRequest,
     TokenizeRequest,
 )
+from rankguard.api.openai.writer import ERROR_SCHEMA
 from rankguard.api.query import Query
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
@@ -40,8 +41,6 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
-    error_body = staticmethod(errors.error_body)
-
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
@@ -117,7 +116,7 @@ class Routes:
         return json_response({"version": __version__})
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(openapi_document(self.operations(), errors.ERROR_SCHEMA))
+        return json_response(openapi_document(self.operations(), ERROR_SCHEMA))
 
     async def _answer(
         self, request: Request, kind: type[Body], translate: Callable[[Body, Model, str], tuple[Query, Writer]]

@@ -1,4 +1,4 @@
-"""What the answers of chat and completions share: the envelope, usage, and most fields of a choice."""
+"""What the answers of chat and completions share: the envelope, usage, errors, and most fields of a choice."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,14 +6,27 @@ from typing import Any, ClassVar
 
 from msgspec.json import encode
 
+from rankguard.api.errors import BadField
 from rankguard.api.events import Event, Finish, Text, Tokens, Usage
 from rankguard.api.generation.backend import Model
-from rankguard.api.openai.errors import error_body
 from rankguard.api.openai.logprobs import LogprobWriter
 from rankguard.api.openai.schemas import GenerationRequest
 from rankguard.api.query import Query
 from rankguard.scheduler.request import RequestError
 
+ERROR_SCHEMA = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
+}
+_MAX_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
+_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    409: "ConflictError",
+    429: "RateLimitError",
+    503: "ServiceUnavailableError",
+}
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -74,6 +87,17 @@ class EnvelopeWriter(ABC):
         if self._body.return_token_ids:
             fields["token_ids"] = once[Tokens].ids
         return fields
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": str(error)[:_MAX_MESSAGE_CHARACTERS],
+            "type": _TYPES.get(error.status, "BadRequestError" if error.status < 500 else "InternalServerError"),
+            "param": error.field if isinstance(error, BadField) else None,
+            "code": error.status,
+        }
+    }
 
 
 def _by_type(events: list[Event]) -> dict[type, Any]:

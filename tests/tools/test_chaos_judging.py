@@ -3,7 +3,7 @@ import pytest
 
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.status import Incident, Status
-from rankguard.tools.chaos.load import Load, is_tie
+from rankguard.tools.chaos.load import Load, Script, is_tie
 from rankguard.tools.chaos.scenario import Event, misjudgements, named_events, read_scenario, read_timeline
 from rankguard.tools.client import Answer
 from tests.tools.support import ROOT, incident, rank_status, status_body
@@ -48,7 +48,8 @@ def test_only_rounding_is_forgiven(chosen, alternatives, tie):
 
 def test_the_pause_is_the_longest_wait_that_touches_the_fault():
     load = Load(client=None, tolerance=1.0)
-    load.answers = [[Answer(sent=0, ended=13, times=[9, 10, 13])], [Answer(sent=11, times=[12, 14])]]
+    answers = Answer(sent=0, ended=13, times=[9, 10, 13]), Answer(sent=11, times=[12, 14])
+    load.scripts = [Script([], 0, None, [answer]) for answer in answers]
     assert [load.pause(10.5, 14), load.pause(13.5, 14), load.pause(13.5, 20)] == [3, 2, 6]
 
 

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -40,6 +40,7 @@ class Script:
     prompt: list[int]
     length: int
     baseline: Choice
+    answers: list[Answer] = field(default_factory=list)  # Under faults. The last may be under way.
 
 
 class Load:
@@ -48,20 +49,18 @@ class Load:
         self._tolerance = tolerance
         self._verdicts: dict[tuple[int, ...], str | None] = {}
         self.scripts: list[Script] = []
-        self.answers: list[list[Answer]] = []  # By client. The last may be under way.
 
     async def prepare(self, clients: int, output_len: int) -> None:
         """Records the baseline. Lengths differ, so that some stream is always in mid-answer."""
         self._model = await self._client.model_name()
         lengths = [output_len - index * output_len // (2 * clients) for index in range(clients)]
         self.scripts = await asyncio.gather(*itertools.starmap(self._script, enumerate(lengths)))
-        self.answers = [[] for _ in self.scripts]
 
     @contextlib.asynccontextmanager
     async def running(self, patience: float) -> AsyncIterator[None]:
         """Keeps every client streaming. At the end, their last streams get `patience` seconds to finish."""
         ending = asyncio.Event()
-        tasks = [asyncio.create_task(self._repeat(*pair, ending)) for pair in self._clients()]
+        tasks = [asyncio.create_task(self._repeat(script, ending)) for script in self.scripts]
         try:
             yield
             ending.set()
@@ -72,15 +71,15 @@ class Load:
             await asyncio.wait(tasks)
 
     def flowing_since(self, moment: float) -> bool:
-        return all(any(a.times and a.times[-1] > moment for a in answers[-2:]) for answers in self.answers)
+        return all(any(a.times and a.times[-1] > moment for a in script.answers[-2:]) for script in self.scripts)
 
     def turned_over_since(self, moment: float) -> bool:
         """Whether every client has ended a request that it sent after `moment`."""
-        return all(any(a.sent > moment and a.ended for a in answers[-2:]) for answers in self.answers)
+        return all(any(a.sent > moment and a.ended for a in script.answers[-2:]) for script in self.scripts)
 
     def pause(self, start: float, end: float) -> float | None:
         """The longest that any client waited for a token, of the waits that overlap this span."""
-        answers = (a for a in itertools.chain(*self.answers) if a.sent < end and (a.ended or end) > start)
+        answers = (a for _, a in self.streams() if a.sent < end and (a.ended or end) > start)
         waits = (pair for a in answers for pair in itertools.pairwise([a.sent, *a.times, a.ended or end]))
         return max((stop - begin for begin, stop in waits if stop > start and begin < end), default=None)
 
@@ -105,7 +104,7 @@ class Load:
         return self._verdicts[tokens]
 
     def streams(self) -> list[tuple[Script, Answer]]:
-        return [(script, answer) for script, answers in self._clients() for answer in answers]
+        return [(script, answer) for script in self.scripts for answer in script.answers]
 
     async def _rescore(self, tokens: list[int], length: int) -> str | None:
         """Rounding may turn a greedy answer onto another path. Each token of that path must still tie for best."""
@@ -131,9 +130,9 @@ class Load:
         baseline = await self._client.post("/v1/completions", self._request(prompt, length), Completion)
         return Script(prompt, length, baseline.choices[0])
 
-    async def _repeat(self, script: Script, answers: list[Answer], ending: asyncio.Event) -> None:
+    async def _repeat(self, script: Script, ending: asyncio.Event) -> None:
         while not ending.is_set():
-            answers.append(answer := Answer())
+            script.answers.append(answer := Answer())
             await self._client.stream(self._request(script.prompt, script.length), answer)
             if answer.error is not None:
                 await asyncio.sleep(0.5)  # A server that refuses at once is not to be hammered.
@@ -141,9 +140,6 @@ class Load:
     def _request(self, prompt: list[int], length: int) -> dict[str, Any]:
         # A salt of its own makes each request compute its prompt, so no check rests on what a fault left cached.
         return exact_request(self._model, prompt, length) | {"cache_salt": uuid.uuid4().hex}
-
-    def _clients(self) -> list[tuple[Script, list[Answer]]]:
-        return list(zip(self.scripts, self.answers, strict=True))
 
 
 def is_tie(chosen: float, alternatives: list[float], tolerance: float) -> bool:

@@ -214,7 +214,7 @@ class Experiment:
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             try:
-                await self._client.send("POST", "/chaos", event.body())
+                await self._client.post("/chaos", event.body(), object)
                 return
             except ServerError as error:
                 if error.status != 409:
