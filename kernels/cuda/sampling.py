@@ -74,24 +74,15 @@ def _best(row: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _noisy_best(
-    row: tl.tensor,
-    best: tl.tensor,
-    sampling_params: tl.tensor,
-    keys: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
+    row: tl.tensor, best: tl.tensor, params: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    scale, top_k, top_p, min_p = (
-        1 / tl.load(sampling_params),
-        tl.load(sampling_params + 1),
-        tl.load(sampling_params + 2),
-        tl.load(sampling_params + 3),
-    )
+    scale, top_k, top_p, min_p = 1 / tl.load(params), tl.load(params + 1), tl.load(params + 2), tl.load(params + 3)
+    source = row, best, scale, min_p  # All that a pass over the row needs to scale and filter it.
     most_count = tl.where((top_k > 0) & (top_k < VOCAB), top_k, VOCAB).to(tl.int32)
     value, token = tl.full([], _BANNED, tl.float32), tl.full([], 0, tl.int32)
     most_mass = tl.full([], _LARGEST, tl.float32)
     if top_p < 1:
-        most_mass = top_p * _mass_of_first(row, best, scale, min_p, most_count, VOCAB, TILE)
+        most_mass = top_p * _mass_of_first(source, most_count, VOCAB, TILE)
 
     seed, place = tl.load(keys), tl.load(keys + 1).to(tl.uint32)
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
@@ -100,10 +91,10 @@ def _noisy_best(
 
     dropped = tl.full([], 1, tl.int1)
     while dropped:
-        value, token = _luckiest_ahead(row, best, scale, min_p, value, token, inner, outer, VOCAB, TILE)
+        value, token = _luckiest_ahead(source, value, token, (inner, outer), VOCAB, TILE)
         dropped = (top_p < 1) | (most_count < VOCAB)
         if dropped:
-            count, mass, _least, _next = _measure_ahead(row, best, scale, min_p, value, token, VOCAB, TILE)
+            count, mass, _least, _next = _measure_ahead(source, value, token, VOCAB, TILE)
             dropped = (count > 0) & ((count >= most_count) | (mass >= most_mass))
     return token
 
@@ -117,18 +108,11 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _luckiest_ahead(
-    row: tl.tensor,
-    best: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    value: tl.tensor,
-    token: tl.tensor,
-    inner: tl.tensor,
-    outer: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
+    source: tl.tuple, value: tl.tensor, token: tl.tensor, keys: tl.tuple, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """The scaled logit and id with the best noisy score, among those that rank ahead of (value, token)."""
+    row, best, scale, min_p = source
+    inner, outer = keys
     lane_score, lane_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
     lane_value = lane_score
     for first in range(0, VOCAB, TILE):
@@ -147,16 +131,10 @@ def _luckiest_ahead(
 
 @triton.jit
 def _measure_ahead(
-    row: tl.tensor,
-    best: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    value: tl.tensor,
-    token: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
+    source: tl.tuple, value: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """Count, mass and least scaled logit of what ranks ahead of (value, token), and the greatest of the rest."""
+    row, best, scale, min_p = source
     count, mass = tl.full([TILE], 0, tl.int32), tl.full([TILE], 0.0, tl.float32)
     least, following = tl.full([TILE], 0.0, tl.float32), tl.full([TILE], _BANNED, tl.float32)
     for first in range(0, VOCAB, TILE):
@@ -173,21 +151,13 @@ def _measure_ahead(
 
 
 @triton.jit
-def _mass_of_first(
-    row: tl.tensor,
-    best: tl.tensor,
-    scale: tl.tensor,
-    min_p: tl.tensor,
-    wanted: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
+def _mass_of_first(source: tl.tuple, wanted: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Bisects for the last wanted token's scaled logit. It lies in [low, high], and `count` tokens lie above."""
     low, high = tl.full([], _WEIGHTLESS, tl.float32), tl.full([], 0.0, tl.float32)
     count, mass = tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
     while high - low > 1e-5:
         pivot = tl.where(wanted < VOCAB, (low + high) / 2, low)
-        count_above, mass_above, least, following = _measure_ahead(row, best, scale, min_p, pivot, 0, VOCAB, TILE)
+        count_above, mass_above, least, following = _measure_ahead(source, pivot, 0, VOCAB, TILE)
         if (count_above >= wanted) & (wanted < VOCAB):
             low = least
         else:
