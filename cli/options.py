@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from rankguard.spec.errors import SetupError, suggestion
 from rankguard.spec.settings.schema import Settings
-from rankguard.spec.settings.sources import gather_settings
+from rankguard.spec.settings.sources import KNOWN, gather_settings
 from rankguard.spec.settings.values import SETTINGS, Setting, flag_of
 from rankguard.spec.settings.vllm_settings import IGNORED, REFUSED, is_switch
 
@@ -57,7 +57,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(namespace: argparse.Namespace) -> Settings:
-    given = {name: value for name, value in vars(namespace).items() if name in SETTINGS | IGNORED | REFUSED}
+    given = {name: value for name, value in vars(namespace).items() if name in KNOWN}
     if (model := namespace.model_argument) is not None and given.setdefault("model", model) != model:
         raise SetupError(f"two models were given: {model!r} and --model {given['model']!r}")
     flags = {name: str(value) if isinstance(value, bool) else value for name, value in given.items()}

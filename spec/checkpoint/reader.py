@@ -57,7 +57,8 @@ def open_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
         folder = _locate(settings, ["config.json"], ["generation_config.json"])
     config = _overridden(_read_json(folder / "config.json"), settings.hf_overrides)
     shape = read_shape(config)
-    _check_quantization(settings, shape)
+    if settings.quantization not in (None, method := shape.weight_format.method):
+        raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
     if weights and settings.load_format != "dummy":
         # A snapshot's folder is named after its commit, which keeps the weights to the config that was just read.
         _locate(replace(settings, revision=folder.name), weight_files(folder), [])
@@ -116,12 +117,6 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     if overrides.keys() & {"rope_parameters", "rope_scaling"}:
         merged |= {key: overrides.get(key) for key in ("rope_parameters", "rope_scaling")}
     return merged
-
-
-def _check_quantization(settings: Settings, shape: ModelShape) -> None:
-    method = shape.weight_format.method
-    if settings.quantization not in (None, method):
-        raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
 
 
 def _check_weights(folder: Path, shape: ModelShape) -> ModelShape:

@@ -17,6 +17,8 @@ log = logging.getLogger("rankguard")
 
 MAX_CONFIG_BYTES = 2**20
 _SHORT_NAMES = {setting.extra["short"][1:]: name for name, setting in SETTINGS.items() if "short" in setting.extra}
+KNOWN = SETTINGS.keys() | IGNORED.keys() | REFUSED.keys()
+_SWITCHES = {name for name in KNOWN if (SETTINGS[name].is_switch if name in SETTINGS else is_switch(name))}
 _TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 
@@ -113,22 +115,14 @@ def _entries(path: str, root: yaml.Node | None) -> Iterator[tuple[str, Entry]]:
         name = _SHORT_NAMES.get(name, name)
         line = f"{path}, line {key.start_mark.line + 1}"
         where = f"{line}: {spelled}"
-        if _is_known(name):
+        if name in KNOWN:
             yield name, Entry(_written(value, where), where)
-        elif name.startswith("no_") and _is_known_switch(name[3:]):
+        elif name.startswith("no_") and name[3:] in _SWITCHES:
             is_set = SETTINGS["standby"].parse(_written(value, where) or "", where)
             yield name[3:], Entry(str(not is_set), where)
         else:
             near = suggestion(name.replace("_", "-"), [flag_of(known)[2:] for known in SETTINGS])
             raise SetupError(f"{line}: unknown key {spelled!r:.80}{near}")
-
-
-def _is_known(name: str) -> bool:
-    return name in SETTINGS or name in IGNORED or name in REFUSED
-
-
-def _is_known_switch(name: str) -> bool:
-    return SETTINGS[name].is_switch if name in SETTINGS else _is_known(name) and is_switch(name)
 
 
 def _written(node: yaml.Node, where: str) -> Written | None:

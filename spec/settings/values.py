@@ -1,6 +1,5 @@
 """Turns a setting as it was written, after a flag or in a file, into its checked value."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -19,30 +18,19 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True)
 class Setting:
-    name: str
-    annotation: Any
-    kind: inspect.Type  # Without its `| None`.
-    default: Any
-    help: str
-    extra: dict[str, Any]
-
-    @property
-    def is_switch(self) -> bool:
-        return isinstance(self.kind, inspect.BoolType)
-
-    @property
-    def is_list(self) -> bool:
-        return isinstance(self.kind, inspect.VarTupleType)
-
-    @property
-    def is_mapping(self) -> bool:
-        return isinstance(self.kind, inspect.DictType)
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        return tuple(map(str, self.kind.values)) if isinstance(self.kind, inspect.LiteralType) else ()
+    def __init__(self, field: msgspec.structs.FieldInfo) -> None:
+        info = inspect.type_info(field.type)
+        assert isinstance(info, inspect.Metadata) and info.extra_json_schema
+        self.name, self.annotation, self.default = field.name, field.type, getattr(Settings(), field.name)
+        self.help: str = info.extra_json_schema["description"]
+        self.extra: dict[str, Any] = info.extra or {}
+        kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
+        self.choices = tuple(str(v) for kind in kinds if isinstance(kind, inspect.LiteralType) for v in kind.values)
+        self.kind = inspect.LiteralType(self.choices) if self.choices else kinds[0]  # Without its `| None`.
+        self.is_switch = isinstance(self.kind, inspect.BoolType)
+        self.is_list = isinstance(self.kind, inspect.VarTupleType)
+        self.is_mapping = isinstance(self.kind, inspect.DictType)
 
     @property
     def default_text(self) -> str:
@@ -119,16 +107,4 @@ def _expected(kind: inspect.Type) -> str:
     return "one piece of text that is not empty"
 
 
-def _describe(field: msgspec.structs.FieldInfo) -> Setting:
-    info = inspect.type_info(field.type)
-    assert isinstance(info, inspect.Metadata) and info.extra_json_schema
-    kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
-    kind = kinds[0]
-    if isinstance(kind, inspect.LiteralType):
-        values = [value for part in kinds if isinstance(part, inspect.LiteralType) for value in part.values]
-        kind = inspect.LiteralType(tuple(map(str, values)))
-    default = getattr(Settings(), field.name)
-    return Setting(field.name, field.type, kind, default, info.extra_json_schema["description"], info.extra or {})
-
-
-SETTINGS = {field.name: _describe(field) for field in msgspec.structs.fields(Settings)}
+SETTINGS = {field.name: Setting(field) for field in msgspec.structs.fields(Settings)}
