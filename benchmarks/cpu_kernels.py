@@ -21,13 +21,13 @@ from rich.table import Table
 
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
-from rankguard.kernels.cpu.cores import allowed_cores
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import PROGRESS_FIELDS, Matrix
 from rankguard.runtime import trial
+from rankguard.runtime.cpu.device import allowed_cores
 from rankguard.runtime.decoder import Decoder
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 from rankguard.spec.memory.memfd import memfd_create

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.ops import Backend, Batch, MatrixValues, Model, Packing, SamplingBatch
-from rankguard.rpc.messages import Segment
+from rankguard.rpc.messages import Endpoints, LastingFaults, Launch, Segment
 from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.step import rows
 from rankguard.runtime.weights.loader import Arrangement
@@ -66,6 +66,30 @@ def make_deployment(
         max_step_tokens=max_step_tokens,
         num_blocks=1 + max_num_seqs * blocks_for(max_model_len),
         dummy_weights=True,
+    )
+
+
+def standalone_launch(
+    deployment: Deployment,
+    rank: int = 0,
+    device_ids: tuple[int, ...] = (0,),
+    rendezvous_address: tuple[str, int] | None = None,
+) -> Launch:
+    """For a rank that no front drives."""
+    return Launch(
+        epoch=0,
+        rank=rank,
+        deployment=deployment,
+        device_id=device_ids[rank],
+        local_rank=rank,
+        local_ranks=len(device_ids),
+        shares_device=len(set(device_ids)) < len(device_ids),
+        lasting_memory=False,
+        memory_share=0.0,
+        endpoints=Endpoints("", "", b"", b"", b""),
+        rendezvous_address=rendezvous_address,
+        heartbeat_seconds=0.0,
+        faults=LastingFaults(),
     )
 
 

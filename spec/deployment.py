@@ -60,7 +60,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
         """Keys and values of one block in all layers. An 8-bit head has a float32 scale for each token."""
         item = ITEM_BYTES[self.cache_dtype]
         head = self.shape.head_dim * item + (4 if item == 1 else 0)
-        return 2 * self.shape.layers * self.shards[rank].kv_heads.size * BLOCK_TOKENS * head
+        return 2 * self.shape.cache_slots * self.shards[rank].kv_heads.size * BLOCK_TOKENS * head
 
 
 def blocks_for(tokens: int) -> int:

@@ -11,20 +11,32 @@ from torch import Tensor
 
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
-from rankguard.kernels.cpu.cores import allowed_cores, cores_of
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, Backend, Collectives, Model, Packing
 from rankguard.rpc.messages import Launch
-from rankguard.runtime.cpu import memory
+from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.device import Download, Forward
 from rankguard.runtime.distributed import Communicator, ticking_on_host
+from rankguard.spec.cgroups import cpu_quota
 
 
-class CpuDevice:
+def allowed_cores() -> list[int]:
+    """The affinity mask, cut to the cgroup's quota: threads beyond that would only be throttled."""
+    cores = sorted(os.sched_getaffinity(0))
+    quota = cpu_quota()
+    return cores if quota >= len(cores) else cores[: max(1, round(quota))]
+
+
+def cores_of(local_rank: int, local_ranks: int) -> list[int]:
+    """Shares differ by at most one core. Ranks that outnumber the cores get one each, in turn."""
+    cores = allowed_cores()
+    if local_ranks >= len(cores):
+        return [cores[local_rank % len(cores)]]
+    return cores[len(cores) * local_rank // local_ranks : len(cores) * (local_rank + 1) // local_ranks]
+
+
+class CpuDevice(HostMemory):
     has_fp8 = False
-    create_region = staticmethod(memory.create_host_region)
-    seal_region = staticmethod(memory.seal_host_region)
-    map_region = staticmethod(memory.map_host_region)
 
     def __init__(self, launch: Launch, rendezvous: int | None) -> None:
         self.torch_device = torch.device("cpu")

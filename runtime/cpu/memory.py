@@ -18,27 +18,26 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def create_host_region(size: int) -> Region:
-    descriptor = memfd_create("rankguard")
-    os.ftruncate(descriptor, size)
-    return map_host_region(descriptor, size, writable=True)
+class HostMemory:
+    def create_region(self, size: int) -> Region:
+        descriptor = memfd_create("rankguard")
+        os.ftruncate(descriptor, size)
+        return self.map_region(descriptor, size, writable=True)
 
+    def seal_region(self, region: Region) -> None:
+        _check(_libc.mprotect(region.data.data_ptr(), region.data.numel(), mmap.PROT_READ))
+        _ask_for_huge_pages(region.data)
 
-def seal_host_region(region: Region) -> None:
-    _check(_libc.mprotect(region.data.data_ptr(), region.data.numel(), mmap.PROT_READ))
-    _ask_for_huge_pages(region.data)
-
-
-def map_host_region(descriptor: int, size: int, *, writable: bool) -> Region:
-    """The mapping lasts as long as the process."""
-    reserved = _check(_libc.mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
-    address = -(-reserved // HUGE_PAGE) * HUGE_PAGE
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    _check(_libc.mmap(address, size, protection, mmap.MAP_SHARED | MAP_FIXED, descriptor, 0))
-    data = torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-    if not writable:
-        _ask_for_huge_pages(data)
-    return Region(data, descriptor)
+    def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region:
+        """The mapping lasts as long as the process."""
+        reserved = _check(_libc.mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
+        address = -(-reserved // HUGE_PAGE) * HUGE_PAGE
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        _check(_libc.mmap(address, size, protection, mmap.MAP_SHARED | MAP_FIXED, descriptor, 0))
+        data = torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
+        if not writable:
+            _ask_for_huge_pages(data)
+        return Region(data, descriptor)
 
 
 def _ask_for_huge_pages(data: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from torch.cuda import nccl
 
 from rankguard.kernels.cuda.target import INTERPRETED
 from rankguard.rpc.messages import Launch
-from rankguard.runtime.cpu import memory
+from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.cuda import virtual_memory
 from rankguard.runtime.device import Download, Region
 from rankguard.spec.deployment import DeviceReport
@@ -109,13 +109,10 @@ class Card:
         return torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
 
 
-class InterpretedCard:
+class InterpretedCard(HostMemory):
     """The host's memory, memfd for lasting memory, Gloo for NCCL, and running the work again for a graph's replay."""
 
     device = torch.device("cpu")
-    create_region = staticmethod(memory.create_host_region)
-    seal_region = staticmethod(memory.seal_host_region)
-    map_region = staticmethod(memory.map_host_region)
 
     def report(self) -> DeviceReport:
         size = 32 * 2**30  # Only the pages that are written take memory.

@@ -16,7 +16,7 @@ from rankguard.rpc.messages import Launch
 from rankguard.runtime.cuda.cache_size import Profile, blocks_that_fit
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.graphs import GraphedForward, compile_everything
-from rankguard.runtime.device import Download, Forward, Region
+from rankguard.runtime.device import Forward, Region
 from rankguard.runtime.distributed import Communicator
 
 
@@ -31,15 +31,13 @@ class CudaDevice:
         published = self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64))
         self.progress = published.numpy()
         self._ticker = Ticker(published, self.torch_device, len(launch.deployment.shards))
+        self.tally, self.map_region, self.download = self._ticker.tally, self._card.map_region, self._card.download
 
     def connect(self) -> Collectives[Tensor]:
         backend, ticking = self._card.prepare_backend(self._launch), self._ticker.ticking
         self._communicator = Communicator(self._launch, self._rendezvous, backend, self.torch_device, ticking)
         self._free_when_connected = self._free_bytes()
         return self._communicator
-
-    def tally(self) -> Tensor:
-        return self._ticker.tally()
 
     def create_region(self, size: int) -> Region:
         if not self._launch.lasting_memory:
@@ -50,9 +48,6 @@ class CudaDevice:
         self._card.synchronize()
         if region.descriptor is not None:
             self._card.seal_region(region)
-
-    def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region:
-        return self._card.map_region(descriptor, size, writable=writable)
 
     def backend(self, model: Model, cache: Tensor) -> Backend:
         return CudaBackend(self._launch.deployment, self._launch.rank, model, cache)
@@ -71,16 +66,13 @@ class CudaDevice:
             compile_everything(deployment, forward, block_tables)
         if not deployment.enforce_eager:
             forward = GraphedForward(deployment, forward, block_tables, self._card.capture)
-        self._ticker.tally()
+        self.tally()
         self._card.synchronize()
         self._card.release_spare_memory()
         return forward
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return self._card.pinned(torch.from_numpy(np.asarray(values, dtype))).to(self.torch_device, non_blocking=True)
-
-    def download(self, tensors: list[Tensor]) -> Download:
-        return self._card.download(tensors)
 
     def _free_bytes(self) -> int:
         """Once every rank has come this far, since some may share the card."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
 from rankguard.rpc.messages import Segment
-from rankguard.runtime.cpu import memory
+from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.step.rows import make_batch
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.checkpoint.reader import open_checkpoint
@@ -22,11 +22,7 @@ from rankguard.spec.settings.schema import Settings
 HOST = DeviceReport(kind="cpu", name="a host", total_bytes=2**36, free_bytes=2**36)
 
 
-class HostDevice:
-    create_region = staticmethod(memory.create_host_region)
-    seal_region = staticmethod(memory.seal_host_region)
-    map_region = staticmethod(memory.map_host_region)
-
+class HostDevice(HostMemory):
     def __init__(self, packing):
         self.packing = packing
 

@@ -11,8 +11,15 @@ from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
 from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
-from rankguard.runtime.process.standalone import standalone_launch
-from rankguard.runtime.trial import STEPS, make_batch, make_deployment, nan_cache, random_decoder, shuffled_block_tables
+from rankguard.runtime.trial import (
+    STEPS,
+    make_batch,
+    make_deployment,
+    nan_cache,
+    random_decoder,
+    shuffled_block_tables,
+    standalone_launch,
+)
 from rankguard.tools.doctor.checks import REDUCED_WIDTH, check_collectives
 from tests.kernels.cuda.workers import start_workers
 

@@ -2,8 +2,7 @@ import pytest
 
 from rankguard.rpc.messages import Inject, LastingFaults, Step
 from rankguard.runtime.process.faults import Faults
-from rankguard.runtime.process.standalone import standalone_launch
-from rankguard.runtime.trial import Tap, make_deployment
+from rankguard.runtime.trial import Tap, make_deployment, standalone_launch
 
 
 @pytest.mark.parametrize(("device", "interrupted"), [("cpu", [False, True]), ("cuda", [True, True])])

@@ -14,7 +14,6 @@ from rankguard.runtime import trial
 from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.device import Device
 from rankguard.runtime.process.rank import open_device
-from rankguard.runtime.process.standalone import standalone_launch
 from rankguard.spec.deployment import Deployment, DeviceKind
 from rankguard.spec.memory.host import host_report
 from rankguard.spec.model_shape import AttentionSpec, DType, MlpSpec
@@ -54,7 +53,7 @@ def check_rank(
 ) -> Iterator[Finding]:
     def launch_of(**fields: Any) -> Launch:
         deployment = trial.make_deployment(device=group.device, dtype=dtype, **fields)
-        return standalone_launch(deployment, rank, group.device_ids, address)
+        return trial.standalone_launch(deployment, rank, group.device_ids, address)
 
     ranks = len(group.device_ids)
     launch = launch_of(ranks=ranks, heads=ranks, kv_heads=ranks, hidden=REDUCED_WIDTH, vocab=1000 + ranks)

@@ -1,7 +1,6 @@
 """Compiles every kernel into one object file, which needs only the C library to run."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -9,22 +8,9 @@ from numba import cfunc
 
 from rankguard.kernels.cpu.native import attention, exchange, sampling, team, tiles  # noqa: F401  (They fill EXPORTS.)
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
-from rankguard.kernels.cpu.structs import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FORMATS,
-    HALF_PANEL,
-    INT4,
-    PANEL,
-    page_product,
-    weight_product,
-)
 from rankguard.kernels.cpu.target import TARGET
 
 INTERPRETER_PREFIXES = ("numba", "NRT", "Py", "_Py")
-
-Product = tuple[str, type[tiles.Tile], int, int]  # Its name, tile, format and width.
 
 
 def compile_kernels() -> bytes:
@@ -43,17 +29,10 @@ def linked_module() -> Any:
     return module
 
 
-def portable_products() -> Iterator[Product]:
-    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
-        yield weight_product(format), tiles.QuantizedTile if format == INT4 else tiles.StrandedTile, format, PANEL
-    for format, width in product(FORMATS.values(), (PANEL, HALF_PANEL)):
-        yield page_product(format, width), tiles.Tile, format, width
-
-
-def tile_module(products: Iterable[Product] = ()) -> Any:
+def tile_module(products: Iterable[tiles.Product] = ()) -> Any:
     machine, module = TARGET.machine(), ir.Module()
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
-    for definition in products or portable_products():
+    for definition in products or tiles.portable_products():
         tiles.Multiply(module, *definition).define()
     # The tiles are unrolled and vectorised by hand, and only need their variables put in registers.
     passes = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate"

@@ -12,15 +12,7 @@ from numba.core import types
 from rankguard.kernels import reference
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import F32
-from rankguard.kernels.cpu.native.language import (
-    Pointer,
-    Struct,
-    as_floats,
-    as_int32s,
-    inlined,
-    phase,
-    primitive,
-)
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, as_int32s, inlined, phase, primitive
 from rankguard.kernels.cpu.native.vectors import (
     LANES,
     LOG2_E,

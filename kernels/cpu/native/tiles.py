@@ -6,13 +6,15 @@ A tile keeps some rows' sums in registers while it walks the panel. Every sum ad
 so a row gets the same bits from a tile of any shape.
 """
 
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, F32, FLOATS, I8, I32, I64, Emitter
-from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, STRANDS
+from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, HALF_PANEL, INT4, INT8, PANEL, STRANDS
 from rankguard.kernels.cpu.target import TARGET
 
 UNROLL = STRANDS
@@ -33,6 +35,14 @@ PARAMETERS = {
 SIGNATURE = ir.FunctionType(ir.VoidType(), list(PARAMETERS.values()))
 
 Sums = dict[tuple[int, int], Any]  # A vector variable for each (row, first column).
+Product = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width.
+
+
+def portable_products() -> Iterator[Product]:
+    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
+        yield structs.weight_product(format), QuantizedTile if format == INT4 else StrandedTile, format, PANEL
+    for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
+        yield structs.page_product(format, width), Tile, format, width
 
 
 class Multiply(Emitter):

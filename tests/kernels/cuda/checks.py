@@ -15,7 +15,7 @@ from rankguard.kernels.ops import SamplingBatch
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.survey import survey
-from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.runtime.trial import standalone_launch
 from rankguard.spec.weight_formats import MatrixForm
 from tests.kernels import harness
 from tests.kernels.harness import layers_of

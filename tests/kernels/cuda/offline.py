@@ -17,7 +17,7 @@ from rankguard.kernels.ops import Batch, SamplingBatch
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.graphs import compile_everything
 from rankguard.runtime.distributed import Communicator
-from rankguard.runtime.process.standalone import standalone_launch
+from rankguard.runtime.trial import standalone_launch
 
 META = torch.device("meta")
 # Counts of 1, multiples of 16 and others, in each regime of the 4-bit product.

@@ -3,8 +3,7 @@ from msgspec.structs import replace
 
 from rankguard.runtime.cuda.cache_size import CONTEXT_BYTES, Profile, blocks_that_fit
 from rankguard.runtime.cuda.graphs import buckets
-from rankguard.runtime.process.standalone import standalone_launch
-from rankguard.runtime.trial import make_deployment
+from rankguard.runtime.trial import make_deployment, standalone_launch
 from rankguard.spec.errors import SetupError
 
 GIB = 2**30
