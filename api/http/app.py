@@ -10,16 +10,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rankguard.api.generation.backend import Backend
 from rankguard.api.http.guards import Guards
 from rankguard.api.http.routes import Routes
-from rankguard.api.openai.writer import error_body
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 
 
 def create_app(settings: Settings, backend: Backend) -> ASGIApp:
-    operations = Routes(settings, backend).operations()
-    router = Router([Route(each.path, each.handler, methods=[each.method]) for each in operations])
+    routes = Routes(settings, backend)
+    router = Router([Route(each.path, each.handler, methods=[each.method]) for each in routes.operations()])
     layers = CORSMiddleware(
-        Guards(router, settings.api_key, error_body),
+        Guards(router, settings.api_key, routes.error_body),
         allow_origins=settings.allowed_origins,
         allow_methods=settings.allowed_methods,
         allow_headers=settings.allowed_headers,

@@ -27,7 +27,7 @@ from rankguard.api.openai.schemas import (
     DetokenizeRequest,
     TokenizeRequest,
 )
-from rankguard.api.openai.writer import ERROR_SCHEMA
+from rankguard.api.openai.writer import ERROR_SCHEMA, error_body
 from rankguard.api.query import Query
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
@@ -41,6 +41,8 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
+    error_body = staticmethod(error_body)
+
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
