@@ -1,11 +1,15 @@
 """What each fault adds to the gap between a client's tokens, at default settings.
 
-python -m benchmarks.failover [kill] [stuck] [naming] [resize]
+python -m benchmarks.failover [kill] [stuck] [naming] [resize] [storm] [damage]
 """
 
 import argparse
 import os
+import random
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from statistics import median
 
@@ -80,8 +84,47 @@ def resize():
             print(f"to {size} ranks under 8 streams of {16 + seen[0]} tokens: the longest pause is {pause:.2f} s")
 
 
+def storm(kills=1000):
+    """SIGKILL for a random rank that /status lists, the standby's included, every 50 to 300 ms, under prompts of 1,500 tokens."""
+
+    def kill_at_random(rng):
+        done = 0
+        while done < kills:
+            time.sleep(rng.uniform(0.05, 0.3))
+            status = server.status()
+            with suppress(ProcessLookupError, IndexError):
+                os.kill(rng.choice([rank["pid"] for rank in status["ranks"]] + status["standby_pids"]), signal.SIGKILL)
+                done += 1
+
+    with Server(REAL_MODEL, "-tp", 2) as server, ThreadPoolExecutor(1) as pool:
+        killing, streams = pool.submit(kill_at_random, random.Random(0)), []
+        while not killing.done():
+            streams.append(server.stream(prompt(1500, len(streams)), 8))
+            streams[-1].finish()
+        killing.result()
+        failed = sum(bool(stream.error) for stream in streams)
+        print(f"{kills} kills, {server.last_incident_id()} incidents: {failed} of {len(streams)} requests failed")
+
+
+def damage():
+    for ranks, clients in [(1, 0), (1, 8), (2, 0), (2, 8)]:
+        with Server(REAL_MODEL, "-tp", ranks, "--enable-chaos") as server:
+            streams, seconds = [server.stream(prompt(16, seed), 4000) for seed in range(clients)], []
+            for turn in range(3):
+                server.wait_for_standby()
+                before, began = server.last_incident_id(), time.monotonic()
+                server.chaos("bit_flip", rank=turn % ranks)
+                (incident,) = server.incidents_after(before)
+                assert (incident["cause"], incident["rank"]) == ("corrupt", turn % ranks)
+                seconds.append(round(time.monotonic() - began, 1))
+            assert all(stream.running for stream in streams)
+            print(
+                f"a flipped bit on {ranks} ranks under {clients} streams is found and cured in {seconds} s", flush=True
+            )
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kill, stuck, naming, resize)}
+    parts = {part.__name__: part for part in (kill, stuck, naming, resize, storm, damage)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for name in parser.parse_args().parts or parts:

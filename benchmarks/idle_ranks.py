@@ -12,7 +12,7 @@ import msgspec
 
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper import WaitForExit
-from rankguard.rpc.messages import Heartbeat, Launch, Ready, Result
+from rankguard.rpc.messages import Heartbeat, Launch, Ready, Result, Step
 
 STEP_SECONDS = "IDLE_RANKS_STEP_SECONDS"
 
@@ -33,6 +33,8 @@ def run_rank():
     line = Line(launch.endpoints.steps, launch.endpoints, epoch, rank)
     line.send(Ready(epoch, rank, deployment.num_blocks, False, 0, 0))
     while step := line.receive():
+        if not isinstance(step, Step):
+            continue
         if pause:
             time.sleep(pause)
         sampled = tokens[step.id % 1024 :][: len(step.segments)]

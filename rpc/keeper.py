@@ -5,6 +5,7 @@ calls of the keeper in its own process as of one across the network. A keeper pa
 zygote, with descriptors attached.
 """
 
+import signal
 import socket
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, get_args
 
@@ -19,6 +20,8 @@ Descriptors = dict[str, int]
 
 MAX_LOCAL_BYTES = 1 << 16
 MAX_DESCRIPTORS = 8
+# Our other processes block these. Sent to all of them at once, they would end the ranks that a drain needs.
+STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGHUP, signal.SIGINT})
 
 
 class HostLostError(Exception):
@@ -51,8 +54,8 @@ class OpenRendezvous(Call[tuple[str, int] | None]):
     address: str | None
 
 
-class StartRank(Call[int | None]):
-    """Gives the rank's pid, or None if it could not be forked."""
+class StartRank(Call[int | str | None]):
+    """Gives the rank's pid, or None if it could not be forked. Text says why none ever will be."""
 
     launch: Launch
     memory_id: int | None  # Memory kept under another id is let go. With None, the rank's memory is its own.

@@ -22,6 +22,7 @@ class LastingFaults(Struct, frozen=True, kw_only=True):
     oom_above_tokens: int | None = None
     poison_token_ids: frozenset[int] = frozenset()
     device_lost: bool = False
+    bad_device: bool = False
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -75,9 +76,16 @@ class Step(Struct, tag=True, array_like=True):
     admissions: list[Admission]
     segments: list[Segment]
     follows: int = -1  # The id of the group's step before. A rank that missed it would write to the wrong blocks.
+    verifies_weights: bool = False
 
 
-Action = Literal["hang", "skip_collective", "error", "nan", "slow", "end_slow", "clear"]
+class Activate(Struct, tag=True, array_like=True):
+    """The group's turn has come, even if there is no step for it yet."""
+
+    epoch: int
+
+
+Action = Literal["hang", "skip_collective", "error", "nan", "bit_flip", "slow", "end_slow", "clear"]
 
 
 class Inject(Struct, tag=True, array_like=True):
@@ -97,6 +105,7 @@ class Ready(Struct, tag=True, array_like=True):
     kept_cache: bool  # It mapped the cache that earlier groups wrote.
     weight_bytes: int
     cache_bytes: int
+    files_checksum: int = 0  # The ranks of a host share the work, and theirs add up to that of its checkpoint.
 
 
 class Result(Struct, tag=True, array_like=True):
@@ -113,7 +122,9 @@ class Result(Struct, tag=True, array_like=True):
     prompt_logprobs: dict[int, list[Logprobs]]
 
 
-RankErrorKind = Literal["setup", "device", "out_of_memory", "communicator", "illegal_access", "error"]
+RankErrorKind = Literal[
+    "setup", "outdated", "device", "damaged_weights", "out_of_memory", "communicator", "illegal_access", "error"
+]
 
 
 class RankError(Struct, tag=True, array_like=True):
@@ -124,14 +135,16 @@ class RankError(Struct, tag=True, array_like=True):
     kind: RankErrorKind
     summary: str
     stack: str
+    damaged_since: float | None = None  # Unix time.
 
 
 class Heartbeat(Struct, tag=True, array_like=True):
     epoch: int
     rank: int
     ticks: int
-    loaded: float  # The share of its weights that the rank has.
+    loaded: float  # The share of its weights that the rank has loaded, or verified.
+    stop_signal: int = 0  # One that it was sent. A service manager sends it to all processes, so the front decides.
 
 
-ToRank = Step | Inject
+ToRank = Step | Activate | Inject
 FromRank = Ready | Result | RankError | Heartbeat

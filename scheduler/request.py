@@ -42,6 +42,7 @@ class Request:
 
     prompt_length: int = field(init=False)
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
+    uncached: int | None = field(default=None, init=False)  # While it waits: about how many it will have to compute.
     times: Times = field(default_factory=Times, init=False)
 
     # Committed state.

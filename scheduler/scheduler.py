@@ -7,9 +7,10 @@ Invariants:
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 from typing import Literal
 
 from msgspec import Struct
@@ -61,6 +62,8 @@ class Scheduler:
         max_num_seqs: int,
         max_logit_rows: int,
         prefix_caching: bool,
+        longest_segment: int = 0,
+        by_priority: bool = False,
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.totals = Totals()
@@ -73,8 +76,12 @@ class Scheduler:
         self._step_ids = count()
         self._max_logit_rows = max_logit_rows
         self._prefix_caching = prefix_caching
+        self._longest_segment = longest_segment
+        self._by_priority = by_priority
 
     def add(self, request: Request) -> None:
+        if not self._by_priority:
+            request.priority = 0
         self.waiting[request] = None
 
     def finish(self, request: Request) -> None:
@@ -99,8 +106,11 @@ class Scheduler:
                     self._add_segment(plan, request)
                 else:
                     short_of_blocks = True
+        prefilling = self._in_turn(r for r in prefilling if r in self.running and r.planned < stop_at.get(r, inf))
+        if prefilling and only is None:
+            self._let_short_prompts_pass(plan, prefilling, may_admit=not short_of_blocks)
         for request in prefilling:
-            if request in self.running and self._has_room(plan):
+            if self._has_room(plan):
                 self._add_segment(plan, request)
         if not short_of_blocks:
             self._admit_waiting(plan)
@@ -157,12 +167,42 @@ class Scheduler:
     def _has_room(self, plan: Plan) -> bool:
         return plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
 
-    def _add_segment(self, plan: Plan, request: Request) -> None:
+    def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
+        return sorted(requests, key=lambda request: request.priority) if self._by_priority else list(requests)
+
+    def _let_short_prompts_pass(self, plan: Plan, prefilling: list[Request], *, may_admit: bool) -> None:
+        """Prompts take turns, but those with less to do than the first share half of the step, the shortest first.
+
+        Copies of the first are never shorter, so they wait for it, and then find its blocks in the prefix cache.
+        """
+
+        def length(request: Request) -> tuple[int, int]:
+            if request in self.running:
+                return request.priority, request.unplanned
+            if request.uncached is None:
+                request.uncached = len(request.tokens) - BLOCK_TOKENS * len(self._find_prefix(request))
+            return request.priority, request.uncached
+
+        first, room = prefilling[0], plan.rule.tokens - plan.tokens
+        if first.unplanned <= room and not self._by_priority:
+            return
+        limit, longest = plan.tokens + room // 2, length(first)
+        others = [*prefilling[1:], *(self.waiting if may_admit else ())]
+        for request in sorted((request for request in others if length(request) < longest), key=length):
+            if plan.tokens >= limit or not self._has_room(plan):
+                return
+            if request in self.running:
+                prefilling.remove(request)
+            elif not self._admit(request, headroom=len(self.running)):
+                return
+            self._add_segment(plan, request, limit - plan.tokens)
+
+    def _add_segment(self, plan: Plan, request: Request, most: int = 0) -> None:
         start, unplanned = request.planned, request.unplanned
         scores = request.needs_scores and start < request.prompt_length - 1
-        length = min(
-            unplanned, plan.rule.tokens - plan.tokens, plan.rule.stop_at.get(request, start + unplanned) - start
-        )
+        length = min(unplanned, most or plan.rule.tokens - plan.tokens, self._longest_segment or unplanned)
+        if request in plan.rule.stop_at:
+            length = min(length, plan.rule.stop_at[request] - start)
         if scores:
             length = min(length, self._max_logit_rows - plan.logit_rows)
         if length <= 0:
@@ -188,7 +228,7 @@ class Scheduler:
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
         """Gives a request one more block. It preempts newer ones only if no blocks are on their way back."""
         while not self.pool.free and not self._leaving and request in self.running:
-            self._preempt(self._bystander(only) or next(reversed(self.running)))
+            self._preempt(self._bystander(only) or self._in_turn(self.running)[-1])
         if not self.pool.free or request not in self.running:
             return False
         request.blocks.append(self.pool.take())
@@ -199,24 +239,27 @@ class Scheduler:
 
     def _admit_waiting(self, plan: Plan) -> None:
         only = plan.rule.only
-        while self._has_room(plan):
-            request = next((request for request in self.waiting if only is None or request in only), None)
-            if request is None:
-                return
-            if self._admit(request, headroom=0 if only else len(self.running)):
-                self._add_segment(plan, request)
-            elif not plan.segments and not self.in_flight and (bystander := self._bystander(only)):
+        if not self._has_room(plan):
+            return
+        for request in self._in_turn(self.waiting if only is None else (r for r in only if r in self.waiting)):
+            while not self._admit(request, headroom=0 if only else len(self.running)):
+                if plan.segments or self.in_flight or not (bystander := self._bystander(only)):
+                    return
                 self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
-            else:
+            self._add_segment(plan, request)
+            if not self._has_room(plan):
                 return
+
+    def _find_prefix(self, request: Request) -> list[int]:
+        # The last token is always computed, for its logits, and so never lies in a shared block.
+        reusable = request.scored if request.needs_scores else len(request.tokens) - 1
+        return self.pool.find_prefix(request, reusable) if self._prefix_caching else []
 
     def _admit(self, request: Request, headroom: int) -> bool:
         """Takes the blocks of all known tokens at once, so that two long prompts never evict each other half-way."""
         if not self._free_rows:
             return False
-        # The last token is always computed, for its logits, and so never lies in a shared block.
-        reusable = request.scored if request.needs_scores else len(request.tokens) - 1
-        prefix = self.pool.find_prefix(request, reusable) if self._prefix_caching else []
+        prefix = self._find_prefix(request)
         fresh = blocks_for(len(request.tokens)) - len(prefix)
         if fresh + self.pool.count_idle(prefix) + headroom > self.pool.free:
             return False
@@ -263,7 +306,7 @@ class Scheduler:
         del self._leaving[request]
         self.pool.release(request.blocks)
         self._free_rows.append(request.row)
-        request.blocks, request.computed = [], 0
+        request.blocks, request.computed, request.uncached = [], 0, None
         request.forget_plans()
         if not request.finished:
             self.waiting[request] = None

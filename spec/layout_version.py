@@ -3,11 +3,18 @@
 from hashlib import sha256
 from pathlib import Path
 
+from rankguard.spec.errors import SetupError
+
+
+class OutdatedError(SetupError):
+    def __init__(self) -> None:
+        super().__init__("rankguard's files have changed since this server started; restart it")
+
 
 def layout_version() -> str:
     """Ranks of one version would read another's memory wrongly, and with no error."""
     package, digest = Path(__file__).parents[1], sha256()
-    for folder in ("kernels", "runtime", "spec"):
+    for folder in ("kernels", "rpc", "runtime", "spec"):
         for source in sorted((package / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -23,6 +23,7 @@ class Chaos:
         self._oom: dict[Slot, int] = {}
         self._poison: dict[int, Slot] = {}
         self._lost: set[Slot] = set()
+        self._bad: set[Slot] = set()
         self._slow_ends: dict[int, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -31,6 +32,7 @@ class Chaos:
             oom_above_tokens=self._oom.get(slot),
             poison_token_ids=frozenset(token for token, victim in self._poison.items() if victim == slot),
             device_lost=slot in self._lost,
+            bad_device=slot in self._bad,
         )
 
     def inject(self, fault: Fault, active: Group | None, groups: list[Group]) -> None:
@@ -50,6 +52,9 @@ class Chaos:
             case "poison":
                 self._poison[_required(fault.token_id, "token_id")] = slot
                 self._tell(groups)
+            case "bad_device":
+                self._bad.add(slot)
+                self._tell(groups)
             case "device_lost":
                 self._lost.add(slot)
                 self._tell([group for group in groups if group is not active])
@@ -65,12 +70,13 @@ class Chaos:
                     earlier.cancel()
                 later = asyncio.get_running_loop().call_later
                 self._slow_ends[fault.rank] = later(fault.seconds, self._send, active, "end_slow", fault.rank)
-            case "hang" | "skip_collective" | "error" | "nan" as once:
+            case "hang" | "skip_collective" | "error" | "nan" | "bit_flip" as once:
                 self._send(active, once, fault.rank)
 
     def _lift(self, fault: Fault) -> None:
         slots = self._cluster.slots if fault.fault == "clear" else [_slot(self._cluster.slots, fault.rank)]
         self._lost.difference_update(slots)
+        self._bad.difference_update(slots)
         for host in {slot.host for slot in slots}:
             self._cluster.cut_off(host, lost=False)
         if fault.fault == "clear":

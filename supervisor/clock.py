@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 WATCH_SECONDS = 0.05
-LONGEST_BEAT_SECONDS = 0.25
+LONGEST_BEAT_SECONDS = 0.125  # Well below the shortest default deadline, less the gap between two heartbeats.
 
 
 class RunClock:

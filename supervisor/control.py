@@ -8,13 +8,15 @@ from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sampling import Sampling
 
 PROMPT_TOKENS, ANSWER_TOKENS = 16, 2  # A prefill as large as a trial's, and a decode.
+AHEAD = 64
+STRIDE = 7919  # Untrained tokens lie together, so attempts lie far apart.
 
 
 def control_request(shape: ModelShape, max_model_len: int, others: Iterable[Request], attempt: int) -> Request:
     """It avoids the tokens that the others are about to compute, since one of those may be what kills a rank. Each
     attempt has other tokens, so that no single row of the embedding can condemn a device."""
-    avoided = {token for request in others for token in request.tokens[request.furthest :][: 4 * PROMPT_TOKENS]}
-    ids = [(attempt * PROMPT_TOKENS + offset) % shape.vocab for offset in range(len(avoided) + PROMPT_TOKENS)]
+    avoided = {token for request in others for token in request.tokens[request.furthest : request.furthest + AHEAD]}
+    ids = [(attempt * STRIDE + offset) % shape.vocab for offset in range(len(avoided) + PROMPT_TOKENS)]
     length = max(1, min(PROMPT_TOKENS, max_model_len - ANSWER_TOKENS))
     prompt = list(islice(chain((token for token in ids if token not in avoided), ids), length))
     sampling = Sampling(logit_bias=((prompt[0], 1e4),))  # Nor may it sample one of them.

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rankguard.rpc.keeper import HostLostError, ReleaseMemory
+from rankguard.scheduler.request import RequestError
 from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
@@ -96,6 +97,7 @@ class Controller:
             case ev.Log(level, text):
                 logger.log(level, "%s", text)
             case ev.Exit(reason):
+                engine.finish(engine.consumers, "error", RequestError(503, reason, retry=True))
                 raise SetupError(reason)
 
     async def _tick(self) -> None:

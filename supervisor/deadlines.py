@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from rankguard.spec.settings.schema import Settings
 
+# A wrong guess costs a failover, which on one CPU host takes 0.04 s. Elsewhere that is yet to be measured.
+ONE_CPU_HOST_SECONDS, USUAL_SECONDS = 0.5, 2.0
 # Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
 STARTING_SILENCE_FACTOR = {"cpu": 2.5, "cuda": 60}
 LEASE_FACTOR = 10
-BEATS_PER_TIMEOUT = 20
+BEATS_PER_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,18 @@ class Deadlines:
 
     @classmethod
     def of(cls, settings: Settings, device: str) -> "Deadlines":
-        silence = settings.heartbeat_timeout
+        is_local = device == "cpu" and settings.distributed_executor_backend == "mp"
+        default = ONE_CPU_HOST_SECONDS if is_local else USUAL_SECONDS
+        host = settings.host_timeout or settings.heartbeat_timeout or USUAL_SECONDS
         return cls(
-            silence=silence,
-            stall=settings.stall_timeout,
-            starting_silence=STARTING_SILENCE_FACTOR[device] * silence,
+            silence=settings.heartbeat_timeout or default,
+            stall=settings.stall_timeout or default,
+            starting_silence=STARTING_SILENCE_FACTOR[device] * max(settings.heartbeat_timeout or 0, USUAL_SECONDS),
             starting_stall=settings.startup_timeout,
-            host=silence,
-            lease=LEASE_FACTOR * silence,
+            host=host,
+            lease=settings.keeper_lease or LEASE_FACTOR * host,
         )
 
     @property
     def heartbeat_seconds(self) -> float:
-        return min(self.silence, self.stall, 40) / BEATS_PER_TIMEOUT
+        return min(self.silence, self.stall, 20) / BEATS_PER_TIMEOUT

@@ -12,7 +12,9 @@ from rankguard.supervisor.telemetry.status import Cause
 ECHO_SECONDS = 0.1
 # A process that died like this may have written anywhere first.
 WILD_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
-CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost"}
+CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost", "damaged_weights": "corrupt"}
+# A signal to stop is no fault if the front gets one too, and a service manager sends them one after the other.
+STOP_SIGNAL_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -25,6 +27,8 @@ class Observation:
     exit_code: int | None = None
     error: RankError | None = None
     error_at: float = 0.0
+    stop_signal: int = 0
+    signalled_at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Verdict:
     crashed: bool = False  # It ended by itself, and was not killed.
     bad_segments: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
+    is_outdated: bool = False  # The installed code is no longer the one that laid out the kept memory.
+    damaged_since: float | None = None  # Unix time, from which the rank's weights may have been damaged.
 
     @property
     def is_from_outside(self) -> bool:
@@ -56,6 +62,7 @@ def judge(ranks: Sequence[Observation], now: float, heartbeat_timeout: float, wa
     return (
         _exited(ranks)
         or _reported(ranks, now)
+        or _signalled(ranks, now)
         or _silent(ranks, now, heartbeat_timeout)
         or _cut_off(ranks, now, heartbeat_timeout)
         or _stalled(ranks, wait)
@@ -107,18 +114,27 @@ def _reported(ranks: Sequence[Observation], now: float) -> Verdict | None:
     reports = [(s.error_at, s.error) for s in ranks if s.error and s.error.kind != "communicator"]
     if not reports:
         return None
-    since, first = min(reports, key=lambda report: report[0])
+    since, first = min(reports, key=lambda report: (report[1].kind != "damaged_weights", report[0]))
     everyone = len(reports) == len(ranks)
     if not everyone and now - since < ECHO_SECONDS:
         return None
     return Verdict(
         CAUSES.get(first.kind, "error"),
-        None if everyone and len(ranks) > 1 and first.kind != "device" else first.rank,
+        None if everyone and len(ranks) > 1 and first.kind not in ("device", "damaged_weights") else first.rank,
         first.summary,
         since,
         cache_is_suspect=any(error.kind == "illegal_access" for _, error in reports),
-        is_setup_error=first.kind == "setup",
+        is_setup_error=first.kind in ("setup", "outdated"),
+        is_outdated=first.kind == "outdated",
+        damaged_since=first.damaged_since,
     )
+
+
+def _signalled(ranks: Sequence[Observation], now: float) -> Verdict | None:
+    for rank, seen in enumerate(ranks):
+        if seen.stop_signal and now - seen.signalled_at > STOP_SIGNAL_SECONDS:
+            return Verdict("exited", rank, describe_exit(-seen.stop_signal), seen.signalled_at)
+    return None
 
 
 def _silent(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
-from rankguard.rpc.messages import Result, Step
+from rankguard.rpc.messages import Activate, Result, Step
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.scheduler.scheduler import Plan, Scheduler, StepRule
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
@@ -38,6 +38,8 @@ class Engine:
             max_num_seqs=deployment.max_num_seqs,
             max_logit_rows=deployment.max_logit_rows,
             prefix_caching=context.settings.enable_prefix_caching,
+            longest_segment=context.settings.long_prefill_token_threshold,
+            by_priority=context.settings.scheduling_policy == "priority",
         )
         self.max_model_len = deployment.max_model_len
         self.group: Group | None = None
@@ -66,6 +68,7 @@ class Engine:
 
     def attach(self, group: Group) -> None:
         self.group, group.on_result = group, self._hear
+        group.send(Activate(group.epoch))
         self.advance()
 
     def detach(self) -> list[Plan]:
@@ -133,7 +136,8 @@ class Engine:
                 except Exception:
                     self.finish([request], "error", _internal_error(request))
         plan.started_at = self._clock.now()
-        group.send_step(Step(group.epoch, plan.id, plan.admissions, plan.segments))
+        begins_control = plan.rule.kind == "control" and bool(plan.admissions)
+        group.send_step(Step(group.epoch, plan.id, plan.admissions, plan.segments, verifies_weights=begins_control))
         if len(self.scheduler.in_flight) == 1:
             group.moved_at = plan.started_at
         if plan.admissions:

@@ -24,6 +24,7 @@ class GroupReady(Struct):
     epoch: int
     num_blocks: int
     kept_cache: bool
+    files_checksums: Mapping[str, int]  # By host.
 
 
 class GroupFailed(Struct):
@@ -117,6 +118,8 @@ class Log(Struct):
 
 
 class Exit(Struct):
+    """Fails every request, and ends the server with an error."""
+
     reason: str
 
 

@@ -27,6 +27,7 @@ class Context:
     hub: Hub
     clock: RunClock
     faults_of: Callable[[Slot], LastingFaults]
+    is_draining: Callable[[], bool]
 
 
 @dataclass(slots=True)
@@ -124,7 +125,11 @@ class Group:
     async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
         keeper = self._context.cluster.keeper(member.slot.host)
-        member.pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
+        pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
+        if isinstance(pid, str):
+            self.fail(Verdict("error", None, pid, clock.now(), is_setup_error=True, is_outdated=True))
+            return
+        member.pid = pid
         self.moved_at = member.seen.heard_at = clock.now()
         self._settle_if_ready()
         member.seen.exit_code = await keeper.call(WaitForExit(self.epoch, rank))
@@ -164,6 +169,10 @@ class Group:
             if (message.ticks, message.loaded) != (seen.ticks, member.loaded):
                 self.moved_at = now
             seen.heard_at, seen.ticks, member.loaded = now, message.ticks, message.loaded
+            if (stop_signal := 0 if self._context.is_draining() else message.stop_signal) != seen.stop_signal:
+                seen.stop_signal, seen.signalled_at = stop_signal, now
+            if self.stall_seconds and now - self.moved_at > self.stall_seconds:
+                self._judge()
         elif isinstance(message, Ready):
             member.ready, seen.heard_at = message, now
             self._settle_if_ready()
@@ -177,7 +186,10 @@ class Group:
             self.is_ready = True
             for callback in self.when_ready:
                 callback()
-            self._notify(GroupReady(self.epoch, ready[0].num_blocks, all(rank.kept_cache for rank in ready)))
+            checksums = dict.fromkeys(self.hosts, 0)
+            for slot, rank in zip(self.placement.slots, ready, strict=True):
+                checksums[slot.host] += rank.files_checksum
+            self._notify(GroupReady(self.epoch, ready[0].num_blocks, all(rank.kept_cache for rank in ready), checksums))
 
     def _watch(self) -> None:
         self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)

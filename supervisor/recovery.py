@@ -9,11 +9,12 @@ Invariants:
 3. No group is started, and no memory is let go, while any group is being fenced.
 4. A cache that a crashed rank could write is never read again.
 5. A request is convicted only if it dies alone, in a small step, at one position, STRIKES_TO_CONVICT times, with the
-   control passing before each. The control is a request that the server makes up.
+   weights verified and the control passing before each. The control is a request that the server makes up.
 6. A device is set aside only if it cannot be reached, or if it fails to start a rank or to run the control, twice in
    a row. Kills and freezes never count. It returns only when the control passes on it.
 7. A search for a culprit holds back only the suspects, and leaves no limit behind.
-8. Every request ends: one that no group takes further for --recovery-timeout gets a 503.
+8. Damaged weights are loaded again, and only from the files that the first group read.
+9. Every request ends: one that no group takes further for --recovery-timeout gets a 503.
 """
 
 from collections.abc import Iterator, Mapping
@@ -45,13 +46,14 @@ class Phase(Enum):
 
 
 FIRST_START_ATTEMPTS = 5
-RESTARTS_BEFORE_BACK_OFF = 4
-KILLS_BEFORE_BACK_OFF = 20  # Whoever sends them sets their pace, and waiting would only lengthen the pause.
+# Failures with no commit before restarts back off, and the longest wait. Whoever sends kills sets their pace.
+BACK_OFF_AFTER_FAULTS, BACK_OFF_AFTER_KILLS = (4, 10), (20, 1)
 IDLE_RECOVERY_SECONDS = 1.0  # With no step to commit, a group proves itself by living this long.
 STANDBY_DELAY_SECONDS = 0.25  # Forking at once would take the cores from the first steps after a failover.
 
 TRIAL_TOKENS = 16  # The kernel's out-of-memory killer looks like any other kill, and spares small steps.
 STRIKES_TO_CONVICT = 4
+SETBACKS_TO_GIVE_UP = 3
 # A signal from outside strikes at any moment. So such a death is a strike only if the group had lived this many times
 # as long as the suspect's step then lasted. The wait grows with each strike, so that no periodic killer can match it.
 QUIET_FACTOR, QUIET_GROWTH, LEAST_QUIET_SECONDS = 10, 1.25, 0.25
@@ -72,6 +74,7 @@ class Suspect(Struct, frozen=True, kw_only=True):
     deaths: int = 0  # In that range. 0 once it has got past it.
     furthest: int  # How far it had ever come at `stuck_since`.
     stuck_since: float
+    setbacks: int = 1  # Its deaths since then, wherever they were.
     company: int = 0  # The most requests that may share its trial. 0 while it runs in ordinary steps.
     trial_tokens: int = TRIAL_TOKENS
     quiet_seconds: float = 0.0  # Set when it has died alone: how long a group must live before it is tried again.
@@ -96,6 +99,8 @@ class State(Struct, kw_only=True):
     placement: Placement | None
     outgrown: bool = False  # A device has returned that makes a larger group.
     cache_of: int | None = None  # The placement whose memory the scheduler's blocks stand for.
+    files_checksum: int | None = None  # Of the checkpoint that the first group read.
+    reloading: bool = False  # The placement was given up only for its damaged weights.
 
     last_epoch: int = 0
     active: int | None = None  # The group whose turn it is.
@@ -270,7 +275,7 @@ def _find_next_group(s: State, now: float) -> Actions:
         yield ev.Place(s.sound)
     else:
         s.phase, s.active = Phase.STARTING, _new_epoch(s)
-        s.kind = "restart" if s.placement.id == s.cache_of else "resize"
+        s.kind = "restart" if s.placement.id == s.cache_of or s.reloading else "resize"
         yield ev.StartGroup(s.active, s.placement)
 
 
@@ -284,13 +289,26 @@ def _activate(s: State, ready: ev.GroupReady, now: float) -> Actions:
             asked = s.settings.max_model_len
             yield ev.Exit(f"measured on the device, the KV cache has no room for --max-model-len {asked}")
             return
+        if reason := _check_files(s, ready.files_checksums):
+            yield ev.Exit(reason)
+            return
     if s.served_epoch and s.kind == "resize":
         yield ev.Log(INFO, f"serving on {len(s.placement.slots)} of {s.settings.tensor_parallel_size} ranks")
     s.phase, s.served_epoch, s.serving_since, s.control_passed = Phase.SERVING, ready.epoch, now, False
-    s.standby_at, s.standby_failures = now + STANDBY_DELAY_SECONDS, 0
+    s.standby_at, s.standby_failures, s.reloading = now + STANDBY_DELAY_SECONDS, 0, False
     if not s.control_due:
         s.refusal, s.control_failures = None, ()
     yield ev.Activate(ready.epoch, s.kind, empty_cache)
+
+
+def _check_files(s: State, checksums: Mapping[str, int]) -> str | None:
+    if s.files_checksum is None:
+        s.files_checksum = next(iter(checksums.values()))
+    if not (hosts := ", ".join(host for host, checksum in checksums.items() if checksum != s.files_checksum)):
+        return None
+    if s.served_epoch:
+        return f"the checkpoint's files on {hosts} have changed since this server started; restart it"
+    return f"the checkpoint's files on {hosts} differ from those on {next(iter(checksums))}"
 
 
 def _fence_active(s: State, verdict: Verdict | None, now: float) -> Actions:
@@ -324,8 +342,8 @@ def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
     s.phase, s.active, verdict = Phase.DOWN, None, fenced.verdict
     if verdict:
         s.failures, s.last_detail = s.failures + 1, verdict.detail
-        free = KILLS_BEFORE_BACK_OFF if verdict.is_from_outside else RESTARTS_BEFORE_BACK_OFF
-        s.start_at = now + back_off(s.failures - free, 0.25, 10)
+        free, longest = BACK_OFF_AFTER_KILLS if verdict.is_from_outside else BACK_OFF_AFTER_FAULTS
+        s.start_at = now + back_off(s.failures - free, 0.25, longest)
         if reason := _reason_to_exit(s, verdict):
             yield ev.Exit(reason)
             return
@@ -337,9 +355,12 @@ def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
     assert s.placement
     named = None if verdict.rank is None or verdict.is_setup_error else s.placement.slots[verdict.rank]
     step = fenced.lost[0] if fenced.lost else None
-    if verdict.is_from_outside and not (step and step.rule.kind == "trial"):
+    s.trial_was_last = step is not None and step.rule.kind == "trial"
+    if verdict.is_from_outside and not s.trial_was_last:
         s.killed_from_outside = True
-    if verdict.cause == "device_lost" and named:
+    if verdict.damaged_since is not None:
+        s.placement, s.reloading, s.suspects = None, True, {}  # The deaths so far prove nothing.
+    elif verdict.cause == "device_lost" and named:
         yield from _set_aside(s, named, verdict.detail, now)
     elif fenced.epoch != s.served_epoch or (step and step.rule.kind == "control"):
         yield from _blame_device(s, verdict, named, step, now)
@@ -350,11 +371,11 @@ def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
 
 
 def _reason_to_exit(s: State, verdict: Verdict) -> str | None:
-    """Before anything has been served, a fault that no retry cures is the operator's to fix."""
+    """A fault that no retry cures is the operator's to fix, or a service manager's."""
+    if verdict.is_outdated or (verdict.is_setup_error and not s.served_epoch):
+        return verdict.detail
     if s.served_epoch:
         return None
-    if verdict.is_setup_error:
-        return verdict.detail
     if s.failures >= FIRST_START_ATTEMPTS or verdict.cause == "out_of_memory":
         who = "the ranks" if verdict.rank is None else f"rank {verdict.rank}"
         return f"{who} could not start ({verdict.cause}): {verdict.detail}"
@@ -405,7 +426,7 @@ def _blame_requests(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -
         if suspect.strikes >= STRIKES_TO_CONVICT:
             message = f"this request was stopped because it fails every group that runs it ({verdict.cause})"
             yield ev.FailRequests(RequestError(500, message, retry=False), [request])
-        elif suspect.deaths > 1 and now - suspect.stuck_since >= s.settings.recovery_timeout:
+        elif suspect.setbacks >= SETBACKS_TO_GIVE_UP and now - suspect.stuck_since >= s.settings.recovery_timeout:
             message = (
                 f"every group has failed before it took this request further, for {now - suspect.stuck_since:.0f} s"
             )
@@ -426,12 +447,13 @@ def _note_death(s: State, request: Request, start: int, stop: int, now: float) -
     fresh = Suspect(start=start, stop=stop, deaths=1, furthest=request.furthest, stuck_since=now)
     if not (old := s.suspects.get(request)):
         return fresh
-    stuck_since = old.stuck_since if old.furthest == request.furthest else now
+    stuck = fresh if old.furthest != request.furthest else replace(old, setbacks=old.setbacks + 1)
     if not old.deaths or stop <= old.start or start >= old.stop:
-        return replace(fresh, stuck_since=stuck_since, step_cap=old.step_cap)
-    old = old if start == old.start else replace(old, strikes=0, quiet_seconds=0)
-    stop, deaths = max(stop, old.stop), old.deaths + 1
-    return replace(old, start=start, stop=stop, deaths=deaths, furthest=request.furthest, stuck_since=stuck_since)
+        new = replace(fresh, step_cap=old.step_cap)
+    else:
+        new = replace(old, start=start, stop=max(stop, old.stop), deaths=old.deaths + 1)
+        new = new if start == old.start else replace(new, strikes=0, quiet_seconds=0)
+    return replace(new, furthest=stuck.furthest, stuck_since=stuck.stuck_since, setbacks=stuck.setbacks)
 
 
 def _note_lone_death(s: State, suspect: Suspect, step: Plan, verdict: Verdict, found_at: float) -> Suspect:
@@ -524,6 +546,8 @@ def _note_examination(s: State, event: ev.Examined, now: float) -> Actions:
         s.outgrown = s.outgrown or event.ranks_that_fit > (len(s.placement.slots) if s.placement else 0)
     elif slot in s.aside:
         failures = s.aside[slot].failed_examinations + 1
+        if failures == 1:
+            yield ev.Log(WARNING, f"device {slot.device_id} on {slot.host} still fails: {event.problem}")
         s.aside = {**s.aside, slot: Absence(s.aside[slot].reason, now + back_off(failures, 1, 15, 1.5), failures)}
     else:
         yield from _set_aside(s, slot, event.problem, now)

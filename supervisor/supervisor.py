@@ -34,7 +34,7 @@ class Supervisor:
     async def run(self, cluster: Cluster, hub: Hub, checkpoint: Checkpoint) -> None:
         """Runs until it is cancelled, or raises SetupError for a fault that is the operator's to fix."""
         self._chaos = Chaos(cluster)
-        context = Context(self._settings, cluster, hub, self._clock, self._chaos.faults_of)
+        context = Context(self._settings, cluster, hub, self._clock, self._chaos.faults_of, lambda: self._draining)
         self._placer = Placer(context, checkpoint)
         problems = await self._placer.survey()
         self._controller = Controller(context, self._placer, self._incidents, self._metrics)
@@ -85,7 +85,8 @@ class Supervisor:
             reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
             raise RequestError(503, reason or f"the server is {self.state}", retry=True)
         engine, limit = self._controller.engine, self._settings.max_queued_requests
-        if len(engine.scheduler.waiting) + len(requests) > limit:
+        # An empty queue takes any request, or one with more choices than the limit could never run.
+        if engine.scheduler.waiting and len(engine.scheduler.waiting) + len(requests) > limit:
             raise RequestError(429, f"the queue holds {limit} requests at most (--max-queued-requests)", retry=True)
         engine.submit(requests)
         self._advance_soon(self._controller)

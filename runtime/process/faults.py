@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from rankguard.kernels.ops import Collectives
 from rankguard.rpc.messages import Inject, Launch, Step
+from rankguard.runtime.device import Device, Region
 from rankguard.runtime.step.runner import Runner
 
 STRIKES_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
@@ -25,7 +27,8 @@ def check_device(*, lost: bool) -> None:
 
 
 class Faults:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, device: Device, weights: Region) -> None:
+        self._device, self._weights = device, weights
         self._rank, self._lasting = launch.rank, launch.faults
         # A fault cannot strike inside a CUDA graph, and NCCL needs all ranks to leave their graphs together.
         self._follows_peers = launch.deployment.device == "cuda"
@@ -41,13 +44,18 @@ class Faults:
             self._slow.pop(message.victim, None)
         elif message.action == "clear":
             self._once, self._slow = {}, {}
+        elif message.action == "bit_flip":
+            if message.victim == self._rank:
+                self._flip_a_bit()
         elif message.action:
             self._once[message.victim] = message.action
 
     def before_step(self, step: Step, runner: Runner, collectives: Collectives[Tensor]) -> Collectives[Tensor] | None:
         """Returns collectives to run the step over, if a fault is to strike inside it."""
         limit, poison = self._lasting.oom_above_tokens, self._lasting.poison_token_ids
-        if limit is not None and max(1, sum(segment.stop - segment.start for segment in step.segments)) > limit:
+        if self._lasting.bad_device:
+            raise RuntimeError("the device fails in a step (injected)")
+        if limit is not None and sum(segment.stop - segment.start for segment in step.segments) > limit:
             raise MemoryError(f"cannot allocate a step of more than {limit} tokens (injected)")
         if poison and runner.holds_any(step, poison):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -57,6 +65,13 @@ class Faults:
             return None
         return _FaultyCollectives(collectives, once.get(self._rank), self._slow.get(self._rank, 1.0))
 
+    def _flip_a_bit(self) -> None:
+        """The lowest of a word, so a float stays finite. The rank's own mapping is read-only, so it makes another."""
+        data, descriptor = self._weights.data, self._weights.descriptor
+        if descriptor is not None:
+            data = self._device.map_region(descriptor, len(data), writable=True).data
+        data[4 * random.randrange(len(self._weights.data) // 8)] ^= 1  # The checksums lie in the other half.
+
 
 class _FaultyCollectives:
     def __init__(self, real: Collectives[Tensor], fault: str | None, slow_factor: float) -> None:
@@ -64,7 +79,7 @@ class _FaultyCollectives:
         self._fault = fault
         self._slow_factor = slow_factor
         self._calls = 0
-        self._computing_since = time.monotonic()
+        self._computing_since = time.thread_time()
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         self._calls += 1
@@ -79,7 +94,7 @@ class _FaultyCollectives:
             case "skip_collective":
                 return partial
         total = self._real.all_reduce(partial)
-        self._computing_since = time.monotonic()
+        self._computing_since = time.thread_time()
         return total
 
     def gather_logits(self, partial: Tensor) -> Tensor:
@@ -87,5 +102,6 @@ class _FaultyCollectives:
         return self._real.gather_logits(partial)
 
     def _slow_down(self) -> None:
+        """By the time that it computed, so that a moment without a core is not multiplied too."""
         if self._slow_factor > 1:
-            time.sleep((self._slow_factor - 1) * (time.monotonic() - self._computing_since))
+            time.sleep((self._slow_factor - 1) * (time.thread_time() - self._computing_since))

@@ -1,10 +1,13 @@
 """A rank's life: join the group, map or load its share, then run steps until it is killed. It owns nothing."""
 
 import errno
+import signal
 import socket
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
@@ -13,17 +16,21 @@ from torch import Tensor
 from rankguard.kernels.ops import TICKS, Collectives, Model
 from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
-from rankguard.rpc.keeper import Descriptors, Keep
-from rankguard.rpc.messages import Heartbeat, Inject, Launch, RankError, RankErrorKind, Ready
+from rankguard.rpc.keeper import STOP_SIGNALS, Descriptors, Keep
+from rankguard.rpc.messages import Activate, Heartbeat, Inject, Launch, RankError, RankErrorKind, Ready
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError, Device, Region
 from rankguard.runtime.process.faults import DeviceError, Faults, check_device
 from rankguard.runtime.step.runner import Launched, Runner
+from rankguard.runtime.weights.checksums import Checksums, DamagedWeightsError
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.errors import SetupError
+from rankguard.spec.layout_version import OutdatedError
 
 SUMMARY_CHARACTERS = 400
-STANDBY_BEAT_FACTOR = 4  # Until its first step a rank has no progress to report, and beats less often.
+IDLE_BEAT_FACTOR = 2.5  # With no step in hand a rank has no progress to report, and beats less often.
+# About 0.3% of what a core or a card can read. The CPU ranks of a host share theirs.
+VERIFIED_BYTES_PER_SECOND = {"cpu": 24e6, "cuda": 2e9}
 
 
 class Rank:
@@ -34,48 +41,64 @@ class Rank:
         self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
         self._device: Device | None = None
         self._loaded = 0.0
-        self._in_use = threading.Event()
+        self._working = threading.Event()
+        self._background_errors: list[RankError] = []  # For the heartbeat thread to send, as a socket has one thread.
 
     def run(self, *, files_changed: bool) -> NoReturn:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
-        try:
+        with self._reporting_errors(self._line.send), torch.inference_mode():
             if files_changed:
-                raise SetupError("rankguard's files have changed since this server started; restart it")
-            with torch.inference_mode():
-                self._serve(*self._start())
-        except Exception as error:
-            stack = "".join(traceback.format_tb(error.__traceback__))
-            self._line.send(RankError(self._launch.epoch, self._launch.rank, classify(error), summarize(error), stack))
+                raise OutdatedError
+            self._serve(*self._start())
         # Exiting would break the peers' collectives, and bury this report under theirs.
         while True:
             time.sleep(3600)
+
+    @contextmanager
+    def _reporting_errors(self, send: Callable[[RankError], None]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            launch, stack = self._launch, "".join(traceback.format_tb(error.__traceback__))
+            since = error.since if isinstance(error, DamagedWeightsError) else None
+            send(RankError(launch.epoch, launch.rank, classify(error), summarize(error), stack, since))
 
     def _beat(self) -> None:
         launch = self._launch
         line = Line(launch.endpoints.heartbeats, launch.endpoints, launch.epoch, launch.rank)
         while True:
             ticks = int(self._device.progress[TICKS]) if self._device else 0
-            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded))
-            if self._in_use.is_set():
+            stop_signal = max(signal.sigpending() & STOP_SIGNALS, default=0)
+            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded, stop_signal))
+            while self._background_errors:
+                line.send(self._background_errors.pop())
+            if self._working.is_set():
                 time.sleep(launch.heartbeat_seconds)
             else:
-                self._in_use.wait(STANDBY_BEAT_FACTOR * launch.heartbeat_seconds)
+                self._working.wait(IDLE_BEAT_FACTOR * launch.heartbeat_seconds)
 
-    def _start(self) -> tuple[Runner, Collectives[Tensor]]:
+    def _verify_in_background(self) -> None:
+        device = self._launch.deployment.device
+        rate = VERIFIED_BYTES_PER_SECOND[device] / (self._launch.local_ranks if device == "cpu" else 1)
+        with self._reporting_errors(self._background_errors.append):
+            self._checksums.verify_for_ever(rate)
+
+    def _start(self) -> tuple[Runner, Collectives[Tensor], Faults]:
         launch = self._launch
         device = self._device = open_device(launch, self._descriptors.get("rendezvous"))
         collectives = device.connect()
-        kept_weights = self._descriptors.get("weights")
-        decoder, weight_region = load_weights(launch.deployment, launch.rank, device, kept_weights, self._note_loaded)
-        self._hand_over("weights", weight_region)
+        kept, share = self._descriptors.get("weights"), (launch.local_rank, launch.local_ranks)
+        decoder, weights = load_weights(launch.deployment, launch.rank, device, kept, self._note_loaded, share)
+        self._checksums = Checksums(weights.data)
+        self._hand_over("weights", weights)
         cache = self._open_cache(device, decoder, collectives)
         self._hand_over("cache", cache)
         runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
         runner.warm_up()
         blocks = cache.data.numel() // launch.deployment.block_bytes(launch.rank)
-        kept_cache = "cache" in self._descriptors
-        self._line.send(Ready(launch.epoch, launch.rank, blocks, kept_cache, len(weight_region.data), len(cache.data)))
-        return runner, collectives
+        kept_cache, sizes = "cache" in self._descriptors, (len(weights.data), len(cache.data))
+        self._line.send(Ready(launch.epoch, launch.rank, blocks, kept_cache, *sizes, self._checksums.files_checksum))
+        return runner, collectives, Faults(launch, device, weights)
 
     def _note_loaded(self, share: float) -> None:
         self._loaded = share
@@ -101,8 +124,7 @@ class Rank:
             keeper.send(self._link, Keep(), {name: region.descriptor})
             keeper.receive(self._link)
 
-    def _serve(self, runner: Runner, collectives: Collectives[Tensor]) -> NoReturn:
-        faults = Faults(self._launch)
+    def _serve(self, runner: Runner, collectives: Collectives[Tensor], faults: Faults) -> NoReturn:
         pending: Launched | None = None
         last_step = -1
         while True:
@@ -110,15 +132,22 @@ class Rank:
             if pending and (pending.download.done() or not self._line.poll(0)):
                 self._line.send(runner.result(pending))
                 pending = None
+            if not pending and not self._line.poll(self._launch.heartbeat_seconds):
+                self._working.clear()
             message = self._line.receive()
+            if isinstance(message, Activate):
+                threading.Thread(target=self._verify_in_background, name="checksums", daemon=True).start()
+                continue
             if isinstance(message, Inject):
                 faults.inject(message)
                 continue
             if message.follows != last_step:
                 raise ConnectionError(f"step {message.follows} was lost on its way here")
             last_step = message.id
-            if not self._in_use.is_set():
-                self._in_use.set()
+            if not self._working.is_set():
+                self._working.set()
+            if message.verifies_weights:
+                self._checksums.verify_all(self._note_loaded)
             launched = runner.launch(message, faults.before_step(message, runner, collectives))
             if pending:
                 self._line.send(runner.result(pending))
@@ -140,7 +169,9 @@ def open_device(launch: Launch, rendezvous: int | None = None) -> Device:
 def classify(error: Exception) -> RankErrorKind:
     text = str(error).lower()
     if isinstance(error, SetupError):
-        return "setup"
+        return "outdated" if isinstance(error, OutdatedError) else "setup"
+    if isinstance(error, DamagedWeightsError):
+        return "damaged_weights"
     if isinstance(error, DeviceError):
         return "device"
     if "illegal memory access" in text or "misaligned address" in text:
@@ -156,6 +187,5 @@ def classify(error: Exception) -> RankErrorKind:
 
 def summarize(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0]
-    return (
-        line if isinstance(error, SetupError | DeviceError) else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]
-    )
+    is_ours = isinstance(error, SetupError | DeviceError | DamagedWeightsError)
+    return line if is_ours else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]

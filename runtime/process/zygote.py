@@ -37,7 +37,7 @@ def hold_lifeline(descriptor: int) -> None:
 
 def main(requests_descriptor: int, lifeline: int) -> None:
     hold_lifeline(lifeline)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The keeper's thread may block some, and a mask is inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, keeper.STOP_SIGNALS)  # And no others that it has inherited.
     name_process("rg-zygote")
     # Dumping a crashed rank's weights and cache would hold up its exit, and write users' text to disk. A limit of 1
     # stops dumps to a pipe too, which a limit of 0 does not.

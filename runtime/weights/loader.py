@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from rankguard.kernels.ops import Heads, Matrix, MatrixValues, Packing
 from rankguard.runtime.decoder import Attention, Decoder, Mlp
 from rankguard.runtime.device import Device, Region
+from rankguard.runtime.weights.checksums import Checksums, checksum_files, with_room_for_checksums
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.runtime.weights.sources import CheckpointWeights, DummyWeights
 from rankguard.spec.checkpoint.weight_plan import MatrixPlan, sublayer_plan, vocabulary_matrix
@@ -19,13 +22,20 @@ ALIGNMENT = 256
 
 
 def load_weights(
-    deployment: Deployment, rank: int, device: Device, descriptor: int | None, on_progress: Callable[[float], None]
+    deployment: Deployment,
+    rank: int,
+    device: Device,
+    descriptor: int | None,
+    on_progress: Callable[[float], None],
+    share_of_files: tuple[int, int] = (0, 1),
 ) -> tuple[Decoder, Region]:
     """With a descriptor, maps a region that is already filled, and reads no checkpoint."""
-    size = Arrangement(deployment, rank, device.packing, None).size
+    size = with_room_for_checksums(Arrangement(deployment, rank, device.packing, None).size)
     if descriptor is not None:
         region = device.map_region(descriptor, size, writable=False)
-        return Arrangement(deployment, rank, device.packing, region.data).decoder, region
+        return Arrangement(deployment, rank, device.packing, region.data).decoder, replace(
+            region, data=region.data[:size]
+        )
     source = DummyWeights(deployment) if deployment.dummy_weights else CheckpointWeights(deployment)
     region = device.create_region(size)
     arrangement = Arrangement(deployment, rank, device.packing, region.data)
@@ -39,8 +49,10 @@ def load_weights(
         device.packing.pack(MatrixValues(*(_stacked(*part) for part in parts))._replace(bias=bias), matrix)
         done += plan.form.outputs * plan.form.inputs
         on_progress(done / total)
+    files = 0 if deployment.dummy_weights else checksum_files(Path(deployment.folder), *share_of_files)
+    Checksums(region.data[:size]).take(files)
     device.seal_region(region)
-    return arrangement.decoder, region
+    return arrangement.decoder, replace(region, data=region.data[:size])
 
 
 class Arrangement:

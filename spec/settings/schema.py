@@ -13,6 +13,7 @@ API_KEY_VARIABLES = ("RANKGUARD_API_KEY", "VLLM_API_KEY")  # The first that is s
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Bytes = Annotated[int, Meta(ge=1, lt=2**60)]
 Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+_BY_DEVICE = "0.5 on one CPU host, 2 on GPUs or on Ray"
 
 
 def _help(text: str, **extra: Any) -> Meta:
@@ -97,10 +98,27 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[
         Count | None, _help("The most tokens in one step.", unset="256 on CPU, 2048 on GPU")
     ] = None
+    long_prefill_token_threshold: Annotated[
+        int, Meta(ge=0, lt=2**31), _help("The most tokens of one prompt in a step. 0 sets no limit.")
+    ] = 0
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], _help("With `priority`, a request whose `priority` is lower goes first.")
+    ] = "fcfs"
 
     standby: Annotated[bool, _help("Keep a second group of ranks warm, to take over after a fault.")] = True
-    stall_timeout: Annotated[Seconds, _help("The fewest seconds without progress that count as a stall.")] = 2.0
-    heartbeat_timeout: Annotated[Seconds, _help("Seconds of silence after which a rank is unresponsive.")] = 2.0
+    stall_timeout: Annotated[
+        Seconds | None, _help("The fewest seconds without progress that count as a stall.", unset=_BY_DEVICE)
+    ] = None
+    heartbeat_timeout: Annotated[
+        Seconds | None, _help("Seconds of silence after which a rank is unresponsive.", unset=_BY_DEVICE)
+    ] = None
+    host_timeout: Annotated[
+        Seconds | None, _help("Seconds of silence after which a host is lost.", unset="--heartbeat-timeout, else 2")
+    ] = None
+    keeper_lease: Annotated[
+        Seconds | None,
+        _help("Seconds that another host keeps its ranks while the front is silent.", unset="10 times --host-timeout"),
+    ] = None
     recovery_timeout: Annotated[Seconds, _help("Seconds that requests wait for a working group.")] = 600.0
     startup_timeout: Annotated[Seconds, _help("Seconds that a starting group may go without progress.")] = 600.0
     drain_timeout: Annotated[

@@ -16,7 +16,7 @@ IGNORED = _reasons(
         "it tunes a part that only vLLM has": "attention_backend compilation_config cudagraph_capture_sizes "
         "max_cudagraph_capture_size max_seq_len_to_capture disable_custom_all_reduce disable_cascade_attn "
         "disable_frontend_multiprocessing disable_async_output_proc num_scheduler_steps use_v2_block_manager "
-        "long_prefill_token_threshold max_num_partial_prefills max_parallel_loading_workers safetensors_load_strategy "
+        "max_num_partial_prefills max_parallel_loading_workers safetensors_load_strategy "
         "prefix_caching_hash_algo api_server_count tokenizer_pool_size guided_decoding_backend optimization_level "
         "performance_mode cuda_graph_sizes attention_config enable_flashinfer_autotune numa_bind "
         "model_loader_extra_config multi_step_stream_outputs",
@@ -55,7 +55,6 @@ REFUSED = _reasons(
         "an 8-bit cache always has a scale for each token and head": "calculate_kv_scales",
         "set HF_HUB_CACHE": "download_dir",
         "set HF_TOKEN": "hf_token",
-        "requests are served in the order of arrival": "scheduling_policy",
         "log-probabilities are always the model's own": "logprobs_mode logits_processors",
         "send chat_template_kwargs with the request": "default_chat_template_kwargs",
         "answers have one fixed form": "response_role return_tokens_as_token_ids enable_force_include_usage "
@@ -83,7 +82,6 @@ HARMLESS_VALUES = {
     "config_format": "auto hf",
     "model_impl": "auto vllm",
     "chat_template_content_format": "auto",
-    "scheduling_policy": "fcfs",
     "logprobs_mode": "raw_logprobs",
     "response_role": "assistant",
 }

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rankguard.rpc import keeper
 from rankguard.rpc.keeper import Call, Descriptors, Keep, LocalMessage, Reply, StartRank, Survey
 from rankguard.spec.deployment import DeviceReport
-from rankguard.spec.layout_version import layout_version
+from rankguard.spec.layout_version import OutdatedError, layout_version
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
 
@@ -95,7 +95,7 @@ class LocalKeeper:
         group.rendezvous = listener.detach()
         return address, port
 
-    async def _start_rank(self, job: StartRank) -> int | None:
+    async def _start_rank(self, job: StartRank) -> int | str | None:
         launch, memory_id = job.launch, job.memory_id
         if memory_id not in (None, self._memory_id):
             self._release_memory()
@@ -122,7 +122,8 @@ class LocalKeeper:
             descriptors["rendezvous"] = group.rendezvous
         child = group.ranks[launch.rank] = Child(keep)
         await self._zygote.fork(child, replace(job, layout_version=self._layout_version), descriptors)
-        return child.pid
+        # The zygote of another release may not even understand the request.
+        return child.pid or (None if layout_version() == self._layout_version else str(OutdatedError()))
 
     async def _collect_stacks(self, epoch: int) -> dict[int, str]:
         ranks = self._ranks(epoch)
@@ -161,7 +162,7 @@ class LocalKeeper:
 
 
 def _main_thread_first(stacks: str) -> str:
-    return "\n\n".join(sorted(stacks.strip().split("\n\n"), key=lambda stack: " in _beat" in stack))
+    return "\n\n".join(sorted(stacks.strip().split("\n\n"), key=lambda stack: " in _bootstrap" in stack))
 
 
 def _has_written_stacks(child: Child) -> bool:

@@ -11,12 +11,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rankguard.rpc import keeper
-from rankguard.rpc.keeper import Descriptors, Forked, Job, LocalMessage
+from rankguard.rpc.keeper import Descriptors, Forked, Job, LocalMessage, StartRank
 from rankguard.spec.memory.memfd import memfd_create
 
 PR_SET_CHILD_SUBREAPER = 36
 POLL_SECONDS = 0.001
 RESTART_SECONDS = 1.0
+FORK_POLL_SECONDS = 0.25
+# How long a fork may take: while the first zygote may be compiling, while a later one imports, and after that.
+FIRST_FORK_SECONDS, COLD_FORK_SECONDS, WARM_FORK_SECONDS = 1800.0, 60.0, 5.0
 MAX_STACK_BYTES = 1 << 16
 # A thread pool that starts on import would make forking unsafe.
 ZYGOTE_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -88,6 +91,7 @@ class Zygote:
         self._children: set[Child] = set()
         self._process_groups: set[int] = set()
         self._closed = False
+        self._fork_seconds = FIRST_FORK_SECONDS
         self._start()
 
     async def fork(self, child: Child, job: Job, descriptors: Descriptors) -> None:
@@ -100,11 +104,15 @@ class Zygote:
         finally:
             for descriptor in child.inheritance.values():
                 os.close(descriptor)
+        waited = 0.0  # Counted in polls, so that a pause of the whole server does not count.
         while not child.forked.is_set() and not child.is_abandoned:
             with suppress(TimeoutError):
-                await asyncio.wait_for(child.forked.wait(), 0.25)
-            if not child.forked.is_set() and process_state(self._pid) == "T":
+                await asyncio.wait_for(child.forked.wait(), FORK_POLL_SECONDS)
+            waited += FORK_POLL_SECONDS
+            if not child.forked.is_set() and (waited > self._fork_seconds or process_state(self._pid) == "T"):
                 self._replace()
+        if child.pid and isinstance(job, StartRank):
+            self._fork_seconds = WARM_FORK_SECONDS
 
     async def close(self, seconds: float) -> None:
         self._closed = True
@@ -146,6 +154,7 @@ class Zygote:
 
     def _replace(self) -> None:
         self._stop()
+        self._fork_seconds = max(self._fork_seconds, COLD_FORK_SECONDS)
         # One that cannot even import must not be restarted in a tight loop.
         self._loop.call_at(self._started_at + RESTART_SECONDS, self._revive)
 

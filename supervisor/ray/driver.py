@@ -5,6 +5,7 @@ is gone. This process's standard input is a socket to the front. When that close
 """
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -140,6 +141,7 @@ def _gist(error: Exception) -> str:
 
 
 def main() -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, keeper.STOP_SIGNALS)
     front = socket.socket(fileno=os.dup(0))
     try:
         call, _ = keeper.receive(front)

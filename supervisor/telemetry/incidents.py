@@ -82,6 +82,7 @@ class Incidents:
             detail=verdict.detail,
             stack=stacks.get(verdict.rank or 0, ""),
             detect_seconds=round(found_at - verdict.since, 4),
+            damaged_since=verdict.damaged_since,
         )
         timeline = [Moment("last_healthy", -incident.detect_seconds), Moment("verdict", 0), Moment("fenced", fenced)]
         steps = [

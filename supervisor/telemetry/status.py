@@ -35,6 +35,7 @@ class Incident(Struct, kw_only=True):
     recovery: RecoveryKind | None = None
     requests_resumed: int = 0
     tokens_recomputed: int = 0
+    damaged_since: float | None = None  # Unix time from which damaged weights may have been in use.
 
 
 class SetAsideDevice(Struct):

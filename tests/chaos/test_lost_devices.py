@@ -2,7 +2,7 @@
 
 from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 FLAGS = "--dtype", "float32", "--enable-chaos"
 
@@ -66,10 +66,15 @@ def test_errors_that_the_control_never_meets_set_no_device_aside(tiny_model):
 def test_a_device_that_fails_the_control_too_is_set_aside_until_the_control_passes_on_it(tiny_model):
     with Server(tiny_model, "-tp", 2, *FLAGS) as server:
         load = Load(server, tiny_model)
-        server.chaos("oom", rank=1, above_tokens=0)
+        server.chaos("bad_device", rank=1)
         load.assert_unharmed()
-        assert [device["full_rank"] for device in server.status()["set_aside"]] == [1]
-        server.chaos("clear")
+        epoch = server.status()["epoch"]
+        # The control has been run on it, and has failed: the survey alone would have let it back.
+        wait_until(lambda: "still fails" in server.log())
+        status = server.status()
+        assert ([device["full_rank"] for device in status["set_aside"]], status["epoch"]) == ([1], epoch)
+        assert {(incident["cause"], incident["rank"]) for incident in status["incidents"]} == {("error", 1)}
+        server.chaos("device_back", rank=1)
         assert wait_for_size(server, 2)["set_aside"] == []
 
 

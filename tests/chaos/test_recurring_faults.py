@@ -17,6 +17,15 @@ from tests.support.prompts import prompt
 from tests.support.server import Server, is_alive, wait_until
 
 POISON = 505
+STICKING_FORK = """
+import os, time
+def fork(real=os.fork):
+    if os.path.exists({flag!r}):
+        os.remove({flag!r})
+        time.sleep(1000)
+    return real()
+os.fork = fork
+"""
 
 
 def kill(pid, number=signal.SIGKILL):
@@ -124,15 +133,49 @@ def test_without_a_standby_a_new_group_takes_over_the_kept_cache(tiny_model):
         assert server.status()["standby"] == "off"
 
 
-def test_ranks_of_an_upgrade_in_place_never_read_the_old_memory(tiny_model, tmp_path):
+@pytest.mark.parametrize("edit", ["# The next release.", "raise ImportError"])
+def test_after_an_upgrade_in_place_streams_get_an_error_and_the_server_exits(tiny_model, tmp_path, edit):
     package = shutil.copytree(Path(rankguard.__file__).parent, tmp_path / "rankguard")
-    with Server(tiny_model, "--dtype", "float32", "--no-standby", env={"PYTHONPATH": str(tmp_path)}) as server:
+    flags = "--dtype", "float32", "--no-standby", "--enable-chaos"
+    with Server(tiny_model, *flags, env={"PYTHONPATH": str(tmp_path)}, allows_tracebacks=True) as server:
+        (stream,) = Load(server, tiny_model, streams=1).streams
         with (package / "runtime" / "decoder.py").open("a") as source:
-            source.write("# The next release.\n")
+            source.write(edit)
         kill(named(server, "rg-zygote")[0].pid)
         kill(server.status()["ranks"][0]["pid"])
-        server.wait_for_status(lambda status: any("restart it" in i["detail"] for i in status["incidents"]))
-        assert server.status()["ranks"] == []
+        stream.finish()
+        assert "restart it" in stream.error["message"]
+        assert server.process.wait(60) == 2
+
+
+def test_a_zygote_that_is_stuck_without_being_stopped_is_replaced(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STICKING_FORK.format(flag=str(tmp_path / "stick")))
+    flags = "--dtype", "float32", "--no-standby", "--enable-chaos"
+    with Server(tiny_model, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        load, (zygote,) = Load(server, tiny_model), named(server, "rg-zygote")
+        (tmp_path / "stick").touch()
+        server.chaos("kill", rank=0)
+        load.assert_unharmed()
+        assert not (tmp_path / "stick").exists() and not is_alive(zygote)
+
+
+def test_sigterm_to_one_rank_alone_is_an_incident(server, tiny_model):
+    before, load = server.last_incident_id(), Load(server, tiny_model)
+    kill(server.status()["ranks"][1]["pid"], signal.SIGTERM)
+    (incident,) = server.incidents_after(before)
+    assert (incident["cause"], incident["rank"], incident["detail"]) == ("exited", 1, "was killed by SIGTERM")
+    load.assert_unharmed()
+
+
+def test_sigterm_to_every_process_at_once_is_a_quiet_drain(tiny_model):
+    with Server(tiny_model, "-tp", 2, "--dtype", "float32", "--enable-chaos", "--drain-timeout", 300) as server:
+        server.wait_for_standby()
+        load = Load(server, tiny_model, tokens=150)
+        for process in reversed(server.family()):
+            process.terminate()
+        load.assert_unharmed()
+        assert server.process.wait(60) == 0
+        assert "WARNING" not in server.log()
 
 
 def test_a_rank_that_is_killed_during_the_launch_is_replaced(tiny_model):

@@ -8,7 +8,7 @@ from rankguard.runtime.trial import Tap, make_deployment, standalone_launch
 @pytest.mark.parametrize(("device", "interrupted"), [("cpu", [False, True]), ("cuda", [True, True])])
 def test_only_the_victims_pass_is_interrupted_unless_graphs_tie_the_ranks(device, interrupted):
     deployment, step = make_deployment(ranks=2, device=device), Step(0, 0, [], [])
-    ranks = [Faults(standalone_launch(deployment, rank, (0, 1))) for rank in range(2)]
+    ranks = [Faults(standalone_launch(deployment, rank, (0, 1)), None, None) for rank in range(2)]
     for faults in ranks:
         faults.inject(Inject(epoch=0, lasting=LastingFaults(), action="nan", victim=1))
     assert [faults.before_step(step, None, Tap()) is not None for faults in ranks] == interrupted

@@ -24,8 +24,10 @@ def request(prompt, max_tokens, **fields):
     return Request("id", list(prompt), max_tokens, fields.pop("sampling", Sampling()), **fields)
 
 
-def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True):
-    return Scheduler(num_blocks=num_blocks, max_num_seqs=max_num_seqs, max_logit_rows=8, prefix_caching=prefix_caching)
+def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True, **options):
+    return Scheduler(
+        num_blocks=num_blocks, max_num_seqs=max_num_seqs, max_logit_rows=8, prefix_caching=prefix_caching, **options
+    )
 
 
 class Ranks:

@@ -10,7 +10,9 @@ from tests.scheduler.simulation import Ranks, answer, oldest, request, run_to_th
 @pytest.mark.parametrize("seed", range(150))
 def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed):
     rng = random.Random(seed)
-    under_test, ranks, requests = scheduler(rng.choice([7, 9, 30]), rng.choice([1, 3, 6]), seed % 4 > 0), Ranks(), []
+    options = {"by_priority": seed % 3 == 0, "longest_segment": rng.choice([0, 0, 5])}
+    under_test = scheduler(rng.choice([7, 9, 30]), rng.choice([1, 3, 6]), seed % 4 > 0, **options)
+    ranks, requests = Ranks(), []
     outputs, aborted = [], set()
     stem = [rng.randrange(200) for _ in range(100)]
     for _ in range(400):
@@ -18,6 +20,7 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
         if event == "add":
             prompt = stem[: rng.randrange(100)] + [rng.randrange(200) for _ in range(rng.randint(1, 20))]
             requests.append(request(prompt, rng.choice([0, 1, 5, 70]), score_prompt=rng.random() < 0.2))
+            requests[-1].priority = rng.randrange(3)
             under_test.add(requests[-1])
         elif event == "plan" and len(under_test.in_flight) < 2:
             budget = rng.choice([1, 7, 40, 300])
@@ -97,3 +100,66 @@ def test_a_constrained_request_has_one_step_in_flight():
         plan = under_test.plan(StepRule(8))
         assert under_test.plan(StepRule(8)) is None
         assert len(under_test.commit(ranks.run(plan))) == 1
+
+
+def step(under_test, ranks, budget=64):
+    """Each request's tokens in the next step."""
+    plan = under_test.plan(StepRule(budget))
+    under_test.commit(ranks.run(plan))
+    return {each: segment.stop - segment.start for each, segment in zip(plan.requests, plan.segments, strict=True)}
+
+
+def test_a_short_prompt_passes_a_long_one_and_its_copies_which_still_share_its_blocks():
+    under_test, ranks = scheduler(200, 8), Ranks()
+    long, *copies = (request([2] * 1000, 1) for _ in range(4))
+    for each in (long, *copies):
+        under_test.add(each)
+    assert step(under_test, ranks) == {long: 64}
+    under_test.add(short := request([3] * 3, 1))
+    assert step(under_test, ranks) == {short: 3, long: 61}
+    run_to_the_end(under_test, ranks)
+    assert short.finished and all(each.cached_tokens >= 1000 - 3 * 40 for each in copies)
+
+
+def test_the_next_turn_of_a_long_conversation_counts_as_short():
+    under_test, ranks = scheduler(200, 8), Ranks()
+    under_test.add(request([1] * 2000, 1))
+    run_to_the_end(under_test, ranks)
+    under_test.add(long := request([2] * 1000, 1))
+    step(under_test, ranks)
+    under_test.add(turn := request([1] * 2000 + [5] * 4, 1))
+    assert step(under_test, ranks) == {turn: 20, long: 44}
+
+
+def test_no_flood_of_short_prompts_starves_a_long_one():
+    under_test, ranks = scheduler(400, 64), Ranks()
+    under_test.add(long := request([2] * 1000, 1))
+    for index in range(30):
+        for _ in range(5):
+            under_test.add(request([index] * 20, 1))
+        assert step(under_test, ranks)[long] >= 32
+
+
+def test_no_prompt_gets_more_of_a_step_than_the_threshold():
+    under_test, requests = scheduler(longest_segment=10), [request([index] * 100, 1) for index in range(3)]
+    for each in requests:
+        under_test.add(each)
+    assert step(under_test, Ranks()) == dict.fromkeys(requests, 10)
+
+
+@pytest.mark.parametrize(("by_priority", "order"), [(False, [5, -1, 2, 2]), (True, [-1, 2, 2, 5])])
+def test_a_lower_priority_goes_first_only_under_that_policy(by_priority, order):
+    under_test = scheduler(max_num_seqs=1, by_priority=by_priority)
+    given = {request([index], 1, priority=priority): priority for index, priority in enumerate([5, -1, 2, 2])}
+    for each in given:
+        under_test.add(each)
+    assert [given[output.request] for output in run_to_the_end(under_test, Ranks())] == order
+
+
+def test_the_least_urgent_request_is_the_one_preempted():
+    under_test, ranks = scheduler(num_blocks=4, by_priority=True), Ranks()
+    under_test.add(patient := request([1] * 20, 70, priority=1))
+    step(under_test, ranks)
+    under_test.add(urgent := request([2] * 20, 70))
+    finished = [output.request for output in run_to_the_end(under_test, ranks) if output.finish_reason]
+    assert (finished, under_test.totals.preemptions > 0) == ([urgent, patient], True)

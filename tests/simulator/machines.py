@@ -6,21 +6,21 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from rankguard.rpc import keeper
-from rankguard.rpc.messages import Endpoints, Heartbeat, RankError, Ready, Result, Step
+from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, RankError, Ready, Result, Step
 from rankguard.spec.deployment import DeviceReport
 from rankguard.supervisor.cluster import Slot
 from tests.simulator.model import POISON, SHAPE, Rows
 
 FORK_SECONDS, REAP_SECONDS, START_SECONDS = 0.01, 0.015, 0.08
 STEP_SECONDS, TOKEN_SECONDS = 0.012, 0.002
-HOST_SILENCE_SECONDS = 0.5
+HOST_SILENCE_SECONDS, VERIFY_SECONDS = 0.5, 3
 TICKS_IN_A_STEP = 2 * SHAPE.collectives_per_step
 
 # What can strike one rank in one step.
 SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV}
 IN_A_RANK = ("kill", "segfault", "freeze", "hang", "error", "out_of_memory", "nan", "skip_collective", "wrong_token")
 ON_THE_WIRE = ("lost_step", "late_step", "lost_result", "late_result", "lost_heartbeats")
-ELSEWHERE = ("kill_standby", "segfault_standby", "kill_both", "device_lost", "host_lost", "will_not_die")
+ELSEWHERE = ("kill_standby", "segfault_standby", "kill_both", "device_lost", "host_lost", "will_not_die", "bit_flip")
 FAULTS = (*IN_A_RANK, *ON_THE_WIRE, *ELSEWHERE)
 
 
@@ -61,10 +61,16 @@ class Group:
         self.queues[index].append(step)
         self._begin_step()
 
-    def report(self, rank, kind, summary):
+    def report(self, rank, kind, summary, since=None):
         if rank.is_running:
             rank.is_running = False
-            self.machines.to_front(rank, RankError(rank.launch.epoch, rank.launch.rank, kind, summary, ""))
+            self.machines.to_front(rank, RankError(rank.launch.epoch, rank.launch.rank, kind, summary, "", since))
+
+    def verify_weights(self, again=False):
+        for index, (since, _) in self.memory["damage"].items():
+            self.report(self.ranks[index], "damaged_weights", "its weights are damaged", since)
+        if again and not self.is_fenced:
+            self.machines.loop.call_later(VERIFY_SECONDS, self.verify_weights, again)
 
     def end(self, rank, number):
         def reap():
@@ -91,8 +97,9 @@ class Group:
         if self._all_run():
             kept, self.memory["kept"] = self.memory["kept"], True
             for index, rank in self.ranks.items():
+                launch, files = rank.launch, self.memory["files"] * (rank.launch.local_rank == 0)
                 self.machines.to_front(
-                    rank, Ready(rank.launch.epoch, index, rank.launch.deployment.num_blocks, kept, 1, 1)
+                    rank, Ready(launch.epoch, index, launch.deployment.num_blocks, kept, 1, 1, files)
                 )
 
     def _all_run(self):
@@ -107,6 +114,10 @@ class Group:
         writers = [g for g in self.machines.groups.values() if g.memory is self.memory and g.in_use]
         assert writers == [self], "a group ran while another could still write to its cache"
         self.rows.admit(step)
+        if step.verifies_weights:
+            self.verify_weights()
+            if not self._all_run():
+                return
         tokens = sum(segment.stop - segment.start for segment in step.segments)
         faults = self.machines.faults_for(self, step, tokens)
         for index, rank in self.ranks.items():
@@ -117,7 +128,7 @@ class Group:
     def _strike(self, fault, rank):
         if fault in SIGNALS:
             self.end(rank, SIGNALS[fault])
-        elif fault in ("error", "out_of_memory", "device"):
+        elif fault in ("error", "out_of_memory", "device", "outdated"):
             self.report(rank, fault, f"a simulated {fault}")
         elif fault in ("freeze", "hang", "lost_heartbeats"):
             rank.is_running, rank.is_heard = fault == "lost_heartbeats", fault == "hang"
@@ -162,7 +173,7 @@ class Keeper:
                 return DeviceReport(kind="cpu", name="fake", total_bytes=2**40, free_bytes=2**40)
             case keeper.StartRank(launch, memory_id):
                 if launch.epoch not in machines.groups:
-                    memory = {"cache": {}, "kept": False}
+                    memory = {"cache": {}, "kept": False, "damage": {}, "files": machines.files}
                     memory = memory if memory_id is None else machines.memory.setdefault(memory_id, memory)
                     machines.groups[launch.epoch] = Group(machines, memory)
                 machines.groups[launch.epoch].add(Rank(launch, self._host, machines.loop.create_future()))
@@ -206,6 +217,7 @@ class Machines:
         # Lasting faults.
         self.lost_devices, self.lost_hosts = set(), {}
         self.failing_starts, self.failing_steps = {}, {}  # By device.
+        self.files = 1  # Stands for the content of the checkpoint.
         self.poison = None  # What POISON does to the last rank.
         self.too_large = None  # A number of tokens, and what a larger step does to the last rank.
         self.shortages = []  # When it did.
@@ -217,6 +229,11 @@ class Machines:
     def cancel_schedule(self):
         self._scheduled.clear()
 
+    def damage_weights(self, rank, fault=None):
+        """`fault` is what every step then suffers. With none, only a checksum can tell."""
+        (memory,) = self.memory.values()
+        memory["damage"][rank] = self.loop.time(), fault
+
     def kill_any_rank(self):
         if ranks := [(g, rank) for g in self.groups.values() for rank in g.ranks.values() if rank.is_heard]:
             group, rank = self._rng.choice(ranks)
@@ -225,7 +242,10 @@ class Machines:
 
     def faults_for(self, group, step, tokens):
         """By rank, for a step that is beginning."""
-        faults, last = {}, len(group.ranks) - 1
+        faults, last = (
+            {index: fault for index, (_, fault) in group.memory["damage"].items() if fault},
+            len(group.ranks) - 1,
+        )
         for index, rank in group.ranks.items():
             if fault := self.failing_steps.get(rank.launch.device_id):
                 faults[index] = fault
@@ -256,6 +276,8 @@ class Machines:
         elif fault == "host_lost":
             self.lost_hosts[rank.host] = self.loop.time()
             self.loop.call_later(self._rng.uniform(1, 4), self._bring_back, rank.host)
+        elif fault == "bit_flip":
+            self.damage_weights(rank.launch.rank)
         elif fault == "device_lost":
             self.lost_devices.add(rank.launch.device_id)
             self.loop.call_later(self._rng.uniform(1, 4), self.lost_devices.discard, rank.launch.device_id)
@@ -279,7 +301,10 @@ class Machines:
     # The wires.
 
     def send(self, ranks, message):
-        if not isinstance(message, Step) or not (group := self.groups.get(message.epoch)):
+        group = self.groups.get(message.epoch)
+        if isinstance(message, Activate):
+            self.loop.call_later(VERIFY_SECONDS, group.verify_weights, True)
+        if not isinstance(message, Step) or not group:
             return
         if any(group.memory is memory for memory in self.memory.values()):
             self._serving = message.epoch

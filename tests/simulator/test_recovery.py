@@ -1,11 +1,13 @@
 """The recovery policy, one situation at a time."""
 
 import asyncio
-from itertools import pairwise
+from itertools import accumulate, cycle, pairwise
 
 import pytest
 
-from rankguard.scheduler.request import RequestError
+from rankguard.scheduler.request import Request, RequestError
+from rankguard.spec.errors import SetupError
+from rankguard.spec.sampling import Sampling
 from tests.simulator.machines import STEP_SECONDS, TOKEN_SECONDS
 from tests.simulator.model import POISON
 from tests.simulator.world import Client, on_virtual_time, simulated
@@ -155,8 +157,8 @@ async def test_no_number_of_poison_requests_sets_a_device_aside(fault):
 async def test_bystanders_go_on_while_a_prompt_that_segfaults_at_its_32000th_token_is_tried():
     async with simulated(max_model_len=65536, max_num_batched_tokens=256) as world:
         world.machines.poison = "segfault"
-        bystander = world.ask([1], 60_000)
         poisoned = world.ask([*world.prompt(31_990), POISON, 7], 5)
+        bystander = world.ask([1], 60_000)
         assert (await poisoned.finish(), poisoned.error.status) == ("error", 500)
         world.supervisor.abort(bystander.request)
         await bystander.finish()
@@ -254,6 +256,17 @@ async def test_a_request_that_no_group_takes_further_gets_a_503():
         assert world.status().set_aside == []
 
 
+@on_virtual_time
+async def test_a_request_whose_replay_keeps_dying_at_other_positions_gets_a_503():
+    async with simulated(recovery_timeout=20) as world:
+        for step in accumulate(cycle([12, 4, 8]), initial=3):
+            if step > 1000:
+                break
+            world.machines.schedule("segfault", 0, step)
+        client = world.ask(world.prompt(4000), 5)
+        assert (await client.finish(), client.error.status) == ("error", 503)
+
+
 # Devices at fault
 
 
@@ -349,3 +362,48 @@ async def test_examinations_of_a_lost_device_back_off(monkeypatch):
         await world.until(lambda: len(times) == 11)
         gaps = [round(later - earlier) for earlier, later in pairwise(times)]
         assert (gaps == sorted(gaps), gaps[0], gaps[-1]) == (True, 1, 15)
+
+
+# Weights and files at fault
+
+
+@pytest.mark.parametrize("fault", [None, "nan", "segfault"])
+@on_virtual_time
+async def test_damaged_weights_are_named_and_loaded_again_and_nobody_else_is_blamed(fault):
+    async with simulated() as world:
+        prompt = world.prompt(100)
+        await world.ask(prompt, 1).assert_unharmed()
+        world.machines.damage_weights(1, fault)
+        await world.ask([1], 400).assert_unharmed()
+        found = world.status().incidents[-1]
+        assert (found.cause, found.rank, found.recovery, bool(found.damaged_since)) == ("corrupt", 1, "restart", True)
+        assert len(world.incidents()) == {None: 1, "nan": 3, "segfault": 2}[fault]
+        again = world.ask(prompt, 1)
+        await again.assert_unharmed()
+        assert (again.request.cached_tokens, world.supervisor._controller.state.returns) == (0, {})
+
+
+@pytest.mark.parametrize("changed", ["checkpoint", "package"])
+@on_virtual_time
+async def test_when_files_have_changed_streams_are_told_why_and_the_server_ends(changed):
+    with pytest.raises(SetupError, match="restart it" if changed == "checkpoint" else "outdated"):
+        async with simulated(standby=False) as world:
+            client = world.ask([1], 400)
+            if changed == "checkpoint":
+                world.machines.files = 2
+                world.machines.schedule("device_lost", 1, step=5)
+            else:
+                world.machines.failing_starts[0] = "outdated"
+                world.machines.schedule("kill", 1, step=5)
+            await asyncio.sleep(5)
+    assert (await client.finish(), client.error.status, len(client.tokens)) == ("error", 503, 4)
+
+
+@on_virtual_time
+async def test_more_choices_than_the_queue_holds_run_on_an_idle_server():
+    async with simulated(max_queued_requests=2, max_num_seqs=1) as world:
+        clients = [Client(Request("id", [index], 3, Sampling())) for index in range(5)]
+        world.supervisor.submit({client.request: client for client in clients})
+        with pytest.raises(RequestError, match="--max-queued-requests"):
+            world.ask([1], 1)
+        await assert_unharmed(clients)

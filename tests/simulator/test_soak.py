@@ -12,7 +12,7 @@ from tests.simulator.machines import FAULTS
 from tests.simulator.model import POISON
 from tests.simulator.world import on_virtual_time, simulated
 
-LASTING = ("device_lost", "host_lost", "will_not_die", "out_of_memory")  # Each slows all that follows it.
+LASTING = ("device_lost", "host_lost", "will_not_die", "out_of_memory", "bit_flip")  # Each slows all that follows it.
 WEIGHTS = [1 if fault in LASTING else 10 for fault in FAULTS]
 
 
@@ -52,7 +52,7 @@ async def soak(seed, faults):
         machines.cancel_schedule()
         await world.until(lambda: (status := world.status()).ranks and not status.set_aside)
         await world.ask(stem, 5).assert_unharmed()
-        await asyncio.sleep(2)
+        await asyncio.sleep(5)
         status = world.status()
         assert (status.requests_running, status.requests_waiting, status.kv_cache_usage) == (0, 0, 0)
         assert (len(status.ranks), len(machines.groups)) == (sizes["tensor_parallel_size"], 1 + (seed % 7 > 0))
@@ -94,9 +94,9 @@ def commit_whatever_the_ranks_say(monkeypatch):
 
 
 def publish_blocks_before_the_commit(monkeypatch):
-    def add_segment(scheduler, plan, request, real=Scheduler._add_segment):
+    def add_segment(scheduler, plan, request, *most, real=Scheduler._add_segment):
         start = request.planned
-        real(scheduler, plan, request)
+        real(scheduler, plan, request, *most)
         scheduler.pool.publish(request, start, min(request.planned, len(request.tokens)))
 
     monkeypatch.setattr(Scheduler, "_add_segment", add_segment)

@@ -20,8 +20,6 @@ DEFAULTS = {
     "model": "fake",
     "tensor_parallel_size": 3,
     "max_model_len": 4096,
-    "stall_timeout": 0.5,
-    "heartbeat_timeout": 0.5,
     "startup_timeout": 5,
 }
 

@@ -23,7 +23,7 @@ def placer_of_cards(model, *free_bytes):
     slots = [Slot(index, "host", index) for index in range(len(free_bytes))]
     cluster = SimpleNamespace(slots=slots, keeper=lambda _: SimpleNamespace(call=survey))
     settings = Settings(model=str(model), tensor_parallel_size=2)
-    context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults())
+    context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults(), lambda: False)
     placer = Placer(context, open_checkpoint(settings, weights=False))
     asyncio.run(placer.survey())
     return placer, slots

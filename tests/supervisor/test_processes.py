@@ -67,7 +67,7 @@ def test_a_zygote_starts_from_a_front_with_many_descriptors_and_blocked_signals(
         child.kill()
         assert JOB.decode_result(answers[0].value).kind == "cpu"
         assert os.getsid(zygote._pid) == zygote._pid
-        assert "SigBlk:\t0000000000000000" in Path(f"/proc/{zygote._pid}/status").read_text()
+        assert "SigBlk:\t0000000000004003" in Path(f"/proc/{zygote._pid}/status").read_text()
 
     with ExitStack() as stack:
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -93,10 +93,10 @@ class Stream:
 
 
 class Server:
-    def __init__(self, model, *flags, env=None, command=COMMAND, wait=True, cwd=None):
+    def __init__(self, model, *flags, env=None, command=COMMAND, wait=True, cwd=None, allows_tracebacks=False):
         self._arguments = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
         self._environment = os.environ | (env or {})
-        self._wait, self._cwd = wait, cwd
+        self._wait, self._cwd, self._allows_tracebacks = wait, cwd, allows_tracebacks
         self.client = None
 
     def __enter__(self):
@@ -136,7 +136,7 @@ class Server:
             self._log.close()
             print(log[-20000:] if failure else "", end="")
         wait_until(lambda: not any(map(is_alive, family)), 30)
-        assert failure or "Traceback" not in log, log
+        assert failure or self._allows_tracebacks or "Traceback" not in log, log
 
     def wait_until_healthy(self):
         self._while_alive(lambda: "serving on" in self.log())

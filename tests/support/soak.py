@@ -19,19 +19,22 @@ RANKS = 3
 POISON = 505
 WEIGHTS = {
     "kill": 8, "segfault": 2, "kill_two_groups": 2, "kill_standby": 2, "kill_zygote": 1, "freeze": 2, "hang": 2,
-    "skip_collective": 2, "error": 2, "nan": 2, "oom": 1, "slow": 1, "poison": 1,
+    "skip_collective": 2, "error": 2, "nan": 2, "oom": 1, "slow": 1, "poison": 0.5, "bit_flip": 0.3,
+    "bad_device": 0.1, "device_lost": 0.1,
 }  # fmt: skip
 MOST_GROWTH_BYTES = 64 * 2**20
 
 
 def soak(model, faults, seed):
     """Returns what happened, as counts."""
-    timeouts = "--stall-timeout", 1, "--heartbeat-timeout", 1
     # A small cache fills early, so its pages do not look like a leak, and it forces preemptions.
     sizes = "--max-model-len", 512, "--kv-cache-memory-bytes", 2**19
-    with Server(model, "-tp", RANKS, "--dtype", "float32", "--enable-chaos", *timeouts, *sizes) as server:
+    with Server(model, "-tp", RANKS, "--dtype", "float32", "--enable-chaos", *sizes) as server:
         before, rng, stop = _holdings(server), random.Random(seed), threading.Event()
         chosen = rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)
+        for fault in ("bad_device", "device_lost"):  # A device that keeps failing stays away for minutes.
+            for place in [place for place, each in enumerate(chosen) if each == fault][3:]:
+                chosen[place] = "kill"
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(_client, server, random.Random(rng.random()), stop) for _ in range(CLIENTS)]
             try:
@@ -95,6 +98,17 @@ def _strike(server, fault, rng):
             assert len(server.stream(prompt(150), 1, cache_salt=str(rng.random())).finish()) == 1
             server.chaos("clear")
             return
+        case "bit_flip":
+            _inject(server, fault, rank=victim["rank"])
+            last = max((incident["id"] for incident in status["incidents"]), default=0)
+            server.wait_for_status(lambda now: any(i["id"] > last and i["damaged_since"] for i in now["incidents"]))
+            return
+        case "bad_device" | "device_lost":
+            if len(status["ranks"]) > 1:
+                _inject(server, fault, rank=victim["rank"])
+                server.wait_for_status(lambda now: now["ranks"] and _devices(now) - _devices(status))
+                server.chaos("clear")
+            return
         case "poison":
             _inject(server, fault, token_id=POISON)
             poisoned = server.stream([POISON], 5)
@@ -105,6 +119,11 @@ def _strike(server, fault, rng):
         case _:
             _inject(server, fault, rank=victim["rank"])
     server.wait_for_status(lambda now: now["epoch"] != status["epoch"])
+
+
+def _devices(status):
+    """Those that are set aside, each with the time of that."""
+    return {(device["device"], device["since"]) for device in status["set_aside"]}
 
 
 def _inject(server, fault, **fields):
@@ -118,7 +137,7 @@ def _signal(pid, number):
 
 
 def _holdings(server):
-    status = server.wait_for_status(lambda s: (len(s["ranks"]), s["standby"]) == (RANKS, "ready"))
+    status = wait_until(lambda: (len((s := server.status())["ranks"]), s["standby"]) == (RANKS, "ready") and s, 700)
     family = wait_until(lambda: len(family := server.family()) == 2 + 2 * RANKS and family)
     front = family[0]
     return {

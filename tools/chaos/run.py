@@ -58,6 +58,7 @@ class Experiment:
         self._injected: list[float] = []  # When each outcome's fault was sent.
         self._recurring: set[Cause] = set()
         self._poisons: set[int] = set()
+        self._damaged: list[tuple[float, float]] = []  # From each flipped bit until it was found.
         self._judged = -1  # The id of the newest incident that is accounted for.
 
     async def begin(self) -> Status:
@@ -140,12 +141,17 @@ class Experiment:
                 raise GaveUpError(f"the poison request had no end after {self._timeout:g} s") from error
             if not _ended_in_error_event(answer):
                 outcome.problems.append("the poison request did not end with an error event and [DONE]")
+        elif event.fault == "bad_device":
+            aside = len(self._status.set_aside)
+            await self._wait("it sets the device aside", lambda s: len(s.set_aside) > aside)
         elif event.fault == "clear":
             await self._wait("all of its ranks serve", _is_whole)
         elif event.fault == "device_back":
             await self._wait("it takes the device back", lambda s: _has_taken_back(s, event.rank))
         else:
             await self._wait("it finds the fault", lambda s: finding(event, self._unjudged(s)) is not None)
+        if event.fault == "bit_flip":
+            self._damaged.append((self._injected[-1], time.perf_counter()))
 
     def _record(self, event: Event, outcome: Outcome, before: Status) -> None:
         incidents = self._new_incidents(self._status)
@@ -159,10 +165,7 @@ class Experiment:
 
     async def _judge_streams(self) -> Verdict:
         streams = self._load.streams()
-        problems = [
-            None if self._drew_poison(script, answer) else await self._load.problem(script, answer)
-            for script, answer in streams
-        ]
+        problems = [await self._problem(script, answer) for script, answer in streams]
         under_way: list[Counter[str | None]] = [Counter() for _ in self._outcomes]
         for (_, answer), problem in zip(streams, problems, strict=True):
             for counts in under_way[self._fault_at(answer.sent) : self._fault_at(answer.ended or math.inf) + 1]:
@@ -178,6 +181,13 @@ class Experiment:
             streams_lost=sum(problem is not None for problem in problems),
             faults=self._outcomes,
         )
+
+    async def _problem(self, script: Script, answer: Answer) -> str | None:
+        if self._drew_poison(script, answer):
+            return None
+        if any(answer.sent < found and (answer.ended or math.inf) > flipped for flipped, found in self._damaged):
+            return answer.problem(script.length)  # Nothing is promised of tokens from damaged weights.
+        return await self._load.problem(script, answer)
 
     def _fault_at(self, moment: float) -> int:
         return max(0, bisect.bisect(self._injected, moment) - 1)

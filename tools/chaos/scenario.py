@@ -24,12 +24,15 @@ CAUSES: dict[str, set[Cause]] = {
     "oom": {"out_of_memory"},
     "error": {"error"},
     "nan": {"corrupt"},
+    "bit_flip": {"corrupt"},
     "poison": {"exited"},
+    "bad_device": {"error"},
     "device_lost": {"device_lost"},
     "host_lost": {"host_lost"},
 }
 # What may be seen before the loss itself is known.
 FIRST_SIGNS: dict[str, set[Cause]] = {
+    "bad_device": {"error"},
     "device_lost": {"exited"},
     "host_lost": {"exited", "unresponsive", "stalled", "error"},
 }
@@ -83,8 +86,8 @@ def read_timeline(path: Path) -> list[Event]:
 def named_events(name: str, status: Status, rank: int | None) -> list[Event]:
     """The events of `all` or of one fault, fitted to this server. Each lasting fault is followed by its cure."""
     if name == "all":
-        names = ["kill", "freeze", "hang", "skip_collective", "error", "nan", "slow", "poison", "oom"]
-        names += ["device_lost"] * (len(status.ranks) > 1)
+        names = ["kill", "freeze", "hang", "skip_collective", "error", "nan", "slow", "bit_flip", "poison", "oom"]
+        names += ["bad_device", "device_lost"] * (len(status.ranks) > 1)
         names += ["host_lost"] * (len({each.host for each in status.ranks}) > 1)
     else:
         names = ["device_lost" if name == "device_back" else name]

@@ -1,0 +1,85 @@
+"""Proof that a rank's weights are still what was loaded, and that they came from the same files as before."""
+
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankguard.spec.checkpoint.tensor_index import weight_files
+
+CHUNK_BYTES = 4 << 20
+CHUNKS_AT_ONCE = 128
+# A file is summed a page at a time, which is as fast as memory, and the sums are hashed in their order.
+PAGE_BYTES, FILE_PART_BYTES = 4096, 64 << 20
+
+
+class DamagedWeightsError(Exception):
+    def __init__(self, chunk: int, since: float) -> None:
+        super().__init__(f"its weights are damaged, in the {CHUNK_BYTES >> 20} MiB from byte {chunk * CHUNK_BYTES}")
+        self.since = since  # Unix time at which that chunk was last known to be whole.
+
+
+def with_room_for_checksums(size: int) -> int:
+    return size + 8 * (size // CHUNK_BYTES + 4)
+
+
+class Checksums:
+    """The sum of each chunk's 64-bit words, kept at the region's end. Any change within one word changes its sum."""
+
+    def __init__(self, region: Tensor) -> None:
+        words, entries = region.view(torch.int64), len(region) // CHUNK_BYTES + 3
+        self._words, self._facts, self._sums = words[:-entries], words[-entries:][:2], words[-entries:][2:]
+        self.chunks = -(-8 * len(self._words) // CHUNK_BYTES)
+        self._whole_at = [0.0] * self.chunks
+
+    @property
+    def files_checksum(self) -> int:
+        return int(self._facts[0])
+
+    def take(self, files_checksum: int) -> None:
+        self._sums[: self.chunks] = self._sum(0, self.chunks)
+        self._facts.copy_(torch.tensor([files_checksum, int(time.time())]))
+
+    def verify(self, first: int, count: int) -> None:
+        began, stop = time.time(), min(first + count, self.chunks)
+        if wrong := (self._sum(first, stop) != self._sums[first:stop]).nonzero().flatten().tolist():
+            raise DamagedWeightsError(first + wrong[0], self._whole_at[first + wrong[0]] or int(self._facts[1]))
+        self._whole_at[first:stop] = [began] * (stop - first)
+
+    def verify_all(self, on_progress: Callable[[float], None]) -> None:
+        for first in range(0, self.chunks, CHUNKS_AT_ONCE // 8):
+            self.verify(first, CHUNKS_AT_ONCE // 8)
+            on_progress(first / self.chunks)
+
+    def verify_for_ever(self, bytes_per_second: float) -> None:
+        """Where it begins goes by the time of day, so that each new group carries on from the last."""
+        count = min(CHUNKS_AT_ONCE, max(1, int(bytes_per_second / CHUNK_BYTES / 4)))
+        pause, turns = count * CHUNK_BYTES / bytes_per_second, -(-self.chunks // count)
+        turn = int(time.time() / pause)
+        while True:
+            time.sleep(pause)
+            self.verify(turn % turns * count, count)
+            turn += 1
+
+    def _sum(self, first: int, stop: int) -> Tensor:
+        size = CHUNK_BYTES // 8
+        words = self._words[first * size : stop * size]
+        whole = len(words) // size * size
+        return torch.cat([words[:whole].view(-1, size).sum(1), words[whole:].sum(0, keepdim=True)])[: stop - first]
+
+
+def checksum_files(folder: Path, share: int, shares: int) -> int:
+    """Of every `shares`-th part of the weight files. However many ranks share the work, theirs add up to the same."""
+    paths = [folder / name for name in weight_files(folder)]
+    parts = [(path, start) for path in paths for start in range(0, path.stat().st_size, FILE_PART_BYTES)]
+    total = 0
+    for index, (path, start) in list(enumerate(parts))[share::shares]:
+        data = np.memmap(path, mode="r", offset=start)[:FILE_PART_BYTES]
+        whole = len(data) // PAGE_BYTES * PAGE_BYTES
+        sums = data[:whole].view(np.uint64).reshape(-1, PAGE_BYTES // 8).sum(1)
+        total += zlib.crc32(sums.tobytes() + data[whole:].tobytes(), index)
+    return total
