@@ -1,5 +1,8 @@
 """How a request's next token is chosen, and what is reported about it."""
 
+import struct
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 
@@ -14,7 +17,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: bytes = b""  # See `pack_bias`.
     min_tokens: int = 0  # Until the answer has this many tokens, stop_token_ids cannot be drawn.
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # How many alternatives to report beside each token. None reports nothing.
@@ -26,3 +29,8 @@ class Logprobs(Struct, array_like=True, gc=False):
     chosen: float
     top_ids: list[int]
     top_values: list[float]
+
+
+def pack_bias(bias: Mapping[int, float]) -> bytes:
+    """The token ids as int32, then their amounts as float32. Sending it to a rank costs no work for each entry."""
+    return struct.pack(f"<{len(bias)}i{len(bias)}f", *bias, *bias.values())

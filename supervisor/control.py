@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 from rankguard.scheduler.request import Request
 from rankguard.spec.model_shape import ModelShape
-from rankguard.spec.sampling import Sampling
+from rankguard.spec.sampling import Sampling, pack_bias
 
 PROMPT_TOKENS, ANSWER_TOKENS = 16, 2  # A prefill as large as a trial's, and a decode.
 AHEAD = 64
@@ -19,7 +19,7 @@ def control_request(shape: ModelShape, max_model_len: int, others: Iterable[Requ
     ids = [(attempt * STRIDE + offset) % shape.vocab for offset in range(len(avoided) + PROMPT_TOKENS)]
     length = max(1, min(PROMPT_TOKENS, max_model_len - ANSWER_TOKENS))
     prompt = list(islice(chain((token for token in ids if token not in avoided), ids), length))
-    sampling = Sampling(logit_bias=((prompt[0], 1e4),))  # Nor may it sample one of them.
+    sampling = Sampling(logit_bias=pack_bias({prompt[0]: 1e4}))  # Nor may it sample one of them.
     control = Request("control", prompt, min(ANSWER_TOKENS, max_model_len - length), sampling)
     control.was_admitted = True  # It is no client's, so the prefix cache's hit rate leaves it out.
     return control

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
 from rankguard.api.query import Query
-from rankguard.spec.sampling import Sampling
+from rankguard.spec.sampling import Sampling, pack_bias
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def answer_length(query: Query, model: Model, prompt_length: int, limit: int, fi
     return asked
 
 
-def _read_bias(bias: dict[str, float], size: int) -> tuple[tuple[int, float], ...]:
+def _read_bias(bias: dict[str, float], size: int) -> bytes:
     if len(bias) > size:
         raise BadField("logit_bias", "has more entries than the vocabulary")
     by_token = {}
@@ -94,7 +94,7 @@ def _read_bias(bias: dict[str, float], size: int) -> tuple[tuple[int, float], ..
         if math.isnan(value):
             raise BadField("logit_bias", f"the value of {key} is not a number")
         by_token[int(digits)] = max(-MAX_BIAS, min(MAX_BIAS, value))
-    return tuple(by_token.items())
+    return pack_bias(by_token)
 
 
 def _first(asked: T | None, default: T | None, otherwise: T) -> T:

@@ -46,10 +46,9 @@ class Scores:
     def read(self, arrays: list[NDArray[Any]]) -> tuple[dict[int, Logprobs], dict[int, list[Logprobs]]]:
         sampled: dict[int, Logprobs] = {}
         prompts: dict[int, list[Logprobs]] = {index: [] for index in self._scoring}
-        for (index, in_prompt, count), chosen, ids, values in zip(
-            self._wanted, *(array.tolist() for array in arrays), strict=True
-        ):
-            entry = Logprobs(chosen, ids[:count], values[:count])
+        for (index, in_prompt, count), chosen, ids, values in zip(self._wanted, *arrays, strict=True):
+            # Row by row, so that the heartbeat gets the GIL, and no row pays for another's alternatives.
+            entry = Logprobs(float(chosen), ids[:count].tolist(), values[:count].tolist())
             if in_prompt:
                 prompts[index].append(entry)
             else:

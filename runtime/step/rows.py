@@ -23,6 +23,8 @@ class Row:
     sampling: Sampling
     prompt_length: int
     blocks: int = 0
+    bias: tuple[Tensor, Tensor] | None = None  # Token ids, and their amounts.
+    stop_tokens: Tensor | None = None  # Only under min_tokens.
 
 
 class Rows:
@@ -40,7 +42,13 @@ class Rows:
         self._nowhere = deployment.scratch_row, deployment.max_model_len
 
     def admit(self, admission: Admission) -> None:
-        self.states[admission.row] = Row(admission.sampling, admission.prompt_length)
+        sampling = admission.sampling
+        state = self.states[admission.row] = Row(sampling, admission.prompt_length)
+        if sampling.logit_bias:
+            ids, amounts = self._upload(np.frombuffer(bytearray(sampling.logit_bias), np.int32)).chunk(2)
+            state.bias = ids, amounts.view(torch.float32)
+        if sampling.min_tokens and sampling.stop_token_ids:
+            state.stop_tokens = self._upload(list(sampling.stop_token_ids))
         self.tokens[admission.row, : len(admission.tokens)] = self._upload(admission.tokens)
 
     def batch(self, segments: list[Segment]) -> Batch:

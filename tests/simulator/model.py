@@ -56,5 +56,6 @@ class Rows:
             return 0
         full_blocks = blocks[: (segment.stop - 1) // BLOCK_TOKENS]
         states = [*(cache.get((block, BLOCK_TOKENS - 1), -1) for block in full_blocks), state]
-        tokens[segment.stop :] = [sampling.logit_bias[0][0] if sampling.logit_bias else _next_token(states)]
+        biased = int.from_bytes(sampling.logit_bias[:4], "little")
+        tokens[segment.stop :] = [biased if sampling.logit_bias else _next_token(states)]
         return tokens[-1]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import struct
 
 import pytest
 
@@ -175,7 +176,7 @@ def test_what_leaves_one_token_is_greedy(scripted, fields):
 def test_values_reach_the_engine_within_its_ranges(scripted):
     [request] = submitted(scripted, top_k=2**62, seed=-5, logit_bias={"7": 1e300, " 8": -1}, cache_salt="s")
     sampling = request.sampling
-    assert (sampling.top_k, sampling.seed, sampling.logit_bias) == (0, 2**63 - 5, ((7, 100.0), (8, -1.0)))
+    assert (sampling.top_k, sampling.seed, sampling.logit_bias) == (0, 2**63 - 5, struct.pack("<iiff", 7, 8, 100, -1))
     assert (sampling.stop_token_ids, request.cache_salt, request.max_tokens) == ({2}, "s", 16)
     assert submitted(scripted, ignore_eos=True, stop_token_ids=[2, 9], max_tokens=1)[0].sampling.stop_token_ids == {
         2,
