@@ -4,12 +4,14 @@ import importlib
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
 from rankguard import __version__
 from rankguard.cli.options import Parser
 from rankguard.spec.errors import SetupError
+from rankguard.supervisor.telemetry.log import LOG
 
 COMMANDS = {
     "serve": "Serve a Hugging Face model id or folder.",
@@ -21,17 +23,11 @@ COMMANDS = {
 }
 
 
-class _CurrentStderr:
-    """A progress bar swaps `sys.stderr`, so that log lines land above it."""
-
-    def write(self, text: str) -> int:
-        return sys.stderr.write(text)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    logging.basicConfig(stream=_CurrentStderr(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
+    logging.basicConfig(stream=LOG, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     logging.getLogger("rankguard").setLevel(logging.INFO)
+    logging.captureWarnings(True)
     try:
         name = _choose(words[:1])
         # Only the chosen command is imported, since `serve` must answer /live within a second.
@@ -40,10 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.configure(parser)
         return int(command.run(parser.parse_args(words[1:])))
     except SetupError as error:
-        print("rankguard:", *str(error).splitlines(), file=sys.stderr)
+        LOG.write(" ".join(["rankguard:", *str(error).splitlines()]) + "\n")
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        LOG.write(traceback.format_exc())  # Python would print it itself, and wait for a full pipe.
+        return 1
+    finally:
+        LOG.finish()
 
 
 def _import_interruptibly(module: str) -> ModuleType:

@@ -16,6 +16,7 @@ from rankguard.rpc.messages import Result
 from rankguard.scheduler.request import FinishReason, Output, Request
 from rankguard.scheduler.scheduler import Totals
 from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.supervisor.telemetry.log import LOG
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 
 _STEPS = (1, 2, 5)
@@ -129,6 +130,7 @@ class Metrics:
             ("full_tensor_parallel_size", "Ranks when every device works.", status.full_tensor_parallel_size),
             ("requests_resumed_total", "Requests that a new group took over.", self.resumed_requests),
             ("tokens_recomputed_total", "Committed tokens computed again after a fault.", self.recomputed_tokens),
+            ("log_lines_dropped_total", "Log lines that could not be written.", LOG.dropped),
         ):
             yield _family(f"rankguard_{name}", documentation, [({}, value)])
         ages = {rank.rank: rank.heartbeat_age_seconds for rank in status.ranks}
