@@ -1,17 +1,31 @@
 """What one request may ask for. Each limit is far above real use, and docs/api.md lists them."""
 
+MAX_CONNECTIONS = 2**15
+SLOW_CLIENT_SECONDS = 10  # Of silence in mid-request, after which a full server may give its place away.
+MAX_HEAD_BYTES = 2**16
+MAX_PIPELINED = 1024
+MAX_BODIES_BYTES = 2**28  # Over all requests, unless one body may be larger.
 MAX_NESTING = 128
 MAX_CONTAINERS = 2**20  # Each `[` or `{` costs a hundred times its size once parsed.
 MAX_VALUES = 2**22  # Parsing holds the GIL.
+MAX_KEYS = 2**19  # Each costs ten times as much time as a value.
 BODY_SECONDS = 300
 MAX_N = 128
 MAX_CHOICES = 2048  # Prompts times n.
 MAX_PROMPT_TOKENS = 2**24  # Over all choices, each of which holds its own copy.
+MAX_TEXT_BYTES = 2**22  # Tokenizing takes a hundred times as much memory.
+TEXT_BYTES_PER_TOKEN = 16  # Of the context, where that allows more.
+MAX_RENDERED_CHARACTERS = 2**25
+RENDER_SECONDS = 10  # Of processor time, for a chat template.
+MAX_ECHOED_CHARACTERS = 2**26  # Over all choices, as are the next two.
+MAX_ECHOED_LOGPROBS = 2**22
+MAX_BIAS_ENTRIES = 2**20
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_SALT_CHARACTERS = 1024
 MAX_TOOLS = 1024
 MAX_GRAMMAR_BYTES = 2**20
-MASK_SECONDS = 0.25  # Of processor time, for a grammar's verdict on the next token.
+MASK_SECONDS = 0.25  # Of processor time, for a grammar's verdicts on the next token of all choices.
+MASK_SECONDS_PER_CHOICE = 0.002  # On top of that.
 MAX_TOKENIZED = 2**19  # By /tokenize and /detokenize, unless the context is longer.

@@ -47,6 +47,7 @@ class Options(SamplingDefaults):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARACTERS)] = ""
 
 

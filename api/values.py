@@ -9,6 +9,7 @@ import msgspec
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
+from rankguard.api.work import stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -20,7 +21,8 @@ def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, .
     """A null field counts as left out, and an unknown one is ignored. A refused one may have only the values given."""
     fields = {}
     for name, raw in _fields_of(body.removeprefix(codecs.BOM_UTF8)).items():
-        value = parse_json(bytes(raw), name)
+        stop_if_abandoned()
+        value = _decode(bytes(raw), name)
         if value is None:
             continue
         if name in refused and value not in refused[name]:
@@ -29,16 +31,11 @@ def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, .
     return convert(fields, kind)
 
 
-def parse_json(text: bytes | str, field: str) -> Any:
-    try:
-        value = msgspec.json.decode(text)
-    except RecursionError:
-        raise BadField(field, _TOO_DEEP) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadField(field, str(error)) from None
-    if _containers(text) > limits.MAX_NESTING and _too_deep(value):
-        raise BadField(field, _TOO_DEEP)
-    return value
+def parse_json(text: str, field: str) -> Any:
+    """For JSON within a string, whose escapes may have hidden its size from the body's checks."""
+    data = text.encode()
+    _check_size(data, field)
+    return _decode(data, field)
 
 
 def convert(value: object, kind: type[T], field: str = "") -> T:
@@ -55,11 +52,31 @@ def convert(value: object, kind: type[T], field: str = "") -> T:
         raise BadField(name, problem if path == name else f"{problem}, at {path}") from None
 
 
+def _decode(text: bytes, field: str) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise BadField(field, _TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadField(field, str(error)) from None
+    if _containers(text) > limits.MAX_NESTING and _too_deep(value):
+        raise BadField(field, _TOO_DEEP)
+    return value
+
+
+def _check_size(text: bytes, field: str) -> None:
+    if _containers(text) > limits.MAX_CONTAINERS:
+        raise BadField(field, f"holds more than {limits.MAX_CONTAINERS} arrays and objects")
+    if text.count(b",") > limits.MAX_VALUES:
+        raise BadField(field, f"holds more than {limits.MAX_VALUES} values")
+    if text.count(b":") > limits.MAX_KEYS:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"_")
+        if unescaped.translate(None, b" \t\r\n").count(b'":') > limits.MAX_KEYS:
+            raise BadField(field, f"holds more than {limits.MAX_KEYS} keys")
+
+
 def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
-    if _containers(body) > limits.MAX_CONTAINERS:
-        raise BadField("body", f"holds more than {limits.MAX_CONTAINERS} arrays and objects")
-    if body.count(b",") > limits.MAX_VALUES:
-        raise BadField("body", f"holds more than {limits.MAX_VALUES} values")
+    _check_size(body, "body")
     try:
         return _split_fields(body)
     except RecursionError:
@@ -72,9 +89,9 @@ def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
         raise BadField("body", problem) from None
 
 
-def _containers(text: bytes | str) -> int:
+def _containers(text: bytes) -> int:
     """At least as many as there are arrays and objects."""
-    return text.count(b"[") + text.count(b"{") if isinstance(text, bytes) else text.count("[") + text.count("{")
+    return text.count(b"[") + text.count(b"{")
 
 
 def _too_deep(value: object) -> bool:

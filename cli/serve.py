@@ -8,20 +8,21 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, closing, contextmanager
-from typing import Any, TypeVar
+from contextlib import AsyncExitStack, closing
+from typing import TypeVar
 
-import uvicorn
 import uvloop
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from rankguard.api.generation.backend import Backend
-from rankguard.api.http.app import create_app, server_options
+from rankguard.api.http.app import create_app
+from rankguard.api.http.server import HttpServer
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.rpc.channel import Hub
 from rankguard.spec.checkpoint.reader import open_checkpoint
@@ -33,7 +34,6 @@ from rankguard.supervisor.supervisor import Supervisor
 logger = logging.getLogger("rankguard")
 T = TypeVar("T")
 
-LAST_WRITES_SECONDS = 2
 PROGRESS_LINE_SECONDS = 5
 
 
@@ -45,26 +45,19 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    sys.setswitchinterval(0.001)  # How long the event loop waits for the GIL, each time, beside a busy thread.
     with _listen(settings) as listener:
         uvloop.run(_serve(settings, listener))
     return 0
 
 
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are ours, since /health must go on answering while requests drain.
-
-
 async def _serve(settings: Settings, listener: socket.socket) -> None:
-    stop, hurry = asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    stop, hurry = _watch_signals()
     supervisor = Supervisor(settings)
     backend = Backend(supervisor)
-    http = _http_server(settings, backend)
+    http = HttpServer(settings, create_app(settings, backend), listener)
     async with AsyncExitStack() as stack:
-        serving = asyncio.create_task(http.serve([listener]))
+        serving = asyncio.create_task(http.serve())
         stack.push_async_callback(asyncio.wait, [serving])
         stack.callback(setattr, http, "should_exit", True)
         stack.callback(supervisor.close)
@@ -76,11 +69,29 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
             hurry.set()
         else:
             logger.info("draining for up to %g s; signal again to stop at once", settings.drain_timeout)
+        deadline = time.monotonic() + settings.drain_timeout
         await supervisor.drain(hurry)
+        while http.is_answering and time.monotonic() < deadline and not hurry.is_set():
+            await asyncio.sleep(0.05)  # The answer is finished, but its client is still reading.
         running.cancel()
         await asyncio.wait([running])
         if not running.cancelled():
             running.result()
+
+
+def _watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Any of them asks for a drain, and a second SIGTERM or Ctrl-C for a hurry. One hang-up may bring two SIGHUPs."""
+    loop, stop, asked, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def end() -> None:
+        (hurry if asked.is_set() else asked).set()
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, end)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        loop.add_signal_handler(signal.SIGHUP, stop.set)
+    return stop, hurry
 
 
 async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url: str, stack: AsyncExitStack) -> None:
@@ -136,12 +147,6 @@ async def _in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _http_server(settings: Settings, backend: Backend) -> _HttpServer:
-    options: dict[str, Any] = {"http": "httptools", "ws": "none", "lifespan": "off", "log_config": None}
-    options |= {"access_log": False, "timeout_graceful_shutdown": LAST_WRITES_SECONDS} | server_options(settings)
-    return _HttpServer(uvicorn.Config(create_app(settings, backend), **options))
 
 
 def _listen(settings: Settings) -> socket.socket:

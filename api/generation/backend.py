@@ -1,12 +1,8 @@
 """All that the routes work with: the engine's service, and what the checkpoint says about text."""
 
-import asyncio
 import random
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from rankguard.api.errors import BadField
 from rankguard.api.query import PositiveCount, SamplingDefaults
@@ -15,13 +11,12 @@ from rankguard.api.text.parsers.formats import MARKERS, Formats, formats_of
 from rankguard.api.text.template import ChatTemplates, read_templates
 from rankguard.api.text.tokenizer import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
 from rankguard.api.values import convert
+from rankguard.api.work import Workers
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Service
-
-T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
@@ -50,7 +45,7 @@ class Backend:
     def __init__(self, service: Service) -> None:
         self.service = service
         self._model: Model | None = None
-        self._threads = ThreadPoolExecutor(4, "text")
+        self.workers = Workers("text", 4, large_above=2**18)  # A job's size is the bytes that it reads or writes.
 
     def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
         """Blocks. Raises SetupError."""
@@ -81,6 +76,3 @@ class Backend:
         if self._model is None or self.service.state == "starting":
             raise RequestError(503, "the server is starting", retry=True)
         return self._model
-
-    async def off_loop(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)

@@ -1,5 +1,6 @@
 """One answer to one prompt. The engine gives it tokens, and whoever sends the answer reads events from it."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
@@ -33,6 +34,7 @@ class Choice:
             constrained=grammar is not None,
             score_prompt=prompt.offsets is not None,
             cache_salt=query.cache_salt,
+            priority=query.priority,
         )
         self.on_news: Callable[[Choice], None] = lambda _: None  # It has a new token, or has finished.
         self.tokens: list[int] = []
@@ -57,6 +59,13 @@ class Choice:
         self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
         self._offset = len(prompt.echo)
 
+    @property
+    def answer_bytes(self) -> int:
+        """Roughly, for the tokens so far."""
+        query = self._query
+        each = 4 if query.logprobs is None else 64 * (query.logprobs + 1)
+        return 128 + each * (len(self.tokens) + (self.request.prompt_length if query.echo or query.detailed else 0))
+
     def consume(self, output: Output) -> bool:
         """An output with no token touches no text, so an error gets through whatever is broken."""
         token, stopped = output.token, False
@@ -78,6 +87,7 @@ class Choice:
         if stopped or output.finish_reason:
             self.finish_reason = "stop" if stopped else output.finish_reason
             self.error = output.error or (self._grammar.failure if self._grammar else None)
+            self._grammar = None  # It may be large, and the other choices may run for long.
         elif token is None:
             return False
         self.on_news(self)
@@ -172,7 +182,12 @@ async def open_choices(records: list[Record], model: Model) -> list[Choice]:
     """The records are those of one query."""
     source = records[0].grammar
     grammars = await model.grammars.compile(*source, len(records)) if source else [None] * len(records)
-    return [Choice(record, model, grammar) for record, grammar in zip(records, grammars, strict=True)]
+    choices = []
+    for record, grammar in zip(records, grammars, strict=True):
+        choices.append(Choice(record, model, grammar))
+        if len(choices) % 16 == 0:
+            await asyncio.sleep(0)  # Each copies its prompt.
+    return choices
 
 
 def usage_of(choices: list[Choice]) -> Usage:

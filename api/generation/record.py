@@ -9,11 +9,12 @@ from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
 from rankguard.api.generation.sampling import answer_length, read_sampling, seeded
-from rankguard.api.query import Conversation, Query
+from rankguard.api.query import Conversation, Function, Query, ToolUse
 from rankguard.api.structured.constraints import write_grammar
 from rankguard.api.structured.grammar import GrammarSource
 from rankguard.api.text.detokenize import Detokenizer
 from rankguard.api.text.parsers.reasoning import ReasoningStart
+from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.sampling import Sampling
 
 
@@ -27,7 +28,7 @@ class Prompt(Struct, frozen=True):
 class Record(Struct, frozen=True):
     """Plain data. With the tokens so far, it is all that a choice's events and its grammar's state depend on."""
 
-    query: Query  # Without its source.
+    query: Query  # Without what the other fields were made from.
     index: int
     prompt: Prompt
     sampling: Sampling
@@ -46,7 +47,9 @@ def make_records(query: Query, model: Model, limit: int) -> list[Record]:
         grammar = write_grammar(query, reasoning, model.formats, model.vocabulary.added_ids)
     except BadField as error:
         raise BadField(query.field_names.get(error.field, error.field), error.problem, error.status) from None
-    query = replace(query, source=[])
+    tools = query.tools
+    names = tools and ToolUse(tools.mode, [Function(function.name) for function in tools.functions], tools.parallel)
+    query = replace(query, source=[], logit_bias={}, constraint=None, tools=names)
     choices = [(prompt, each) for prompt in prompts for each in seeded(sampling, query, model)]
     return [Record(query, index, *choice, reasoning, grammar) for index, choice in enumerate(choices)]
 
@@ -61,13 +64,21 @@ def _read_prompts(query: Query, model: Model, limit: int) -> tuple[list[Prompt],
         source = [text]
     if len(source) * query.n > limits.MAX_CHOICES:
         raise BadField("prompt", f"the number of prompts times n must be at most {limits.MAX_CHOICES}")
-    prompts, total = [], 0
+    if len(source) * query.n * len(query.logit_bias) > limits.MAX_BIAS_ENTRIES:
+        raise BadField("logit_bias", f"its entries times the choices must be at most {limits.MAX_BIAS_ENTRIES}")
+    prompts, tokens, echoed = [], 0, 0
     for given in source:
+        stop_if_abandoned()
         prompts.append(_read_prompt(given, query, model, limit, "messages" if is_chat else "prompt"))
-        total += len(prompts[-1].tokens) * query.n
-        if total > limits.MAX_PROMPT_TOKENS:
+        tokens += len(prompts[-1].tokens) * query.n
+        echoed += len(prompts[-1].echo) * query.n
+        if tokens > limits.MAX_PROMPT_TOKENS:
             problem = f"the prompts of all choices have more than {limits.MAX_PROMPT_TOKENS} tokens"
             raise BadField("n" if is_chat else "prompt", problem)
+        if echoed > limits.MAX_ECHOED_CHARACTERS:
+            raise BadField("echo", f"all choices would echo more than {limits.MAX_ECHOED_CHARACTERS} characters")
+        if query.echo and query.logprobs is not None and tokens * (query.logprobs + 1) > limits.MAX_ECHOED_LOGPROBS:
+            raise BadField("echo", f"all choices would echo more than {limits.MAX_ECHOED_LOGPROBS} log-probabilities")
     return prompts, reasoning
 
 

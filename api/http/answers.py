@@ -8,7 +8,10 @@ from starlette.types import Receive, Scope, Send
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Backend
 from rankguard.api.generation.choice import Choice, usage_of
-from rankguard.api.http.bodies import json_response
+from rankguard.api.http.bodies import json_response, while_connected
+from rankguard.api.work import stop_if_abandoned
+
+ON_LOOP_BYTES = 2**14  # A larger answer is written in a thread.
 
 
 class Answer(Response):
@@ -25,15 +28,9 @@ class Answer(Response):
         for choice in self._choices:
             choice.on_news = self._hear
         self._backend.service.submit({choice.request: choice for choice in self._choices})
-        sending = asyncio.create_task(self._respond(scope, receive, send))
-        leaving = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
+            await while_connected(receive, self._respond(scope, receive, send))
         finally:
-            sending.cancel()
-            leaving.cancel()
             self._abort()
             self._news.clear()
             self._choices = []  # They point back here, and would wait for the garbage collector.
@@ -54,10 +51,14 @@ class Answer(Response):
             self._news.clear()
 
         def whole() -> Response:
-            events = [choice.read(len(choice.tokens), True) for choice in choices]
+            events = []
+            for choice in choices:
+                stop_if_abandoned()
+                events.append(choice.read(len(choice.tokens), True))
             return json_response(self._writer.whole(events, usage_of(choices)))
 
-        response = whole() if choices[0].record.query.logprobs is None else await self._backend.off_loop(whole)
+        size = sum(choice.answer_bytes for choice in choices)
+        response = whole() if size <= ON_LOOP_BYTES else await self._backend.workers.run(whole, size)
         await response(scope, receive, send)
 
     def _raise_first_error(self) -> None:
@@ -68,8 +69,3 @@ class Answer(Response):
         for choice in self._choices:
             if choice.finish_reason is None:
                 self._backend.service.abort(choice.request)
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

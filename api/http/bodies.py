@@ -1,29 +1,87 @@
 """The bodies of requests and of responses."""
 
 import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive
 
 from rankguard.api import limits
 from rankguard.scheduler.request import RequestError
 
+T = TypeVar("T")
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = RequestError(413, f"the body is larger than --max-body-bytes, {limit}", retry=False)
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
+
+class Bodies:
+    """Those that are arriving, or not yet tokenized. Past their total the largest is refused, so small ones get in."""
+
+    def __init__(self, largest: int) -> None:
+        self.held_bytes = 0
+        self._largest = largest
+        self._sizes: dict[asyncio.Timeout, int] = {}  # A body is refused by making its timeout expire.
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        timeout = asyncio.timeout(limits.BODY_SECONDS)
+        self._sizes[timeout] = 0
+        try:
+            async with timeout:
+                yield await self._receive(request, timeout)
+        except TimeoutError:
+            if timeout in self._sizes:
+                raise RequestError(408, f"the body did not arrive within {limits.BODY_SECONDS} s", retry=True) from None
+            raise RequestError(429, "too many large bodies are arriving at once", retry=True) from None
+        finally:
+            self.held_bytes -= self._sizes.pop(timeout, 0)
+
+    async def _receive(self, request: Request, timeout: asyncio.Timeout) -> bytes:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            self._check_size(len(body))
+            if timeout in self._sizes:
+                self._sizes[timeout] = len(body)
+                self.held_bytes += len(part)
+                self._make_room()
+            if timeout not in self._sizes:
+                raise TimeoutError
+        timeout.reschedule(None)
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._largest:
+            raise RequestError(413, f"the body is larger than --max-body-bytes, {self._largest}", retry=False)
+
+    def _make_room(self) -> None:
+        while self.held_bytes > max(limits.MAX_BODIES_BYTES, self._largest):
+            timeout = max(self._sizes, key=self._sizes.__getitem__)
+            self.held_bytes -= self._sizes.pop(timeout)
+            if not timeout.expired():
+                timeout.reschedule(0)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """For a request whose body has been read. If its client leaves, the work is cancelled."""
+    working, leaving = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > limit:
-                    raise too_large
-    except TimeoutError:
-        raise RequestError(408, f"the body did not arrive within {limits.BODY_SECONDS} s", retry=True) from None
-    return bytes(body)
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        del working  # Its error's traceback points back here, and would keep the body for the garbage collector.
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def json_response(content: object, status: int = 200) -> Response:

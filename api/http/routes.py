@@ -14,7 +14,7 @@ from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import open_choices
 from rankguard.api.generation.record import Record, make_records
 from rankguard.api.http.answers import Answer
-from rankguard.api.http.bodies import json_response, read_body
+from rankguard.api.http.bodies import Bodies, json_response, while_connected
 from rankguard.api.http.openapi import Operation, openapi_document
 from rankguard.api.http.streams import SendQueue, StreamedAnswer
 from rankguard.api.openai import tokens
@@ -46,6 +46,7 @@ class Routes:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
+        self._bodies = Bodies(settings.max_body_bytes)
         self._send_queue = SendQueue()
         self._started = int(time.time())
 
@@ -74,10 +75,10 @@ class Routes:
         return await self._answer(request, CompletionRequest, translate_completion)
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await self._work_on(request, TokenizeRequest, tokens.tokenize))
+        return await self._work_on(request, TokenizeRequest, lambda *given: json_response(tokens.tokenize(*given)))
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._work_on(request, DetokenizeRequest, tokens.detokenize))
+        return await self._work_on(request, DetokenizeRequest, lambda *given: json_response(tokens.detokenize(*given)))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._backend.model.names]})
@@ -107,7 +108,8 @@ class Routes:
     async def chaos(self, request: Request) -> Response:
         if not self._settings.enable_chaos:
             raise RequestError(404, "faults can be injected only with --enable-chaos", retry=False)
-        fault = parse_body(await read_body(request, self._settings.max_body_bytes), Fault, REFUSED_FIELDS)
+        async with self._bodies.read(request) as data:
+            fault = await self._backend.workers.run(lambda: parse_body(data, Fault, REFUSED_FIELDS), len(data))
         self._backend.service.inject(fault)
         return json_response(fault)
 
@@ -128,16 +130,19 @@ class Routes:
             return make_records(query, model, limit), writer
 
         records, writer = await self._work_on(request, kind, prepare)
-        choices = await open_choices(records, self._backend.model)
+        choices = await while_connected(request.receive, open_choices(records, self._backend.model))
         if records[0].query.stream:
             return StreamedAnswer(self._backend, choices, writer, self._send_queue)
         return Answer(self._backend, choices, writer)
 
     async def _work_on(self, request: Request, kind: type[Body], work: Callable[[Body, Model, int], T]) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""
-        data = await read_body(request, self._settings.max_body_bytes)
-        model, limit = self._backend.model, self._backend.service.max_model_len
-        return await self._backend.off_loop(lambda: work(parse_body(data, kind, REFUSED_FIELDS), model, limit))
+        async with self._bodies.read(request) as data:
+            model, limit = self._backend.model, self._backend.service.max_model_len
+            job = self._backend.workers.run(
+                lambda: work(parse_body(data, kind, REFUSED_FIELDS), model, limit), len(data)
+            )
+            return await while_connected(request.receive, job)
 
     def _card(self, name: str) -> dict[str, Any]:
         return {

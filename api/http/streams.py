@@ -119,12 +119,16 @@ class StreamedAnswer(Answer):
                 last = choice.finish_reason is not None and choice not in news
                 self._unfinished -= last
                 if start == 0 and choice.request.score_prompt:
-                    chunk = await self._backend.off_loop(partial(self._chunk, choice, stop, last))
+                    chunk = await self._backend.workers.run(
+                        partial(self._chunk, choice, stop, last), choice.answer_bytes
+                    )
                 else:
                     chunk = self._chunk(choice, stop, last)
                 if chunk:
                     self._silent = False
                     await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+                if stop > start + 1:
+                    await asyncio.sleep(0)  # A send need not wait, so a long backlog would have the loop to itself.
             if self._unfinished:
                 self._idle = True
                 return

@@ -64,16 +64,16 @@ class ChatWriter(EnvelopeWriter):
     _told_prompt = False
 
     def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any] | None:
-        delta, fields, tools = _delta(events, once), self._shared_fields(once), self._query.tools
-        if self._body.return_token_ids and not self._told_prompt:
+        delta, fields = _delta(events, once), self._shared_fields(once)
+        if self._with_ids and not self._told_prompt:
             self._extras["prompt_token_ids"], self._told_prompt = once[Start].prompt, True
         # A named call ends with `stop`, as at OpenAI.
-        if fields["finish_reason"] == "stop" and once[Finish].called and tools and tools.mode != "named":
+        if fields["finish_reason"] == "stop" and once[Finish].called and self._tool_mode != "named":
             fields["finish_reason"] = "tool_calls"
-        if self._query.logprobs is not None:
+        if self._scored:
             fields["logprobs"] = self._logprobs.for_chat(once[Tokens])
-        if self._body.stream:
-            has_news = delta or Finish in once or fields["logprobs"] or self._body.return_token_ids
+        if self._stream:
+            has_news = delta or Finish in once or fields["logprobs"] or self._with_ids
             return {"index": index, "delta": delta} | fields if has_news else None
         for call in delta.get("tool_calls", ()):
             del call["index"]

@@ -38,9 +38,9 @@ class CompletionWriter(EnvelopeWriter):
     def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any]:
         text, start = "".join([event.text for event in events if isinstance(event, Text)]), once.get(Start)
         choice = {"index": index, "text": text} | self._shared_fields(once)
-        if self._query.logprobs is not None:
+        if self._scored:
             echoed = [start.echoed] if start and start.echoed else []
             choice["logprobs"] = self._logprobs.for_completion([*echoed, once[Tokens]])
-        if start and self._body.return_token_ids:
+        if start and self._with_ids:
             choice["prompt_token_ids"] = start.prompt
         return choice

@@ -7,6 +7,7 @@ from rankguard.api.generation.backend import Model
 from rankguard.api.limits import MAX_TOKENIZED
 from rankguard.api.openai.chat import conversation_of
 from rankguard.api.openai.schemas import DetokenizeRequest, TokenizeRequest
+from rankguard.api.text.tokenizer import check_length
 
 
 def tokenize(body: TokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def tokenize(body: TokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
     field = "messages" if body.prompt is None else "prompt"
     text = model.templates.render(conversation_of(body)) if body.prompt is None else body.prompt
     special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+    check_length(text, field, limit)
     tokens = vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=special)
     if tokens is None:
         raise BadField(field, f"has more than {max(limit, MAX_TOKENIZED)} tokens")

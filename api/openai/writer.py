@@ -37,8 +37,10 @@ class EnvelopeWriter(ABC):
     PLAIN_TEXT: ClassVar[bytes]  # The field of a chunk that has nothing but text, with %b for that.
 
     def __init__(self, body: GenerationRequest, query: Query, model: Model) -> None:
-        self._body = body
-        self._query = query
+        # Neither the body nor the query is kept, since they may be far larger than the answer.
+        self._stream, self._with_ids, self._running_usage = body.stream, body.return_token_ids, body.running_usage
+        self._final_usage = body.stream_options and body.stream_options.include_usage
+        self._scored, self._tool_mode = query.logprobs is not None, query.tools and query.tools.mode
         self._logprobs = LogprobWriter(model.vocabulary, body.return_tokens_as_token_ids)
         self._extras: dict[str, Any] = {}  # More top-level fields, for the whole answer or the next chunk.
         self._envelope = {
@@ -67,7 +69,7 @@ class EnvelopeWriter(ABC):
         if (choice := self._choice(index, events, once)) is None:
             return b""
         extras, self._extras = self._extras, {}
-        if self._body.running_usage:
+        if self._running_usage:
             extras["usage"] = _usage(once[Usage])
         return _event(self._envelope | {"choices": [choice]} | extras)
 
@@ -77,14 +79,14 @@ class EnvelopeWriter(ABC):
     def ending(self, outcome: Usage | RequestError) -> bytes:
         if isinstance(outcome, RequestError):
             return _event(error_body(outcome)) + _DONE
-        wanted = self._body.stream_options and self._body.stream_options.include_usage
-        return _event(self._envelope | {"choices": [], "usage": _usage(outcome)}) + _DONE if wanted else _DONE
+        usage = _event(self._envelope | {"choices": [], "usage": _usage(outcome)}) if self._final_usage else b""
+        return usage + _DONE
 
     def _shared_fields(self, once: dict[type, Any]) -> dict[str, Any]:
         fields: dict[str, Any] = {"logprobs": None, "finish_reason": None}
         if finish := once.get(Finish):
             fields.update(finish_reason=finish.reason, stop_reason=finish.stop)
-        if self._body.return_token_ids:
+        if self._with_ids:
             fields["token_ids"] = once[Tokens].ids
         return fields
 

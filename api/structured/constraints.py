@@ -37,21 +37,19 @@ def write_grammar(
 
 
 def _content(rules: Rules, constraint: Constraint) -> str:
-    from llguidance import grammar_from, regex_to_lark
+    from llguidance import regex_to_lark
 
     value = constraint.value
     match constraint.kind:
         case "choice":
             if not value:
                 raise BadField(rules.field, "needs at least one choice")
+            rules.bounded("|".join(value))
             return rules.rule("CHOICE", " | ".join(map(literal, value)))
         case "regex":
-            return rules.part(lark_grammar=f"start: /{regex_to_lark(value)}/" if value else "start:")
+            return rules.part(lark_grammar=f"start: /{regex_to_lark(rules.bounded(value))}/" if value else "start:")
         case "grammar":
-            try:
-                return rules.part(lark_grammar=grammar_from("grammar", rules.bounded(value)))
-            except ValueError as error:
-                raise BadField(rules.field, str(error)) from None
+            return rules.part(gbnf_or_lark=rules.bounded(value))  # The compiler converts it, within a limit of time.
         case "json":
             schema = parse_json(value, rules.field) if isinstance(value, str) else value
             return rules.json(schema, compact=constraint.compact)

@@ -1,15 +1,15 @@
 """Holding an answer to a grammar, with llguidance. It is imported at first use, so other requests never pay for it."""
 
-import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.structured.trial import SAFE_CHARACTERS, compiles_safely
+from rankguard.api.structured.trial import safe_grammar
 from rankguard.api.text.tokenizer import Vocabulary
+from rankguard.api.work import Workers, stop_if_abandoned
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -20,35 +20,56 @@ class GrammarSource(NamedTuple):
     text: str
 
 
-class Grammar:
-    """One choice's place in its grammar."""
+@dataclass
+class _Compiled:
+    """What the choices of one request share. If one of them cannot go on, the request has failed."""
 
-    def __init__(self, matcher: "LLMatcher", field: str, first_mask: bytes, end_mask: bytes) -> None:
-        self.failure: BadField | None = None
-        self._matcher = matcher
-        self._field = field
-        self._mask: bytes | None = first_mask
-        self._end_mask = end_mask
+    field: str
+    start: "LLMatcher"
+    first_mask: bytes
+    end_mask: bytes
+    failure: BadField | None = None
+    step_seconds: float = 0.0  # Spent on masks since the last token.
+
+
+class Grammar:
+    """One choice's place in its grammar. It copies the matcher only when it needs its second mask."""
+
+    def __init__(self, compiled: _Compiled) -> None:
+        self._shared = compiled
+        self._matcher: LLMatcher | None = None
+        self._mask = compiled.first_mask
+        self._accepted: list[int] = []  # Since that mask.
+
+    @property
+    def failure(self) -> BadField | None:
+        return self._shared.failure
 
     def allowed(self) -> bytes:
-        if self._mask is None:
-            self._mask = self._next_mask()
-        return self._mask[: len(self._end_mask)]  # llguidance pads its masks, and a step's must all have one length.
+        shared = self._shared
+        if self._accepted and not shared.failure:
+            self._follow()
+        # llguidance pads its masks, and a step's must all have one length.
+        return shared.end_mask if shared.failure else self._mask[: len(shared.end_mask)]
 
     def accept(self, token: int) -> None:
-        self._mask = None
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
+        self._accepted.append(token)
+        self._shared.step_seconds = 0.0
 
-    def _next_mask(self) -> bytes:
+    def _follow(self) -> None:
         """This runs between steps, so a grammar that is slow to follow is ended before it slows everyone."""
-        started = time.thread_time()
-        mask = self._end_mask if self.failure or self._matcher.is_stopped() else self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            self.failure = BadField(self._field, f"could not be followed: {self._matcher.get_error()}")
-        elif time.thread_time() - started > limits.MASK_SECONDS:
-            self.failure = BadField(self._field, f"took more than {limits.MASK_SECONDS} s for one token")
-        return self._end_mask if self.failure else mask
+        shared, started = self._shared, time.thread_time()
+        matcher = self._matcher = self._matcher or shared.start.deep_copy()
+        for token in self._accepted:
+            if not matcher.is_stopped():
+                matcher.consume_token(token)
+        self._accepted.clear()
+        self._mask = shared.end_mask if matcher.is_stopped() else matcher.compute_bitmask()
+        shared.step_seconds += max(0, time.thread_time() - started - limits.MASK_SECONDS_PER_CHOICE)
+        if matcher.is_error():
+            shared.failure = BadField(shared.field, f"could not be followed: {matcher.get_error()}")
+        elif shared.step_seconds > limits.MASK_SECONDS:
+            shared.failure = BadField(shared.field, f"took more than {limits.MASK_SECONDS} s for one token")
 
 
 class GrammarCompiler:
@@ -56,28 +77,32 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._end_token_ids = sorted(end_token_ids)
         self._end_mask = sum(1 << token for token in end_token_ids).to_bytes(-(-vocabulary.size // 8), "little")
-        self._threads = ThreadPoolExecutor(2, "grammar")  # Its own, so that slow grammars hold up no tokenizing.
+        self._workers = Workers("grammar", 2, large_above=2**14)  # Its own, so that grammars hold up no tokenizing.
         self._lock = Lock()
         self._tokenizer: LLTokenizer | None = None
 
     async def compile(self, field: str, source: str, copies: int) -> list[Grammar]:
         if not self._end_token_ids:
             raise BadField(field, "needs a model that has an end token")
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._compile, field, source, copies)
+        compiled = await self._workers.run(lambda: self._compile(field, source), len(source))
+        return [Grammar(compiled) for _ in range(copies)]
 
-    def _compile(self, field: str, source: str, copies: int) -> list[Grammar]:
+    def _compile(self, field: str, source: str) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
-        if len(source) > SAFE_CHARACTERS and not compiles_safely(source):
-            raise BadField(field, "cannot be compiled: it is too deep or too complex")
+        try:
+            source = safe_grammar(source)
+        except ValueError as error:
+            raise BadField(field, str(error)) from None
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = _TokenTable(self._vocabulary, self._end_token_ids).indexed()
+        stop_if_abandoned()
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         first_mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise BadField(field, f"cannot be compiled: {matcher.get_error()}")
-        return [Grammar(matcher.deep_copy(), field, first_mask, self._end_mask) for _ in range(copies)]
+        return _Compiled(field, matcher, first_mask, self._end_mask)
 
 
 class _TokenTable:

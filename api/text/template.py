@@ -1,6 +1,9 @@
 """Chat templates, rendered as transformers renders them. They come with the model, so they run in a sandbox."""
 
+import io
 import json
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -13,10 +16,12 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.query import Call, Conversation, TemplateOptions, Turn
 from rankguard.api.text.tokenizer import special_tokens
 from rankguard.api.values import parse_json
+from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.errors import SetupError
 
 _CUT = "RANKGUARD_FINAL_MESSAGE_ENDS_HERE"
@@ -49,7 +54,7 @@ class ChatTemplates:
             messages[-1]["content"] += _CUT + " "
         variables = self._variables_for(chat, messages)
         try:
-            text = self._templates[name].render(variables)
+            text = _joined(self._templates[name].generate(variables))
             text.encode()  # A template can make half of a surrogate pair, which no tokenizer takes.
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadField("messages", f"the chat template refused them: {error}") from None
@@ -127,6 +132,20 @@ def _plain_call(call: Call) -> dict[str, Any]:
     return named | {"type": "function", "function": {"name": call.name, "arguments": arguments or {}}}
 
 
+def _joined(pieces: Iterable[str]) -> str:
+    """A template's time and output can grow much faster than its input."""
+    text, deadline = io.StringIO(), time.thread_time() + limits.RENDER_SECONDS
+    for count, piece in enumerate(pieces, 1):
+        if text.tell() + len(piece) > limits.MAX_RENDERED_CHARACTERS:
+            raise OverflowError(f"they make more than {limits.MAX_RENDERED_CHARACTERS} characters")
+        text.write(piece)
+        if count % 16 == 0:
+            stop_if_abandoned()
+            if time.thread_time() > deadline:
+                raise OverflowError(f"they take more than {limits.RENDER_SECONDS} s")
+    return text.getvalue()
+
+
 def _cut_after_final_message(text: str) -> str:
     before, cut, after = text.rpartition(_CUT)
     if not cut:
@@ -149,7 +168,8 @@ def _environment() -> jinja2.Environment:
     def to_json(
         value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
     ) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        return encoder.encode(value) if indent is None else _joined(encoder.iterencode(value))
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)

@@ -10,7 +10,9 @@ from typing import Any
 import msgspec
 from tokenizers import AddedToken, Tokenizer, models
 
+from rankguard.api import limits
 from rankguard.api.errors import BadField
+from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.errors import SetupError
 
 REPLACEMENT = "\ufffd"
@@ -71,6 +73,7 @@ class Vocabulary:
         """None for a text far beyond `limit` tokens, which is known from its beginning alone."""
         length = (limit + _CUT_SLACK) * _CHARACTERS_PER_TOKEN
         while True:
+            stop_if_abandoned()
             # Only the batch calls release the GIL.
             [encoding] = self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
             if len(encoding) > limit + _CUT_SLACK:
@@ -80,6 +83,8 @@ class Vocabulary:
             length *= 2
 
     def encode_prompt(self, given: str | list[int], field: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        if isinstance(given, str):
+            check_length(given, field, limit)
         tokens = self.encode(given, limit, add_special_tokens=add_special_tokens) if isinstance(given, str) else given
         if tokens is None:
             raise BadField(field, f"this model's maximum context length is {limit} tokens, and the prompt has more")
@@ -104,6 +109,12 @@ class Vocabulary:
     def check(self, tokens: Iterable[int], field: str) -> None:
         if (largest := max(tokens, default=0)) >= self.size:
             raise BadField(field, f"token id {largest} is outside the vocabulary, whose ids are 0 to {self.size - 1}")
+
+
+def check_length(text: str, field: str, limit: int) -> None:
+    """A token may stand for a long run of spaces, so a limit on tokens says little of what tokenizing costs."""
+    if len(text.encode()) > (most := max(limits.MAX_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * limit)):
+        raise BadField(field, f"this model's maximum context length is {limit} tokens, of at most {most} bytes in all")
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:

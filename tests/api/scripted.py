@@ -7,11 +7,11 @@ import threading
 import time
 
 import httpx
-import uvicorn
 import uvloop
 
 from rankguard.api.generation.backend import Backend
-from rankguard.api.http.app import create_app, server_options
+from rankguard.api.http.app import create_app
+from rankguard.api.http.server import HttpServer
 from rankguard.scheduler.request import Output, RequestError
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs
@@ -126,17 +126,17 @@ class ScriptedServer:
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         app = create_app(self.settings, self.backend)
-        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, **server_options(self.settings)))
+        self.server = HttpServer(self.settings, app, listener)
         self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._server.serve([listener])])
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self.server.serve()])
         self._thread.start()
         self.http = httpx.Client(base_url=self.url, timeout=30, verify=False)
-        until(lambda: self._server.started)
+        until(lambda: self.server.started)
         return self
 
     def __exit__(self, *_):
         self.http.close()
-        self._server.should_exit = True
+        self.server.should_exit = True
         self._thread.join()
         self._loop.close()
 
@@ -144,7 +144,7 @@ class ScriptedServer:
         self._loop.call_soon_threadsafe(function, *arguments)
 
     def unsent_bytes(self):
-        return [open.transport.get_write_buffer_size() for open in list(self._server.server_state.connections)]
+        return [open.transport.get_write_buffer_size() for open in list(self.server.server_state.connections)]
 
     def tokens(self, text):
         return self.backend.model.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids

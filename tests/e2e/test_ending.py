@@ -1,20 +1,26 @@
 """However the server ends, streams end properly, and no process or file is left."""
 
+import http.client
+import json
 import os
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
+import httpx
 import pytest
 
+from rankguard.api.http.server import LAST_WRITES_SECONDS
+from tests.api.scripted import events_of, raw_request
 from tests.support.load import Load
-from tests.support.server import COMMAND, Server, is_alive, wait_until
+from tests.support.server import COMMAND, Server, completion_body, is_alive, wait_until
 
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_drains_through_a_failover(tiny_model, number):
     with Server(tiny_model, *FLAGS) as server:
         load, family = Load(server, tiny_model), server.family()
@@ -38,6 +44,41 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(tiny_model):
         stream.finish()
         assert "shutting down" in stream.error["message"]
         assert server.process.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_clients_that_still_read_finished_answers_get_until_the_drain_timeout(tiny_model):
+    body = completion_body([5], 300, n=32, logprobs=20, return_tokens_as_token_ids=True)  # More than a socket holds.
+    with Server(tiny_model, "--no-standby", "--drain-timeout", 600) as server, ExitStack() as stack:
+        whole, streamed, _never_read = (
+            stack.enter_context(raw_request(server.client.base_url.port, "/v1/completions", body | {"stream": stream}))
+            for stream in (False, True, True)
+        )
+        wait_until(lambda: server.metric("vllm:request_success_total") == 3 * 32)
+        for number in (signal.SIGTERM, signal.SIGHUP):  # A hang-up is no second signal.
+            server.process.send_signal(number)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(LAST_WRITES_SECONDS + 2)
+        choices = json.loads(read_answer(whole))["choices"]
+        events = events_of(httpx.Response(200, content=read_answer(streamed)))
+        assert sum(len(choice["token_ids"]) for choice in choices) == 32 * 300
+        assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 32 * 300
+        assert server.process.poll() is None
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+def read_answer(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return response.read()
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hang_up_changes_nothing(tiny_model):
+    with Server(tiny_model, "--no-standby", command=["nohup", *COMMAND]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        assert len(server.complete([5], 20)) == 20 and server.status()["state"] == "serving"
 
 
 @pytest.mark.parametrize("moment", ["starting", "idle", "loaded", "frozen"])

@@ -36,6 +36,7 @@ def submitted(server, **fields):
 
 BAD_VALUES = {
     "prompt": ["", [], [[]], ["hi", ""], [530], [-1], [1.5], [True], [[1, "x"]], [1, "x"], [2**64], [None], 7, None],
+    "priority": ["high", 1.5, 2**63],
     "logit_bias": [{"530": 1}, {"-1": 1}, {"x": 1}, {"1.5": 1}, {"1": "x"}, {"1": "nan"}, {"9" * 5000: 1}, [1]],
     "stop_token_ids": [[530], [-1], ["x"], [1] * (limits.MAX_STOP_TOKEN_IDS + 1)],
     "temperature": [-1, 1e39, "nan", "inf", "warm"],
@@ -184,6 +185,11 @@ def test_values_reach_the_engine_within_its_ranges(scripted):
     }
     assert submitted(scripted, ignore_eos=True, max_tokens=1)[0].sampling.stop_token_ids == set()
     assert submitted(scripted, prompt=[1] * 4095)[0].max_tokens == 1
+
+
+def test_every_choice_has_the_requests_priority(scripted):
+    assert [request.priority for request in submitted(scripted, n=2, priority=-3)] == [-3, -3]
+    assert submitted(scripted)[0].priority == 0
 
 
 def test_seeds_differ_by_choice_and_repeat_only_when_given(scripted):

@@ -1,0 +1,202 @@
+"""uvicorn's server, made to keep its connections within the descriptors that recovery does not need."""
+
+import asyncio
+import fcntl
+import resource
+import socket
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from rankguard.api import limits
+from rankguard.api.http.app import server_options
+from rankguard.spec.settings.schema import Settings
+
+# For the front's own files and sockets, a new zygote, and the links to the ranks of groups that come and go.
+RESERVED_DESCRIPTORS, RESERVED_FOR_EACH_RANK = 96, 16
+LAST_WRITES_SECONDS = 2
+_SIOCOUTQNSD = 0x894B  # Asks Linux how many of a socket's bytes it has not sent.
+_FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+
+
+class HttpServer(uvicorn.Server):
+    """It accepts connections itself, since uvicorn hears of one only after its TLS handshake."""
+
+    def __init__(self, settings: Settings, app: ASGIApp, listener: socket.socket) -> None:
+        options = server_options(settings)
+        options["timeout_graceful_shutdown"] = LAST_WRITES_SECONDS + 1  # By then `shutdown` has dropped every client.
+        super().__init__(uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False, **options))
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        reserved = RESERVED_DESCRIPTORS + RESERVED_FOR_EACH_RANK * settings.tensor_parallel_size
+        self.most_connections = min(max(descriptors - reserved, descriptors // 8), limits.MAX_CONNECTIONS)
+        self.connections: set[Connection] = set()
+        # Those that wait for their client, each with the time since when, oldest first.
+        self.idle: OrderedDict[Connection, float] = OrderedDict()  # For a request's head.
+        self.slow: OrderedDict[Connection, float] = OrderedDict()  # For a body, or for it to read.
+        self._listener = listener
+
+    @property
+    def is_answering(self) -> bool:
+        return any(connection.owes_bytes for connection in self.connections)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals are the command's, since /health must go on answering while requests drain.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        def drop_all() -> None:
+            for connection in list(self.connections):
+                connection.drop()
+
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        asyncio.get_running_loop().call_later(LAST_WRITES_SECONDS, drop_all)
+        await super().shutdown([self._listener])
+        drop_all()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:  # Such as a host that is out of descriptors or memory.
+                await asyncio.sleep(0.1)
+                continue
+            if len(self.connections) >= self.most_connections and (useless := self._least_useful()):
+                useless.drop()
+            if len(self.connections) < self.most_connections:
+                Connection(self, client)
+                continue
+            with client, suppress(OSError):
+                if not self.config.ssl:
+                    client.send(_FULL)
+                    client.recv(limits.MAX_HEAD_BYTES)  # Unread bytes would turn the close into a reset.
+
+    def _least_useful(self) -> "Connection | None":
+        for waiting, seconds in ((self.idle, 0), (self.slow, limits.SLOW_CLIENT_SECONDS)):
+            if (oldest := next(iter(waiting), None)) and time.monotonic() - waiting[oldest] >= seconds:
+                return oldest
+        return None
+
+
+class Connection(HttpToolsProtocol):
+    """Tells the server what it waits for. uvicorn's own idle timer starts only after an answer, and a byte ends it."""
+
+    def __init__(self, server: HttpServer, client: socket.socket) -> None:
+        super().__init__(server.config, server.server_state, {})
+        self._owner = server
+        self._client = client
+        self._head_bytes = 0
+        self._head_timer: asyncio.TimerHandle | None = None
+        server.connections.add(self)
+        self._note_state()
+        self._opening = asyncio.create_task(self._open())
+
+    @property
+    def owes_bytes(self) -> bool:
+        """To a client whose request is all here."""
+        return not self.cycle.more_body if self._has_request else self._has_unsent_bytes
+
+    @property
+    def _has_request(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _has_unsent_bytes(self) -> bool:
+        if self.transport is None:
+            return False
+        if self.config.ssl:  # The transport counts only what is not yet encrypted.
+            with suppress(OSError, ValueError):
+                if any(fcntl.ioctl(self._client, _SIOCOUTQNSD, bytes(4))):
+                    return True
+        return self.transport.get_write_buffer_size() > 0
+
+    def drop(self) -> None:
+        self._forget()
+        if self.transport is not None:
+            self.transport.abort()
+        else:
+            with suppress(OSError):
+                self._client.shutdown(socket.SHUT_RDWR)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's head is larger than {limits.MAX_HEAD_BYTES} bytes.")
+        self._note_state()
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= limits.MAX_PIPELINED:
+            raise OverflowError  # The parser stops, and uvicorn answers 400.
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0  # What follows a chunked body is kept as a head is.
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._note_state()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._note_state()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._note_state()
+
+    async def _open(self) -> None:
+        try:
+            await self.loop.connect_accepted_socket(lambda: self, self._client, ssl=self.config.ssl)
+        except OSError:  # The handshake failed.
+            self._forget()
+            self._client.close()
+
+    def _note_state(self) -> None:
+        server = self._owner
+        if self not in server.connections:
+            return
+        self._stop_waiting()
+        if self._has_request:
+            if self.cycle.more_body or self.flow.write_paused:
+                server.slow[self] = time.monotonic()
+            self._cancel_timer()
+        else:
+            (server.slow if self._has_unsent_bytes else server.idle)[self] = time.monotonic()
+            self._head_timer = self._head_timer or self.loop.call_later(self.timeout_keep_alive, self._time_out)
+
+    def _time_out(self) -> None:
+        if self._has_unsent_bytes:
+            self.transport.close()  # Once they are sent.
+        else:
+            self.drop()
+
+    def _forget(self) -> None:
+        self._owner.connections.discard(self)
+        self._stop_waiting()
+        self._cancel_timer()
+
+    def _stop_waiting(self) -> None:
+        self._owner.idle.pop(self, None)
+        self._owner.slow.pop(self, None)
+
+    def _cancel_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None

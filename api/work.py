@@ -1,0 +1,41 @@
+"""Work that would hold up the event loop runs in threads, and ends early if nobody waits for it any more."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from threading import Event
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
+
+
+class Workers:
+    """Large jobs take turns in one thread. So they hold up no small job, and only one of them fills memory."""
+
+    def __init__(self, name: str, threads: int, large_above: int) -> None:
+        self._small = ThreadPoolExecutor(threads, name)
+        self._large = ThreadPoolExecutor(1, f"large-{name}")
+        self._large_above = large_above
+
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        abandoned, job = Event(), [work]
+
+        def call() -> T:
+            _abandoned.set(abandoned)
+            return job.pop()()
+
+        threads = self._large if size > self._large_above else self._small
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, call)
+        finally:
+            abandoned.set()
+            job.clear()  # A cancelled call keeps its place in the queue, and must not keep a body there.
+
+
+def stop_if_abandoned() -> None:
+    """For a job to call between two pieces of its work."""
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise asyncio.CancelledError
