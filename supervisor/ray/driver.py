@@ -143,9 +143,10 @@ def _gist(error: Exception) -> str:
 def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, keeper.STOP_SIGNALS)
     front = socket.socket(fileno=os.dup(0))
+    driver = Driver(front)  # It holds the actor, so it must outlive its thread.
     try:
         call, _ = keeper.receive(front)
-        threading.Thread(target=Driver(front).carry_out, args=[call], daemon=True).start()
+        threading.Thread(target=driver.carry_out, args=[call], daemon=True).start()
         keeper.receive(front)
     finally:
         os._exit(0)
