@@ -20,6 +20,9 @@ from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.request import Output, Request
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 
+# After a failover every request is sent again, and one huge message would look like a stall.
+MOST_ADMITTED_BYTES = 2**22
+
 
 class StepRule(Struct, frozen=True):
     """What a step may hold. A trial holds only suspects, and the control only a request of the server's own."""
@@ -41,6 +44,7 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     tokens: int = 0
     logit_rows: int = 0
+    admitted_bytes: int = 0
     attended: int = 0  # About twice the pairs of a token and an earlier one.
     constrained: bool = False  # A grammar must see this step's token before it can allow the next.
     started_at: float = 0.0  # When it was sent, or when the step before it was committed.
@@ -165,7 +169,8 @@ class Scheduler:
         return lost
 
     def _has_room(self, plan: Plan) -> bool:
-        return plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
+        fits = plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
+        return fits and plan.admitted_bytes < MOST_ADMITTED_BYTES
 
     def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
         return sorted(requests, key=lambda request: request.priority) if self._by_priority else list(requests)
@@ -211,6 +216,7 @@ class Scheduler:
         segment = Segment(request.row, start, start + length, samples, scores=scores)
         if not request.blocks_sent:
             plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
+            plan.admitted_bytes += 4 * len(request.tokens) + len(request.sampling.logit_bias)
         if request.blocks_sent < len(request.blocks):
             segment.new_blocks = request.blocks[request.blocks_sent :]
             request.blocks_sent = len(request.blocks)

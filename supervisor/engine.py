@@ -46,7 +46,7 @@ class Engine:
         self.consumers: dict[Request, Consumer] = {}  # One for each client's unfinished request.
         self._control: Request | None = None
         self._shape = deployment.shape
-        self._pace = Pace(deployment.shape)
+        self._pace = Pace(deployment)
         self._clock = context.clock
         self._metrics = metrics
         self._rules = rules

@@ -163,3 +163,14 @@ def test_the_least_urgent_request_is_the_one_preempted():
     under_test.add(urgent := request([2] * 20, 70))
     finished = [output.request for output in run_to_the_end(under_test, ranks) if output.finish_reason]
     assert (finished, under_test.totals.preemptions > 0) == ([urgent, patient], True)
+
+
+def test_after_a_failover_large_requests_are_told_to_the_ranks_a_few_at_a_time():
+    under_test, ranks = scheduler(max_num_seqs=6), Ranks()
+    requests = [request([index], 9, sampling=Sampling(logit_bias=bytes(2**21))) for index in range(6)]
+    for each in requests:
+        under_test.add(each)
+    assert [len(step(under_test, ranks)) for _ in range(3)] == [2, 4, 6]
+    under_test.roll_back()
+    ranks.replace_group()
+    assert [len(step(under_test, ranks)) for _ in range(3)] == [2, 4, 6]

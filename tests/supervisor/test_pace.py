@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from rankguard.scheduler.scheduler import Plan, StepRule
@@ -16,13 +18,20 @@ def step(start, stop):
 
 
 def test_the_stall_deadline_grows_with_tokens_and_context_but_never_falls_below_the_setting():
-    pace = Pace(SHAPE)
+    pace = Pace(SimpleNamespace(shape=SHAPE, device="cpu"))
     pace.note_step(step(100, 101), 0.5)
     decode, prefill, far_prefill = (
         pace.stall_seconds(step(*span), 2.0) for span in [(100, 101), (0, 256), (80000, 80256)]
     )
     assert decode == 2.0
     assert 2.0 < prefill < far_prefill / 3
+
+
+@pytest.mark.parametrize(("device", "longer"), [("cpu", True), ("cuda", False)])
+def test_on_cpu_many_rows_of_logits_get_time_to_be_sampled(device, longer):
+    pace, wide = Pace(SimpleNamespace(shape=SHAPE, device=device)), Plan(StepRule(256), tokens=256, logit_rows=256)
+    pace.note_step(wide, 0.1)
+    assert (pace.stall_seconds(wide, 0.5) > 0.5) == longer
 
 
 def test_time_in_which_the_front_did_not_run_does_not_count():
