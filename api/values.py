@@ -17,13 +17,13 @@ _TOO_DEEP = f"nested more than {limits.MAX_NESTING} levels deep"
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, ...]]) -> T:
+def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, ...]], ignored: str = "") -> T:
     """A null field counts as left out, and an unknown one is ignored. A refused one may have only the values given."""
     fields = {}
     for name, raw in _fields_of(body.removeprefix(codecs.BOM_UTF8)).items():
         stop_if_abandoned()
         value = _decode(bytes(raw), name)
-        if value is None:
+        if value is None or name == ignored:
             continue
         if name in refused and value not in refused[name]:
             raise BadField(name, "this field is not supported")

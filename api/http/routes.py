@@ -139,8 +139,9 @@ class Routes:
         """Parsing, rendering and tokenizing all run in a thread."""
         async with self._bodies.read(request) as data:
             model, limit = self._backend.model, self._backend.service.max_model_len
+            ignored = "" if self._settings.scheduling_policy == "priority" else "priority"
             job = self._backend.workers.run(
-                lambda: work(parse_body(data, kind, REFUSED_FIELDS), model, limit), len(data)
+                lambda: work(parse_body(data, kind, REFUSED_FIELDS, ignored), model, limit), len(data)
             )
             return await while_connected(request.receive, job)
 

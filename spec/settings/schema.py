@@ -122,7 +122,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     recovery_timeout: Annotated[Seconds, _help("Seconds that requests wait for a working group.")] = 600.0
     startup_timeout: Annotated[Seconds, _help("Seconds that a starting group may go without progress.")] = 600.0
     drain_timeout: Annotated[
-        float, Meta(ge=0, le=10**7), _help("Seconds that running requests get to finish after SIGTERM or Ctrl-C.")
+        float, Meta(ge=0, le=10**7), _help("Seconds that running requests get to finish after a signal to stop.")
     ] = 30.0
     incident_dir: Annotated[str | None, _help("A folder that gets one JSON file for each incident.")] = None
     enable_chaos: Annotated[bool, _help("Let `POST /chaos` inject faults.")] = False

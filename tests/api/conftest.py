@@ -24,7 +24,12 @@ def marked_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _scripted(plain_model):
-    with ScriptedServer(plain_model, served_model_name=("tiny", "org/other"), max_body_bytes=9 * 2**20) as server:
+    settings = {
+        "served_model_name": ("tiny", "org/other"),
+        "max_body_bytes": 9 * 2**20,
+        "scheduling_policy": "priority",
+    }
+    with ScriptedServer(plain_model, **settings) as server:
         yield server
 
 

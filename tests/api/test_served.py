@@ -228,8 +228,12 @@ def test_the_sdk_raises_its_own_errors(sdk):
         sdk.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError):
         sdk.completions.create(model="other", prompt="a")
-    with pytest.raises(openai.RateLimitError):
-        sdk.completions.create(model="tiny", prompt="a", n=64)
+    # More choices than the queue holds are taken only by an empty one.
+    filling = sdk.completions.create(
+        model="tiny", prompt="a", n=64, max_tokens=4000, stream=True, extra_body={"ignore_eos": True}
+    )
+    with filling, pytest.raises(openai.RateLimitError):
+        sdk.completions.create(model="tiny", prompt="a")
     for field, value in (("logit_bias", {"530": 1}), ("prompt", [530]), ("stop_token_ids", [-1]), ("prompt", [[]])):
         with pytest.raises(openai.BadRequestError) as caught:
             sdk.completions.create(model="tiny", prompt="a", stream=True, extra_body={field: value})

@@ -187,6 +187,12 @@ def test_values_reach_the_engine_within_its_ranges(scripted):
     assert submitted(scripted, prompt=[1] * 4095)[0].max_tokens == 1
 
 
+def test_without_that_policy_any_priority_is_ignored(plain_model):
+    with ScriptedServer(plain_model) as server:
+        server.say("Hello")
+        assert submitted(server, priority="high")[0].priority == 0
+
+
 def test_every_choice_has_the_requests_priority(scripted):
     assert [request.priority for request in submitted(scripted, n=2, priority=-3)] == [-3, -3]
     assert submitted(scripted)[0].priority == 0
