@@ -85,7 +85,7 @@ def resize():
 
 
 def storm(kills=1000):
-    """SIGKILL for a random rank that /status lists, the standby's included, every 50 to 300 ms, under prompts of 1,500 tokens."""
+    """SIGKILL every 50 to 300 ms, for a rank of the active group or the standby, under prompts of 1,500 tokens."""
 
     def kill_at_random(rng):
         done = 0
