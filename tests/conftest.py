@@ -21,6 +21,13 @@ def real_model():
     return REAL_MODEL
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"real_model", "pem"} & {*item.fixturenames}:  # A download, or an outside program.
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -1,8 +1,12 @@
 """Faults that `/chaos` cannot make. A start-up hook plants each one in the ranks' own code."""
 
+import pytest
+
 from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
 
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 HOOK = """

@@ -13,6 +13,8 @@ from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 
 

@@ -6,9 +6,13 @@ import sys
 import time
 from contextlib import ExitStack
 
+import pytest
+
 from tests.support.load import Load
 from tests.support.prompts import prompt
 from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
 
 
 def test_pausing_every_process_for_six_seconds_is_no_incident(server, tiny_model):

@@ -1,8 +1,12 @@
 """The group shrinks when a device is lost, and grows back when it returns."""
 
+import pytest
+
 from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import Server, wait_until
+
+pytestmark = pytest.mark.slow
 
 FLAGS = "--dtype", "float32", "--enable-chaos"
 

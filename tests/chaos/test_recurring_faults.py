@@ -16,6 +16,8 @@ from tests.support.load import Load, assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import Server, is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 POISON = 505
 STICKING_FORK = """
 import os, time

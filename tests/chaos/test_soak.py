@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.soak import soak
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak_loses_no_token_and_leaks_nothing(tiny_model):

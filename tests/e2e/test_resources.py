@@ -10,6 +10,8 @@ from tests.support.load import assert_greedy
 from tests.support.prompts import prompt
 from tests.support.server import COMMAND, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL_SHM = [
     "unshare",
     "--map-root-user",

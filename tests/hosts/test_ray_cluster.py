@@ -23,7 +23,7 @@ from tests.support.prompts import prompt
 from tests.support.reference import greedy
 from tests.support.server import COMMAND, Server, is_alive, wait_until
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")]
 
 ON_RAY = ["--distributed-executor-backend", "ray", "--device", "cpu", "--enable-chaos"]
 ANSWER_TOKENS = 80

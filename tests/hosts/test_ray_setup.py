@@ -33,6 +33,7 @@ def test_cards_fill_a_node_and_cpu_ranks_spread(ranks, free, device, counts):
     assert divide(ranks, free, device) == counts
 
 
+@pytest.mark.slow
 @needs_ray
 def test_without_a_cluster_one_line_says_so(tiny_model):
     command = [*COMMAND, "serve", str(tiny_model), "--port", "0", "--distributed-executor-backend", "ray"]

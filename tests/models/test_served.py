@@ -13,6 +13,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.prompts import prompt
 from tests.support.server import COMMAND, Server, completion_body
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 160
 BLOCK_BYTES = 32 * 2 * 2 * 2 * 32 * 4  # Tokens, layers, keys and values, a rank's KV heads, head_dim, float32.
 SMALLEST_CACHE = (LENGTH // 32 + 1) * BLOCK_BYTES

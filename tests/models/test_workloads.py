@@ -1,6 +1,10 @@
 """Short runs of benchmarks/workloads.py, which checks the lengths, the incident and every token itself."""
 
+import pytest
+
 from benchmarks.workloads import workload_a, workload_b
+
+pytestmark = pytest.mark.slow
 
 
 def test_five_chats_on_eight_ranks_outlive_a_hung_one(tmp_path):

@@ -195,6 +195,7 @@ async def test_a_repeated_stall_lengthens_the_deadline_until_the_step_passes():
         assert [incident.detail.split()[3] for incident in world.status().incidents] == ["0.5", "0.5", "1.0", "0.5"]
 
 
+@pytest.mark.slow
 @on_virtual_time
 async def test_growth_that_runs_out_of_memory_again_is_tried_later_each_time():
     async with simulated() as world:
@@ -222,6 +223,7 @@ async def test_steps_shrink_until_they_fit_in_memory_and_grow_back_slowly():
         assert (await steps_for_a_long_prompt(world), world.status().set_aside) == (4, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gap",
     [
@@ -334,6 +336,7 @@ async def test_a_spare_stands_in_and_a_lost_host_returns():
         assert world.incidents() == [("device_lost", 1), ("host_lost", 1)]
 
 
+@pytest.mark.slow
 @on_virtual_time
 async def test_a_flapping_device_stays_away_longer_each_time():
     async with simulated() as world:

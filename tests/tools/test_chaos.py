@@ -9,6 +9,8 @@ import pytest
 from tests.support.server import Server, wait_until
 from tests.tools.support import COMMAND, ROOT, assert_refused, event, rankguard, serving, status_body
 
+pytestmark = pytest.mark.slow
+
 LIGHT = ("--concurrency", 2, "--output-len", 24)
 
 

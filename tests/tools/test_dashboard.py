@@ -5,6 +5,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.tools.support import ROOT, degraded_status, incident, program, rank_status, serving, status_body
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "api/http/dashboard.html").read_bytes()
 expect.set_options(timeout=30_000)
 

@@ -8,6 +8,8 @@ from rankguard.tools.client import Answer
 from rankguard.tools.doctor import failover
 from tests.support.server import COMMAND
 
+pytestmark = pytest.mark.slow
+
 # Loaded into every Python process that the doctor starts. Only the one that checks the devices is harmed.
 SABOTAGE = """
 import sys

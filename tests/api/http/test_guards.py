@@ -105,6 +105,7 @@ def test_tokenize_and_detokenize_undo_each_other_beyond_the_context(scripted):
     assert scripted.http.post("/tokenize", json={}).status_code == 400
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("openssl") is None, reason="openssl is not installed")
 def test_tls(plain_model, tmp_path):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")

@@ -19,6 +19,8 @@ from rankguard.spec.errors import SetupError
 from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
 from tests.kernels.harness import assert_matches_twin, make_deployment
 
+pytestmark = pytest.mark.slow
+
 CHIP = sys.executable, str(Path(__file__).with_name("bfloat16_chip.py"))
 MODELS = {
     "one input left": {"hidden": 77, "intermediate": 101, "vocab": 33, "tied": True, **BIASES},

@@ -11,6 +11,8 @@ import pytest
 
 from rankguard.kernels.cpu import library, target
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 on_x86 = pytest.mark.skipif(target.TARGET.is_arm, reason="on Arm, the other tests run the Arm code")
 

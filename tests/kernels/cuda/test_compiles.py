@@ -5,6 +5,8 @@ from tests.kernels.cuda.offline import compile_for
 from tests.kernels.cuda.workers import start_workers
 from tests.kernels.harness import layers_of
 
+pytestmark = pytest.mark.slow
+
 # The most that one block may take, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 QWEN = {

@@ -9,6 +9,8 @@ from rankguard.runtime.cuda import survey
 from tests.kernels.cuda import checks
 from tests.kernels.cuda.workers import start_workers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def outcomes(request):

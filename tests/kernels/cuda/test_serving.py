@@ -9,6 +9,8 @@ from tests.support import reference
 from tests.support.prompts import prompt
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--device", "cuda", "-tp", 2, "--dtype", "float32", "--max-num-seqs", 4, "--enable-chaos"]
 PATIENT = ["--stall-timeout", 60, "--heartbeat-timeout", 30]
 
