@@ -1,4 +1,4 @@
-# Workload B: prompts of 81,920 tokens on one A100 of 40 GB.
+# Prompts of 81,920 tokens on one A100 of 40 GB.
 # Check it anywhere: rankguard plan --config configs/qwen2.5-32b-awq-a100.yaml --device-memory 40GiB
 model: Qwen/Qwen2.5-32B-Instruct-AWQ
 device: cuda

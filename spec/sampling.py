@@ -18,7 +18,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: bytes = b""  # See `pack_bias`.
-    min_tokens: int = 0  # Until the answer has this many tokens, stop_token_ids cannot be drawn.
+    min_tokens: int = 0  # Until the answer has this many tokens, stop_token_ids cannot be sampled.
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # How many alternatives to report beside each token. None reports nothing.
 

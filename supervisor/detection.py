@@ -77,7 +77,7 @@ def judge_result(result: Result, expected_collectives: int, since: float) -> Ver
 
 
 def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
-    """The second half: every rank's logits are finite, and all drew the same tokens."""
+    """The second half: every rank's logits are finite, and all sampled the same tokens."""
     if any(result.non_finite for result in results):
         segments = tuple(sorted({index for result in results for index in result.non_finite}))
         first_bad = {result.rank: result.first_bad_tick for result in results if result.first_bad_tick}
@@ -86,7 +86,7 @@ def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
     if any(result.tokens != results[0].tokens for result in results[1:]):
         votes = Counter(tuple(result.tokens) for result in results)
         rank = _only_least({result.rank: votes[tuple(result.tokens)] for result in results})
-        return Verdict("corrupt", rank, "the ranks drew different tokens", since)
+        return Verdict("corrupt", rank, "the ranks sampled different tokens", since)
     return None
 
 

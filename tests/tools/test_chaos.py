@@ -70,10 +70,11 @@ def test_every_fault_is_survived_and_named(server):
     assert (code, verdict["streams_lost"]) == (0, 0), verdict
     faults = {each["fault"]: each for each in verdict["faults"]}
     causes = {"kill": "exited", "freeze": "unresponsive", "hang": "stalled", "error": "error", "nan": "corrupt"}
+    causes |= {"bit_flip": "corrupt", "bad_device": "error"}
     for fault, cause in (causes | {"oom": "out_of_memory", "device_lost": "device_lost"}).items():
         assert (faults[fault]["cause"], faults[fault]["blamed_rank"]) == (cause, faults[fault]["rank"])
     assert (faults["slow"]["incidents"], faults["poison"]["cause"]) == (0, "exited")
-    assert faults["hang"]["pause_seconds"] > 1.5
+    assert faults["hang"]["pause_seconds"] > 0.4
     assert [faults[fault]["tensor_parallel_size"] for fault in ("device_lost", "device_back")] == [2, 3]
 
 

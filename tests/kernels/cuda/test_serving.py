@@ -43,3 +43,12 @@ def test_the_ticks_name_the_rank_that_made_nan(server, tiny_model):
     server.chaos("nan", rank=1)
     assert stream.finish() == reference.greedy(tiny_model, ids, 5)
     assert [(incident["cause"], incident["rank"]) for incident in server.incidents_after(last)] == [("corrupt", 1)]
+
+
+def test_a_flipped_bit_is_found_and_the_weights_are_loaded_again(server, tiny_model):
+    server.wait_for_standby()
+    last, ids = server.last_incident_id(), prompt(8, 6)
+    server.chaos("bit_flip", rank=1)
+    (incident,) = server.incidents_after(last)
+    assert (incident["cause"], incident["rank"], incident["recovery"]) == ("corrupt", 1, "restart")
+    assert server.complete(ids, 3) == reference.greedy(tiny_model, ids, 3)
