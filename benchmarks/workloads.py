@@ -1,7 +1,9 @@
-"""Workloads A and B on small random checkpoints, each through a fault, with every token judged by transformers.
+"""Two long workloads on small random checkpoints, each through a fault, with every token judged by transformers.
 
-python -m benchmarks.workloads a    # Five chats of 15,000 tokens in and 15,000 out on 8 ranks; one rank hangs.
-python -m benchmarks.workloads b    # Two prompts of 81,920 tokens, AWQ, an int8 cache; a kill during the prefill.
+python -m benchmarks.workloads long-chats
+    Five chats of 15,000 tokens in and 15,000 out on 8 ranks; one rank hangs.
+python -m benchmarks.workloads long-prompts
+    Two prompts of 81,920 tokens, AWQ, an int8 cache; a kill during the prefill.
 """
 
 import argparse
@@ -26,7 +28,7 @@ HUNG_RANK = 5
 PATIENCE_SECONDS = 3600
 
 
-def workload_a(folder: Path, tokens_in: int = 15_000, tokens_out: int = 15_000) -> dict[str, object]:
+def long_chats(folder: Path, tokens_in: int = 15_000, tokens_out: int = 15_000) -> dict[str, object]:
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 128}
     write_checkpoint(folder, **QWEN, **sizes)
     began = time.monotonic()
@@ -47,7 +49,7 @@ def workload_a(folder: Path, tokens_in: int = 15_000, tokens_out: int = 15_000) 
     return _judged(folder, answers, 0.01) | _outcome(seconds, incidents[0])
 
 
-def workload_b(folder: Path, tokens_in: int = 81_920, slowdown: float = 1) -> dict[str, object]:
+def long_prompts(folder: Path, tokens_in: int = 81_920, slowdown: float = 1) -> dict[str, object]:
     """A `slowdown` of the first group keeps a short prefill going until the kill."""
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64}
     write_checkpoint(folder, **QWEN, **sizes, **YARN, quantization="awq", dtype="float16")
@@ -105,7 +107,7 @@ def _outcome(seconds: float, incident: dict[str, object]) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=["a", "b"])
-    workload = workload_a if parser.parse_args().workload == "a" else workload_b
+    parser.add_argument("workload", choices=["long-chats", "long-prompts"])
+    workload = long_chats if parser.parse_args().workload == "long-chats" else long_prompts
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(workload(Path(folder)), indent=2))

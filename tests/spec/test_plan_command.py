@@ -28,17 +28,17 @@ def plan(capsys):
 
 
 @pytest.fixture
-def workload_a(tmp_path):
+def long_chats(tmp_path):
     return write_config(tmp_path / "a", QWEN_72B), "--config", CONFIGS / "qwen2.5-72b-8xl40.yaml"
 
 
 @pytest.fixture
-def workload_b(tmp_path):
+def long_prompts(tmp_path):
     return write_config(tmp_path / "b", QWEN_32B_AWQ), "--config", CONFIGS / "qwen2.5-32b-awq-a100.yaml"
 
 
-def test_workload_a_fits_and_would_on_seven_cards(plan, workload_a):
-    report = plan(*workload_a, "--device-memory", "45GiB")
+def test_long_chats_fits_and_would_on_seven_cards(plan, long_chats):
+    report = plan(*long_chats, "--device-memory", "45GiB")
     assert report["fits"] and report["standby"] and report["concurrent_requests"] >= 5
     assert sum(rank["weight_bytes"] for rank in report["ranks"]) == pytest.approx(2 * 72.7e9, rel=0.005)
     assert (report["one_device_fewer"]["tensor_parallel_size"], report["one_device_fewer"]["fits"]) == (7, True)
@@ -52,46 +52,46 @@ def test_workload_a_fits_and_would_on_seven_cards(plan, workload_a):
         ("--min-tensor-parallel-size 8", False, "forbids"),
     ],
 )
-def test_one_device_fewer(plan, workload_a, flags, fits, summary):
-    report = plan(*workload_a, "--device-memory", "45GiB", *flags.split())
+def test_one_device_fewer(plan, long_chats, flags, fits, summary):
+    report = plan(*long_chats, "--device-memory", "45GiB", *flags.split())
     assert report["fits"] and report["one_device_fewer"]["fits"] == fits
     assert summary in report["one_device_fewer"]["summary"]
 
 
 @pytest.mark.parametrize("memory", ["40GiB", "39.4GiB"])
-def test_workload_b_fits_with_an_8_bit_cache_only(plan, workload_b, memory):
-    report = plan(*workload_b, "--device-memory", memory)
+def test_long_prompts_fits_with_an_8_bit_cache_only(plan, long_prompts, memory):
+    report = plan(*long_prompts, "--device-memory", memory)
     assert report["fits"] and report["standby"] and report["kv_cache_tokens"] >= 90000
     assert report["ranks"][0]["weight_bytes"] == pytest.approx(18 * GIB, rel=0.02)
-    wide = plan(*workload_b, "--device-memory", memory, "--kv-cache-dtype", "auto")
+    wide = plan(*long_prompts, "--device-memory", memory, "--kv-cache-dtype", "auto")
     assert not wide["fits"] and wide["cures"][0] == "--kv-cache-dtype int8"
     assert wide["shortfall_bytes"] == pytest.approx((90000 - wide["longest_request"]) * 256 * 1024, rel=0.01)
 
 
-def test_the_command_explains_a_refusal_without_torch(workload_b):
-    command = [sys.executable, "-X", "importtime", "-m", "rankguard.cli.main", "plan", *workload_b]
+def test_the_command_explains_a_refusal_without_torch(long_prompts):
+    command = [sys.executable, "-X", "importtime", "-m", "rankguard.cli.main", "plan", *long_prompts]
     done = subprocess.run([*command, "--device-memory=40GiB", "--kv-cache-dtype=auto"], capture_output=True, text=True)
     assert done.returncode == 1 and "rankguard.spec" in done.stderr and "torch" not in done.stderr
     assert "does not fit on a card of 40.00 GiB, by 6." in done.stdout and "\n  --kv-cache-dtype int8\n" in done.stdout
 
 
-def test_cards_are_asked_of_nvidia_smi(plan, workload_b, tmp_path, monkeypatch):
+def test_cards_are_asked_of_nvidia_smi(plan, long_prompts, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(SetupError, match="--device-memory 40GiB"):
-        plan(*workload_b)
-    assert plan(*workload_b, "--device", "auto")["device"] == "cpu"
+        plan(*long_prompts)
+    assert plan(*long_prompts, "--device", "auto")["device"] == "cpu"
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\necho '0, GPU-a, 40960, 40000, 8.0, A100'\necho '1, GPU-b, 46068, 45000, 8.9, L40'\n")
     program.chmod(0o755)
-    assert plan(*workload_b, "--device", "auto")["device_memory_bytes"] == 40 * GIB
-    assert plan(*workload_b, "--device-ids", "1", "--kv-cache-dtype", "fp8")["device_memory_bytes"] == 46068 << 20
+    assert plan(*long_prompts, "--device", "auto")["device_memory_bytes"] == 40 * GIB
+    assert plan(*long_prompts, "--device-ids", "1", "--kv-cache-dtype", "fp8")["device_memory_bytes"] == 46068 << 20
     with pytest.raises(SetupError, match="on A100, use int8"):
-        plan(*workload_b, "--kv-cache-dtype", "fp8")
+        plan(*long_prompts, "--kv-cache-dtype", "fp8")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,0")
-    assert plan(*workload_b)["device_memory_bytes"] == 46068 << 20
+    assert plan(*long_prompts)["device_memory_bytes"] == 46068 << 20
 
 
-def test_a_size_needs_its_unit(plan, workload_b):
+def test_a_size_needs_its_unit(plan, long_prompts):
     with pytest.raises(SetupError, match="--device-memory must be a size with its unit"):
-        plan(*workload_b, "--device-memory", "40")
+        plan(*long_prompts, "--device-memory", "40")

@@ -74,8 +74,10 @@ class Stream:
                 if self.response.is_error:
                     self.error, self.done = json.loads(self.response.read())["error"], True
                     return
-                for line in self.response.iter_lines():
-                    if line:
+                rest = ""
+                for text in self.response.iter_text():  # `iter_lines` would also split at U+0085 and U+2028 in a text.
+                    *lines, rest = (rest + text).split("\n")
+                    for line in filter(None, lines):
                         self._take(line.removeprefix("data: "))
         except Exception as failure:
             self._failure = failure

@@ -40,6 +40,8 @@ def soak(model, faults, seed):
             try:
                 for fault in chosen:
                     _strike(server, fault, rng)
+                    if any(client.done() for client in clients):
+                        break  # It has failed.
             finally:
                 stop.set()
         answers = [answer for client in clients for answer in client.result()]

@@ -54,7 +54,8 @@ def test_the_pause_is_the_longest_wait_that_touches_the_fault():
 
 
 @pytest.mark.parametrize(
-    ("hosts", "losses"), [("a", []), ("aa", ["bad_device", "device_lost"]), ("ab", ["bad_device", "device_lost", "host_lost"])]
+    ("hosts", "losses"),
+    [("a", []), ("aa", ["bad_device", "device_lost"]), ("ab", ["bad_device", "device_lost", "host_lost"])],
 )
 def test_all_holds_the_losses_that_the_server_can_survive(hosts, losses):
     faults = [event.fault for event in named_events("all", status_on(*hosts), None)]
