@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from rankguard.spec.sampling import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -83,8 +85,7 @@ class Request:
         self.steps_in_flight = self.samples_in_flight = self.blocks_sent = 0
 
 
-@dataclass(slots=True)
-class Output:
+class Output(Struct, gc=False):
     """What a commit, or an ending, adds to one request. Nothing follows the one with a finish reason."""
 
     request: Request
