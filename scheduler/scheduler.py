@@ -107,7 +107,8 @@ class Scheduler:
                 prefilling.append(request)
             elif unplanned and request in self.running and self._has_room(plan):
                 if request.planned < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
-                    self._add_segment(plan, request)
+                    start = request.planned
+                    self._add_segment(plan, request, Segment(request.row, start, start + 1, request.max_tokens > 0))
                 else:
                     short_of_blocks = True
         prefilling = self._in_turn(r for r in prefilling if r in self.running and r.planned < stop_at.get(r, inf))
@@ -115,7 +116,7 @@ class Scheduler:
             self._let_short_prompts_pass(plan, prefilling, may_admit=not short_of_blocks)
         for request in prefilling:
             if self._has_room(plan):
-                self._add_segment(plan, request)
+                self._add_prefill(plan, request)
         if not short_of_blocks:
             self._admit_waiting(plan)
         if not plan.segments:
@@ -200,9 +201,9 @@ class Scheduler:
                 prefilling.remove(request)
             elif not self._admit(request, headroom=len(self.running)):
                 return
-            self._add_segment(plan, request, limit - plan.tokens)
+            self._add_prefill(plan, request, limit - plan.tokens)
 
-    def _add_segment(self, plan: Plan, request: Request, most: int = 0) -> None:
+    def _add_prefill(self, plan: Plan, request: Request, most: int = 0) -> None:
         start, unplanned = request.planned, request.unplanned
         scores = request.needs_scores and start < request.prompt_length - 1
         length = min(unplanned, most or plan.rule.tokens - plan.tokens, self._longest_segment or unplanned)
@@ -210,10 +211,12 @@ class Scheduler:
             length = min(length, plan.rule.stop_at[request] - start)
         if scores:
             length = min(length, self._max_logit_rows - plan.logit_rows)
-        if length <= 0:
-            return
-        samples = length == unplanned and request.max_tokens > 0
-        segment = Segment(request.row, start, start + length, samples, scores=scores)
+        if length > 0:
+            samples = length == unplanned and request.max_tokens > 0
+            self._add_segment(plan, request, Segment(request.row, start, start + length, samples, scores=scores))
+
+    def _add_segment(self, plan: Plan, request: Request, segment: Segment) -> None:
+        length = segment.stop - segment.start
         if not request.blocks_sent:
             plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
             plan.admitted_bytes += 4 * len(request.tokens) + len(request.sampling.logit_bias)
@@ -252,7 +255,7 @@ class Scheduler:
                 if plan.segments or self.in_flight or not (bystander := self._bystander(only)):
                     return
                 self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
-            self._add_segment(plan, request)
+            self._add_prefill(plan, request)
             if not self._has_room(plan):
                 return
 

@@ -164,7 +164,9 @@ class Engine:
     def _commit(self, plan: Plan, results: list[Result]) -> None:
         now, control = self._clock.now(), self._control
         self._pace.note_step(plan, now - plan.started_at)
-        outputs = [output for output in self.scheduler.commit(results[0]) if output.request is not control]
+        outputs = self.scheduler.commit(results[0])
+        if control:
+            outputs.clear()  # It runs alone, and is nobody's to hear.
         for following in self.scheduler.in_flight.values():
             following.started_at = now
         self._metrics.note_step(results, outputs, time.monotonic())

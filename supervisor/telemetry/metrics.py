@@ -38,9 +38,9 @@ class Histogram:
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def observe(self, value: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
 
     def family(self, labels: Labels) -> Metric:
         family = HistogramMetricFamily(self._name, self._documentation, labels=list(labels))
@@ -84,11 +84,13 @@ class Metrics:
             self.collectives[result.rank] += result.collectives
         advanced = [output.request for output in outputs if output.token is not None]
         self.generation_tokens += len(advanced)
+        # Most streams had their last token in the same step.
+        for last_token, streams in Counter([request.times.last_token for request in advanced]).items():
+            if last_token:
+                self._between_tokens.observe(now - last_token, streams)
         for request in advanced:
             times = request.times
-            if times.last_token:
-                self._between_tokens.observe(now - times.last_token)
-            else:
+            if not times.last_token:
                 times.first_token = now
                 self._first_token.observe(now - times.arrived)
                 self._prompt_tokens += request.prompt_length

@@ -94,10 +94,9 @@ def commit_whatever_the_ranks_say(monkeypatch):
 
 
 def publish_blocks_before_the_commit(monkeypatch):
-    def add_segment(scheduler, plan, request, *most, real=Scheduler._add_segment):
-        start = request.planned
-        real(scheduler, plan, request, *most)
-        scheduler.pool.publish(request, start, min(request.planned, len(request.tokens)))
+    def add_segment(scheduler, plan, request, segment, real=Scheduler._add_segment):
+        real(scheduler, plan, request, segment)
+        scheduler.pool.publish(request, segment.start, min(segment.stop, len(request.tokens)))
 
     monkeypatch.setattr(Scheduler, "_add_segment", add_segment)
 
