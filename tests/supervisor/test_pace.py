@@ -36,4 +36,4 @@ def test_on_cpu_many_rows_of_logits_get_time_to_be_sampled(device, longer):
 
 def test_time_in_which_the_front_did_not_run_does_not_count():
     clock = RunClock(iter([0.0, 0.05, 6.05, 6.1]).__next__)
-    assert [clock.now() for _ in range(3)] == pytest.approx([0.05, 0.3, 0.35])
+    assert [clock.now() for _ in range(3)] == pytest.approx([0.05, 0.175, 0.225])
