@@ -27,7 +27,7 @@ from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import PROGRESS_FIELDS, Matrix
 from rankguard.runtime import trial
-from rankguard.runtime.cpu.device import allowed_cores
+from rankguard.runtime.cpu.cores import allowed_cores
 from rankguard.runtime.decoder import Decoder
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 from rankguard.spec.memory.memfd import memfd_create

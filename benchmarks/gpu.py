@@ -1,4 +1,4 @@
-"""How close one card comes to its memory bandwidth, with dummy weights in Llama-3.1-8B's shape.
+"""One card's share of its memory bandwidth, and the pause after a kill, with dummy weights in Llama-3.1-8B's shape.
 
     python -m benchmarks.gpu
 
@@ -6,15 +6,20 @@ It has never run on a GPU. `TRITON_INTERPRET=1 python -m benchmarks.gpu --tiny` 
 """
 
 import argparse
+import os
+import signal
 import statistics
 import tempfile
 import time
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import torch
+from triton import OutOfResources
 
-from rankguard.kernels.cuda.attention import attend
+from rankguard.kernels.cuda import attention
 from rankguard.kernels.cuda.cache import slot_pages
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.card import open_card
@@ -22,7 +27,7 @@ from rankguard.tools import terminal
 from rankguard.tools.doctor.failover import write_dummy_model
 from tests.support.server import Server
 
-TARGET_SHARE = 0.7
+TARGET_SHARE, TARGET_PAUSE_SECONDS = 0.7, 1
 LLAMA_8B = {
     "num_hidden_layers": 32,
     "hidden_size": 4096,
@@ -33,8 +38,12 @@ LLAMA_8B = {
     "vocab_size": 128_256,
 }
 TINY = dict(zip(LLAMA_8B, (1, 64, 2, 1, 16, 64, 256), strict=True))
-FULL_RUN = argparse.Namespace(sizes=LLAMA_8B, tokens=256, batch=64, context=4096, read_bytes=2**32, repeats=20)
-TINY_RUN = argparse.Namespace(sizes=TINY, tokens=3, batch=2, context=64, read_bytes=2**20, repeats=1)
+FULL_RUN = argparse.Namespace(
+    sizes=LLAMA_8B, tokens=256, batch=64, context=4096, read_bytes=2**32, repeats=20, flags=[]
+)
+TINY_RUN = argparse.Namespace(
+    sizes=TINY, tokens=8, batch=2, context=64, read_bytes=2**20, repeats=1, flags=["--max-num-batched-tokens", 4]
+)
 
 
 def weight_bytes_per_token(sizes):
@@ -44,23 +53,29 @@ def weight_bytes_per_token(sizes):
     return 2 * sizes["hidden_size"] * (sizes["num_hidden_layers"] * layer + sizes["vocab_size"])
 
 
-def seconds_per_streamed_token(run, device_id):
-    """Over HTTP, with supervision and the standby on. The mean gap of a stream, in the median round of three."""
-    flags = ["--device", "cuda", "--device-ids", device_id, "--load-format", "dummy", "--dtype", "bfloat16"]
+def serve(run, args):
+    """Over HTTP, with a standby: a stream's mean gap in the median round of three, and its longest after a kill."""
+    flags = ["--device", "cuda", "--device-ids", args.device_id, "--load-format", "dummy", "--dtype", "bfloat16"]
+    flags += ["--stall-timeout", 30, "--kernel-tuning-seconds", args.tuning_seconds, *run.flags]
     with tempfile.TemporaryDirectory() as folder:
         write_dummy_model(Path(folder), **run.sizes)
-        with Server(folder, *flags, "--stall-timeout", 30) as server:
-            server.wait_for_status(lambda status: status["standby"] != "warming")
-            rounds = []
-            for index in range(3):
+        with Server(folder, *flags) as server:
+            status, gaps = server.wait_for_status(lambda status: status["standby"] != "warming"), []
+            print(server.log())
+            for index in range(4):
                 stream = server.stream([index] * min(128, run.tokens), run.tokens)
+                if index == 3:
+                    stream.wait_for_tokens(1)
+                    os.kill(status["ranks"][0]["pid"], signal.SIGKILL)
                 assert len(stream.finish()) == run.tokens, stream.error
-                rounds.append(statistics.mean(later - earlier for earlier, later in pairwise(stream.times)))
-    return statistics.median(rounds)
+                gaps.append([later - earlier for earlier, later in pairwise(stream.times)])
+            (incident,) = server.incidents_after(0)
+    assert incident["requests_resumed"] == 1, incident
+    return statistics.median(map(statistics.mean, gaps[:3])), max(gaps[3])
 
 
 def seconds_in_a_graph(card, work, repeats):
-    replay, rounds = card.capture(work), []
+    replay, rounds = card.capture(work, work), []
     for _ in range(5):
         card.synchronize()
         began = time.perf_counter()
@@ -79,7 +94,7 @@ def memory_bandwidth(card, run):
 
 
 def decode_attention(card, run, cache_dtype):
-    """One layer's seconds and cache bytes, over shuffled blocks."""
+    """One layer's seconds with the best tile, and its cache's bytes, over shuffled blocks."""
     heads, kv_heads, head_dim = (run.sizes[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     deployment = trial.make_deployment(
         dtype="bfloat16",
@@ -97,20 +112,25 @@ def decode_attention(card, run, cache_dtype):
     segments = [(row, run.context - 1, run.context) for row in range(run.batch)]
     batch = trial.make_batch(deployment, segments, trial.shuffled_block_tables(deployment, card.device))
     qkv = torch.randn(run.batch, heads + 2 * kv_heads, head_dim, device=card.device).bfloat16()
-    seconds = seconds_in_a_graph(card, lambda: attend(qkv, pages, batch, heads // kv_heads, 0, 0), run.repeats)
-    return seconds, len(cache) - deployment.block_bytes(0)
+    rounds = []
+    for tile in attention.DECODE_TILES:
+        step = attention.AttentionPass(batch, run.batch, heads // kv_heads, 0, qkv[:, :heads].contiguous())
+        with suppress(OutOfResources):
+            rounds.append(seconds_in_a_graph(card, partial(attention.decode, tile, qkv, pages, step, 0), run.repeats))
+    return min(rounds), len(cache) - deployment.block_bytes(0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device-id", type=int, default=0)
+    parser.add_argument("--tuning-seconds", type=float, default=60)
     parser.add_argument("--tiny", action="store_true", help="Use sizes that the interpreter can manage.")
     args = parser.parse_args()
     run = TINY_RUN if args.tiny else FULL_RUN
     # The server comes first, while this process holds none of the card.
-    results = {
-        "one stream's weights": (seconds_per_streamed_token(run, args.device_id), weight_bytes_per_token(run.sizes))
-    }
+    gap, pause = serve(run, args)
+    print(f"a token takes {gap * 1e3:.3f} ms, and after a kill {pause:.3f} s (the target is {TARGET_PAUSE_SECONDS} s)")
+    results = {"one stream's weights": (gap, weight_bytes_per_token(run.sizes))}
     card = open_card(args.device_id)
     bandwidth = memory_bandwidth(card, run)
     for cache_dtype in ("bfloat16", "int8"):

@@ -12,11 +12,12 @@ import msgspec
 
 from rankguard import __version__
 from rankguard.cli.options import add_settings, read_settings
+from rankguard.spec.processes import end_with_parent
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.keeper.processes import ZYGOTE_ENVIRONMENT
 from rankguard.tools import terminal
 from rankguard.tools.doctor.failover import check_failover
-from rankguard.tools.doctor.messages import Examination, Finding, Group, end_with_parent
+from rankguard.tools.doctor.messages import Examination, Finding, Group
 
 _RESULTS = {True: "ok", False: "FAILED", None: "-"}
 _LIBRARIES = ("torch", "triton", "numba", "cuda-bindings")

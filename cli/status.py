@@ -50,6 +50,8 @@ def _print_status(status: Status) -> None:
     console.print(state + f": {size}, standby {status.standby}, epoch {status.epoch}")
     if status.reason:
         console.print(one_line(status.reason))
+    for fallback in status.fallbacks:
+        console.print(one_line(str(fallback)))
     console.print(
         f"{status.requests_running} requests running, {status.requests_waiting} waiting, "
         f"KV cache {status.kv_cache_usage:.0%} used"

@@ -16,7 +16,7 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 # A rank's progress is three int64 counters, which its collectives write and its heartbeat thread reads.
 TICKS = 0  # Advances on entering and on leaving each collective, on a single rank too.
 WAITED_NS = 1  # Time spent between the two.
-FIRST_BAD_TICK = 2  # TICKS after entering the first collective whose input had a non-finite first column, or 0.
+FIRST_BAD_TICK = 2  # TICKS after entering the step's first collective with a non-finite first column, or 0.
 PROGRESS_FIELDS = 3
 
 
@@ -56,7 +56,6 @@ class Batch:
     segment_starts: Tensor  # [segments + 1]: segment p is tokens[segment_starts[p] : segment_starts[p + 1]].
     logit_tokens: Tensor  # Ascending indices of the tokens whose logits are wanted.
     block_tables: Tensor  # [max_num_seqs + 1, blocks_per_row]. The same tensor in every step.
-    single_segments: int  # This many leading segments have one token each. Later ones may too.
     longest_segment: int
 
 
@@ -112,6 +111,14 @@ class Collectives(Protocol[Activations]):
 class Model(Protocol):
     def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
         """Makes the same calls for every batch, since they may be recorded once. It gives the gathered logits."""
+
+    def hidden_states(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
+        """The first part of `forward`, with a row for each of the batch's `logit_tokens`."""
+
+    def logits(self, ops: Operations[Activations], ranks: Collectives[Activations], x: Activations) -> Activations:
+        """The rest."""
+
+    def first_layers(self, count: int) -> "Model": ...
 
 
 class Backend(Protocol):

@@ -19,6 +19,7 @@ MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
 NOISE_BITS = 23  # The most that leave (n + 0.5) exact in float32, so the uniform is never 0 or 1.
 _WORD = 0xFFFFFFFF
+_SAMPLED_AT_ONCE = 16  # Rows, which bounds the memory.
 
 
 def mix(word: Tensor) -> Tensor:
@@ -29,39 +30,48 @@ def mix(word: Tensor) -> Tensor:
     return word ^ word >> 16
 
 
-def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:
-    """Each token's noise. The two keys are made once a row, and a token then costs two mixes."""
-    low, high, place = torch.tensor([seed & _WORD, seed >> 32, position])
+def gumbel_noise(keys: Tensor, vocab: int) -> Tensor:
+    """[rows, vocab], from each row's seed and position. Two keys are made once a row, and a token costs two mixes."""
+    low, high, place = keys[:, :1] & _WORD, keys[:, :1] >> 32, keys[:, 1:]
     inner = mix(mix(mix(place + KEY_OFFSET) ^ low) ^ high)
     outer = mix(mix(mix(high + KEY_OFFSET) ^ low) + place)
-    bits = mix(mix(torch.arange(vocab) ^ inner) + outer)
+    bits = mix(mix(torch.arange(vocab, device=keys.device) ^ inner) + outer)
     uniform = ((bits >> 32 - NOISE_BITS).float() + 0.5) * 2.0**-NOISE_BITS
     return -torch.log(-torch.log(uniform))
 
 
-def sample_row(logits: Tensor, sampling_params: list[float], seed: int, position: int) -> int:
-    """NaN counts as a ban. Each filter keeps a prefix of the tokens, ordered by falling logit and then by rising id."""
-    temperature, top_k, top_p, min_p = sampling_params
-    logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
-    if temperature == 0 or logits.max() == -torch.inf:
-        return int(logits.argmax())
-    scaled = (logits - logits.max()) / temperature
-    order = logits.argsort(descending=True, stable=True)
-    order = order[scaled[order].exp() >= min_p]
-    if top_k > 0:
-        order = order[: min(int(top_k), len(order))]
-    if top_p < 1:
-        mass = scaled[order].exp().double().cumsum(0)
-        order = order[: 1 + int((mass < top_p * mass[-1]).sum())]
-    kept = order.sort().values
-    return int(kept[(scaled + gumbel_noise(seed, position, len(logits)))[kept].argmax()])
+def sample_rows(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
+    """Each filter keeps a prefix of the tokens, ordered by falling logit and then by rising id."""
+    temperature, top_k, top_p, min_p = sampling_params[:, :, None].unbind(1)
+    ranked, order = logits.sort(descending=True, stable=True)
+    scaled = (ranked - ranked[:, :1]) / temperature
+    kept = (scaled.exp() >= min_p) & ((top_k <= 0) | (torch.arange(logits.shape[1], device=logits.device) < top_k))
+    mass = (scaled.exp() * kept).double().cumsum(1)
+    kept[:, 1:] &= (top_p >= 1) | (mass[:, :-1] < top_p * mass[:, -1:])
+    by_id = torch.empty_like(scaled).scatter_(1, order, torch.where(kept, scaled, -torch.inf))
+    is_greedy = (temperature == 0) | (ranked[:, :1] == -torch.inf)
+    return torch.where(is_greedy[:, 0], order[:, 0], (by_id + gumbel_noise(keys, logits.shape[1])).argmax(1))
 
 
 def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
-    sampling_params = sampling.sampling_params.tolist() if sampling else [[0.0, 0.0, 1.0, 0.0]] * len(logits)
-    keys = sampling.keys.tolist() if sampling else [[0, 0]] * len(logits)
-    chosen = [sample_row(row, settings, *key) for row, settings, key in zip(logits, sampling_params, keys, strict=True)]
-    return torch.tensor(chosen, dtype=torch.int32)
+    """NaN counts as a ban."""
+    logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    if sampling is None:
+        return logits.argmax(1).int()
+    parts = (torch.split(each, _SAMPLED_AT_ONCE) for each in (logits, sampling.sampling_params, sampling.keys))
+    return torch.cat([sample_rows(*some) for some in zip(*parts, strict=True)]).int()
+
+
+def embed(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
+    local = tokens.long() - first_id
+    held = (local >= 0) & (local < len(table))
+    return torch.where(held[:, None], table[local * held], 0)
+
+
+def join_logits(parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
+    """From [ranks, rows, widest] to [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
+    for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
+        logits[:, start:stop] = part[:, : stop - start]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -73,6 +83,15 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cosines, sines = angles[:, None].chunk(2, -1)
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+
+
+def norm_and_rotate(qkv: Tensor, kv_heads: int, positions: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Tensor]:
+    """From [tokens, all heads, head_dim]: the queries, and what is cached, which is the keys and then the values."""
+    queries, keys, values = torch.split(qkv, [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if heads.query_norm is not None and heads.key_norm is not None:
+        queries, keys = rms_norm(queries, heads.query_norm, eps), rms_norm(keys, heads.key_norm, eps)
+    angles = heads.rope[positions]
+    return rotate(queries, angles), torch.cat([rotate(keys, angles), values], 1)
 
 
 def dense(matrix: Matrix) -> Tensor:
@@ -108,7 +127,7 @@ def decode_heads(stored: Tensor, cache_dtype: CacheDType) -> Tensor:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int) -> Tensor:
     """Queries at `positions` over the keys and values from position 0 on. All are [tokens, heads, head_dim]."""
-    distance = positions[:, None] - torch.arange(len(keys))
+    distance = positions[:, None] - torch.arange(len(keys), device=keys.device)
     unseen = (distance < 0) | (distance >= (window or len(keys)))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
@@ -150,9 +169,7 @@ class ReferenceBackend:
         return self._model.forward(self, collectives)
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
-        local = self._batch.tokens.long() - self._shard.vocab.start
-        held = (local >= 0) & (local < self._shard.vocab.size)
-        embedded = torch.where(held[:, None], table.parts["weight"][local * held].float(), 0)
+        embedded = embed(self._batch.tokens, table.parts["weight"], self._shard.vocab.start).float()
         return torch.zeros_like(embedded), embedded
 
     def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
@@ -164,15 +181,10 @@ class ReferenceBackend:
         return functional.silu(gate) * up
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
-        batch, eps = self._batch, self._shape.norm_eps
-        sizes = [self._shard.heads.size, self._shard.kv_heads.size, self._shard.kv_heads.size]
-        queries, keys, values = torch.split(torch.unflatten(qkv, 1, (-1, self._shape.head_dim)), sizes, 1)
-        if heads.query_norm is not None and heads.key_norm is not None:
-            queries, keys = rms_norm(queries, heads.query_norm, eps), rms_norm(keys, heads.key_norm, eps)
-        angles = heads.rope[batch.positions]
-        stored = encode_heads(torch.cat([rotate(keys, angles), values], 1), self._cache_dtype)
-        self._cache[self._places(heads, batch.token_rows, batch.positions)] = stored
-        return rotate(queries, angles)
+        batch, qkv = self._batch, torch.unflatten(qkv, 1, (-1, self._shape.head_dim))
+        queries, cached = norm_and_rotate(qkv, self._shard.kv_heads.size, batch.positions, heads, self._shape.norm_eps)
+        self._cache[self._places(heads, batch.token_rows, batch.positions)] = encode_heads(cached, self._cache_dtype)
+        return queries
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
         mixed = []

@@ -1,8 +1,8 @@
 """The keeper protocol: all that is asked about a host's processes, as typed calls, each with one reply.
 
 A keeper starts, kills and reaps one host's ranks, and holds the memory that outlasts them. The front makes the same
-calls of the keeper in its own process as of one across the network. A keeper passes `Survey` and `StartRank` on to its
-zygote, with descriptors attached.
+calls of the keeper in its own process as of one across the network. A keeper passes each `Job` on to its zygote,
+with descriptors attached.
 """
 
 import signal
@@ -12,7 +12,8 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, cast, get_args
 from msgspec import Raw, Struct, msgpack
 
 from rankguard.rpc.messages import Launch
-from rankguard.spec.deployment import DeviceKind, DeviceReport
+from rankguard.spec.deployment import Deployment, DeviceKind, DeviceReport
+from rankguard.spec.kernel_choices import KernelChoices
 from rankguard.spec.settings.schema import Settings
 
 R = TypeVar("R")
@@ -47,6 +48,16 @@ class Survey(Call[DeviceReport | str]):
     device_lost: bool  # An injected fault.
 
 
+class Calibrate(Call[KernelChoices | str]):
+    """Proves one rank's kernels on its card, and tunes those that have no tile yet. Text says why it could not."""
+
+    deployment: Deployment
+    rank: int
+    device_id: int
+    card: DeviceReport
+    tuning_seconds: float
+
+
 class OpenRendezvous(Call[tuple[str, int] | None]):
     """Makes the place where a group's ranks find each other: a socket at `address`, or else shared memory."""
 
@@ -63,7 +74,7 @@ class StartRank(Call[int | str | None]):
 
 
 class WaitForExit(Call[int | None]):
-    """Gives the exit code, or None if the rank was not started or has been fenced."""
+    """Gives the exit code as soon as it is known, or None if the rank was not started or has been fenced."""
 
     epoch: int
     rank: int
@@ -167,7 +178,7 @@ class Keep(Struct, tag=True):
     """From a rank, with memory that is complete. The keeper answers with an empty one once it holds it."""
 
 
-Job = Survey | StartRank
+Job = Survey | Calibrate | StartRank
 KeeperCall = (
     Job | OpenRendezvous | WaitForExit | SignalRank | CollectStacks | Fence | ReleaseMemory | Ping | PlayDead | Close
 )

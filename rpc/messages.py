@@ -98,6 +98,14 @@ class Inject(Struct, tag=True, array_like=True):
     slow_factor: float = 1.0
 
 
+class Proving(Struct, tag=True, array_like=True):
+    """If the group fails before its next word, the next one starts without this part. An empty one ends that."""
+
+    epoch: int
+    rank: int
+    part: str
+
+
 class Ready(Struct, tag=True, array_like=True):
     epoch: int
     rank: int
@@ -147,4 +155,4 @@ class Heartbeat(Struct, tag=True, array_like=True):
 
 
 ToRank = Step | Activate | Inject
-FromRank = Ready | Result | RankError | Heartbeat
+FromRank = Proving | Ready | Result | RankError | Heartbeat

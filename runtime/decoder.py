@@ -3,7 +3,7 @@
 A rank holds some of the heads, MLP columns and vocabulary, so each result is partial until the ranks add theirs up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -40,9 +40,17 @@ class Decoder:
     head: Matrix  # The same object as `embedding` when they are tied.
 
     def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
+        return self.logits(ops, ranks, self.hidden_states(ops, ranks))
+
+    def hidden_states(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
         residual, partial = ops.embed(self.embedding)
         for sublayer in self.sublayers:
             x = ops.add_and_norm(residual, ranks.all_reduce(partial), sublayer.norm)
             partial = sublayer.forward(ops, x)
-        x = ops.add_and_norm(residual, ranks.all_reduce(partial), self.final_norm, logit_rows_only=True)
+        return ops.add_and_norm(residual, ranks.all_reduce(partial), self.final_norm, logit_rows_only=True)
+
+    def logits(self, ops: Operations[Activations], ranks: Collectives[Activations], x: Activations) -> Activations:
         return ranks.gather_logits(ops.product(x, self.head))
+
+    def first_layers(self, count: int) -> "Decoder":
+        return replace(self, sublayers=self.sublayers[: 2 * count])

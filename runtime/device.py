@@ -18,6 +18,10 @@ class CommunicatorError(Exception):
     """A collective failed, most likely because of another rank."""
 
 
+class DeviceError(Exception):
+    """The rank cannot use its device at all."""
+
+
 @dataclass(frozen=True)
 class Region:
     """Memory that lives for as long as any process holds its descriptor."""
@@ -54,7 +58,7 @@ class Device(Protocol):
         """Joins the group. Called once."""
 
     def tally(self) -> Tensor:
-        """A copy of the progress counters as the work queued so far leaves them. It resets FIRST_BAD_TICK."""
+        """The progress counters as the work queued so far leaves them, to be downloaded once after each step."""
 
     def create_region(self, size: int) -> Region: ...
 
@@ -69,8 +73,16 @@ class Device(Protocol):
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         """How many blocks the cache gets, the same on every rank and at most the deployment's."""
 
-    def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
-        """`forward` as fast as it gets, with every kernel compiled. It may run passes on the scratch row."""
+    def accelerate(
+        self, backend: Backend, collectives: Collectives[Tensor], block_tables: Tensor, announce: Callable[[str], None]
+    ) -> Forward:
+        """Its own backend's pass as fast as it gets, with every kernel compiled. It may run passes on the scratch row.
+
+        It announces each part that the server could do without before it tries it, and then an empty one.
+        """
+
+    def has_faulted(self) -> bool:
+        """Whether the device has met an error that may have written anywhere. It does not wait."""
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         """Does not wait for the device. The caller leaves an array alone afterwards."""

@@ -3,9 +3,11 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from itertools import count
+from typing import Any
 
 import numpy as np
 import psutil
@@ -14,67 +16,90 @@ from numpy.typing import NDArray
 from torch import Tensor, distributed
 
 from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
+from rankguard.kernels.reference import join_logits
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.device import CommunicatorError
 
 # The deadlines are the supervisor's. A waiting rank that gave up first would take the blame.
 PATIENCE = timedelta(days=7)
 
-# Advances the progress counters on entering and on leaving a collective, given its input.
-Ticking = Callable[[Tensor], AbstractContextManager[None]]
-
-
-@contextmanager
-def ticking_on_host(progress: NDArray[np.int64], partial: Tensor) -> Iterator[None]:
-    entered = time.monotonic_ns()
-    progress[TICKS] += 1
-    if not progress[FIRST_BAD_TICK] and not np.isfinite(partial.numpy()[:, 0]).all():
-        progress[FIRST_BAD_TICK] = progress[TICKS]
-    yield
-    progress[WAITED_NS] += time.monotonic_ns() - entered
-    progress[TICKS] += 1
+# Newer torch has this name for it, and warns at the old one.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
 class Communicator:
     """On a GPU its collectives only queue work, so a graph can hold them. A lone rank needs no rendezvous."""
 
-    def __init__(self, launch: Launch, rendezvous: int | None, backend: str, device: torch.device, ticking: Ticking):
-        deployment = launch.deployment
-        self._ranks, self._device, self._ticking = len(deployment.shards), device, ticking
-        self._vocab_spans = [shard.vocab for shard in deployment.shards]
-        # One buffer for all steps, so that no CUDA graph keeps an output of its own.
-        self._logits = torch.empty(deployment.max_logit_rows, deployment.shape.vocab, device=device)
-        if self._ranks > 1:
-            _join(launch, rendezvous, backend, device)
+    def __init__(self, launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> None:
+        shards = launch.deployment.shards
+        self._rank, self._ranks = launch.rank, len(shards)
+        self._widest_vocab = max(shard.vocab.size for shard in shards)
+        self._store = _join(launch, rendezvous, backend, device) if self._ranks > 1 else None
+        self._rounds = count()
+        self._is_muted = False
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        if self._store and not self._is_muted:
+            with _blaming_the_communicator():
+                distributed.all_reduce(partial)
+        return partial
+
+    def all_gather(self, logits: Tensor) -> Tensor:
+        """[ranks, rows, the widest part of the vocabulary]."""
+        if not self._store:
+            return logits[None]
+        if missing := self._widest_vocab - logits.shape[1]:
+            logits = torch.nn.functional.pad(logits, (0, missing))
+        parts = logits.new_empty(self._ranks, *logits.shape)
+        if len(logits) and not self._is_muted:
+            with _blaming_the_communicator():
+                _all_gather(parts.flatten(0, 1), logits)
+        return parts
+
+    def least(self, value: int) -> int:
+        """Waits for every rank, on the host. A waiting NCCL kernel would take time from the group that is serving."""
+        if not self._store:
+            return value
+        turn = next(self._rounds)
+        with _blaming_the_communicator():
+            self._store.set(f"least/{turn}/{self._rank}", str(value))
+            return min(int(self._store.get(f"least/{turn}/{rank}")) for rank in range(self._ranks))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For passes whose results are of no interest."""
+        self._is_muted = True
+        try:
+            yield
+        finally:
+            self._is_muted = False
+
+
+class GlooCollectives:
+    def __init__(self, launch: Launch, rendezvous: int | None, progress: NDArray[np.int64]) -> None:
+        self._progress, self._bounds = progress, launch.deployment.vocab_bounds
+        self._logits = torch.empty(launch.deployment.max_logit_rows, launch.deployment.shape.vocab)
+        self._communicator = Communicator(launch, rendezvous, "gloo", self._logits.device)
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         with self._ticking(partial):
-            if self._ranks > 1:
-                with _blaming_the_communicator():
-                    distributed.all_reduce(partial)
-        return partial
+            return self._communicator.all_reduce(partial)
 
     def gather_logits(self, partial: Tensor) -> Tensor:
         logits = self._logits[: len(partial)]
         with self._ticking(partial):
-            if self._ranks == 1 or not len(partial):
-                return logits.copy_(partial) if len(partial) else logits
-            if missing := max(span.size for span in self._vocab_spans) - partial.shape[1]:
-                partial = torch.nn.functional.pad(partial, (0, missing))
-            parts = [torch.empty_like(partial) for _ in range(self._ranks)]
-            with _blaming_the_communicator():
-                distributed.all_gather(parts, partial)
-            for span, part in zip(self._vocab_spans, parts, strict=True):
-                logits[:, span.start : span.stop] = part[:, : span.size]
+            join_logits(self._communicator.all_gather(partial.contiguous()), self._bounds, logits)
         return logits
 
-    def least(self, value: int) -> int:
-        """Waits for every rank, and for the device."""
-        values = torch.tensor([value], device=self._device)
-        if self._ranks > 1:
-            with _blaming_the_communicator():
-                distributed.all_reduce(values, distributed.ReduceOp.MIN)
-        return int(values)
+    @contextmanager
+    def _ticking(self, partial: Tensor) -> Iterator[None]:
+        progress, entered = self._progress, time.monotonic_ns()
+        progress[TICKS] += 1
+        if not progress[FIRST_BAD_TICK] and not np.isfinite(partial.numpy()[:, 0]).all():
+            progress[FIRST_BAD_TICK] = progress[TICKS]
+        yield
+        progress[WAITED_NS] += time.monotonic_ns() - entered
+        progress[TICKS] += 1
 
 
 def interface_toward(address: tuple[str, int]) -> str:
@@ -87,7 +112,8 @@ def interface_toward(address: tuple[str, int]) -> str:
     return next(name for name, entries in interfaces if any(e.address.partition("%")[0] == own for e in entries))
 
 
-def _join(launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> None:
+def _join(launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> Any:
+    """Gives the group's store."""
     assert launch.rendezvous_address is not None
     ranks, hosting = len(launch.deployment.shards), launch.rank == 0
     # Left alone, both libraries pick an interface by the host's name, which may be public or unreachable.
@@ -106,6 +132,7 @@ def _join(launch: Launch, rendezvous: int | None, backend: str, device: torch.de
             timeout=PATIENCE,
             device_id=device if device.type == "cuda" else None,  # NCCL then connects now.
         )
+    return store
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rankguard.spec.kernel_choices import KernelChoices
 from rankguard.spec.model_shape import DType, ModelShape
 from rankguard.spec.sharding import Shard
 
@@ -24,7 +25,10 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     total_bytes: int
     free_bytes: int
     has_fp8: bool = False
-    lasting_memory: bool = True  # Memory survives a killed writer, and the writes stop.
+    driver: str = ""
+    memory_problem: str | None = (
+        None  # Why memory cannot be trusted to survive a killed writer, with its writes stopped.
+    )
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -42,6 +46,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     dummy_weights: bool = False
     enforce_eager: bool = False
     seed: int = 0
+    kernels: KernelChoices = KernelChoices()
 
     @property
     def max_logit_rows(self) -> int:
@@ -51,6 +56,10 @@ class Deployment(Struct, frozen=True, kw_only=True):
     def scratch_row(self) -> int:
         """The row after the requests' rows. Its block table holds only the scratch block."""
         return self.max_num_seqs
+
+    @property
+    def vocab_bounds(self) -> tuple[int, ...]:
+        return (*(shard.vocab.start for shard in self.shards), self.shape.vocab)
 
     @property
     def blocks_per_row(self) -> int:

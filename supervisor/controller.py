@@ -15,7 +15,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
 from rankguard.supervisor import recovery
 from rankguard.supervisor.clock import WATCH_SECONDS
-from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.cluster import Placement, Slot
 from rankguard.supervisor.detection import Verdict, is_wild
 from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
@@ -27,8 +27,9 @@ logger = logging.getLogger("rankguard")
 
 
 class Controller:
-    def __init__(self, context: Context, placer: Placer, incidents: Incidents, metrics: Metrics) -> None:
-        placement = placer.place_at_launch()
+    def __init__(
+        self, context: Context, placer: Placer, placement: Placement, incidents: Incidents, metrics: Metrics
+    ) -> None:
         self.state = recovery.first_state(context.settings, context.cluster.slots, placement)
         self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
         self.groups: dict[int, Group] = {}
@@ -113,7 +114,7 @@ class Controller:
             with suppress(HostLostError):
                 await cluster.keeper(host).call(ReleaseMemory())
         try:
-            placed = ev.Placed(self._placer.place(slots))
+            placed = ev.Placed(await self._placer.place(slots))
         except SetupError as error:
             placed = ev.Placed(str(error))
         self.notify(placed)

@@ -43,6 +43,7 @@ class Verdict:
     is_setup_error: bool = False
     is_outdated: bool = False  # The installed code is no longer the one that laid out the kept memory.
     damaged_since: float | None = None  # Unix time, from which the rank's weights may have been damaged.
+    proving: str = ""  # The part that the starting group was trying out, and that the next can do without.
 
     @property
     def is_from_outside(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rankguard.rpc.channel import Hub
 from rankguard.rpc.keeper import Call, CollectStacks, Fence, HostLostError, OpenRendezvous, StartRank, WaitForExit
-from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Ready, Result, Step, ToRank
+from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Proving, Ready, Result, Step, ToRank
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster, Placement, Slot
@@ -37,6 +37,7 @@ class Member:
     pid: int | None = None
     ready: Ready | None = None
     loaded: float = 0.0
+    proving: str = ""
 
 
 class Group:
@@ -72,7 +73,7 @@ class Group:
     def fail(self, verdict: Verdict) -> None:
         if self.epoch in self._context.hub.listeners:
             self.abandon()
-            self._notify(GroupFailed(self.epoch, verdict))
+            self._notify(GroupFailed(self.epoch, replace(verdict, proving=self.members[verdict.rank or 0].proving)))
 
     def abandon(self) -> None:
         """Stops hearing and judging the ranks."""
@@ -173,6 +174,8 @@ class Group:
                 seen.stop_signal, seen.signalled_at = stop_signal, now
             if self.stall_seconds and now - self.moved_at > self.stall_seconds:
                 self._judge()
+        elif isinstance(message, Proving):
+            member.proving = message.part
         elif isinstance(message, Ready):
             member.ready, seen.heard_at = message, now
             self._settle_if_ready()

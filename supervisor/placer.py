@@ -1,15 +1,17 @@
-"""Surveys the devices, and fits the model onto those that work."""
+"""Surveys the devices, fits the model onto those that work, and has its kernels proven on them."""
 
+import asyncio
 import logging
 from collections import Counter
 from itertools import count
 
 from msgspec.structs import replace
 
-from rankguard.rpc.keeper import HostLostError, Survey
+from rankguard.rpc.keeper import Calibrate, Call, HostLostError, R, Survey
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
+from rankguard.spec.kernel_choices import ALL_KERNELS, Fallback, KernelChoices
 from rankguard.spec.memory.plan import deploy
 from rankguard.spec.model_shape import ModelShape, Rope
 from rankguard.spec.sharding import split
@@ -56,18 +58,23 @@ class Placer:
         self._reports.setdefault(slot, answer)  # Our ranks may fill it now, so an older report is truer.
         return None
 
-    def place_at_launch(self) -> Placement:
-        placement = self.place(list(self._reports))
+    async def place_at_launch(self) -> Placement:
+        placement = await self.place(list(self._reports))
         self._first = placement.deployment
         return placement
 
-    def place(self, sound: list[Slot]) -> Placement:
+    async def place(self, sound: list[Slot]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
         slots, deployment = self._largest_fit(sound)
-        settings, lasting = self._context.settings, all(self._reports[slot].lasting_memory for slot in slots)
-        if not lasting:
-            logger.warning("This device's memory does not outlive a rank, so a recovery reloads the model and replays.")
-            deployment = replace(deployment, standby=False)
+        settings, lasting = self._context.settings, True
+        if slot := next((slot for slot in slots if self._reports[slot].memory_problem), None):
+            logger.warning(
+                "there is no standby, and a recovery reloads the model and replays: the memory of %s on %s was not "
+                "seen to outlive a rank, because %s", self.name(slot), slot.host, self._reports[slot].memory_problem,
+            )  # fmt: skip
+            deployment, lasting = replace(deployment, standby=False), False
+        if deployment.device == "cuda":
+            deployment = replace(deployment, kernels=await self._calibrate(slots, deployment))
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
         return Placement(next(self._ids), tuple(slots), deployment, lasting, settings.gpu_memory_utilization * profiles)
 
@@ -110,8 +117,38 @@ class Placer:
     def _device_of(self, slot: Slot) -> tuple[str, int]:
         return slot.host, 0 if self.kind == "cpu" else slot.device_id
 
+    async def _calibrate(self, slots: list[Slot], deployment: Deployment) -> KernelChoices:
+        """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
+
+        async def add(ranks: range, choices: KernelChoices, tuning_seconds: float = 0) -> KernelChoices:
+            asked = replace(deployment, kernels=choices)
+            jobs = [Calibrate(asked, r, slots[r].device_id, self._reports[slots[r]], tuning_seconds) for r in ranks]
+            for job, answer in zip(
+                jobs, await asyncio.gather(*(self._ask(slots[j.rank], j) for j in jobs)), strict=True
+            ):
+                if isinstance(answer, str):
+                    answer = choices.falling_back(Fallback(ALL_KERNELS, "twin", f"they could not be proven: {answer}"))
+                choices, slot = replace(choices, tiles=choices.tiles or answer.tiles), slots[job.rank]
+                for fallback in answer.fallbacks:
+                    reason = f"on {self.name(slot)} of {slot.host}, {fallback.reason}"
+                    choices = choices.falling_back(replace(fallback, reason=reason))
+            return choices
+
+        if self._first:
+            choices = await add(range(len(slots)), KernelChoices(tiles=self._first.kernels.tiles))
+        else:
+            # What is fastest on one kind of card may not even fit on another.
+            one_kind = len({report.name for report in self._reports.values()}) == 1
+            choices = await add(range(1), KernelChoices(), self._context.settings.kernel_tuning_seconds * one_kind)
+            choices = await add(range(1, len(slots)), choices)
+        for fallback in choices.fallbacks:
+            logger.warning("%s", fallback)
+        return choices
+
     async def _survey(self, slot: Slot) -> DeviceReport | str:
-        call = Survey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost)
+        return await self._ask(slot, Survey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost))
+
+    async def _ask(self, slot: Slot, call: Call[R | str]) -> R | str:
         try:
             return await self._context.cluster.keeper(slot.host).call(call)
         except (HostLostError, OSError) as error:

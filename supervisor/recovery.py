@@ -15,6 +15,7 @@ Invariants:
 7. A search for a culprit holds back only the suspects, and leaves no limit behind.
 8. Damaged weights are loaded again, and only from the files that the first group read.
 9. Every request ends: one that no group takes further for --recovery-timeout gets a 503.
+10. CUDA graphs are proven only on an empty cache. A family that fails is left out by every rank of every later group.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,7 @@ from msgspec.structs import replace
 
 from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Plan, StepRule
+from rankguard.spec.kernel_choices import Fallback
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor import events as ev
 from rankguard.supervisor.cluster import Placement, Slot
@@ -283,7 +285,8 @@ def _activate(s: State, ready: ev.GroupReady, now: float) -> Actions:
     assert s.placement
     empty_cache = None
     if s.placement.id != s.cache_of or not ready.kept_cache:
-        empty_cache = replace(s.placement.deployment, num_blocks=ready.num_blocks)
+        kernels = replace(s.placement.deployment.kernels, graphs_proven=True)
+        empty_cache = replace(s.placement.deployment, num_blocks=ready.num_blocks, kernels=kernels)
         s.placement, s.cache_of = replace(s.placement, deployment=empty_cache, memory_share=0), s.placement.id
         if not s.served_epoch and s.settings.max_model_len and ready.num_blocks <= empty_cache.blocks_per_row:
             asked = s.settings.max_model_len
@@ -340,6 +343,9 @@ def _handle_standby_failure(s: State, verdict: Verdict, now: float) -> Actions:
 
 def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
     s.phase, s.active, verdict = Phase.DOWN, None, fenced.verdict
+    if verdict and _is_failed_proof(verdict):
+        yield _do_without_graphs(s, verdict)
+        verdict = None
     if verdict:
         s.failures, s.last_detail = s.failures + 1, verdict.detail
         free, longest = BACK_OFF_AFTER_KILLS if verdict.is_from_outside else BACK_OFF_AFTER_FAULTS
@@ -368,6 +374,20 @@ def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
         yield from _blame_requests(s, fenced, verdict, now)
     elif not verdict.is_from_outside:
         s.control_due = True
+
+
+def _is_failed_proof(verdict: Verdict) -> bool:
+    was_killed = verdict.cause == "exited" and not verdict.crashed
+    return bool(verdict.proving) and not was_killed and verdict.cause not in ("device_lost", "host_lost")
+
+
+def _do_without_graphs(s: State, verdict: Verdict) -> ev.Log:
+    assert s.placement
+    fallback, deployment = Fallback(verdict.proving, "eager", verdict.detail), s.placement.deployment
+    s.placement = replace(
+        s.placement, deployment=replace(deployment, kernels=deployment.kernels.falling_back(fallback))
+    )
+    return ev.Log(WARNING, str(fallback))
 
 
 def _reason_to_exit(s: State, verdict: Verdict) -> str | None:

@@ -37,7 +37,8 @@ class Supervisor:
         context = Context(self._settings, cluster, hub, self._clock, self._chaos.faults_of, lambda: self._draining)
         self._placer = Placer(context, checkpoint)
         problems = await self._placer.survey()
-        self._controller = Controller(context, self._placer, self._incidents, self._metrics)
+        placement = await self._placer.place_at_launch()
+        self._controller = Controller(context, self._placer, placement, self._incidents, self._metrics)
         await self._controller.run(problems)
 
     @property
@@ -121,6 +122,7 @@ class Supervisor:
             status.ranks = self._ranks(engine.group)
         if state.placement:
             status.tensor_parallel_size = len(state.placement.slots)
+            status.fallbacks = list(state.placement.deployment.kernels.fallbacks)
             status.standby = "ready" if state.standby_ready else status.standby
             status.standby = status.standby if state.placement.deployment.standby else "off"
         if state.standby:

@@ -7,6 +7,7 @@ from functools import cache
 
 from msgspec import DecodeError, Struct, msgpack
 
+from rankguard.kernels import disk
 from rankguard.kernels.cpu import library, target
 from rankguard.spec.errors import SetupError
 
@@ -38,8 +39,8 @@ def choose() -> tuple[bytes, str]:
         return b"", "this chip lacks it"
     if wish == "off":
         return b"", f"{VARIABLE} is off"
-    path = library.cache_folder() / f"cpu-{library.fingerprint()}-bfloat16.bin"
-    trial = msgpack.decode(library.cached(path, lambda: msgpack.encode(run_trial())), type=Trial)
+    path = disk.cache_folder() / f"cpu-{library.fingerprint()}-bfloat16.bin"
+    trial = msgpack.decode(disk.cached(path, lambda: msgpack.encode(run_trial())), type=Trial)
     if trial.failure:
         return b"", f"its trial failed: {trial.failure}"
     wanted = wish == "on" or trial.speedup >= LEAST_SPEEDUP

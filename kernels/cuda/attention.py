@@ -1,12 +1,13 @@
 # mypy: allow-untyped-decorators
 """Paged attention. A program serves all the query heads of one KV head, so it reads each key and value once.
 
-A lone token's context is cut into splits, which a second kernel merges. Their number depends on the batch's size
-alone, and each program works out its own range on the device, so one CUDA graph serves every context length.
+Once in a pass, a kernel cuts the segments into work items: a lone token's context into splits, which another kernel
+merges, and a longer segment into tiles of queries. So the host needs no segment's length, and one CUDA graph serves
+every batch of its size. Splits are equally long throughout a batch, so a long context does not hold up the rest.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import triton
@@ -14,13 +15,41 @@ import triton.language as tl
 from torch import Tensor
 
 from rankguard.kernels.cuda.cache import PAGE_TOKENS
-from rankguard.kernels.cuda.target import multiprocessors, operand_type, power_of_two, tiles
+from rankguard.kernels.cuda.target import Tile, multiprocessors, operand_type, power_of_two, tiles
 from rankguard.kernels.ops import Batch
+from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT
 
-_FEWEST_SPLITS, _MOST_SPLITS = 4, 64
-_PROGRAMS_PER_MULTIPROCESSOR = 16
-_SPLIT_UNIT = tl.constexpr(128)  # A split is a whole number of these, and so of tiles.
-_MERGED_ELEMENTS = 8192
+# Keys are found through the block table, so it takes five stages to have two tiles of them on their way.
+DECODE_TILES = (
+    Tile(columns=64, stages=5, programs=6),
+    Tile(columns=32, stages=5, programs=12),
+    Tile(columns=64, stages=3, programs=12),
+    Tile(columns=128, stages=5, programs=3, warps=8),
+)
+PREFILL_TILES = (
+    Tile(128, 32, warps=8, stages=5),
+    Tile(128, 64, warps=8, stages=5),
+    Tile(64, 64, warps=4, stages=3),
+    Tile(128, 128, warps=8, stages=3),
+)
+_USUAL_HEAD_BYTES = 256  # Tiles are stated for it, and shrink for wider heads.
+_SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(128), tl.constexpr(256)
+_MERGED_ELEMENTS, _MERGED_SPLITS = 4096, 16
+_SPARE_PROGRAMS = 8  # For the partial tile that ends each segment. With more segments, programs take a second tile.
+# An item: its segment's first token, that token's position and row, its own number, and the segment's splits or tokens.
+_ITEM_FIELDS = tl.constexpr(5)
+
+
+@dataclass(frozen=True)
+class AttentionPass:
+    """What all the attentions of one pass share."""
+
+    batch: Batch
+    most_segments: int
+    group: int  # Query heads that read each KV head.
+    head_offset: int
+    out: Tensor  # [tokens, heads, head_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
+    work: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,47 +63,126 @@ class Sizes:
     head_dim: int
     dims: int  # `head_dim`, rounded up to a power of two.
     page: int
-    table_width: int
+    largest_code: float  # Of an 8-bit cache, and otherwise 1.
     window: int
     scale: float
     operand: tl.dtype
     keys: int  # In a tile.
 
 
-def attend(qkv: Tensor, pages: Tensor, batch: Batch, group: int, head_offset: int, window: int) -> Tensor:
-    """[tokens, heads, head_dim], for the queries that lead `qkv`. `group` query heads read each KV head."""
-    count, all_heads, head_dim = qkv.shape
-    heads, kv_heads, dims = all_heads - pages.shape[1], pages.shape[1] // 2, power_of_two(head_dim)
-    out = qkv.new_empty(count, heads, head_dim)
-    page, table_width, row_bytes = pages.shape[2], batch.block_tables.shape[1], dims * qkv.element_size()
-    scale, operand = head_dim**-0.5 * math.log2(math.e), operand_type(qkv.dtype)
-    # Tiles are sized for the 99 KiB of shared memory that sm_86 and sm_89 allow.
-    keys, rows = max(16, min(64, 16384 // row_bytes)), max(16, min(128, 32768 // row_bytes))
-    sizes = Sizes(heads, kv_heads, group, head_offset, head_dim, dims, page, table_width, window, scale, operand, keys)
-    if batch.single_segments:
-        _launch_decode(qkv, pages, batch, out, sizes)
-    if segments := len(batch.segment_starts) - 1 - batch.single_segments:
-        grid = (tiles(batch.longest_segment * group, rows), kv_heads, segments)
-        tables = (batch.positions, batch.token_rows, batch.block_tables, batch.segment_starts[batch.single_segments :])
-        _prefill[grid](qkv, pages, *tables, out, sizes, rows, num_warps=8, num_stages=2)
-    return out
+def decode(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> None:
+    """For the segments of one token. Their queries lead each row of `qkv`."""
+    sizes, tables = _sizes(tile, qkv, pages, step, window), step.batch.block_tables
+    segments = len(step.batch.segment_starts) - 1
+    wanted = tiles(tile.programs * multiprocessors(qkv.device), sizes.kv_heads)
+    items, ends = _work("decode", step, wanted + segments, wanted, 0)
+    parts = torch.empty(len(items), sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device)
+    log_sums = parts.new_empty(len(items), sizes.heads)
+    arguments = qkv, pages, tables, tables.shape[1], items, ends, parts, log_sums
+    _decode[sizes.kv_heads, len(items)](*arguments, sizes, max(16, power_of_two(sizes.group)), **tile.options)
+    heads = max(1, _MERGED_ELEMENTS // (_MERGED_SPLITS * sizes.dims))
+    _merge[segments, tiles(sizes.heads, heads)](parts, log_sums, items, ends, step.out, sizes, heads, _MERGED_SPLITS)
 
 
-def _launch_decode(qkv: Tensor, pages: Tensor, batch: Batch, out: Tensor, sizes: Sizes) -> None:
-    count, heads = batch.single_segments, sizes.heads
-    wanted = tiles(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(qkv.device), count * sizes.kv_heads)
-    splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
-    parts = torch.empty(count, heads, splits, sizes.head_dim, dtype=torch.float32, device=qkv.device)
-    log_sums = parts.new_empty(count, heads, splits)
-    tables = (batch.positions, batch.token_rows, batch.block_tables)
-    rows = max(16, power_of_two(sizes.group))
-    _decode[count, sizes.kv_heads, splits](qkv, pages, *tables, parts, log_sums, sizes, rows, num_stages=3)
-    merged = max(1, _MERGED_ELEMENTS // (_MOST_SPLITS * sizes.dims))
-    _merge[count, tiles(heads, merged)](parts, log_sums, batch.positions, out, splits, sizes, merged, _MOST_SPLITS)
+def prefill(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> None:
+    """For the longer segments."""
+    sizes, tables = _sizes(tile, qkv, pages, step, window), step.batch.block_tables
+    rows, segments = _shrunk(tile.rows, qkv), len(step.batch.segment_starts) - 1
+    whole = tiles(len(qkv) * sizes.group, rows)
+    items, ends = _work("prefill", step, whole + segments, 0, rows)
+    grid = sizes.kv_heads, whole + min(segments, _SPARE_PROGRAMS)
+    _prefill[grid](qkv, pages, tables, tables.shape[1], items, ends, step.out, sizes, rows, **tile.options)
+
+
+def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> Sizes:
+    _, heads, head_dim = step.out.shape
+    return Sizes(
+        heads=heads,
+        kv_heads=pages.shape[1] // 2,
+        group=step.group,
+        head_offset=step.head_offset,
+        head_dim=head_dim,
+        dims=power_of_two(head_dim),
+        page=pages.shape[2],
+        largest_code={torch.int8: INT8_LIMIT, torch.float8_e4m3fn: FP8_LIMIT}.get(pages.dtype, 1.0),
+        window=window,
+        scale=head_dim**-0.5 * math.log2(math.e),
+        operand=operand_type(qkv.dtype),
+        keys=_shrunk(tile.columns, qkv),
+    )
+
+
+def _shrunk(size: int, qkv: Tensor) -> int:
+    return max(16, min(size, size * _USUAL_HEAD_BYTES // (power_of_two(qkv.shape[2]) * qkv.element_size())))
+
+
+def _work(kind: str, step: AttentionPass, most_items: int, splits: int, rows: int) -> tuple[Tensor, Tensor]:
+    """The items; and their number, followed by where each segment's end."""
+    if kind not in step.work:
+        batch, most = step.batch, power_of_two(step.most_segments)
+        step.work[kind] = batch.positions.new_empty(most_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
+        tables = batch.positions, batch.token_rows, batch.segment_starts, len(batch.segment_starts) - 1
+        _cut_into_items[(1,)](*tables, splits, *step.work[kind], step.group, rows, most)
+    return step.work[kind]
+
+
+@triton.jit(do_not_specialize=["positions", "token_rows", "segment_starts", "segments", "wanted_splits"])
+def _cut_into_items(
+    positions: tl.tensor,
+    token_rows: tl.tensor,
+    segment_starts: tl.tensor,
+    segments: tl.int32,
+    wanted_splits: tl.int32,
+    items: tl.tensor,
+    ends: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+) -> None:
+    """With ROWS, into tiles of that many queries. Without, into splits."""
+    segment = tl.arange(0, SEGMENTS)
+    token = tl.load(segment_starts + segment, segment < segments, other=0)
+    length = tl.load(segment_starts + segment + 1, segment < segments, other=0) - token
+    taken = length > 1 if ROWS else length == 1
+    position, row = tl.load(positions + token, taken, other=-1), tl.load(token_rows + token, taken, other=0)
+    if ROWS:
+        count, extent = tl.where(taken, tl.cdiv(length * GROUP, ROWS), 0), length
+    else:
+        share = tl.maximum(tl.cdiv(tl.sum(position + 1, 0), wanted_splits), _SHORTEST_SPLIT)
+        count = tl.minimum(tl.cdiv(position + 1, share), _MOST_SPLITS)
+        extent = count
+    end = tl.cumsum(count, 0)
+    tl.store(ends, tl.sum(count, 0))
+    tl.store(ends + 1 + segment, tl.where(taken, end, 0))
+    for number in range(tl.max(count, 0)):
+        # Backwards, so that the tiles that see the most keys start first.
+        item, exists = items + (end - 1 - number) * _ITEM_FIELDS, number < count
+        tl.store(item, token, exists)
+        tl.store(item + 1, position, exists)
+        tl.store(item + 2, row, exists)
+        tl.store(item + 3, number, exists)
+        tl.store(item + 4, extent, exists)
+
+
+@triton.jit
+def _read_item(items: tl.tensor, index: tl.tensor) -> tl.tuple:
+    item = items + index * _ITEM_FIELDS
+    return tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3), tl.load(item + 4)
+
+
+@triton.jit
+def _empty_sums(ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """The weighted values, the weights, and the highest score: finite, as a row may see nothing in its first tile."""
+    return (
+        tl.full([ROWS, S.dims], 0.0, tl.float32),
+        tl.full([ROWS], 0.0, tl.float32),
+        tl.full([ROWS], -1e30, tl.float32),
+    )
 
 
 @triton.jit
 def _scan(
+    sums: tl.tuple,
     queries: tl.tensor,
     query_positions: tl.tensor,
     start: tl.tensor,
@@ -84,95 +192,105 @@ def _scan(
     S: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """Online softmax over positions [start, stop). Gives the weighted mean of the values, and log2 of the weights."""
-    dim = tl.arange(0, queries.shape[1])[None, :]
-    mixed = tl.full(queries.shape, 0.0, tl.float32)
-    weight_sum = tl.full([queries.shape[0]], 0.0, tl.float32)
-    highest = tl.full([queries.shape[0]], -1e30, tl.float32)  # Finite, since a row may see nothing in its first tile.
+    """Online softmax over positions [start, stop). With no `query_positions`, every query sees all of them."""
+    mixed, weight_sum, highest = sums
+    dim = tl.arange(0, S.dims)[None, :]
     for first in range(start, stop, S.keys):
         position = first + tl.arange(0, S.keys)
-        written = position < stop
+        written = tl.full([S.keys], 1, tl.int1) if query_positions is None else position < stop
         block = tl.load(table + position // PAGE_TOKENS, written, other=0).to(tl.int64)
         page, slot = key_pages + block * (2 * S.kv_heads * S.page), position % PAGE_TOKENS
         elements, inside = (page + slot * S.head_dim)[:, None] + dim, written[:, None] & (dim < S.head_dim)
         keys = tl.load(elements, inside, other=0.0).to(queries.dtype)
-        values = tl.load(elements + S.kv_heads * S.page, inside, other=0.0)
+        values = tl.load(elements + S.kv_heads * S.page, inside, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * S.scale
-        if S.page > PAGE_TOKENS * S.head_dim:
+        if S.largest_code > 1:
             scales = (page + PAGE_TOKENS * S.head_dim).to(tl.pointer_type(tl.float32)) + slot
             scores *= tl.load(scales, written, other=0.0)[None, :]
-            values = values.to(tl.float32) * tl.load(scales + S.kv_heads * S.page // 4, written, other=0.0)[:, None]
-        distance = query_positions[:, None] - position[None, :]
-        seen = distance >= 0  # A range ends at the edge of a tile, or after its last query.
-        if WINDOW:
-            seen &= distance < WINDOW
-        scores = tl.where(seen, scores, -float("inf"))
+        if query_positions is not None:
+            distance = query_positions[:, None] - position[None, :]
+            seen = distance >= 0  # A range ends at the edge of a tile, or after its last query.
+            if WINDOW:
+                seen &= distance < WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
         weight_sum = weight_sum * decay + tl.sum(weights, 1)
-        mixed *= decay[:, None]
-        mixed = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), mixed, input_precision="ieee")
+        if S.largest_code > 1:
+            # The scales alone are so small that a weight would vanish in float16. `_mean` takes the factor out again.
+            weights *= (tl.load(scales + S.kv_heads * S.page // 4, written, other=0.0) * S.largest_code)[None, :]
+        mixed = tl.dot(weights.to(queries.dtype), values, mixed * decay[:, None], input_precision="ieee")
         highest = new_highest
-    return mixed / weight_sum[:, None], highest + tl.log2(weight_sum)
+    return mixed, weight_sum, highest
 
 
-@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "segment_starts"])
+@triton.jit
+def _mean(sums: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    return sums[0] / (sums[1] * S.largest_code)[:, None]
+
+
+@triton.jit(do_not_specialize=["block_tables", "table_width"])
 def _prefill(
     qkv: tl.tensor,
     pages: tl.tensor,
-    positions: tl.tensor,
-    token_rows: tl.tensor,
     block_tables: tl.tensor,
-    segment_starts: tl.tensor,
+    table_width: tl.int32,
+    items: tl.tensor,
+    ends: tl.tensor,
     out: tl.tensor,
     S: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Row r of a segment is member r % group of the group, at the segment's token r // group."""
-    first_row, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
-    first_token = tl.load(segment_starts + tl.program_id(2))
-    length = tl.load(segment_starts + tl.program_id(2) + 1) - first_token
-    if first_row >= length * S.group:
-        return
-    row, dim = first_row + tl.arange(0, ROWS), tl.arange(0, S.dims)[None, :]
-    offset = tl.minimum(row // S.group, length - 1)
-    token, head = (first_token + offset).to(tl.int64), kv_head * S.group + row % S.group - S.head_offset
-    inside = ((row < length * S.group) & (head >= 0) & (head < S.heads))[:, None] & (dim < S.head_dim)
-    queries = tl.load(qkv + (token * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.head_dim + dim, inside, other=0.0)
+    kv_head, dim = tl.program_id(0), tl.arange(0, S.dims)[None, :]
+    key_pages = pages + kv_head * S.page
+    for index in tl.range(tl.program_id(1), tl.load(ends), tl.num_programs(1), disable_licm=True):
+        first_token, base, table_row, number, length = _read_item(items, index)
+        row = number * ROWS + tl.arange(0, ROWS)
+        offset, head = tl.minimum(row // S.group, length - 1), kv_head * S.group + row % S.group - S.head_offset
+        inside = ((row < length * S.group) & (head >= 0) & (head < S.heads))[:, None] & (dim < S.head_dim)
+        own = qkv + first_token * ((S.heads + 2 * S.kv_heads) * S.head_dim)
+        queries = tl.load(own + (offset * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.head_dim + dim, inside, 0.0)
 
-    base = tl.load(positions + first_token)
-    start = tl.maximum(base + first_row // S.group + 1 - S.window, 0) if S.window else 0
-    stop = base + tl.minimum((first_row + ROWS - 1) // S.group + 1, length)
-    table = block_tables + tl.load(token_rows + first_token).to(tl.int64) * S.table_width
-    queries, key_pages = queries.to(S.operand), pages + kv_head * S.page
-    mixed, _ = _scan(queries, base + offset, start, stop, key_pages, table, S, S.window)
-    tl.store(out + (token * S.heads + head)[:, None] * S.head_dim + dim, mixed, inside)
+        seen_by_first = base + number * ROWS // S.group + 1
+        stop = base + tl.minimum((number * ROWS + ROWS - 1) // S.group + 1, length)
+        queries, sums = queries.to(S.operand), _empty_sums(ROWS, S)
+        table = block_tables + table_row.to(tl.int64) * table_width
+        if S.window:
+            start = tl.maximum(seen_by_first - S.window, 0)
+        else:
+            start = seen_by_first // S.keys * S.keys
+            sums = _scan(sums, queries, None, 0, start, key_pages, table, S, 0)
+        sums = _scan(sums, queries, base + offset, start, stop, key_pages, table, S, S.window)
+        target = out + first_token * (S.heads * S.head_dim)
+        tl.store(target + (offset * S.heads + head)[:, None] * S.head_dim + dim, _mean(sums, S), inside)
 
 
 @triton.jit
-def _split_context(position: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
-    """How many positions a token sees, and how many of them go to each split."""
-    seen = tl.minimum(position + 1, WINDOW) if WINDOW else position + 1
-    return seen, ((seen - 1) // (splits * _SPLIT_UNIT) + 1) * _SPLIT_UNIT
+def _split_context(position: tl.tensor, splits: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """How many positions a token sees, and how many of them go to each split. The last splits may get none."""
+    seen = tl.minimum(position + 1, S.window) if S.window else position + 1
+    return seen, tl.cdiv(seen, splits * S.keys) * S.keys
 
 
-@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables"])
+@triton.jit(do_not_specialize=["block_tables", "table_width"])
 def _decode(
     qkv: tl.tensor,
     pages: tl.tensor,
-    positions: tl.tensor,
-    token_rows: tl.tensor,
     block_tables: tl.tensor,
+    table_width: tl.int32,
+    items: tl.tensor,
+    ends: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
     S: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    position, splits = tl.load(positions + token), tl.num_programs(2)
-    if split * _SPLIT_UNIT > position:  # Most idle programs can leave before they divide.
+    kv_head, index = tl.program_id(0), tl.program_id(1)
+    if index >= tl.load(ends):
         return
-    seen, share = _split_context(position, splits, S.window)
+    token, position, table_row, split, splits = _read_item(items, index)
+    seen, share = _split_context(position, splits, S)
     if split * share >= seen:
         return
     row, dim = tl.arange(0, ROWS), tl.arange(0, S.dims)[None, :]
@@ -183,33 +301,41 @@ def _decode(
 
     start = position + 1 - seen + split * share
     stop = tl.minimum(start + share, position + 1)
-    table = block_tables + tl.load(token_rows + token).to(tl.int64) * S.table_width
-    queries, at, key_pages = queries.to(S.operand), tl.full([ROWS], position, tl.int32), pages + kv_head * S.page
-    mixed, log_sum = _scan(queries, at, start, stop, key_pages, table, S, 0)
-    part = (token * S.heads + head) * splits + split
-    tl.store(parts + part[:, None] * S.head_dim + dim, mixed, inside)
-    tl.store(log_sums + part, log_sum, held)
+    table, at = block_tables + table_row.to(tl.int64) * table_width, tl.full([ROWS], position, tl.int32)
+    sums = _scan(_empty_sums(ROWS, S), queries.to(S.operand), at, start, stop, pages + kv_head * S.page, table, S, 0)
+    part = index * S.heads + head
+    tl.store(parts + part[:, None] * S.head_dim + dim, _mean(sums, S), inside)
+    tl.store(log_sums + part, sums[2] + tl.log2(sums[1]), held)
 
 
-@triton.jit(do_not_specialize=["positions", "splits"])
+@triton.jit
 def _merge(
     parts: tl.tensor,
     log_sums: tl.tensor,
-    positions: tl.tensor,
+    items: tl.tensor,
+    ends: tl.tensor,
     out: tl.tensor,
-    splits: tl.int32,
     S: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    split, dim = tl.arange(0, SPLITS)[None, :], tl.arange(0, S.dims)[None, :]
-    seen, share = _split_context(tl.load(positions + token), splits, S.window)
-    part, used = (token * S.heads + head) * splits + split, (head < S.heads) & (split * share < seen)
-    log_sum = tl.load(log_sums + part, used, other=-1e30)
-    weights = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
-    inside = used[:, :, None] & (dim < S.head_dim)[None, :, :]
-    means = tl.load(parts + part[:, :, None] * S.head_dim + dim[None, :, :], inside, other=0.0)
-    mixed = tl.sum(means * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(out + (token * S.heads + head) * S.head_dim + dim, mixed, (head < S.heads) & (dim < S.head_dim))
+    last = tl.load(ends + 1 + tl.program_id(0)) - 1  # The item of the segment's first split.
+    if last < 0:
+        return
+    token, position, _row, _split, splits = _read_item(items, last)
+    seen, share = _split_context(position, splits, S)
+    head, dim = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, S.dims)[None, :]
+    mixed, weight_sum, highest = _empty_sums(HEADS, S)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[None, :]
+        part, used = (last - split) * S.heads + head, (head < S.heads) & (split * share < seen)
+        log_sum = tl.load(log_sums + part, used, other=-1e30)
+        inside = used[:, :, None] & (dim < S.head_dim)[None, :, :]
+        means = tl.load(parts + part[:, :, None] * S.head_dim + dim[None, :, :], inside, other=0.0)
+        new_highest = tl.maximum(highest, tl.max(log_sum, 1))
+        weights, decay = tl.exp2(log_sum - new_highest[:, None]), tl.exp2(highest - new_highest)
+        weight_sum = weight_sum * decay + tl.sum(weights, 1)
+        mixed = mixed * decay[:, None] + tl.sum(means * weights[:, :, None], 1)
+        highest = new_highest
+    inside = (head < S.heads) & (dim < S.head_dim)
+    tl.store(out + (token * S.heads + head) * S.head_dim + dim, mixed / weight_sum[:, None], inside)

@@ -1,42 +1,81 @@
-"""The operations on a GPU. Each launches its kernels and waits for none, so a whole pass can be captured in a graph."""
+"""The operations on a GPU. Each launches its kernels and waits for none, so a pass can be captured in a graph."""
+
+from copy import copy
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from rankguard.kernels.cuda import attention, matrices, rowwise, sampling
-from rankguard.kernels.cuda.cache import rotate_and_store, slot_pages
-from rankguard.kernels.ops import Batch, Collectives, Heads, Matrix, Model
+from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.cache import slot_pages
+from rankguard.kernels.cuda.catalog import chosen_kernels, product_name
+from rankguard.kernels.cuda.progress import Ticker
+from rankguard.kernels.ops import Batch, Collectives, Heads, Matrix, Model, SamplingBatch
 from rankguard.spec.deployment import Deployment
 
 
 class CudaBackend:
-    product = staticmethod(matrices.linear)
-    sample = staticmethod(sampling.sample)
+    """Its batches may be padded: with tokens outside every segment, segment starts of 0, and logit tokens of -1."""
 
-    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
+    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor, ticker: Ticker) -> None:
         self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
+        self._most_segments, self._dtype = deployment.max_logit_rows, getattr(torch, deployment.dtype)
         self._pages = slot_pages(deployment, rank, cache)
+        self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        self._batch = batch
-        return self._model.forward(self, collectives)
+        return self.logits(self.hidden_states(batch, collectives), collectives)
+
+    def hidden_states(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
+        shape, shard = self._shape, self._shard
+        out = batch.tokens.new_zeros((len(batch.tokens), shard.heads.size, shape.head_dim), dtype=self._dtype)
+        self._step = AttentionPass(batch, self._most_segments, shape.queries_per_kv, shard.head_offset, out)
+        self._ticker.starts_pass = True
+        try:
+            return self._model.hidden_states(self, collectives)
+        finally:
+            del self._step  # Or it would keep a graph's working memory from the next one.
+
+    def logits(self, hidden_states: Tensor, collectives: Collectives[Tensor]) -> Tensor:
+        return self._model.logits(self, collectives, hidden_states)
+
+    def abridged(self) -> "CudaBackend":
+        """Over only enough layers to meet every kernel."""
+        other = copy(self)
+        other._model = self._model.first_layers(len(self._shape.layer_pattern))
+        return other
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
+        return self._run("sampler", logits, sampling)
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
-        embedded = rowwise.embed(self._batch.tokens, table.parts["weight"], self._shard.vocab.start)
+        embedded = self._run("embedding", self._step.batch.tokens, table.parts["weight"], self._shard.vocab.start)
         return torch.zeros_like(embedded, dtype=torch.float32), embedded
 
     def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
-        picks = self._batch.logit_tokens if logit_rows_only else None
-        return rowwise.add_and_norm(delta, residual, weight, self._shape.norm_eps, picks)
+        picks = self._step.batch.logit_tokens if logit_rows_only else None
+        return self._run("add and norm", self._ticker.take(), delta, residual, weight, self._shape.norm_eps, picks)
+
+    def product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.form.group_size:
+            return self._run(product_name(len(x)), x, matrix)
+        return functional.linear(x, matrix.parts["weight"], matrix.parts.get("bias"))
 
     def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return rowwise.swiglu(self.product(x, matrix))
+        return self._run("SwiGLU", self.product(x, matrix))
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
         qkv = qkv.view(len(qkv), -1, self._shape.head_dim)
-        rotate_and_store(qkv, self._pages[heads.cache_slot], self._batch, heads, self._shape.norm_eps)
+        self._run("rotate and store", qkv, self._pages[heads.cache_slot], self._step.batch, heads, self._shape.norm_eps)
         return qkv
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
-        pages, group = self._pages[heads.cache_slot], self._shape.queries_per_kv
-        return attention.attend(queries, pages, self._batch, group, self._shard.head_offset, heads.window).flatten(1)
+        arguments = queries, self._pages[heads.cache_slot], self._step, heads.window
+        self._run("decode attention", *arguments)
+        if self._step.batch.longest_segment > 1:
+            self._run("prefill attention", *arguments)
+        return self._step.out.flatten(1)
+
+    def _run(self, kernel: str, *arguments: object) -> Tensor:
+        result: Tensor = self._kernels[kernel](*arguments)
+        return result

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda.target import power_of_two, tiles
+from rankguard.kernels.cuda.target import Tile, power_of_two, tiles
 from rankguard.kernels.ops import Batch, Heads
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
 
@@ -19,7 +19,7 @@ PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _INT8_LIMIT = tl.constexpr(reference.INT8_LIMIT)
 _FP8_LIMIT = tl.constexpr(reference.FP8_LIMIT)
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
-_TILE_PAIRS = 1024
+TILES = (Tile(columns=1024), Tile(columns=256, warps=2), Tile(columns=512))
 
 
 def slot_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
@@ -28,11 +28,11 @@ def slot_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]
     return list(cache.view(dtype).view(deployment.shape.cache_slots, blocks, 2 * kv_heads, -1))
 
 
-def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
+def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
     """Norms and rotates the queries of [tokens, all heads, head_dim] in place, and caches the keys and values."""
     count, all_heads, head_dim = qkv.shape
     pairs = power_of_two(head_dim // 2)
-    rows = _TILE_PAIRS // pairs
+    rows = max(1, tile.columns // pairs)
     _rotate_and_store[(tiles(count * all_heads, rows),)](
         qkv,
         pages,
@@ -43,18 +43,19 @@ def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps
         heads.query_norm,
         heads.key_norm,
         count,
+        batch.block_tables.shape[1],
         EPS=eps,
         HEADS=all_heads - pages.shape[1],
         KV_HEADS=pages.shape[1] // 2,
         HEAD_DIM=head_dim,
         PAGE=pages.shape[2],
-        TABLE_WIDTH=batch.block_tables.shape[1],
         ROWS=rows,
         PAIRS=pairs,
+        **tile.options,
     )
 
 
-@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "count"])
+@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "count", "table_width"])
 def _rotate_and_store(
     qkv: tl.tensor,
     pages: tl.tensor,
@@ -65,12 +66,12 @@ def _rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     count: tl.int32,
+    table_width: tl.int32,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -101,7 +102,7 @@ def _rotate_and_store(
     tl.store(source, first, inside & is_query)
     tl.store(source + HALF, second, inside & is_query)
 
-    table = block_tables + tl.load(token_rows + token, live, other=0).to(tl.int64) * TABLE_WIDTH
+    table = block_tables + tl.load(token_rows + token, live, other=0).to(tl.int64) * table_width
     block = tl.load(table + position // PAGE_TOKENS, live, other=0).to(tl.int64)
     page, slot = pages + (block * (2 * KV_HEADS) + head - HEADS) * PAGE, position % PAGE_TOKENS
     if PAGE > PAGE_TOKENS * HEAD_DIM:

@@ -1,62 +1,84 @@
 # mypy: allow-untyped-decorators
-"""Kernels that treat each token's row alone: the embedding, the residual with its norm, and SwiGLU."""
+"""Kernels that treat each token's row alone: the embedding, the residual with its norm, SwiGLU, and joining logits."""
+
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankguard.kernels.cuda.target import power_of_two, tiles
+from rankguard.kernels.cuda.progress import Ticks, leave
+from rankguard.kernels.cuda.target import Tile, power_of_two, tiles
 
-TILE_ELEMENTS = 2048
+ELEMENT_TILES = (Tile(columns=2048), Tile(columns=1024), Tile(columns=512, warps=2))
+NORM_TILES = (Tile(columns=2048, warps=8), Tile(columns=2048, warps=16), Tile(columns=1024, warps=4))
 
 
-def embed(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
+def embed(tile: Tile, tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
     """Rows of `table`, which starts at `first_id`. Other ids give zeros."""
-    held, width = table.shape
-    out = table.new_empty(len(tokens), width)
-    _embed[(tiles(out.numel(), TILE_ELEMENTS),)](tokens, table, out, len(tokens), first_id, held, width, TILE_ELEMENTS)
+    out = table.new_empty(len(tokens), table.shape[1])
+    grid = (tiles(out.numel(), tile.columns),)
+    _embed[grid](tokens, table, out, len(tokens), first_id, *table.shape, tile.columns, **tile.options)
     return out
 
 
-def add_and_norm(delta: Tensor, residual: Tensor, weight: Tensor, eps: float, picks: Tensor | None = None) -> Tensor:
+def add_and_norm(
+    tile: Tile, ticks: Ticks, delta: Tensor, residual: Tensor, weight: Tensor, eps: float, picks: Tensor | None
+) -> Tensor:
     """Adds `delta` to the float32 `residual` in place and gives its RMSNorm, for the rows in `picks` or for all."""
     count, width = len(delta if picks is None else picks), delta.shape[1]
     out = torch.empty(count, width, dtype=delta.dtype, device=delta.device)
     columns = power_of_two(width)
-    rows = max(1, TILE_ELEMENTS // columns)
-    grid = (tiles(count, rows),)
-    _add_and_norm[grid](delta, residual, weight, picks, out, count, eps, width, rows, columns, num_warps=8)
+    rows = max(1, tile.columns // columns)
+    grid = (tiles(count, rows) + 1,)
+    _add_and_norm[grid](*ticks, delta, residual, weight, picks, out, count, eps, width, rows, columns, **tile.options)
     return out
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(tile: Tile, gate_up: Tensor) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    _swiglu[(tiles(out.numel(), TILE_ELEMENTS),)](gate_up, out, count, width, TILE_ELEMENTS)
+    _swiglu[(tiles(out.numel(), tile.columns),)](gate_up, out, count, width, tile.columns, **tile.options)
     return out
 
 
-@triton.jit(do_not_specialize=["tokens", "count"])
+def join_logits(tile: Tile, ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
+    """From [ranks, rows, widest] to float32 [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
+    ranks, rows, width = parts.shape
+    grid, starts = (tiles(width, tile.columns), rows, ranks), _on_device(bounds, parts.device)
+    _join_logits[grid](*ticks, parts, starts, logits, width, bounds[-1], tile.columns, **tile.options)
+
+
+@cache
+def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+@triton.jit(do_not_specialize=["tokens", "count", "first_id"])
 def _embed(
     tokens: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
-    FIRST_ID: tl.constexpr,
+    first_id: tl.int32,
     HELD: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     row = index // WIDTH
-    local = tl.load(tokens + row, row < count, other=-1).to(tl.int64) - FIRST_ID
+    local = tl.load(tokens + row, row < count, other=-1).to(tl.int64) - first_id
     values = tl.load(table + local * WIDTH + index % WIDTH, (local >= 0) & (local < HELD), other=0.0)
     tl.store(out + index, values, row < count)
 
 
-@triton.jit(do_not_specialize=["picks", "count"])
+@triton.jit(do_not_specialize=["owed", "picks", "count"])
 def _add_and_norm(
+    counters: tl.tensor,
+    published: tl.tensor,
+    owed: tl.int32,
+    host_clock: tl.tensor,
     delta: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -68,10 +90,13 @@ def _add_and_norm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if tl.program_id(0) == 0:  # It has no rows, so that none waits for the counters.
+        leave(counters, published, owed, host_clock)
+        return
+    row = (tl.program_id(0).to(tl.int64) - 1) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < count) & (column < WIDTH)
     token = row if picks is None else tl.load(picks + row, row < count, other=0).to(tl.int64)
+    inside = (row < count) & (token >= 0) & (column < WIDTH)
     source = token * WIDTH + column
     total = tl.load(residual + source, inside, other=0.0) + tl.load(delta + source, inside, other=0.0).to(tl.float32)
     tl.store(residual + source, total, inside)
@@ -86,3 +111,24 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, count: tl.int32, WIDTH: tl.const
     gate = tl.load(gate_up + index + row * WIDTH, row < count, other=0.0).to(tl.float32)
     up = tl.load(gate_up + index + row * WIDTH + WIDTH, row < count, other=0.0).to(tl.float32)
     tl.store(out + index, gate / (1 + tl.exp(-gate)) * up, row < count)
+
+
+@triton.jit(do_not_specialize=["owed"])
+def _join_logits(
+    counters: tl.tensor,
+    published: tl.tensor,
+    owed: tl.int32,
+    host_clock: tl.tensor,
+    parts: tl.tensor,
+    bounds: tl.tensor,
+    logits: tl.tensor,
+    WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, rank = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    if (tl.program_id(0) == 0) & (row == 0) & (rank == 0):
+        leave(counters, published, owed, host_clock)
+    column, first = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.load(bounds + rank)
+    values = tl.load(parts + (rank * tl.num_programs(1) + row) * WIDTH + column, column < WIDTH)
+    tl.store(logits + row * VOCAB + first + column, values.to(tl.float32), first + column < tl.load(bounds + rank + 1))

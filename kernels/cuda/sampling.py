@@ -4,6 +4,8 @@
 Each filter keeps a prefix of the tokens in order of falling logit. So a program takes the token with the best noisy
 score, counts what ranks ahead of it, and if the filters would drop it, tries again among those ahead. That gives the
 very token that filtering first would, usually in the first round.
+
+Under a small top-k, one pass over the vocabulary makes a shortlist, and the rounds read only that.
 """
 
 import torch
@@ -12,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda.target import power_of_two
+from rankguard.kernels.cuda.target import Tile, power_of_two
 from rankguard.kernels.ops import SamplingBatch
 
 _MIX_FIRST = tl.constexpr(reference.MIX_FIRST)
@@ -23,15 +25,18 @@ _NOISE_STEP = tl.constexpr(2.0**-reference.NOISE_BITS)
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 _BANNED = tl.constexpr(-torch.inf)
 _WEIGHTLESS = tl.constexpr(-32.0)  # Scaled logits below this add nothing to a float32 sum that holds 1.
-_LARGEST_TILE = 4096
+TILES = (Tile(columns=4096, warps=16), Tile(columns=8192, warps=32), Tile(columns=2048, warps=16))
 
 
-def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
+def sample(tile: Tile, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
     rows, vocab = logits.shape
     chosen = torch.empty(rows, dtype=torch.int32, device=logits.device)
-    settings = (sampling.sampling_params.contiguous(), sampling.keys.contiguous()) if sampling else (None, None)
-    tile = min(power_of_two(vocab), _LARGEST_TILE)
-    _sample[(rows,)](logits.contiguous(), *settings, chosen, vocab, tile, num_warps=16)
+    lanes = min(power_of_two(vocab), tile.columns)
+    settings: tuple[Tensor | None, ...] = (None,) * 4
+    if sampling:
+        shortlists = logits.new_empty(rows, 2 * lanes), chosen.new_empty(rows, 2 * lanes)
+        settings = sampling.sampling_params.contiguous(), sampling.keys.contiguous(), *shortlists
+    _sample[(rows,)](logits.contiguous(), *settings, chosen, vocab, lanes, **tile.options)
     return chosen
 
 
@@ -40,44 +45,86 @@ def _sample(
     logits: tl.tensor,
     sampling_params: tl.tensor,
     keys: tl.tensor,
+    listed_logits: tl.tensor,
+    listed_ids: tl.tensor,
     chosen: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row = logits + index * VOCAB
-    best, token = _best(row, VOCAB, TILE)
-    if sampling_params is not None:  # noqa: SIM102 (This one is decided at compile time.)
-        if (tl.load(sampling_params + 4 * index) > 0) & (best > _BANNED):
-            token = _noisy_best(row, best, sampling_params + 4 * index, keys + 2 * index, VOCAB, TILE)
+    row, size = logits + index * VOCAB, tl.full([], VOCAB, tl.int32)
+    if sampling_params is None:
+        best, token = _best(row, size, TILE)
+    else:
+        params, ids = sampling_params + 4 * index, listed_ids + index * (2 * TILE)
+        is_random, top_k = tl.load(params) > 0, tl.load(params + 1)
+        # With more, three of them would too often fall in one lane.
+        if is_random & (top_k > 0) & (top_k <= TILE // 16) & (size > 2 * TILE):  # noqa: SIM102 (Only then is it made.)
+            if _make_shortlist(row, listed_logits + index * (2 * TILE), ids, VOCAB, TILE) >= top_k:
+                row, size = listed_logits + index * (2 * TILE), tl.full([], 2 * TILE, tl.int32)
+        tl.debug_barrier()
+        best, token = _best(row, size, TILE)
+        if is_random & (best > _BANNED):
+            token = _noisy_best((row, ids, size), best, params, keys + 2 * index, VOCAB, TILE)
     tl.store(chosen + index, token)
 
 
 @triton.jit
-def _load(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    values = tl.load(row + ids, ids < VOCAB, other=_BANNED)
+def _load(row: tl.tensor, places: tl.tensor, size: tl.tensor) -> tl.tensor:
+    values = tl.load(row + places, places < size, other=_BANNED)
     return tl.where(values == values, tl.minimum(values, _LARGEST), _BANNED)
 
 
 @triton.jit
-def _best(row: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The highest logit, and the lowest id that has it."""
-    lane_best, lane_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
+def _load_tile(candidates: tl.tuple, first: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Logits and their ids, from the whole row or from its shortlist."""
+    row, ids, size = candidates
+    places = first + tl.arange(0, TILE)
+    return _load(row, places, size), tl.load(ids + places, (places < size) & (size < VOCAB), other=places)
+
+
+@triton.jit
+def _make_shortlist(
+    row: tl.tensor, listed_logits: tl.tensor, listed_ids: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Lists the best two of each lane. Gives how many of them beat everything that is not listed."""
+    lane = tl.arange(0, TILE)
+    best, best_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
+    second, second_id, third = best, best_id, best
     for first in range(0, VOCAB, TILE):
-        ids = first + tl.arange(0, TILE)
-        values = _load(row, ids, VOCAB)
-        lane_id = tl.where(values > lane_best, ids, lane_id)
+        values = _load(row, first + lane, VOCAB)
+        third = tl.maximum(third, tl.minimum(second, values))
+        second_id = tl.where(values > best, best_id, tl.where(values > second, first + lane, second_id))
+        second = tl.maximum(second, tl.minimum(best, values))
+        best_id = tl.where(values > best, first + lane, best_id)
+        best = tl.maximum(best, values)
+    tl.store(listed_logits + lane, best)
+    tl.store(listed_logits + TILE + lane, second)
+    tl.store(listed_ids + lane, best_id)
+    tl.store(listed_ids + TILE + lane, second_id)
+    unlisted = tl.max(third, 0)
+    return tl.sum((best > unlisted).to(tl.int32) + (second > unlisted).to(tl.int32), 0)
+
+
+@triton.jit
+def _best(row: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The highest logit, and the first place that has it."""
+    lane_best, lane_place = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
+    for first in range(0, size, TILE):
+        places = first + tl.arange(0, TILE)
+        values = _load(row, places, size)
+        lane_place = tl.where(values > lane_best, places, lane_place)
         lane_best = tl.maximum(lane_best, values)
     best = tl.max(lane_best, 0)
-    return best, tl.min(tl.where(lane_best == best, lane_id, VOCAB), 0)
+    return best, tl.min(tl.where(lane_best == best, lane_place, size), 0)
 
 
 @triton.jit
 def _noisy_best(
-    row: tl.tensor, best: tl.tensor, params: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    candidates: tl.tuple, best: tl.tensor, params: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     scale, top_k, top_p, min_p = 1 / tl.load(params), tl.load(params + 1), tl.load(params + 2), tl.load(params + 3)
-    source = row, best, scale, min_p  # All that a pass over the row needs to scale and filter it.
+    source = candidates, best, scale, min_p  # All that a pass needs to scale and filter them.
     most_count = tl.where((top_k > 0) & (top_k < VOCAB), top_k, VOCAB).to(tl.int32)
     value, token = tl.full([], _BANNED, tl.float32), tl.full([], 0, tl.int32)
     most_mass = tl.full([], _LARGEST, tl.float32)
@@ -111,13 +158,13 @@ def _luckiest_ahead(
     source: tl.tuple, value: tl.tensor, token: tl.tensor, keys: tl.tuple, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """The scaled logit and id with the best noisy score, among those that rank ahead of (value, token)."""
-    row, best, scale, min_p = source
+    candidates, best, scale, min_p = source
     inner, outer = keys
     lane_score, lane_id = tl.full([TILE], _BANNED, tl.float32), tl.full([TILE], 0, tl.int32)
     lane_value = lane_score
-    for first in range(0, VOCAB, TILE):
-        ids = first + tl.arange(0, TILE)
-        scaled = (_load(row, ids, VOCAB) - best) * scale
+    for first in range(0, candidates[2], TILE):
+        values, ids = _load_tile(candidates, first, VOCAB, TILE)
+        scaled = (values - best) * scale
         ahead = ((scaled > value) | ((scaled == value) & (ids < token))) & (tl.exp(scaled) >= min_p)
         bits = _mix(_mix(ids.to(tl.uint32) ^ inner) + outer)
         uniform = ((bits >> _DROPPED_BITS).to(tl.float32) + 0.5) * _NOISE_STEP
@@ -134,12 +181,12 @@ def _measure_ahead(
     source: tl.tuple, value: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """Count, mass and least scaled logit of what ranks ahead of (value, token), and the greatest of the rest."""
-    row, best, scale, min_p = source
+    candidates, best, scale, min_p = source
     count, mass = tl.full([TILE], 0, tl.int32), tl.full([TILE], 0.0, tl.float32)
     least, following = tl.full([TILE], 0.0, tl.float32), tl.full([TILE], _BANNED, tl.float32)
-    for first in range(0, VOCAB, TILE):
-        ids = first + tl.arange(0, TILE)
-        scaled = (_load(row, ids, VOCAB) - best) * scale
+    for first in range(0, candidates[2], TILE):
+        values, ids = _load_tile(candidates, first, VOCAB, TILE)
+        scaled = (values - best) * scale
         weight = tl.exp(scaled)
         scaled = tl.where(weight >= min_p, scaled, _BANNED)
         ahead = (scaled > value) | ((scaled == value) & (ids < token))

@@ -2,7 +2,7 @@
 
 import os
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,6 +12,21 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # Fused multiply-add, which Triton 3.9 warns will stop being its default.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+
+class Tile(NamedTuple):
+    """One way to launch a kernel. Each kernel uses the fields that it has a use for."""
+
+    rows: int = 0
+    columns: int = 0
+    depth: int = 0
+    warps: int = 4
+    stages: int = 1
+    programs: int = 0  # For each multiprocessor, where the work can be cut into any number of parts.
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 def operand_type(dtype: torch.dtype) -> Any:

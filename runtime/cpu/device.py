@@ -14,25 +14,10 @@ from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, Backend, Collectives, Model, Packing
 from rankguard.rpc.messages import Launch
+from rankguard.runtime.cpu.cores import allowed_cores, cores_of
 from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.device import Download, Forward
-from rankguard.runtime.distributed import Communicator, ticking_on_host
-from rankguard.spec.cgroups import cpu_quota
-
-
-def allowed_cores() -> list[int]:
-    """The affinity mask, cut to the cgroup's quota: threads beyond that would only be throttled."""
-    cores = sorted(os.sched_getaffinity(0))
-    quota = cpu_quota()
-    return cores if quota >= len(cores) else cores[: max(1, round(quota))]
-
-
-def cores_of(local_rank: int, local_ranks: int) -> list[int]:
-    """Shares differ by at most one core. Ranks that outnumber the cores get one each, in turn."""
-    cores = allowed_cores()
-    if local_ranks >= len(cores):
-        return [cores[local_rank % len(cores)]]
-    return cores[len(cores) * local_rank // local_ranks : len(cores) * (local_rank + 1) // local_ranks]
+from rankguard.runtime.distributed import GlooCollectives
 
 
 class CpuDevice(HostMemory):
@@ -49,8 +34,7 @@ class CpuDevice(HostMemory):
     def connect(self) -> Collectives[Tensor]:
         launch = self._launch
         if launch.rendezvous_address:
-            ticking = partial(ticking_on_host, self.progress)
-            return Communicator(launch, self._rendezvous, "gloo", self.torch_device, ticking)
+            return GlooCollectives(launch, self._rendezvous, self.progress)
         assert self._rendezvous is not None
         crowded = launch.local_ranks > len(allowed_cores())
         return SharedMemoryCollectives(launch.deployment, launch.rank, self._rendezvous, self.progress, crowded)
@@ -70,8 +54,13 @@ class CpuDevice(HostMemory):
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         return self._launch.deployment.num_blocks
 
-    def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
-        return forward
+    def accelerate(
+        self, backend: Backend, collectives: Collectives[Tensor], block_tables: Tensor, announce: Callable[[str], None]
+    ) -> Forward:
+        return partial(backend.forward, collectives=collectives)
+
+    def has_faulted(self) -> bool:
+        return False
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype))

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from rankguard.kernels.cuda.matrices import SCRATCH_WEIGHTS
 from rankguard.rpc.messages import Launch
-from rankguard.runtime.cuda.graphs import LARGEST_BUCKET
+from rankguard.runtime.cuda.graphs import buckets
+from rankguard.spec.deployment import ITEM_BYTES
 from rankguard.spec.errors import SetupError
+from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 from rankguard.spec.units import format_bytes
 
 # Allowances for what cannot be measured beforehand.
 CONTEXT_BYTES = 600 * 2**20
-GRAPH_BYTES = 192 * 2**20
-GRAPH_BYTES_PER_LOGIT = 8
+GRAPH_BYTES = 64 * 2**20  # Of cuBLAS's workspace, and the splits of attention.
+GRAPH_BYTES_PER_LAYER = 64 * 2**10  # In each graph.
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,7 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     """Keeps to the memory share, unless only the rest of the card can hold the longest request."""
     deployment = launch.deployment
     sharers = launch.local_ranks if launch.shares_device else 1
-    logits = min(deployment.max_num_seqs, LARGEST_BUCKET) * deployment.shape.vocab
-    graphs = 0 if deployment.enforce_eager else GRAPH_BYTES + GRAPH_BYTES_PER_LOGIT * logits
+    graphs = 0 if deployment.enforce_eager else _graph_bytes(launch)
     token_table = 4 * deployment.max_num_seqs * deployment.max_model_len
     to_come = sharers * graphs
     if deployment.standby:
@@ -45,3 +47,18 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
             + (", or use --no-standby" if deployment.standby else "")
         )
     return min(deployment.num_blocks, max(needed, in_share // block))
+
+
+def _graph_bytes(launch: Launch) -> int:
+    """The graphs themselves, the result that each keeps, and the working memory of the largest."""
+    deployment = launch.deployment
+    shape, shard = deployment.shape, deployment.shards[launch.rank]
+    sizes = buckets(deployment, DECODE_GRAPHS) + buckets(deployment, MIXED_GRAPHS)
+    results = sum(min(size, deployment.max_logit_rows) for size in sizes) * shape.hidden
+    for_a_token = 6 * shape.hidden + 4 * shard.heads.size * shape.head_dim + 3 * shard.columns.size
+    # A fused 4-bit product sums in float32, and the other kind has its scratch.
+    working = (
+        3 * max(sizes) * for_a_token + SCRATCH_WEIGHTS if shape.weight_format.group_size else max(sizes) * for_a_token
+    )
+    nodes = len(sizes) * shape.layers * GRAPH_BYTES_PER_LAYER
+    return GRAPH_BYTES + nodes + ITEM_BYTES[deployment.dtype] * (results + working)

@@ -1,35 +1,24 @@
 """Everything that needs a real GPU, which has never run on one, and its stand-in under Triton's interpreter."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.cuda import nccl
 
 from rankguard.kernels.cuda.target import INTERPRETED
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cpu.memory import HostMemory
-from rankguard.runtime.cuda import virtual_memory
+from rankguard.runtime.cuda import nccl, virtual_memory
 from rankguard.runtime.device import Download, Region
 from rankguard.spec.deployment import DeviceReport
 
+T = TypeVar("T")
+
 _OLDEST_CAPABILITY, _FP8_CAPABILITY = (8, 0), (8, 9)
-# A rank must neither abort nor die over a peer's fault, whatever the environment says.
-_WATCHDOG_OFF = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_DESYNC_DEBUG": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-}
-_NCCL_DEFAULTS = {
-    "NCCL_RAS_ENABLE": "0",  # Its one fixed port would be shared with the standby.
-    "NCCL_RUNTIME_CONNECT": "0",  # Buffers then exist before memory is measured, and no step waits for them.
-}
+_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 
 class Card:
@@ -43,7 +32,7 @@ class Card:
             raise RuntimeError("CUDA device {} is sm_{}{}, older than sm_80".format(device_id, *capability))
 
     def report(self) -> DeviceReport:
-        """`lasting_memory` says only that survey.py may try a kill. Under MPS that would harm other clients."""
+        """With no `memory_problem`, survey.py may try a kill. Under MPS that would harm other clients."""
         free, total = torch.cuda.mem_get_info()
         return DeviceReport(
             kind="cuda",
@@ -51,17 +40,12 @@ class Card:
             total_bytes=total,
             free_bytes=free,
             has_fp8=torch.cuda.get_device_capability() >= _FP8_CAPABILITY,
-            lasting_memory=not virtual_memory.under_mps(self.device),
+            driver=f"{virtual_memory.cuda_version()} {_DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else ''}",
+            memory_problem="the card is under MPS" if virtual_memory.under_mps(self.device) else None,
         )
 
     def prepare_backend(self, launch: Launch) -> str:
-        os.environ.pop("NCCL_ASYNC_ERROR_HANDLING", None)  # Ray sets it.
-        os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | _WATCHDOG_OFF)
-        if launch.shares_device:
-            os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
-            if nccl.version() < (2, 30):  # type: ignore[no-untyped-call]
-                # Older versions refuse two ranks on a card unless they seem to be on different hosts.
-                os.environ.update(NCCL_HOSTID=f"rankguard-rank-{launch.rank}", NCCL_IB_DISABLE="1")
+        nccl.configure(launch)
         return "nccl"
 
     def create_region(self, size: int) -> Region:
@@ -87,18 +71,26 @@ class Card:
     def release_spare_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Graphs share one pool, which is safe while none leaves a result in it and they run one at a time."""
+    def has_faulted(self) -> bool:
+        """After a kernel's fault, every later call fails with the same error."""
+        try:
+            torch.cuda.current_stream(self.device).query()
+        except RuntimeError:
+            return True
+        return False
+
+    def capture(self, work: Callable[[], T], rehearsal: Callable[[], object]) -> Callable[[], T]:
+        """Graphs share one pool, which is safe as they run one at a time, and a result is used up before the next."""
         stream, pool = self._capturing
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            work()  # cuBLAS sets up a stream, and loads a shape's kernel, on first use.
+            rehearsal()  # cuBLAS sets up a stream, and loads a shape's kernel, on first use.
         graph = torch.cuda.CUDAGraph()
         # The process group's thread polls events meanwhile, which the default mode would take for an error.
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             result = work()
 
-        def replay() -> Tensor:
+        def replay() -> T:
             graph.replay()
             return result
 
@@ -133,7 +125,10 @@ class InterpretedCard(HostMemory):
     def release_spare_memory(self) -> None:
         """The host's allocator keeps none worth releasing."""
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def has_faulted(self) -> bool:
+        return False
+
+    def capture(self, work: Callable[[], T], rehearsal: Callable[[], object]) -> Callable[[], T]:
         return work
 
 

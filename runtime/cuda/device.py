@@ -1,6 +1,7 @@
 """The GPU path behind the `Device` protocol. Never run on a GPU."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,13 +12,18 @@ from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import INTERPRETED
-from rankguard.kernels.ops import PROGRESS_FIELDS, Backend, Collectives, Model, Packing
+from rankguard.kernels.ops import PROGRESS_FIELDS, Backend, Batch, Collectives, Model, Packing, SamplingBatch
 from rankguard.rpc.messages import Launch
+from rankguard.runtime.cuda import nccl
 from rankguard.runtime.cuda.cache_size import Profile, blocks_that_fit
 from rankguard.runtime.cuda.card import open_card
-from rankguard.runtime.cuda.graphs import GraphedForward, compile_everything
+from rankguard.runtime.cuda.cases import product_ranges
+from rankguard.runtime.cuda.collectives import CardCollectives
+from rankguard.runtime.cuda.graphs import Graphs, PaddedBatch
 from rankguard.runtime.device import Forward, Region
 from rankguard.runtime.distributed import Communicator
+from rankguard.spec.deployment import Deployment
+from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 
 
 class CudaDevice:
@@ -30,14 +36,21 @@ class CudaDevice:
         self.packing: Packing = CudaPacking(launch.deployment.dtype)
         published = self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64))
         self.progress = published.numpy()
-        self._ticker = Ticker(published, self.torch_device, len(launch.deployment.shards))
-        self.tally, self.map_region, self.download = self._ticker.tally, self._card.map_region, self._card.download
+        self._ticker = Ticker(published, self.torch_device)
+        self.map_region, self.download = self._card.map_region, self._card.download
+        self.has_faulted = self._card.has_faulted
 
     def connect(self) -> Collectives[Tensor]:
-        backend, ticking = self._card.prepare_backend(self._launch), self._ticker.ticking
-        self._communicator = Communicator(self._launch, self._rendezvous, backend, self.torch_device, ticking)
+        launch, backend = self._launch, self._card.prepare_backend(self._launch)
+        self._communicator = Communicator(launch, self._rendezvous, backend, self.torch_device)
+        collectives = CardCollectives(launch.deployment, self._communicator, self._ticker)
+        self._use_every_connection()
         self._free_when_connected = self._free_bytes()
-        return self._communicator
+        nccl.unlink_shared_memory()
+        return collectives
+
+    def tally(self) -> Tensor:
+        return self._ticker.counters
 
     def create_region(self, size: int) -> Region:
         if not self._launch.lasting_memory:
@@ -50,7 +63,7 @@ class CudaDevice:
             self._card.seal_region(region)
 
     def backend(self, model: Model, cache: Tensor) -> Backend:
-        return CudaBackend(self._launch.deployment, self._launch.rank, model, cache)
+        return CudaBackend(self._launch.deployment, self._launch.rank, model, cache, self._ticker)
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         self._card.release_spare_memory()
@@ -60,21 +73,61 @@ class CudaDevice:
         profile = Profile(opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes())
         return self._communicator.least(blocks_that_fit(self._launch, profile))
 
-    def accelerate(self, forward: Forward, block_tables: Tensor) -> Forward:
-        deployment = self._launch.deployment
+    def accelerate(
+        self, backend: Backend, collectives: Collectives[Tensor], block_tables: Tensor, announce: Callable[[str], None]
+    ) -> Forward:
+        """A standby shares its cards with the group that serves, so it rehearses on one layer, and with no peers."""
+        assert isinstance(backend, CudaBackend)
+        deployment, abridged = self._launch.deployment, backend.abridged()
+
+        def rehearse(batch: Batch) -> Tensor:
+            with self._communicator.muted():
+                return abridged.forward(batch, collectives)
+
         if not INTERPRETED:  # The interpreter compiles nothing.
-            compile_everything(deployment, forward, block_tables)
-        if not deployment.enforce_eager:
-            forward = GraphedForward(deployment, forward, block_tables, self._card.capture)
-        self.tally()
-        self._card.synchronize()
+            compile_everything(deployment, rehearse, backend, block_tables)
+        graphs = Graphs(deployment, partial(backend.hidden_states, collectives=collectives), block_tables)
+        for family in (MIXED_GRAPHS, DECODE_GRAPHS):
+            if deployment.enforce_eager or deployment.kernels.replaces(family):
+                continue
+            if not deployment.kernels.graphs_proven:
+                self._wait_for_peers()  # What goes wrong from here on is this family's fault, on every rank.
+                announce(family)
+            graphs.capture(family, self._card.capture, rehearse)
+            if not deployment.kernels.graphs_proven:
+                graphs.prove(family)
+        self._wait_for_peers()
+        announce("")
         self._card.release_spare_memory()
-        return forward
+        return lambda batch: backend.logits(graphs(batch), collectives)
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return self._card.pinned(torch.from_numpy(np.asarray(values, dtype))).to(self.torch_device, non_blocking=True)
 
+    def _use_every_connection(self) -> None:
+        """NCCL chooses its way by size, and connects it on first use. That must be before memory is measured."""
+        deployment = self._launch.deployment
+        zeros = partial(torch.zeros, dtype=getattr(torch, deployment.dtype), device=self.torch_device)
+        for rows in (1, 16, 128, deployment.max_step_tokens):
+            self._wait_for_peers()
+            self._communicator.all_reduce(zeros(rows, deployment.shape.hidden))
+        for rows in (1, deployment.max_logit_rows):
+            self._communicator.all_gather(zeros(rows, deployment.shards[self._launch.rank].vocab.size))
+        self._card.release_spare_memory()
+
+    def _wait_for_peers(self) -> None:
+        self._card.synchronize()
+        self._communicator.least(0)
+
     def _free_bytes(self) -> int:
         """Once every rank has come this far, since some may share the card."""
-        self._communicator.least(0)
+        self._wait_for_peers()
         return self._card.report().free_bytes
+
+
+def compile_everything(deployment: Deployment, forward: Forward, backend: Backend, block_tables: Tensor) -> None:
+    """Meets every variant of every kernel that a step can need."""
+    for tokens in [fewest for fewest, _ in product_ranges(deployment)] or [1]:
+        logits = forward(PaddedBatch(deployment, block_tables, tokens, has_prompts=True).batch)[:1]
+    backend.sample(logits, None)
+    backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

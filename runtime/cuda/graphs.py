@@ -1,77 +1,113 @@
-"""Warm-up, and decode steps as CUDA graphs. Both write to the scratch block alone, so a standby may do them."""
+"""Steps as CUDA graphs: those that only decode, and those that also hold up to 512 prompt tokens.
+
+A graph holds a pass up to its last norm. The head follows without one, for only the rows of logits that are wanted.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cuda import matrices, sampling
-from rankguard.kernels.ops import Batch, SamplingBatch
+from rankguard.kernels.ops import Batch
 from rankguard.rpc.messages import Segment
+from rankguard.runtime.cuda.cases import relative_error
 from rankguard.runtime.device import Forward
 from rankguard.runtime.step.rows import make_batch
-from rankguard.spec.deployment import Deployment
+from rankguard.runtime.trial import TOLERANCES
+from rankguard.spec.deployment import SCRATCH_BLOCK, Deployment, blocks_for
+from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+Work = Callable[[], Tensor]
+Capture = Callable[[Work, Work], Work]  # From the work and its rehearsal, to its replay.
 
-LARGEST_BUCKET = 512
-NO_TOKEN = -1  # Outside every rank's vocabulary.
+MOST_DECODES = MOST_PROMPT_TOKENS = 512
+NO_TOKEN = -1  # Outside every rank's vocabulary, and outside every batch.
 
 
-def buckets(max_num_seqs: int) -> list[int]:
-    largest = min(max_num_seqs, LARGEST_BUCKET)
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, LARGEST_BUCKET, 32)]
+def buckets(deployment: Deployment, family: str) -> list[int]:
+    """The token counts that have a graph."""
+    largest = min(deployment.max_num_seqs, MOST_DECODES)
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, largest, 32)]
+    if family == MIXED_GRAPHS:
+        largest = min(largest + MOST_PROMPT_TOKENS, deployment.max_step_tokens)
+        sizes = [16, *range(32, 256, 32), *range(256, largest, 64)]
     return [size for size in sizes if size < largest] + [largest]
 
 
-def scratch_batch(deployment: Deployment, block_tables: Tensor, lengths: list[int], logit_rows: int) -> Batch:
-    """Segments that start at position 0 of the scratch row, the ones of a single token first."""
-    segments = [Segment(deployment.scratch_row, 0, length, samples=False) for length in lengths]
-    tokens = block_tables.new_full((len(block_tables), max(lengths)), NO_TOKEN)
-    batch = make_batch(segments, tokens, block_tables, block_tables.new_tensor)
-    return replace(batch, logit_tokens=batch.logit_tokens[:logit_rows])
+class PaddedBatch:
+    """A batch whose addresses stay the same. Its padding is in no segment, and writes to the scratch block alone."""
+
+    def __init__(self, deployment: Deployment, block_tables: Tensor, tokens: int, *, has_prompts: bool) -> None:
+        rows = min(tokens, deployment.max_logit_rows)
+        padding = (
+            [NO_TOKEN] * tokens,
+            [0] * tokens,
+            [deployment.scratch_row] * tokens,
+            [0] * (rows + 1),
+            [NO_TOKEN] * rows,
+        )
+        self._padding = [block_tables.new_tensor(values) for values in padding]
+        self._whole = torch.cat(self._padding)
+        tokens_, positions, token_rows, starts, picks = self._whole.split_with_sizes(list(map(len, padding)))
+        self.batch = Batch(
+            tokens_, positions, token_rows, starts, picks, block_tables, tokens + 1 if has_prompts else 1
+        )
+
+    def fill(self, batch: Batch) -> None:
+        """In one launch."""
+        fields = batch.tokens, batch.positions, batch.token_rows, batch.segment_starts, batch.logit_tokens
+        pairs = ((field, padding[len(field) :]) for field, padding in zip(fields, self._padding, strict=True))
+        torch.cat([part for pair in pairs for part in pair], out=self._whole)
 
 
-def compile_everything(deployment: Deployment, forward: Forward, block_tables: Tensor) -> None:
-    """Meets every variant of every kernel that a step can need."""
-    larger = [matrices.FEW_TOKENS + 1, matrices.SOME_TOKENS + 1] if deployment.shape.weight_format.group_size else []
-    for count in [3, *larger]:
-        lengths = [1] * (count - 2) + [min(2, deployment.max_model_len)]
-        logits = forward(scratch_batch(deployment, block_tables, lengths, logit_rows=1))
-    sampling.sample(logits, None)
-    sampling.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))
+class Graphs:
+    """Gives a batch's hidden states. Its sizes alone choose the graph, so all ranks choose alike, as NCCL requires."""
 
-
-class GraphedForward:
-    """Pads a decode step to the next bucket with tokens on the scratch row, and replays that bucket's graph.
-
-    The choice rests on the batch's sizes alone, so all ranks make the same one, as NCCL requires.
-    """
-
-    def __init__(self, deployment: Deployment, forward: Forward, block_tables: Tensor, capture: Capture) -> None:
-        self._forward = forward
-        self._sizes = buckets(deployment.max_num_seqs)
-        # A graph holds only the addresses of its inputs, so the batches are kept here.
-        self._batches = {size: scratch_batch(deployment, block_tables, [1] * size, size) for size in self._sizes}
-        self._scratch_row = deployment.scratch_row
-        # The largest comes first, so that the others fit in the memory that it took.
-        self._replays = {size: capture(partial(forward, self._batches[size])) for size in reversed(self._sizes)}
+    def __init__(self, deployment: Deployment, eager: Forward, block_tables: Tensor) -> None:
+        self._deployment, self._eager, self._block_tables = deployment, eager, block_tables
+        self._sizes: dict[str, list[int]] = {DECODE_GRAPHS: [], MIXED_GRAPHS: []}
+        self._graphs: dict[tuple[str, int], tuple[PaddedBatch, Work]] = {}
 
     def __call__(self, batch: Batch) -> Tensor:
-        count = len(batch.tokens)
-        if count > self._sizes[-1] or batch.single_segments != count or len(batch.logit_tokens) != count:
-            return self._forward(batch)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        padded = self._batches[size]
-        for target, values, padding in (
-            (padded.tokens, batch.tokens, NO_TOKEN),
-            (padded.positions, batch.positions, 0),
-            (padded.token_rows, batch.token_rows, self._scratch_row),
-        ):
-            target[:count].copy_(values)
-            if count < size:
-                target[count:].fill_(padding)
-        return self._replays[size]()[:count]
+        family = MIXED_GRAPHS if batch.longest_segment > 1 else DECODE_GRAPHS
+        sizes = self._sizes[family]
+        if (index := bisect_left(sizes, len(batch.tokens))) == len(sizes):
+            return self._eager(batch)
+        padded, replay = self._graphs[family, sizes[index]]
+        padded.fill(batch)
+        return replay()[: len(batch.logit_tokens)]
+
+    def capture(self, family: str, capture: Capture, rehearse: Forward) -> None:
+        sizes = self._sizes[family] = buckets(self._deployment, family)
+        for size in reversed(sizes):  # The others then fit in the memory that the largest took.
+            padded = PaddedBatch(self._deployment, self._block_tables, size, has_prompts=family == MIXED_GRAPHS)
+            replay = capture(partial(self._eager, padded.batch), partial(rehearse, padded.batch))
+            self._graphs[family, size] = padded, replay
+
+    def prove(self, family: str) -> None:
+        """Holds each graph to an eager pass, on a batch that it was not captured with. It overwrites the KV cache."""
+        deployment, tables = self._deployment, self._block_tables
+        blocks = blocks_for(min(self._sizes[family][-1], deployment.max_model_len))
+        tables[0, :blocks] = torch.arange(SCRATCH_BLOCK + 1, SCRATCH_BLOCK + 1 + blocks, device=tables.device)
+        for size in self._sizes[family]:
+            padded, replay = self._graphs[family, size]
+            batch = self._made_up_batch(family, size)
+            padded.fill(batch)
+            # The graph goes first, or it could read the keys and values that it fails to write.
+            replayed = replay()[: len(batch.logit_tokens)].nan_to_num()
+            error = float(relative_error(replayed, self._eager(padded.batch)[: len(replayed)].nan_to_num()))
+            if error > TOLERANCES[deployment.dtype]:
+                raise RuntimeError(f"the graph for {size} tokens is off by {error:.2g} of an eager step's result")
+        tables[0] = SCRATCH_BLOCK
+
+    def _made_up_batch(self, family: str, size: int) -> Batch:
+        """One request's first tokens, cut into segments as if they were several requests'. The same on every rank."""
+        deployment, tables = self._deployment, self._block_tables
+        count = max(1, min(size - 1, deployment.max_model_len))
+        lone = count if family == DECODE_GRAPHS else min(count, deployment.max_num_seqs) // 2
+        spans = [(start, start + 1) for start in range(lone)] + [(lone, count)] * (lone < count)
+        generator = torch.Generator().manual_seed(2 * size + (family == MIXED_GRAPHS))
+        tokens = torch.randint(deployment.shape.vocab, (1, count), generator=generator).to(tables)
+        return make_batch([Segment(0, *span, samples=True) for span in spans], tokens, tables, tables.new_tensor)

@@ -32,6 +32,10 @@ def set_access(device: torch.device, address: int, size: int, *, writable: bool)
     _checked(driver.cuMemSetAccess(address, _rounded(device, size), [access], 1))
 
 
+def cuda_version() -> int:
+    return int(_checked(driver.cuDriverGetVersion()))
+
+
 def under_mps(device: torch.device) -> bool:
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
     # A driver older than CUDA 12.3 does not know the attribute, which leaves the matter to survey.py.

@@ -11,14 +11,10 @@ from torch import Tensor
 
 from rankguard.kernels.ops import Collectives
 from rankguard.rpc.messages import Inject, Launch, Step
-from rankguard.runtime.device import Device, Region
+from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.step.runner import Runner
 
 STRIKES_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
-
-
-class DeviceError(Exception):
-    """The rank cannot use its device at all."""
 
 
 def check_device(*, lost: bool) -> None:

@@ -1,6 +1,5 @@
 """A rank's life: join the group, map or load its share, then run steps until it is killed. It owns nothing."""
 
-import errno
 import signal
 import socket
 import threading
@@ -17,17 +16,16 @@ from rankguard.kernels.ops import TICKS, Collectives, Model
 from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper import STOP_SIGNALS, Descriptors, Keep
-from rankguard.rpc.messages import Activate, Heartbeat, Inject, Launch, RankError, RankErrorKind, Ready
+from rankguard.rpc.messages import Activate, Heartbeat, Inject, Launch, Proving, RankError, Ready
 from rankguard.runtime.cpu.device import CpuDevice
-from rankguard.runtime.device import CommunicatorError, Device, Region
-from rankguard.runtime.process.faults import DeviceError, Faults, check_device
+from rankguard.runtime.device import Device, DeviceError, Region
+from rankguard.runtime.process.errors import classify, summarize
+from rankguard.runtime.process.faults import Faults, check_device
 from rankguard.runtime.step.runner import Launched, Runner
 from rankguard.runtime.weights.checksums import Checksums, DamagedWeightsError
 from rankguard.runtime.weights.loader import load_weights
-from rankguard.spec.errors import SetupError
 from rankguard.spec.layout_version import OutdatedError
 
-SUMMARY_CHARACTERS = 400
 IDLE_BEAT_FACTOR = 2.5  # With no step in hand a rank has no progress to report, and beats less often.
 # About 0.3% of what a core or a card can read. The CPU ranks of a host share theirs.
 VERIFIED_BYTES_PER_SECOND = {"cpu": 24e6, "cuda": 2e9}
@@ -61,7 +59,8 @@ class Rank:
         except Exception as error:
             launch, stack = self._launch, "".join(traceback.format_tb(error.__traceback__))
             since = error.since if isinstance(error, DamagedWeightsError) else None
-            send(RankError(launch.epoch, launch.rank, classify(error), summarize(error), stack, since))
+            kind = classify(error, device_has_faulted=bool(self._device and self._device.has_faulted()))
+            send(RankError(launch.epoch, launch.rank, kind, summarize(error), stack, since))
 
     def _beat(self) -> None:
         launch = self._launch
@@ -94,7 +93,7 @@ class Rank:
         cache = self._open_cache(device, decoder, collectives)
         self._hand_over("cache", cache)
         runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
-        runner.warm_up()
+        runner.warm_up(lambda part: self._line.send(Proving(launch.epoch, launch.rank, part)))
         blocks = cache.data.numel() // launch.deployment.block_bytes(launch.rank)
         kept_cache, sizes = "cache" in self._descriptors, (len(weights.data), len(cache.data))
         self._line.send(Ready(launch.epoch, launch.rank, blocks, kept_cache, *sizes, self._checksums.files_checksum))
@@ -164,28 +163,3 @@ def open_device(launch: Launch, rendezvous: int | None = None) -> Device:
         return CudaDevice(launch, rendezvous)
     except RuntimeError as error:
         raise DeviceError(summarize(error)) from error
-
-
-def classify(error: Exception) -> RankErrorKind:
-    text = str(error).lower()
-    if isinstance(error, SetupError):
-        return "outdated" if isinstance(error, OutdatedError) else "setup"
-    if isinstance(error, DamagedWeightsError):
-        return "damaged_weights"
-    if isinstance(error, DeviceError):
-        return "device"
-    if "illegal memory access" in text or "misaligned address" in text:
-        return "illegal_access"
-    if isinstance(error, CommunicatorError):
-        return "communicator"
-    # torch's host allocator and the CUDA libraries raise plain RuntimeErrors.
-    wording = any(words in text for words in ("out of memory", "can't allocate memory", "alloc_failed"))
-    if wording or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return "out_of_memory"
-    return "error"
-
-
-def summarize(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0]
-    is_ours = isinstance(error, SetupError | DeviceError | DamagedWeightsError)
-    return line if is_ours else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]

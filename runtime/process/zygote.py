@@ -4,7 +4,6 @@ It has one thread and touches no device, which is what makes forking safe. It ho
 its restart. Its arguments are two descriptors from its keeper: the socket for requests, and the lifeline.
 """
 
-import ctypes
 import faulthandler
 import fcntl
 import gc
@@ -21,8 +20,7 @@ from typing import NoReturn
 
 from rankguard.rpc import keeper
 from rankguard.rpc.keeper import Descriptors, Forked, Job, StartRank
-
-PR_SET_PDEATHSIG = 1
+from rankguard.spec.processes import end_with_parent
 
 
 def hold_lifeline(descriptor: int) -> None:
@@ -55,7 +53,7 @@ def main(requests_descriptor: int, lifeline: int) -> None:
             jobs.preload(job)
         gc.freeze()  # A child's collections would otherwise copy every page of ours.
         if not (middle := os.fork()):
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            end_with_parent()
             os.close(requests.detach())
             os.close(lifeline)
             _fork_orphan(job, descriptors, jobs.run)

@@ -94,7 +94,6 @@ def make_batch(segments: list[Segment], tokens: Tensor, block_tables: Tensor, up
         segment_starts=segment_starts,
         logit_tokens=wanted,
         block_tables=block_tables,
-        single_segments=next((index for index, length in enumerate(lengths) if length > 1), len(segments)),
         longest_segment=max(lengths),
     )
 

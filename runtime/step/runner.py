@@ -1,5 +1,6 @@
 """Runs steps on one rank: launches the work, and later reads back what the front needs to commit it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,15 +26,15 @@ class Runner:
     def __init__(self, launch: Launch, device: Device, backend: Backend, collectives: Collectives[Tensor]):
         self._launch = launch
         self._device = device
-        self._backend = backend
+        self._backend, self._collectives = backend, collectives
         self._rows = Rows(launch.deployment, device)
         self._sampler = Sampler(self._rows, device)
         self._forward: Forward = partial(backend.forward, collectives=collectives)
         self._ticks = self._waited_ns = 0
 
-    def warm_up(self) -> None:
-        """Leaves nothing to compile or to map for the first real step. It writes only to the scratch block."""
-        self._forward = self._device.accelerate(self._forward, self._rows.block_tables)
+    def warm_up(self, announce: Callable[[str], None]) -> None:
+        """Leaves nothing to compile or to map for the first real step. It writes no block that a request holds."""
+        self._forward = self._device.accelerate(self._backend, self._collectives, self._rows.block_tables, announce)
         deployment = self._launch.deployment
         self.result(self.launch(self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])))
 

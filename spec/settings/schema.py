@@ -72,6 +72,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         _help("`mp` runs the ranks on this host, and `ray` on a Ray cluster.", aliases={"uni": "mp"}),
     ] = "mp"
     enforce_eager: Annotated[bool, _help("Use no CUDA graphs.")] = False
+    kernel_tuning_seconds: Annotated[
+        float, Meta(ge=0, le=3600), _help("Seconds that the first start on a kind of card may spend on timing kernels.")
+    ] = 60.0
 
     max_model_len: Annotated[
         Count | None,

@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +14,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from rankguard.rpc import keeper
-from rankguard.rpc.keeper import Call, Descriptors, Keep, LocalMessage, Reply, StartRank, Survey
-from rankguard.spec.deployment import DeviceReport
+from rankguard.rpc.keeper import Calibrate, Call, Descriptors, Keep, LocalMessage, Reply, StartRank, Survey
+from rankguard.spec.deployment import DeviceKind
 from rankguard.spec.layout_version import OutdatedError, layout_version
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
@@ -21,14 +23,17 @@ from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
 FORK_ATTEMPTS = 3
 FORK_RETRY_SECONDS = 1.0
 STACK_SECONDS = 0.2
-FENCE_SECONDS = 10.0
+FENCE_SECONDS = {"cpu": 10.0, "cuda": 60.0}  # A sound card has been seen to take 30 s to let go of a process.
 SURVEY_SECONDS = 120.0
+PROOF_SECONDS = 1800.0
+DYING_POLL_SECONDS = 0.05
 
 
 @dataclass
 class _LocalGroup:
     ranks: dict[int, Child] = field(default_factory=dict)
     rendezvous: int | None = None
+    device: DeviceKind = "cpu"
 
 
 class LocalKeeper:
@@ -38,18 +43,21 @@ class LocalKeeper:
         self._groups: dict[int, _LocalGroup] = {}
         self._memory_id: int | None = None
         self._memory: defaultdict[int, Descriptors] = defaultdict(dict)
+        self._closer = ThreadPoolExecutor(1, "release")
+        self._releasing: asyncio.Future[None] | None = None
 
     async def call(self, call: Call[Any]) -> Any:
         match call:
             case Survey():
-                return await self._survey(call)
+                return await self._ask_a_child(call, SURVEY_SECONDS)
+            case Calibrate():
+                return await self._ask_a_child(call, PROOF_SECONDS + call.tuning_seconds)
             case keeper.OpenRendezvous(epoch, address):
                 return self._open_rendezvous(epoch, address)
             case StartRank():
                 return await self._start_rank(call)
             case keeper.WaitForExit(epoch, rank) if child := self._ranks(epoch).get(rank):
-                await child.ended.wait()
-                return child.exit_code
+                return await _wait_for_exit(child, self._groups[epoch].device)
             case keeper.SignalRank(epoch, rank, number) if child := self._ranks(epoch).get(rank):
                 child.signal(number)
             case keeper.CollectStacks(epoch):
@@ -58,27 +66,29 @@ class LocalKeeper:
                 return await self._fence(epoch)
             case keeper.ReleaseMemory():
                 self._release_memory()
+                await self._until_released()
             case keeper.PlayDead():
                 for group in self._groups.values():
                     for child in group.ranks.values():
                         child.signal(signal.SIGSTOP)
             case keeper.Close():
                 await asyncio.gather(*map(self._fence, list(self._groups)))
-                await self._zygote.close(FENCE_SECONDS)
+                await self._zygote.close(FENCE_SECONDS["cpu"])
                 self._release_memory()
+                await self._until_released()
         return None
 
-    async def _survey(self, job: Survey) -> DeviceReport | str:
+    async def _ask_a_child(self, job: Survey | Calibrate, seconds: float) -> object:
         answers = []
         for attempt in range(FORK_ATTEMPTS):
             await asyncio.sleep(FORK_RETRY_SECONDS if attempt else 0)
             child = Child(lambda _child, message, _descriptors: answers.append(message))
             try:
-                async with asyncio.timeout(SURVEY_SECONDS):
+                async with asyncio.timeout(seconds):
                     await self._zygote.fork(child, job, {})
                     await child.ended.wait()
             except TimeoutError:
-                return f"no answer within {SURVEY_SECONDS:.0f} s"
+                return f"no answer within {seconds:.0f} s"
             finally:
                 child.kill()
             if answers and isinstance(answers[0], Reply):
@@ -101,9 +111,13 @@ class LocalKeeper:
             self._release_memory()
             self._memory_id = memory_id
         group = self._groups.setdefault(launch.epoch, _LocalGroup())
+        group.device = launch.deployment.device
         kept = {} if memory_id is None else self._memory[launch.rank]
         if launch.memory_share and "cache" in kept:
-            os.close(kept.pop("cache"))  # The group is yet to agree on a size.
+            self._close([kept.pop("cache")])  # The group is yet to agree on a size.
+        await self._until_released()  # The rank needs the room.
+        if self._groups.get(launch.epoch) is not group:
+            return None  # It was fenced meanwhile.
 
         def keep(child: Child, _message: LocalMessage, descriptors: Descriptors) -> None:
             for name, descriptor in descriptors.items():
@@ -145,20 +159,38 @@ class LocalKeeper:
         # A child with no pid yet finds its lifeline cut before it maps anything.
         forked = {rank: child for rank, child in group.ranks.items() if child.pid}
         with suppress(TimeoutError):
-            async with asyncio.timeout(FENCE_SECONDS):
+            async with asyncio.timeout(FENCE_SECONDS[group.device]):
                 for child in forked.values():
                     await child.ended.wait()
         return {rank: child.exit_code for rank, child in forked.items()}
 
     def _release_memory(self) -> None:
-        for descriptors in self._memory.values():
-            for descriptor in descriptors.values():
-                os.close(descriptor)
+        self._close([descriptor for descriptors in self._memory.values() for descriptor in descriptors.values()])
         self._memory.clear()
         self._memory_id = None
 
+    def _close(self, descriptors: Iterable[int]) -> None:
+        """In a thread, since the last close of tens of gigabytes takes seconds."""
+        for descriptor in descriptors:
+            self._releasing = asyncio.wrap_future(self._closer.submit(os.close, descriptor))
+
+    async def _until_released(self) -> None:
+        if self._releasing and not self._releasing.done():
+            await asyncio.shield(self._releasing)
+
     def _ranks(self, epoch: int) -> dict[int, Child]:
         return dict(self._groups[epoch].ranks) if epoch in self._groups else {}
+
+
+async def _wait_for_exit(child: Child, device: DeviceKind) -> int | None:
+    """A card takes long to let go of a process. Its peers are to be killed meanwhile, and not only afterwards."""
+    while device == "cuda" and not child.ended.is_set():
+        if code := child.coming_exit_code():
+            return code
+        with suppress(TimeoutError):
+            await asyncio.wait_for(child.ended.wait(), DYING_POLL_SECONDS)
+    await child.ended.wait()
+    return child.exit_code
 
 
 def _main_thread_first(stacks: str) -> str:
@@ -167,4 +199,5 @@ def _main_thread_first(stacks: str) -> str:
 
 def _has_written_stacks(child: Child) -> bool:
     """The main thread's stack comes last, and every rank's begins in the zygote's module."""
-    return not child.pid or child.ended.is_set() or "in _run_module_as_main" in child.stacks()
+    is_gone = not child.pid or child.ended.is_set() or bool(child.coming_exit_code())
+    return is_gone or "in _run_module_as_main" in child.stacks()

@@ -15,6 +15,7 @@ from rankguard.rpc.keeper import Descriptors, Forked, Job, LocalMessage, StartRa
 from rankguard.spec.memory.memfd import memfd_create
 
 PR_SET_CHILD_SUBREAPER = 36
+PF_EXITING = 4
 POLL_SECONDS = 0.001
 RESTART_SECONDS = 1.0
 FORK_POLL_SECONDS = 0.25
@@ -28,9 +29,14 @@ ZYGOTE_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_
 def process_state(pid: int) -> str:
     """The letter that `ps` shows, and "X" for a process that is gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+        return _status_fields(pid)[3].decode()
     except (FileNotFoundError, ProcessLookupError):
         return "X"
+
+
+def _status_fields(pid: int) -> dict[int, bytes]:
+    """By their numbers in proc_pid_stat(5)."""
+    return dict(enumerate(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split(), 3))
 
 
 class Child:
@@ -57,6 +63,13 @@ class Child:
         # Only the keeper reaps, so until it has, the pid cannot be another process's.
         if self.pid and self.exit_code is None:
             os.kill(self.pid, number)
+
+    def coming_exit_code(self) -> int:
+        """Of a process that is dying and cannot be waited for yet. 0 if there is no sign of that."""
+        with suppress(OSError):
+            if self.pid and self.exit_code is None and int((fields := _status_fields(self.pid))[9]) & PF_EXITING:
+                return os.waitstatus_to_exitcode(int(fields.get(52, 0)))
+        return 0
 
     def stacks(self) -> str:
         return os.pread(self._stacks, MAX_STACK_BYTES, 0).decode(errors="replace") if self._stacks else ""

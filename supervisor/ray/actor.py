@@ -60,7 +60,7 @@ class KeeperActor:
         self._keeper = NodeKeeper(config)
         if address != config.front_address:  # The front downloads for its own host, and shows the progress.
             self._keeper.look_for_model()
-        # Letting go of a large cache blocks the keeper's thread for seconds, which must not silence the heartbeats.
+        # A thread of its own, so that nothing on Ray's event loop can silence the heartbeats.
         listening: Future[Listener] = Future()
         threading.Thread(target=asyncio.run, args=[self._serve(address, config, listening)], daemon=True).start()
         listener = await asyncio.wrap_future(listening)

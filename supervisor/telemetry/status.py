@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rankguard.spec.kernel_choices import Fallback
+
 State = Literal["starting", "serving", "recovering", "failed", "draining"]
 Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost"]
 RecoveryKind = Literal["standby", "restart", "resize"]
@@ -57,6 +59,7 @@ class Status(Struct, kw_only=True):
     tensor_parallel_size: int = 0
     full_tensor_parallel_size: int
     set_aside: list[SetAsideDevice] = []
+    fallbacks: list[Fallback] = []
     time: float
     requests_running: int = 0
     requests_waiting: int = 0

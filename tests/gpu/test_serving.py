@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import pairwise
 
 import pytest
 
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [prompt(length, seed) for seed, length in enumerate((300, 5, 40))]
 TOKENS = 400
 FLAGS = ["--device", "cuda", "--max-num-seqs", 8, "--gpu-memory-utilization", 0.6, "--enable-chaos"]
+FLAGS += ["--kernel-tuning-seconds", 0]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +23,7 @@ def expected(tiny_model):
     return [reference.greedy(tiny_model, ids, TOKENS) for ids in PROMPTS]
 
 
-@pytest.fixture(scope="module", params=["0", "0,0"])
+@pytest.fixture(scope="module", params=["0", "0,0"], ids=["one_rank", "two_ranks"])
 def server(tiny_model, request):
     ranks = len(request.param.split(","))
     with Server(tiny_model, *FLAGS, "--dtype", "float32", "--device-ids", request.param, "-tp", ranks) as server:
@@ -31,7 +33,7 @@ def server(tiny_model, request):
 def test_greedy_tokens_match_transformers(server, expected):
     streams = [server.stream(ids, 50) for ids in PROMPTS]
     assert [stream.finish() for stream in streams] == [tokens[:50] for tokens in expected]
-    assert not server.status()["incidents"]
+    assert not server.status()["incidents"] and not server.status()["fallbacks"]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "exited"), ("hang", "stalled"), ("nan", "corrupt")])
@@ -45,6 +47,7 @@ def test_streams_outlive_a_fault(server, expected, fault, cause):
     else:
         server.chaos(fault, rank=victim["rank"])
     assert [stream.finish() for stream in streams] == expected
+    print(f"longest gap after a {fault}: {max(later - earlier for earlier, later in pairwise(streams[0].times)):.3f} s")
     (incident,) = server.incidents_after(last)
     assert (incident["cause"], incident["recovery"], incident["tokens_recomputed"]) == (cause, "standby", 0)
     assert incident["requests_resumed"]

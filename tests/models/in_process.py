@@ -71,10 +71,10 @@ def backend(name, dtype):
     if name == "twin":
         return ReferencePacking(dtype), ReferenceBackend
     if name == "triton":
-        from rankguard.kernels.cuda.backend import CudaBackend
         from rankguard.kernels.cuda.matrices import CudaPacking
+        from tests.kernels.cuda.checks import cuda_backend
 
-        return CudaPacking(dtype), CudaBackend
+        return CudaPacking(dtype), cuda_backend
     from rankguard.kernels.cpu.backend import CpuBackend
     from rankguard.kernels.cpu.packing import CpuPacking
 

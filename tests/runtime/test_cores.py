@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from rankguard.runtime.cpu import device
+from rankguard.runtime.cpu import cores
 
 
 @pytest.mark.parametrize(
@@ -17,5 +17,5 @@ from rankguard.runtime.cpu import device
 )
 def test_ranks_divide_the_allowed_cores(monkeypatch, quota, ranks, shares):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {9, 8, 4, 2, 1})
-    monkeypatch.setattr(device, "cpu_quota", lambda: quota)
-    assert [device.cores_of(rank, ranks) for rank in range(ranks)] == shares
+    monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
+    assert [cores.cores_of(rank, ranks) for rank in range(ranks)] == shares

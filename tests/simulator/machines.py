@@ -6,8 +6,9 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from rankguard.rpc import keeper
-from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, RankError, Ready, Result, Step
+from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, Proving, RankError, Ready, Result, Step
 from rankguard.spec.deployment import DeviceReport
+from rankguard.spec.kernel_choices import MIXED_GRAPHS
 from rankguard.supervisor.cluster import Slot
 from tests.simulator.model import POISON, SHAPE, Rows
 
@@ -91,6 +92,12 @@ class Group:
             self.machines.loop.call_later(launch.heartbeat_seconds * (1 if self.in_use else 4), self._beat, launch)
 
     def _become_ready(self):
+        last = self.ranks[len(self.ranks) - 1]
+        kernels, faults = last.launch.deployment.kernels, self.machines.failing_graphs
+        if faults and not kernels.graphs_proven and not kernels.replaces(MIXED_GRAPHS):
+            for index in self.ranks:
+                self.machines.hear(Proving(last.launch.epoch, index, MIXED_GRAPHS))
+            self._strike(faults.pop(0), last)
         for rank in self.ranks.values():
             device, machines = rank.launch.device_id, self.machines
             self._strike("device" if device in machines.lost_devices else machines.failing_starts.get(device), rank)
@@ -217,6 +224,7 @@ class Machines:
         # Lasting faults.
         self.lost_devices, self.lost_hosts = set(), {}
         self.failing_starts, self.failing_steps = {}, {}  # By device.
+        self.failing_graphs = []  # What strikes each of the next groups that prove their graphs.
         self.files = 1  # Stands for the content of the checkpoint.
         self.poison = None  # What POISON does to the last rank.
         self.too_large = None  # A number of tokens, and what a larger step does to the last rank.

@@ -2,11 +2,14 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from rankguard.rpc.keeper import Calibrate
 from rankguard.rpc.messages import LastingFaults
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
+from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.cluster import Slot
@@ -16,12 +19,15 @@ from rankguard.supervisor.placer import Placer
 ROOMY, FULL = 40 * 2**30, 2**20
 
 
-def placer_of_cards(model, *free_bytes):
-    async def survey(job):
-        return DeviceReport(kind="cuda", name="card", total_bytes=ROOMY, free_bytes=free_bytes[job.device_id])
+def placer_of_cards(model, *free_bytes, names="AAAA", calibrate=lambda job: job.deployment.kernels):
+    async def answer(job):
+        if isinstance(job, Calibrate):
+            return calibrate(job)
+        card = job.device_id
+        return DeviceReport(kind="cuda", name=names[card], total_bytes=ROOMY, free_bytes=free_bytes[card])
 
     slots = [Slot(index, "host", index) for index in range(len(free_bytes))]
-    cluster = SimpleNamespace(slots=slots, keeper=lambda _: SimpleNamespace(call=survey))
+    cluster = SimpleNamespace(slots=slots, keeper=lambda _: SimpleNamespace(call=answer))
     settings = Settings(model=str(model), tensor_parallel_size=2)
     context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults(), lambda: False)
     placer = Placer(context, open_checkpoint(settings, weights=False))
@@ -34,10 +40,33 @@ def placer_of_cards(model, *free_bytes):
 )
 def test_a_spare_with_room_stands_in_before_the_group_shrinks(tiny_model, spares, expected):
     placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, *spares)
-    placer.place_at_launch()
-    assert [slot.device_id for slot in placer.place(slots[1:]).slots] == expected
+    asyncio.run(placer.place_at_launch())
+    assert [slot.device_id for slot in asyncio.run(placer.place(slots[1:])).slots] == expected
 
 
 def test_at_launch_a_card_without_room_is_refused(tiny_model):
     with pytest.raises(SetupError, match="does not fit"):
-        placer_of_cards(tiny_model, ROOMY, FULL)[0].place_at_launch()
+        asyncio.run(placer_of_cards(tiny_model, ROOMY, FULL)[0].place_at_launch())
+
+
+@pytest.mark.parametrize(("names", "tuning_seconds"), [("AAA", 60), ("AAB", 0)])
+def test_one_card_chooses_the_tiles_and_every_rank_proves_them(tiny_model, names, tuning_seconds):
+    jobs, tiles = [], (("sampler", 2),)
+
+    def calibrate(job):
+        jobs.append((job.device_id, job.rank, job.deployment.kernels.tiles, job.tuning_seconds))
+        choices = replace(job.deployment.kernels, tiles=tiles)
+        return choices.falling_back(Fallback("SwiGLU", "twin", "it is wrong")) if job.device_id == 1 else choices
+
+    placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, ROOMY, names=names, calibrate=calibrate)
+    first = asyncio.run(placer.place_at_launch()).deployment.kernels
+    assert (first.tiles, first.fallbacks) == (tiles, (Fallback("SwiGLU", "twin", "on cuda:1 of host, it is wrong"),))
+    later = asyncio.run(placer.place([slots[0], slots[2]])).deployment.kernels
+    assert (later.tiles, later.fallbacks) == (tiles, ())
+    assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (0, 0, tiles, 0), (2, 1, tiles, 0)]
+
+
+def test_kernels_that_could_not_be_proven_are_not_used(tiny_model):
+    placer, _ = placer_of_cards(tiny_model, ROOMY, ROOMY, calibrate=lambda job: "no answer")
+    fallbacks = asyncio.run(placer.place_at_launch()).deployment.kernels.fallbacks
+    assert [fallback.part for fallback in fallbacks] == [ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS]

@@ -44,8 +44,8 @@ def survey_device(kind: DeviceKind, device_id: int) -> Iterator[Finding]:
     yield Finding("device", subject, True, f"{report.name}, {memory}")
     if kind == "cuda":
         good = "it survived a writer killed in mid-kernel, and the writes stopped"
-        bad = "not proven (MPS, or no shareable memory), so a failover reloads and replays"
-        yield Finding("lasting memory", subject, report.lasting_memory, good if report.lasting_memory else bad)
+        bad = report.memory_problem and f"a failover will reload and replay, because {report.memory_problem}"
+        yield Finding("lasting memory", subject, not bad, bad or good)
 
 
 def check_rank(

@@ -15,10 +15,11 @@ from typing import Any
 import msgspec
 import torch
 
-from rankguard.runtime.process.rank import summarize
+from rankguard.runtime.process.errors import summarize
 from rankguard.spec.memory.memfd import memfd_create
+from rankguard.spec.processes import end_with_parent
 from rankguard.tools.doctor import checks
-from rankguard.tools.doctor.messages import Examination, Finding, Group, end_with_parent
+from rankguard.tools.doctor.messages import Examination, Finding, Group
 
 Checks = Callable[[], Iterator[Any]]
 

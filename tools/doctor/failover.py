@@ -14,10 +14,11 @@ from statistics import median
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from rankguard.spec.processes import end_with_parent
 from rankguard.spec.settings.schema import API_KEY_VARIABLES
 from rankguard.supervisor.telemetry.status import Incident, Status
 from rankguard.tools.client import Answer, Client, ServerError, exact_request
-from rankguard.tools.doctor.messages import Finding, Group, end_with_parent
+from rankguard.tools.doctor.messages import Finding, Group
 
 DEADLINE_SECONDS = 400
 VOCAB, POSITIONS = 256, 4096
@@ -73,6 +74,7 @@ def _flags(group: Group, enforce_eager: bool) -> list[str]:
     flags += " --stall-timeout 30 --heartbeat-timeout 30" + " --enforce-eager" * enforce_eager
     if group.device == "cuda":
         flags += f" --device-ids {','.join(map(str, group.device_ids))}"
+        flags += " --kernel-tuning-seconds 0 --max-num-batched-tokens 32"
     return flags.split()
 
 

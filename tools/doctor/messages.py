@@ -1,15 +1,11 @@
 """What `rankguard doctor` and its process on the devices tell each other, as JSON."""
 
-import ctypes
-import signal
 from typing import Literal
 
 from msgspec import Struct
 
 from rankguard.spec.deployment import DeviceKind
 from rankguard.spec.model_shape import DType
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Examination(Struct, frozen=True):
@@ -31,7 +27,3 @@ class Finding(Struct, frozen=True, tag=True):
     subject: str
     passed: bool | None  # None for a fact or a measurement.
     detail: str
-
-
-def end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Choosing tokens, as `sample_row` in kernels/reference.py defines it, without a sort.
+"""Choosing tokens, as `sample_rows` in kernels/reference.py defines it, without a sort.
 
 Each filter shortens a list of candidates, which stays in the order of the ids.
 """

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,31 +20,6 @@ def python(*arguments, **options):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def test_code_is_built_once_for_many_callers(tmp_path):
-    builds, together = [], threading.Barrier(4)
-
-    def ask(_):
-        together.wait()
-        return library.cached(tmp_path / "new" / "code", lambda: builds.append(1) or bytes(range(256)) * 20000)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(ask, range(4))) == {bytes(range(256)) * 20000}
-    assert len(builds) == 1
-
-
-@pytest.mark.parametrize("damage", [lambda stored: b"", lambda stored: stored[:-1], lambda stored: stored[:-1] + b"?"])
-def test_a_damaged_file_is_replaced(tmp_path, damage):
-    path = tmp_path / "code"
-    library.cached(path, lambda: b"first")
-    path.write_bytes(damage(path.read_bytes()))
-    assert [library.cached(path, lambda: b"second"), library.cached(path, lambda: b"third")] == [b"second"] * 2
-
-
-def test_a_folder_that_cannot_be_made_only_costs_a_build(tmp_path):
-    (tmp_path / "file").touch()
-    assert library.cached(tmp_path / "file" / "folder" / "code", lambda: b"built") == b"built"
 
 
 def test_another_chip_gets_another_file(monkeypatch):

@@ -2,20 +2,28 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
 from rankguard.kernels import reference
+from rankguard.kernels.cuda import matrices, sampling
 from rankguard.kernels.cuda.backend import CudaBackend
-from rankguard.kernels.cuda.matrices import CudaPacking, linear
-from rankguard.kernels.cuda.sampling import sample
+from rankguard.kernels.cuda.catalog import CATALOG
+from rankguard.kernels.cuda.matrices import CudaPacking
+from rankguard.kernels.cuda.progress import Ticker
+from rankguard.kernels.cuda.target import Tile
 from rankguard.kernels.ops import SamplingBatch
 from rankguard.runtime.cuda.card import open_card
+from rankguard.runtime.cuda.cases import needed_kernels
 from rankguard.runtime.cuda.device import CudaDevice
+from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
 from rankguard.runtime.trial import standalone_launch
+from rankguard.spec.kernel_choices import ALL_KERNELS, Fallback, KernelChoices
 from rankguard.spec.weight_formats import MatrixForm
 from tests.kernels import harness
 from tests.kernels.harness import layers_of
@@ -36,7 +44,14 @@ TWIN_CASES = {
     "int8 cache": SMALL | {"cache_dtype": "int8", "head_dim": 48},
     "fp8 cache": SMALL | {"cache_dtype": "fp8", "dtype": "float16", "head_dim": 32},
     "4 bits": SMALL | BIASED | {"group_size": 32, "dtype": "float16"},
+    "more segments than spare programs": SMALL
+    | {"max_num_seqs": 14, "steps": [[(r, 0, 1 + r % 3 * r) for r in range(14)]]},
 }
+TWINS = KernelChoices(fallbacks=(Fallback(ALL_KERNELS, "twin", "a test"),))
+
+
+def cuda_backend(deployment, rank, model, cache):
+    return CudaBackend(deployment, rank, model, cache, Ticker(open_card(0).pinned(torch.zeros(3).long()), cache.device))
 
 
 def run(check, *arguments):
@@ -44,20 +59,21 @@ def run(check, *arguments):
         check(open_card(0).device, *arguments)
 
 
-def matches_twin(device, case):
+def matches_twin(device, case, kernels=KernelChoices()):  # noqa: B008
     options = dict(case)
     trial_options = {key: options.pop(key) for key in ("rank", "steps") if key in options}
-    deployment = harness.make_deployment(device="cuda", **options)
-    harness.assert_matches_twin(deployment, CudaBackend, CudaPacking(deployment.dtype), device=device, **trial_options)
+    deployment = replace(harness.make_deployment(device="cuda", **options), kernels=kernels)
+    harness.assert_matches_twin(deployment, cuda_backend, CudaPacking(deployment.dtype), device=device, **trial_options)
 
 
-def multiplies_4_bits(device, tokens, group_size, dtype):
+def multiplies_4_bits(device, tile, tokens, group_size, dtype):
     form = MatrixForm(outputs=150, inputs=3 * group_size, group_size=group_size, biased=True)
     matrix = harness.random_matrix(form, CudaPacking(dtype), torch.Generator().manual_seed(0), device)
     twin = harness.random_matrix(form, reference.ReferencePacking(dtype), torch.Generator().manual_seed(0))
     x = torch.randn(tokens, form.inputs, generator=torch.Generator().manual_seed(1)).to(getattr(torch, dtype))
     precision = 1e-5 if dtype == "float32" else 2e-2
-    product = linear(x.to(device), matrix).float().cpu()
+    with patch.object(matrices, "SCRATCH_WEIGHTS", 100 * form.inputs):  # Two parts.
+        product = matrices.linear_4bit(tile, x.to(device), matrix).float().cpu()
     torch.testing.assert_close(product, reference.linear(x.float(), twin), atol=precision, rtol=precision)
     stored = sum(part.nbytes for name, part in matrix.parts.items() if name != "bias")
     assert stored == form.outputs * (form.inputs // 2 + 3 * 3)
@@ -65,8 +81,35 @@ def multiplies_4_bits(device, tokens, group_size, dtype):
 
 def samples_like_twin(device, vocab):
     deployment = harness.make_deployment()
-    backend = CudaBackend(deployment, 0, None, harness.nan_cache(deployment, 0, device))
+    backend = cuda_backend(deployment, 0, None, harness.nan_cache(deployment, 0, device))
     harness.assert_samples_like_twin(backend, vocab, device=device)
+
+
+def samples_from_a_shortlist(device):
+    """In 512 lanes, where the rows of ties and the one with its best three in a lane need the whole vocabulary."""
+    sample = partial(sampling.sample, Tile(columns=512))
+    harness.assert_samples_like_twin(SimpleNamespace(sample=sample), 1300, device=device)
+    logits = torch.randn(1, 1300, generator=torch.Generator().manual_seed(0)).repeat(12, 1)
+    logits[:, 7::512] = 9
+    settings = torch.tensor([1.0, 3, 1, 0]).repeat(12, 1), torch.arange(24).view(12, 2)
+    chosen = sample(logits.to(device), SamplingBatch(*(each.to(device) for each in settings)))
+    assert set(chosen.tolist()) == {7, 519, 1031}
+
+
+def merges_many_splits(device):
+    """A card's many multiprocessors get one long context in more splits than are merged at once."""
+    steps = [[(0, 0, 2300)], [(1, 0, 1), (0, 2300, 2301)]]
+    with patch("rankguard.kernels.cuda.attention.multiprocessors", return_value=132):
+        twin_prefill = KernelChoices(fallbacks=(Fallback("prefill attention", "twin", "it is quicker here"),))
+        matches_twin(device, SMALL | {"heads": 2, "kv_heads": 1, "max_model_len": 2400, "steps": steps}, twin_prefill)
+
+
+def passes_the_proof(device, options, every_tile):
+    deployment = harness.make_deployment(device="cuda", max_step_tokens=400, **options)
+    for name in needed_kernels(deployment):
+        for tile in range(len(CATALOG[name].tiles) if every_tile else 1):
+            answer = try_tile(open_card(0), deployment, len(deployment.shards) - 1, name, tile, timed=False)
+            assert answer == 0, (name, tile, answer)
 
 
 def samples_in_proportion(device):
@@ -74,8 +117,10 @@ def samples_in_proportion(device):
     samples, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
     sampling_params = torch.tensor([1, 0, 0.85, 0]).repeat(samples, 1)
     keys = torch.stack([torch.full((samples,), 7), torch.arange(samples)], 1)
-    chosen = sample(
-        shares.log().repeat(samples, 1).to(device), SamplingBatch(sampling_params.to(device), keys.to(device))
+    chosen = sampling.sample(
+        sampling.TILES[0],
+        shares.log().repeat(samples, 1).to(device),
+        SamplingBatch(sampling_params.to(device), keys.to(device)),
     )
     expected = torch.tensor([0.1, 0.5, 0.3, 0, 0]) / 0.9 * samples
     assert ((chosen.cpu().bincount(minlength=5) - expected).abs() <= 3 * expected.sqrt()).all()
@@ -88,7 +133,7 @@ def reaches_past_2_to_the_31(device):
     results = []
     for first_block in (0, skipped):
         size = (first_block + deployment.num_blocks) * deployment.block_bytes(0)
-        backend = CudaBackend(deployment, 0, decoder, torch.empty(size, dtype=torch.uint8, device=device))
+        backend = cuda_backend(deployment, 0, decoder, torch.empty(size, dtype=torch.uint8, device=device))
         tables = harness.shuffled_block_tables(deployment, device) + first_block
         for segments in ([(0, 0, 40)], [(0, 40, 41), (1, 0, 5)]):
             result = backend.forward(harness.make_batch(deployment, segments, tables), harness.Tap())
@@ -96,18 +141,25 @@ def reaches_past_2_to_the_31(device):
     assert results[0].isfinite().all() and torch.equal(*results)
 
 
-def counts_collectives(device):
-    rank = CudaDevice(standalone_launch(harness.make_deployment(device="cuda")), None)
-    collectives = rank.connect()
-    sound, bad = torch.zeros(300, 96, device=device), torch.zeros(300, 96, device=device)
-    bad[299, 0] = math.inf
-    tallies = []
-    for partials in ([sound], [sound, bad, bad], [sound]):
-        for values in partials:
-            collectives.all_reduce(values)
-        tallies.append(rank.tally())
-    assert [array.tolist() for array in rank.download(tallies).wait()] == [[2, 0, 0], [8, 0, 5], [10, 0, 0]]
-    assert rank.progress.tolist() == [10, 0, 0]
+def counts_collectives(device, ranks, kernels):
+    """Each pass reports its own first NaN. The rank has no peers here, so its collectives are muted."""
+    deployment = replace(harness.make_deployment(device="cuda", ranks=ranks, **SMALL), kernels=kernels)
+    rank = CudaDevice(standalone_launch(deployment), None)
+    with patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT, _all_gather=DEFAULT):
+        with patch("rankguard.runtime.distributed.Communicator.least"):
+            collectives = rank.connect()
+        decoder = harness.random_decoder(deployment, 0, rank.packing, device)
+        backend = rank.backend(decoder, harness.nan_cache(deployment, 0, device))
+        batch = harness.make_batch(deployment, [(0, 0, 3)], harness.shuffled_block_tables(deployment, device))
+        tallies = []
+        for value in (0, math.inf, 0):
+            decoder.sublayers[1].down.parts["weight"][0, 0] = value
+            backend.forward(batch, collectives)
+            tallies.append(rank.download([rank.tally()]))
+    ticks, waited_ns, first_bad = zip(*(tally.wait()[0][:3].tolist() for tally in tallies), strict=True)
+    assert ticks == (8, 16, 24) and rank.progress[0] == 24
+    assert first_bad == ((0, 13, 0) if ranks > 1 else (0, 0, 0))
+    assert (waited_ns[-1] > 0) == (ranks > 1 and not kernels.fallbacks)
 
 
 def uploads_stay_apart(device):
@@ -118,21 +170,22 @@ def uploads_stay_apart(device):
 
 def graphs_pad_on_the_scratch_row(device):
     """Warm-up and padding change neither a request's blocks nor its logits, after a fuller step too."""
-    deployment = harness.make_deployment(device="cuda", **SMALL)
+    deployment = harness.make_deployment(device="cuda", max_step_tokens=32, **SMALL)
+    deployment = replace(deployment, kernels=KernelChoices(graphs_proven=True))
     steps = [[(row, 0, 3 + row) for row in range(4)], [(row, 3 + row, 4 + row) for row in range(4)]]
-    steps += [[(2, 6, 7), (0, 4, 5), (1, 5, 6)], [(3, 7, 8)]]
+    steps += [[(2, 6, 7), (0, 4, 5), (1, 5, 6)], [(3, 7, 8)], [(1, 6, 12), (0, 5, 6), (2, 7, 9)], [(3, 8, 10)]]
     outcomes = []
     for eager in (True, False):
         rank = CudaDevice(standalone_launch(replace(deployment, enforce_eager=eager)), None)
         cache, tables = harness.nan_cache(deployment, 0, device), harness.shuffled_block_tables(deployment, device)
         backend = rank.backend(harness.random_decoder(deployment, 0, rank.packing, device), cache)
         collectives = rank.connect()
-        forward = rank.accelerate(partial(backend.forward, collectives=collectives), tables)
+        forward = rank.accelerate(backend, collectives, tables, lambda part: None)
         owned = cache[deployment.block_bytes(0) :].view(torch.float32)
         assert owned.isnan().all()
         ticks = int(rank.progress[0])
         logits = [forward(harness.make_batch(deployment, segments, tables)).clone() for segments in steps]
-        assert rank.tally().tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
+        assert rank.tally()[:3].tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
         outcomes.append((torch.cat(logits), owned))
     assert outcomes[0][0].isfinite().all()
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
@@ -143,19 +196,31 @@ def has_fp8():
 
 
 def memory_is_found_lasting():
-    assert survey(0).lasting_memory
+    assert survey(0).memory_problem is None
 
 
 CASES = {
     **{f"twin: {name}": (matches_twin, case) for name, case in TWIN_CASES.items()},
-    "4 bits, 1 token": (multiplies_4_bits, 1, 128, "float16"),
-    "4 bits, 17 tokens": (multiplies_4_bits, 17, 48, "float32"),
-    "4 bits, 130 tokens": (multiplies_4_bits, 130, 256, "bfloat16"),
+    **{f"all twins: {name}": (matches_twin, TWIN_CASES[name], TWINS) for name in TWIN_CASES},
+    "many splits": (merges_many_splits,),
+    "4 bits, 1 token": (multiplies_4_bits, matrices.FUSED_TILES[16][0], 1, 128, "float16"),
+    "4 bits, 17 tokens": (multiplies_4_bits, matrices.FUSED_TILES[128][0], 17, 48, "float32"),
+    "4 bits, unsplit": (multiplies_4_bits, matrices.FUSED_TILES[384][-1], 130, 256, "bfloat16"),
+    "4 bits, dequantized": (multiplies_4_bits, matrices.DEQUANTIZING_TILES[0], 130, 48, "float32"),
+    "proof of every tile": (passes_the_proof, SMALL | {"ranks": 2, "group_size": 32, "intermediate": 64}, True),
+    "proof, fp8 and a window": (
+        passes_the_proof,
+        SMALL | {"dtype": "bfloat16", "cache_dtype": "fp8", **layers_of(40, head_norms=True)},
+        False,
+    ),
+    "sampler's shortlist": (samples_from_a_shortlist,),
     "sampler, one tile": (samples_like_twin, 203),
     "sampler, two tiles": (samples_like_twin, 5003),
     "sampler's distribution": (samples_in_proportion,),
     "far offsets": (reaches_past_2_to_the_31,),
-    "progress": (counts_collectives,),
+    "progress of a lone rank": (counts_collectives, 1, KernelChoices()),
+    "progress among peers": (counts_collectives, 2, KernelChoices()),
+    "progress by the twins": (counts_collectives, 2, TWINS),
     "staging": (uploads_stay_apart,),
     "graphs": (graphs_pad_on_the_scratch_row,),
 }

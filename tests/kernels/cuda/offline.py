@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import DEFAULT, patch
 
@@ -15,13 +16,18 @@ from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker, keep_counting
 from rankguard.kernels.ops import Batch, SamplingBatch
 from rankguard.runtime import trial
-from rankguard.runtime.cuda.graphs import compile_everything
+from rankguard.runtime.cuda.collectives import CardCollectives
+from rankguard.runtime.cuda.device import compile_everything
 from rankguard.runtime.distributed import Communicator
 from rankguard.runtime.trial import standalone_launch
 
 META = torch.device("meta")
 # Counts of 1, multiples of 16 and others, in each regime of the 4-bit product.
 LATER_STEPS = [[1], [1] * 16, [1] * 17, [1] * 64, [1] * 256, [2], [16], [1, 1, 1, 333], [2048], [1] * 5 + [7, 1, 100]]
+
+
+def triton_file():
+    return Path(triton.__file__)
 
 
 def compile_for(arch, options):
@@ -39,11 +45,13 @@ def compile_for(arch, options):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(card)
-    deployment = trial.make_deployment(device="cuda", max_model_len=8192, max_num_seqs=256, **options)
-    no_peers = patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT)
+    deployment = trial.make_deployment(
+        device="cuda", max_model_len=8192, max_num_seqs=256, max_step_tokens=2048, **options
+    )
+    no_peers = patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT, _all_gather=DEFAULT)
     with patch.object(triton.JITFunction, "run", compile_only), no_peers, META:
         forward, backend, tables = _assemble(deployment)
-        compile_everything(deployment, forward, tables)
+        compile_everything(deployment, forward, backend, tables)
         keep_counting(torch.empty(2, dtype=torch.int64), 2**26)
         warmed = dict(compiled)
         for index, lengths in enumerate(LATER_STEPS):
@@ -58,16 +66,15 @@ def compile_for(arch, options):
 def _assemble(deployment):
     rank = len(deployment.shards) - 1
     decoder = trial.random_decoder(deployment, rank, CudaPacking(deployment.dtype), META)
-    backend = CudaBackend(deployment, rank, decoder, trial.nan_cache(deployment, rank, META))
-    ticker = Ticker(torch.empty(3, dtype=torch.int64), META, len(deployment.shards))
-    collectives = Communicator(standalone_launch(deployment), None, "nccl", META, ticker.ticking)
+    ticker = Ticker(torch.empty(3, dtype=torch.int64), META)
+    backend = CudaBackend(deployment, rank, decoder, trial.nan_cache(deployment, rank, META), ticker)
+    collectives = CardCollectives(deployment, Communicator(standalone_launch(deployment), None, "nccl", META), ticker)
     return partial(backend.forward, collectives=collectives), backend, trial.shuffled_block_tables(deployment, META)
 
 
 def _misaligned_batch(lengths, tables, skipped):
     sizes = [skipped, *[sum(lengths)] * 3, len(lengths) + 1, len(lengths)]
-    singles = next((index for index, length in enumerate(lengths) if length > 1), len(lengths))
-    return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, singles, max(lengths))
+    return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, max(lengths))
 
 
 def _describe(kernel):
@@ -82,4 +89,5 @@ def _describe(kernel):
         registers=int(resources["REG"]),
         spilled_bytes=int(resources["STACK"]),
         ptx=kernel.asm["ptx"],
+        ttgir=kernel.asm["ttgir"],
     )

@@ -5,6 +5,7 @@ from rankguard.runtime.cuda.cache_size import CONTEXT_BYTES, Profile, blocks_tha
 from rankguard.runtime.cuda.graphs import buckets
 from rankguard.runtime.trial import make_deployment, standalone_launch
 from rankguard.spec.errors import SetupError
+from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 
 GIB = 2**30
 # A block is 1 MiB, and the longest request takes 1,025 of them.
@@ -46,7 +47,11 @@ def test_longest_request_may_pass_the_share_but_not_the_card():
         cache_gib(39)
 
 
-@pytest.mark.parametrize(("rows", "largest"), [(1, 1), (3, 3), (256, 256), (1000, 512)])
-def test_buckets_end_at_the_largest_batch(rows, largest):
-    sizes = buckets(rows)
-    assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, largest)
+@pytest.mark.parametrize(
+    ("rows", "step_tokens", "largest"),
+    [(1, 8, (1, 8)), (3, 2048, (3, 515)), (256, 2048, (256, 768)), (1000, 2048, (512, 1024))],
+)
+def test_buckets_end_at_the_largest_batch(rows, step_tokens, largest):
+    deployment = replace(DEPLOYMENT, max_num_seqs=rows, max_step_tokens=step_tokens)
+    families = [buckets(deployment, family) for family in (DECODE_GRAPHS, MIXED_GRAPHS)]
+    assert all(sizes == sorted(set(sizes)) for sizes in families) and tuple(map(max, families)) == largest

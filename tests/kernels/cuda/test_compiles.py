@@ -1,14 +1,20 @@
+import re
+import shutil
+import sys
+import tomllib
+
 import pytest
 
 from rankguard.spec.model_shape import AttentionSpec, MlpSpec
-from tests.kernels.cuda.offline import compile_for
+from tests.kernels.cuda.offline import compile_for, triton_file
 from tests.kernels.cuda.workers import start_workers
 from tests.kernels.harness import layers_of
+from tests.support.installs import ROOT, run
 
 pytestmark = pytest.mark.slow
 
 # The most that one block may take, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 QWEN = {
     "layers": 1,
     "head_dim": 128,
@@ -22,32 +28,65 @@ FOUR_BITS = {"group_size": 128}
 WINDOWED = {"layer_pattern": ((AttentionSpec(qkv_bias=True, window=4096), MlpSpec()),)}
 # Two of its four products have the same sizes, which shortens the test.
 SQUARE = QWEN | {"hidden": 2048, "heads": 16, "intermediate": 2048, **layers_of()}
+MAIN = SQUARE | FOUR_BITS | {"heads": 32, "hidden": 4096, "intermediate": 4096}
+# By Triton's version, architecture and type. The installed Triton is the one in constraints.txt.
 CASES = {
-    (80, "float16"): QWEN_32B | FOUR_BITS | {"cache_dtype": "int8"},
-    (90, "bfloat16"): SQUARE | FOUR_BITS | {"cache_dtype": "fp8"},
-    (89, "float16"): SQUARE | FOUR_BITS | {"cache_dtype": "fp8", **layers_of(head_norms=True)},
-    (80, "bfloat16"): QWEN_32B | WINDOWED | {"head_dim": 80, "ranks": 3},
-    (89, "bfloat16"): QWEN_72B | {"ranks": 8},
-    (90, "float16"): QWEN_32B | {"head_dim": 256},
+    ("installed", 80, "float16"): MAIN | {"cache_dtype": "int8"},
+    ("installed", 89, "float16"): QWEN_32B | {"cache_dtype": "int8", **layers_of(head_norms=True)},
+    ("installed", 89, "bfloat16"): QWEN_72B | {"ranks": 8, "cache_dtype": "fp8"},
+    ("installed", 90, "bfloat16"): MAIN | {"cache_dtype": "fp8"},
+    ("installed", 100, "bfloat16"): MAIN,
+    ("installed", 120, "float16"): MAIN,
+    ("installed", 80, "bfloat16"): QWEN_32B | WINDOWED | {"head_dim": 80, "ranks": 3},
+    ("installed", 90, "float16"): QWEN_32B | {"head_dim": 256},
+    ("oldest", 80, "float16"): MAIN,
+    ("oldest", 90, "bfloat16"): QWEN_72B | {"ranks": 8},
+    ("oldest", 100, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
+    ("oldest", 120, "bfloat16"): QWEN_32B,
+    ("newest", 89, "float16"): QWEN_32B | {"cache_dtype": "int8"},
+    ("newest", 90, "bfloat16"): MAIN,
+    ("newest", 100, "bfloat16"): QWEN_72B | {"ranks": 8},
+    ("newest", 120, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
 }
 EVERY_PASS = {"_embed", "_add_and_norm", "_rotate_and_store", "_prefill", "_decode", "_merge", "_swiglu", "_sample"}
 
 
+def install_triton(version, folder):
+    """The oldest that pyproject.toml allows, or the newest."""
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (each for each in dependencies if each.startswith("triton"))
+    wanted = allowed.partition(",")[0].replace(">=", "==") if version == "oldest" else allowed
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wanted, env={"PIP_CONSTRAINT": ""})
+    return folder
+
+
 @pytest.fixture(scope="module")
-def compiled():
-    with start_workers(2) as workers:
-        yield {key: workers.submit(compile_for, key[0], case | {"dtype": key[1]}) for key, case in CASES.items()}
+def compiled(request, tmp_path_factory):
+    version, folder = request.param, tmp_path_factory.mktemp("triton")
+    with start_workers(2, first_path=None if version == "installed" else install_triton(version, folder)) as workers:
+        assert (folder in workers.submit(triton_file).result().parents) == (version != "installed")
+        yield {
+            key: workers.submit(compile_for, key[1], case | {"dtype": key[2]})
+            for key, case in CASES.items()
+            if key[0] == version
+        }
+    shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(("arch", "dtype"), CASES)
-def test_warm_up_compiles_all_that_steps_need(compiled, arch, dtype):
-    kernels, compiled_later = compiled[arch, dtype].result()
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("compiled", "key"), [pytest.param(key[0], key, id="-".join(map(str, key))) for key in CASES], indirect=["compiled"]
+)
+def test_warm_up_compiles_all_that_steps_need(compiled, key):
+    (_, arch, _), (kernels, compiled_later) = key, compiled[key].result()
     assert not compiled_later
     assert {kernel.name for kernel in kernels} >= EVERY_PASS
     for kernel in kernels:
         assert f".target sm_{arch}" in kernel.ptx
         assert kernel.shared_bytes <= SHARED_BYTES[arch], kernel.name
-        assert kernel.spilled_bytes <= 256, kernel.name
+        assert kernel.spilled_bytes <= (0 if CASES[key]["head_dim"] == 128 else 256), kernel.name
         if kernel.name in ("_prefill", "_decode", "_multiply_4bit"):
             assert "mma" in kernel.ptx, f"{kernel.name} uses no tensor cores"
             assert "cp.async.cg" in kernel.ptx, f"{kernel.name} does not prefetch 16 bytes at a time"
+        if kernel.name in ("_prefill", "_decode"):
+            assert re.search(r"memdesc<[2-9]x\d+x\d{3}x", kernel.ttgir), f"{kernel.name} has one buffer of keys"

@@ -30,8 +30,13 @@ def test_check(outcomes, name):
 def test_the_survey_trusts_memory_only_if_the_writes_stop():
     with start_workers(TRITON_INTERPRET="1") as worker:
         worker.submit(checks.memory_is_found_lasting).result()
-        assert not worker.submit(_survey_with_a_surviving_writer).result().lasting_memory
-        assert not worker.submit(_survey_without_sharing).result().lasting_memory
+        assert "went on writing" in worker.submit(_survey_with_a_surviving_writer).result().memory_problem
+
+
+@pytest.mark.parametrize("broken", ["card.InterpretedCard.create_region", "survey.keep_counting"])
+def test_the_survey_tells_the_writers_own_error(broken):
+    with start_workers(TRITON_INTERPRET="1") as worker:
+        assert "RuntimeError: no C compiler" in worker.submit(_survey_without, broken).result().memory_problem
 
 
 def _survey_with_a_surviving_writer():
@@ -53,6 +58,6 @@ def _survey_with_a_surviving_writer():
             over[0] = 1
 
 
-def _survey_without_sharing():
-    with patch("rankguard.runtime.cuda.card.InterpretedCard.create_region", side_effect=RuntimeError("not supported")):
+def _survey_without(broken):
+    with patch(f"rankguard.runtime.cuda.{broken}", side_effect=RuntimeError("no C compiler")):
         return survey.survey(0)

@@ -1,18 +1,30 @@
 """The GPU path's own code, end to end, with the kernels interpreted."""
 
+import ctypes
 import os
 import signal
 
 import pytest
 
+from rankguard.supervisor.keeper.processes import process_state
 from tests.support import reference
 from tests.support.prompts import prompt
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
 FLAGS = ["--device", "cuda", "-tp", 2, "--dtype", "float32", "--max-num-seqs", 4, "--enable-chaos"]
+FLAGS += ["--max-num-batched-tokens", 32]
 PATIENT = ["--stall-timeout", 60, "--heartbeat-timeout", 30]
+PTRACE_SEIZE = 0x4206
+NO_TRITON = """
+from triton.runtime import interpreter
+
+def fail(*arguments, **options):
+    raise RuntimeError("Failed to find C compiler")
+
+interpreter.GridExecutor.__call__ = fail
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +45,22 @@ def test_streams_match_transformers_through_a_kill(server, tiny_model):
     (incident,) = server.incidents_after(last)
     assert (incident["cause"], incident["rank"], incident["recovery"]) == ("exited", 1, "standby")
     assert incident["requests_resumed"] == 3 and incident["tokens_recomputed"] == 0
+    assert not server.status()["fallbacks"]
+
+
+def test_peers_are_killed_while_a_victim_is_still_being_torn_down(server):
+    """Its parent cannot wait for a traced process until the tracer has, which stands in for a card's teardown."""
+    peer, victim = (rank["pid"] for rank in server.wait_for_standby()["ranks"])
+    last = server.last_incident_id()
+    assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, victim, None, None) == 0
+    try:
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: process_state(peer) == "X")
+        assert server.status()["state"] == "recovering"
+    finally:
+        os.waitpid(victim, 0)
+    (incident,) = server.incidents_after(last)
+    assert (incident["cause"], incident["rank"], incident["detail"]) == ("exited", 1, "was killed by SIGKILL")
 
 
 def test_the_ticks_name_the_rank_that_made_nan(server, tiny_model):
@@ -52,3 +80,21 @@ def test_a_flipped_bit_is_found_and_the_weights_are_loaded_again(server, tiny_mo
     (incident,) = server.incidents_after(last)
     assert (incident["cause"], incident["rank"], incident["recovery"]) == ("corrupt", 1, "restart")
     assert server.complete(ids, 3) == reference.greedy(tiny_model, ids, 3)
+
+
+def test_with_no_working_kernel_it_is_slow_but_right(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NO_TRITON)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = {"TRITON_INTERPRET": "1", "PYTHONPATH": paths, "XDG_CACHE_HOME": str(tmp_path)}
+    with Server(tiny_model, *FLAGS, *PATIENT, "--kv-cache-memory-bytes", "64MiB", env=environment) as server:
+        status, ids = server.status(), prompt(50, 7)
+        replacements = [fallback["replaced_by"] for fallback in status["fallbacks"]]
+        assert (replacements.count("twin"), replacements.count("eager"), status["standby"]) == (9, 2, "off")
+        assert "to write to it failed (RuntimeError: Failed to find C compiler)" in server.log()
+        stream = server.stream(ids, 200)
+        stream.wait_for_tokens(1)
+        server.chaos("nan", rank=1)
+        assert stream.finish() == reference.greedy(tiny_model, ids, 200)
+        assert [(each["cause"], each["rank"], each["requests_resumed"]) for each in server.incidents_after(0)] == [
+            ("corrupt", 1, 1)
+        ]

@@ -1,0 +1,107 @@
+"""Each kernel's twin: the arithmetic of kernels/reference.py in torch, with the kernel's own arguments and layouts.
+
+A twin is what its kernel is proven against, and what runs in its place if the proof fails. Only the attentions wait for
+the device, so a CUDA graph can hold all the others.
+"""
+
+from itertools import pairwise
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankguard.kernels import reference
+from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.matrices import linear_in_parts
+from rankguard.kernels.cuda.progress import Ticks
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Heads, Matrix
+from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType
+
+_QUERIES_AT_ONCE = 64  # Bounds the scores.
+
+
+def add_and_norm(
+    ticks: Ticks, delta: Tensor, residual: Tensor, weight: Tensor, eps: float, picks: Tensor | None
+) -> Tensor:
+    _tick(ticks)
+    residual += delta
+    return reference.rms_norm(residual if picks is None else residual[picks], weight, eps).to(delta.dtype)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    return (functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def join_logits(ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
+    _tick(ticks)
+    reference.join_logits(parts, bounds, logits)
+
+
+def enter(ticks: Ticks, partial: Tensor, starts_pass: bool) -> None:
+    _tick(ticks)
+    first_bad = ticks.counters[FIRST_BAD_TICK].mul_(not starts_pass)
+    first_bad += ticks.counters[TICKS] * ((first_bad == 0) & ~partial[:, 0].isfinite().all())
+
+
+def linear_4bit(x: Tensor, matrix: Matrix) -> Tensor:
+    def dequantize(first: int, into: Tensor) -> None:
+        packed, half = matrix.parts["weight"], matrix.form.outputs // 2
+        outputs = torch.arange(first, first + len(into), device=x.device)
+        codes = packed[outputs % half] >> (outputs // half * 4).byte()[:, None] & 15
+        groups = {name: matrix.parts[name].T[outputs] for name in ("scales", "zeros")}
+        into.copy_(reference.dense(Matrix(matrix.form, {"weight": codes} | groups)))
+
+    return linear_in_parts(x, matrix, dequantize)
+
+
+def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
+    kv_heads = pages.shape[1] // 2
+    queries, cached = reference.norm_and_rotate(qkv.float(), kv_heads, batch.positions, heads, eps)
+    qkv[:, : queries.shape[1]] = queries
+    blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
+    write_cache(pages, blocks, batch.positions % BLOCK_TOKENS, cached)
+
+
+def write_cache(pages: Tensor, blocks: Tensor, slots: Tensor, cached: Tensor) -> None:
+    stored, places = reference.encode_heads(cached, _cache_dtype(pages)), _codes_and_scales(pages, cached.shape[2])
+    for place, values in zip(places, stored.split_with_sizes([each.shape[3] for each in places], 2), strict=True):
+        place[blocks, :, slots] = values
+
+
+def read_cache(pages: Tensor, head_dim: int, blocks: Tensor, slots: Tensor) -> Tensor:
+    """float32 [tokens, key heads then value heads, head_dim]."""
+    stored = torch.cat([place[blocks, :, slots] for place in _codes_and_scales(pages, head_dim)], -1)
+    return reference.decode_heads(stored, _cache_dtype(pages))
+
+
+def attend(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, *, lone_tokens: bool) -> None:
+    batch, (_, heads, head_dim) = step.batch, step.out.shape
+    kv_head_of = (torch.arange(heads, device=qkv.device) + step.head_offset) // step.group
+    positions, rows = batch.positions.tolist(), batch.token_rows.tolist()
+    for start, stop in pairwise(batch.segment_starts.tolist()):
+        if stop <= start or (stop - start == 1) != lone_tokens:
+            continue
+        context = torch.arange(positions[stop - 1] + 1, device=qkv.device)
+        blocks = batch.block_tables[rows[start], context // BLOCK_TOKENS]
+        halves = read_cache(pages, head_dim, blocks, context % BLOCK_TOKENS).chunk(2, 1)
+        keys, values = (half[:, kv_head_of] for half in halves)
+        for first in range(start, stop, _QUERIES_AT_ONCE):
+            some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
+            step.out[some] = reference.attend(qkv[some, :heads].float(), keys, values, batch.positions[some], window)
+
+
+def _tick(ticks: Ticks) -> None:
+    """Torch has no clock on the device, so no waiting time is counted."""
+    ticks.published[TICKS].copy_(ticks.counters[TICKS].add_(ticks.owed), non_blocking=True)
+
+
+def _codes_and_scales(pages: Tensor, head_dim: int) -> list[Tensor]:
+    """Views of bytes, each [blocks, heads, BLOCK_TOKENS, n]. Only an 8-bit cache has the second."""
+    places = torch.split(pages.view(torch.uint8), BLOCK_TOKENS * head_dim * pages.element_size(), 2)
+    return [torch.unflatten(place, 2, (BLOCK_TOKENS, -1)) for place in places]
+
+
+def _cache_dtype(pages: Tensor) -> CacheDType:
+    return "fp8" if pages.dtype == torch.float8_e4m3fn else cast(CacheDType, str(pages.dtype).removeprefix("torch."))

@@ -1,0 +1,90 @@
+"""Chooses each kernel's tile on the user's own card, or its twin if no tile passes the proof."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+import torch
+import triton
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from rankguard.kernels import disk
+from rankguard.kernels.cuda.catalog import CATALOG
+from rankguard.kernels.cuda.target import INTERPRETED
+from rankguard.rpc.keeper import Calibrate
+from rankguard.runtime.cuda.cases import needed_kernels
+from rankguard.runtime.cuda.prover import Prover
+from rankguard.spec.kernel_choices import Fallback, KernelChoices
+from rankguard.spec.layout_version import layout_version
+
+LEAST_GAIN = 0.03  # Less is noise.
+
+
+class TryTile(Protocol):
+    def __call__(self, kernel: str, tile: int, *, timed: bool) -> float | str: ...
+
+
+def calibrate(job: Calibrate) -> KernelChoices:
+    """Only passes are kept on disk, so what failed is tried again at the next start, when its cause may be gone."""
+    path, given = _path(job), job.deployment.kernels
+    passed = msgpack.decode(stored, type=dict[str, int]) if (stored := disk.read(path)) else {}
+    left = [name for name in needed_kernels(job.deployment) if name not in passed and not given.replaces(name)]
+    with closing(Prover(job.deployment, job.rank, job.device_id)) as prover:
+        seconds = 0 if INTERPRETED else job.tuning_seconds  # The interpreter's speed says nothing.
+        chosen, problems = choose_tiles(left, dict(given.tiles), prover.try_tile, seconds)
+    if chosen:
+        disk.write(path, msgpack.encode(passed | chosen))
+    choices = replace(given, tiles=tuple(sorted((dict(given.tiles) | passed | chosen).items())))
+    for name, problem in problems.items():
+        choices = choices.falling_back(Fallback(name, "twin", problem))
+    return choices
+
+
+def choose_tiles(
+    kernels: Iterable[str],
+    given: Mapping[str, int],
+    try_tile: TryTile,
+    tuning_seconds: float,
+    clock: Callable[[], float] = time.monotonic,
+) -> tuple[dict[str, int], dict[str, str]]:
+    """Each kernel's tile, or its problem. A `given` tile is another rank's choice, and the only one that is tried."""
+    chosen: dict[str, int] = {}
+    problems: dict[str, str] = {}
+    for name in kernels:
+        for tile in [given[name]] if name in given else range(len(CATALOG[name].tiles)):
+            if not isinstance(answer := try_tile(name, tile, timed=False), str):
+                chosen[name] = tile
+                break
+            problems.setdefault(name, answer)
+
+    # Every kernel's second tile comes before any kernel's third.
+    open_tiles = {name: range(tile + 1, len(CATALOG[name].tiles)) for name, tile in chosen.items() if name not in given}
+    turns = sorted(((tile, name) for name, tiles in open_tiles.items() for tile in tiles), key=lambda turn: turn[0])
+    deadline = clock() + tuning_seconds
+    best: dict[str, float | str] = {}
+    for tile, name in turns:
+        if name not in best and clock() < deadline:
+            best[name] = try_tile(name, chosen[name], timed=True)
+        if clock() >= deadline:
+            break
+        if not isinstance(to_beat := best[name], str):
+            seconds = try_tile(name, tile, timed=True)
+            if not isinstance(seconds, str) and seconds < (1 - LEAST_GAIN) * to_beat:
+                chosen[name], best[name] = tile, seconds
+    return chosen, {name: problem for name, problem in problems.items() if name not in chosen}
+
+
+def _path(job: Calibrate) -> Path:
+    """Named for all that the outcome depends on."""
+    deployment, software = (
+        job.deployment,
+        (job.card.driver, str(torch.__version__), triton.__version__, layout_version()),
+    )
+    model = deployment.shape, deployment.shards, job.rank, deployment.dtype, deployment.cache_dtype
+    limits = deployment.max_logit_rows, deployment.max_step_tokens, deployment.kernels.tiles, job.tuning_seconds
+    digest = hashlib.sha256(msgpack.encode((job.card.name, software, model, limits)))
+    return disk.cache_folder() / f"cuda-{digest.hexdigest()[:32]}.bin"

@@ -1,0 +1,218 @@
+"""Made-up arguments at one rank's own shapes, on which each kernel is held to its twin, and timed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from rankguard.kernels.cuda import matrices, twins
+from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.cache import slot_pages
+from rankguard.kernels.cuda.catalog import product_name
+from rankguard.kernels.cuda.progress import Ticker, Ticks
+from rankguard.kernels.cuda.target import INTERPRETED
+from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, Batch, Heads, Matrix, SamplingBatch
+from rankguard.runtime import trial
+from rankguard.runtime.cuda.card import AnyCard
+from rankguard.spec.checkpoint.weight_plan import sublayer_plan
+from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, blocks_for
+
+TOKENS = 37  # No multiple of any tile.
+# The keys that decode attention is timed on are more than a card's L2 cache holds.
+_REQUESTS, _KEY_ELEMENTS, _PROMPT_TOKENS = (3, 0, 70) if INTERPRETED else (32, 2**25, 512)
+_SHORTEST_CONTEXT, _LONGEST_CONTEXT = 3 * _PROMPT_TOKENS, 2**14
+
+
+@dataclass(frozen=True)
+class Case:
+    arguments: Callable[[], tuple[Any, ...]]  # With fresh copies of what the kernel changes.
+    outcome: Callable[..., list[Tensor]] = lambda result, *arguments: [result]
+    slack: float = 0.0  # Beyond the rounding of the activations' type.
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """The worst row's, as a share of that row's largest value. Integers must be equal."""
+    if not expected.is_floating_point():
+        return torch.where((actual == expected).all(), 0.0, torch.inf)
+    errors = (actual.float() - expected.float()).abs().amax(-1) / expected.float().abs().amax(-1).clamp(min=1e-30)
+    return errors.nan_to_num(nan=torch.inf).max()
+
+
+def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iterator[Case]]]:
+    needed: dict[str, Callable[[Cases], Iterator[Case]]] = {
+        "decode attention": partial(Cases.attention, has_prompts=False),
+        "prefill attention": partial(Cases.attention, has_prompts=True),
+    }
+    for fewest, most in product_ranges(deployment):
+        needed[product_name(fewest)] = partial(Cases.products, counts=[fewest] if INTERPRETED else [fewest, most])
+    needed |= {
+        "sampler": Cases.sampler,
+        "add and norm": Cases.add_and_norm,
+        "rotate and store": Cases.rotate_and_store,
+        "SwiGLU": Cases.swiglu,
+        "embedding": Cases.embedding,
+        "joining logits": Cases.joining_logits,
+    }
+    return needed | ({"entering a collective": Cases.entering} if len(deployment.shards) > 1 else {})
+
+
+def product_ranges(deployment: Deployment) -> list[tuple[int, int]]:
+    """The fewest and the most tokens of each 4-bit product that a step can need."""
+    limits = [0, *matrices.FUSED_TILES, 1024] if deployment.shape.weight_format.group_size else [0]
+    ranges = ((below + 1, min(limit, deployment.max_step_tokens)) for below, limit in pairwise(limits))
+    return [(fewest, most) for fewest, most in ranges if fewest <= most]
+
+
+class Cases:
+    def __init__(self, deployment: Deployment, rank: int, card: AnyCard) -> None:
+        self._deployment, self._rank, self._card, self._device = deployment, rank, card, card.device
+        self._shape, self._shard = deployment.shape, deployment.shards[rank]
+        self._dtype: torch.dtype = getattr(torch, deployment.dtype)
+
+    def attention(self, *, has_prompts: bool) -> Iterator[Case]:
+        usual = _KEY_ELEMENTS // (_REQUESTS * self._shard.kv_heads.size * self._shape.head_dim)
+        for window in {attention.window for attention, _ in self._shape.layer_pattern}:
+            context = min(max(usual, _SHORTEST_CONTEXT, window + _PROMPT_TOKENS), _LONGEST_CONTEXT)
+            requests = max(3, min(_REQUESTS, _REQUESTS * usual // context))
+            pages, batch_of = self._cache(requests, context)
+            lone = [(row, context - 1 - 7 * row, context - 7 * row) for row in range(requests)]
+            ragged = [(0, 0, 1), (1, 33, 34), (2, context - 1, context)]
+            if has_prompts:
+                lone = [(0, context - _PROMPT_TOKENS, context), (1, 0, _PROMPT_TOKENS - 11), *lone[2:]]
+                ragged += [(row % requests, 29 + row, 31 + row + row % 3) for row in range(12)]
+            for segments in (lone, ragged):
+                yield self._attention_case(pages, batch_of(segments), window)
+
+    def rotate_and_store(self) -> Iterator[Case]:
+        head_dim, (pages, batch_of) = self._shape.head_dim, self._cache(2, 2 * TOKENS)
+        batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
+        qkv, rope = self._qkv(batch), self._random(2 * TOKENS, head_dim).float()
+
+        def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
+            return [qkv[:, : self._shard.heads.size], twins.read_cache(pages, head_dim, *self._all_places(pages))]
+
+        for normed in {bool(attention.head_norms) for attention, _ in self._shape.layer_pattern}:
+            rest = (
+                batch,
+                Heads(0, rope, 0, *(self._random(2, head_dim).float() if normed else ())),
+                self._shape.norm_eps,
+            )
+            # A value half-way between two codes may go to either.
+            step = {"int8": 1 / 127, "fp8": 1 / 14}.get(self._deployment.cache_dtype, 0.0)
+            yield Case(partial(lambda rest: (qkv.clone(), pages.clone(), *rest), rest), outcome, step)
+
+    def products(self, counts: list[int]) -> Iterator[Case]:
+        plans = [
+            sublayer_plan(self._shape, self._shard, 0, spec)[0] for specs in self._shape.layer_pattern for spec in specs
+        ]
+        for form in dict.fromkeys(matrix.form for plan in plans for matrix in plan.values()):
+            layout = matrices.CudaPacking(self._deployment.dtype).layout(form)
+            parts = {
+                name: torch.empty(size, dtype=dtype, device=self._device) for name, (size, dtype) in layout.items()
+            }
+            parts["weight"].random_(256)
+            parts["zeros"].random_(17)
+            parts["scales"].uniform_(0.1, 0.3).mul_(form.inputs**-0.5)
+            if form.biased:
+                parts["bias"].normal_()
+            for count in counts:
+                yield _pure(self._random(count, form.inputs), Matrix(form, parts))
+
+    def sampler(self) -> Iterator[Case]:
+        logits, sampling = trial.sampling_cases(self._shape.vocab)
+        sound = logits.amax(1).isfinite().to(self._device)
+        settings = SamplingBatch(sampling.sampling_params.to(self._device), sampling.keys.to(self._device))
+
+        def outcome(ids: Tensor, *arguments: object) -> list[Tensor]:
+            return [ids * sound, (ids >= 0) & (ids < self._shape.vocab)]
+
+        for each in (None, settings):
+            yield replace(_pure(logits.to(self._device), each), outcome=outcome)
+
+    def add_and_norm(self) -> Iterator[Case]:
+        delta, residual = self._random(2, TOKENS, self._shape.hidden)
+        weight, picks = (
+            self._random(self._shape.hidden).float(),
+            torch.tensor([0, 7, TOKENS - 1, -1]).to(self._device).int(),
+        )
+
+        def arguments(picks: Tensor | None) -> tuple[Any, ...]:
+            return self._ticks(), delta, residual.to(torch.float32, copy=True), weight, self._shape.norm_eps, picks
+
+        yield Case(partial(arguments, None), lambda out, ticks, _, total, *rest: [out, total, *self._counted(ticks)])
+        yield Case(partial(arguments, picks), lambda out, ticks, *rest: [out[:-1], *self._counted(ticks)])
+
+    def swiglu(self) -> Iterator[Case]:
+        yield _pure(self._random(TOKENS, 2 * self._shard.columns.size))
+
+    def embedding(self) -> Iterator[Case]:
+        held = self._shard.vocab
+        tokens = torch.linspace(held.start - 1, held.stop, TOKENS).round().int()
+        tokens[[1, -2]] = torch.tensor([held.start, held.stop - 1], dtype=torch.int32)
+        yield _pure(tokens.to(self._device), self._random(held.size, self._shape.hidden), held.start)
+
+    def joining_logits(self) -> Iterator[Case]:
+        shards, bounds = self._deployment.shards, self._deployment.vocab_bounds
+        parts = self._random(len(shards), 5, max(shard.vocab.size for shard in shards))
+        yield Case(
+            lambda: (self._ticks(), parts, bounds, torch.zeros(5, bounds[-1], device=self._device)),
+            lambda _, ticks, parts, bounds, logits: [logits, *self._counted(ticks)],
+        )
+
+    def entering(self) -> Iterator[Case]:
+        for value, starts_pass in ((0.0, True), (torch.nan, True), (torch.inf, False)):
+            values = self._random(300, self._shape.hidden)
+            values[-1, 0] = value
+            yield Case(
+                partial(lambda *rest: (self._ticks(), *rest), values, starts_pass),
+                lambda _, ticks, *rest: [ticks.counters[FIRST_BAD_TICK], *self._counted(ticks)],
+            )
+
+    def _attention_case(self, pages: Tensor, batch: Batch, window: int) -> Case:
+        qkv, shard = self._qkv(batch), self._shard
+
+        def arguments() -> tuple[Any, ...]:
+            out = qkv.new_zeros(len(qkv), shard.heads.size, self._shape.head_dim)
+            most, group = self._deployment.max_logit_rows, self._shape.queries_per_kv
+            return qkv, pages, AttentionPass(batch, most, group, shard.head_offset, out), window
+
+        return Case(arguments, lambda _, qkv, pages, step, window: [step.out])
+
+    def _cache(self, requests: int, context: int) -> tuple[Tensor, Callable[[trial.Segments], Batch]]:
+        """One layer's pages, full of random keys and values, and what makes a batch over them."""
+        sizes = {"max_num_seqs": requests, "max_model_len": context, "num_blocks": 1 + requests * blocks_for(context)}
+        small = structs.replace(self._deployment, shape=structs.replace(self._shape, layers=1), **sizes)
+        (pages,) = slot_pages(small, self._rank, trial.nan_cache(small, self._rank, self._device))
+        values = self._random(len(pages) * BLOCK_TOKENS, pages.shape[1], self._shape.head_dim)
+        twins.write_cache(pages, *self._all_places(pages), values.float())
+        return pages, partial(trial.make_batch, small, block_tables=trial.shuffled_block_tables(small, self._device))
+
+    def _all_places(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        places = torch.arange(len(pages) * BLOCK_TOKENS, device=self._device)
+        return places // BLOCK_TOKENS, places % BLOCK_TOKENS
+
+    def _qkv(self, batch: Batch) -> Tensor:
+        return self._random(
+            len(batch.tokens), self._shard.heads.size + 2 * self._shard.kv_heads.size, self._shape.head_dim
+        )
+
+    def _ticks(self) -> Ticks:
+        ticker = Ticker(self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64)), self._device)
+        ticker.counters[TICKS], ticker.counters[FIRST_BAD_TICK], ticker.owed = 6, 3, 1
+        return ticker.take()
+
+    def _counted(self, ticks: Ticks) -> list[Tensor]:
+        self._card.synchronize()
+        return [ticks.counters[TICKS], ticks.published[TICKS].to(self._device)]
+
+    def _random(self, *size: int) -> Tensor:
+        return torch.randn(size, dtype=self._dtype, device=self._device)
+
+
+def _pure(*arguments: object) -> Case:
+    return Case(lambda: arguments)

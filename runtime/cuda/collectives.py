@@ -1,0 +1,35 @@
+"""The collectives of a GPU rank, with their progress ticks. They only queue work, so a graph can hold them."""
+
+import torch
+from torch import Tensor
+
+from rankguard.kernels.cuda.catalog import chosen_kernels
+from rankguard.kernels.cuda.progress import Ticker
+from rankguard.runtime.distributed import Communicator
+from rankguard.spec.deployment import Deployment
+
+
+class CardCollectives:
+    def __init__(self, deployment: Deployment, communicator: Communicator, ticker: Ticker) -> None:
+        self._communicator, self._ticker = communicator, ticker
+        self._kernels, self._bounds = chosen_kernels(deployment.kernels), deployment.vocab_bounds
+        self._is_alone = len(deployment.shards) == 1
+        self._logits = torch.empty(deployment.max_logit_rows, deployment.shape.vocab, device=ticker.counters.device)
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        self._enter(partial)
+        return self._communicator.all_reduce(partial)
+
+    def gather_logits(self, partial: Tensor) -> Tensor:
+        self._enter(partial)
+        parts, logits = self._communicator.all_gather(partial), self._logits[: len(partial)]
+        self._kernels["joining logits"](self._ticker.take(), parts, self._bounds, logits)
+        return logits
+
+    def _enter(self, partial: Tensor) -> None:
+        """It leaves what is still owed to the kernel that follows the collective."""
+        ticker = self._ticker
+        ticker.owed = 1
+        if not self._is_alone:
+            self._kernels["entering a collective"](ticker.take(), partial, ticker.starts_pass)
+        ticker.owed, ticker.starts_pass = ticker.owed + 1, False

@@ -1,0 +1,47 @@
+"""What a rank's exception means, and one line that says it."""
+
+import errno
+
+from rankguard.rpc.messages import RankErrorKind
+from rankguard.runtime.device import CommunicatorError, DeviceError
+from rankguard.runtime.weights.checksums import DamagedWeightsError
+from rankguard.spec.errors import SetupError
+from rankguard.spec.layout_version import OutdatedError
+
+SUMMARY_CHARACTERS = 400
+# CUDA's words for a kernel or a card gone astray, which may have written anywhere first.
+_WILD = (
+    "illegal memory access",
+    "misaligned address",
+    "illegal instruction",
+    "unspecified launch failure",
+    "uncorrectable",
+    "hardware stack error",
+    "invalid program counter",
+)
+
+
+def classify(error: Exception, *, device_has_faulted: bool = False) -> RankErrorKind:
+    """cuBLAS and NCCL put a card's fault in words of their own, so the card itself is asked too."""
+    text = str(error).lower()
+    if isinstance(error, SetupError):
+        return "outdated" if isinstance(error, OutdatedError) else "setup"
+    if isinstance(error, DamagedWeightsError):
+        return "damaged_weights"
+    if isinstance(error, DeviceError):
+        return "device"
+    if device_has_faulted or any(words in text for words in _WILD):
+        return "illegal_access"
+    if isinstance(error, CommunicatorError):
+        return "communicator"
+    # torch's host allocator and the CUDA libraries raise plain RuntimeErrors.
+    wording = any(words in text for words in ("out of memory", "can't allocate memory", "alloc_failed"))
+    if wording or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return "out_of_memory"
+    return "error"
+
+
+def summarize(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    is_ours = isinstance(error, SetupError | DeviceError | DamagedWeightsError)
+    return line if is_ours else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]

@@ -1,0 +1,46 @@
+"""Which code a GPU's ranks run, once it has been proven and tuned on their cards. All ranks use the same."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+ALL_KERNELS = "Triton kernels"
+DECODE_GRAPHS, MIXED_GRAPHS = "graphs of decode steps", "graphs of steps with prompt tokens"
+
+
+class Fallback(Struct, frozen=True):
+    """A part that failed its proof, and the slower code that runs instead."""
+
+    part: str
+    replaced_by: Literal["twin", "eager"]
+    reason: str
+
+    def __str__(self) -> str:
+        replacement = "plain torch" if self.replaced_by == "twin" else "eager steps"
+        return f'using {replacement} for "{self.part}", which is slower: {self.reason}'
+
+
+class KernelChoices(Struct, frozen=True, kw_only=True):
+    tiles: tuple[tuple[str, int], ...] = ()  # Each kernel's name, and which of its tiles. Any other takes its first.
+    fallbacks: tuple[Fallback, ...] = ()
+    graphs_proven: bool = False  # Until they are, the KV cache holds nothing, and the proof may write to it.
+
+    def replaces(self, part: str) -> bool:
+        return any(fallback.part == part for fallback in self.fallbacks)
+
+    def falling_back(self, fallback: Fallback) -> "KernelChoices":
+        """An attention's twin waits for the device, so it takes with it the graphs that would hold it."""
+        if self.replaces(fallback.part):
+            return self
+        choices = replace(self, fallbacks=(*self.fallbacks, fallback))
+        for graphs in _GRAPHS_THAT_NEED.get(fallback.part, ()):
+            choices = choices.falling_back(Fallback(graphs, "eager", f'they cannot hold the twin of "{fallback.part}"'))
+        return choices
+
+
+_GRAPHS_THAT_NEED = {
+    ALL_KERNELS: (DECODE_GRAPHS, MIXED_GRAPHS),
+    "decode attention": (DECODE_GRAPHS, MIXED_GRAPHS),
+    "prefill attention": (MIXED_GRAPHS,),
+}
