@@ -104,7 +104,7 @@ class Zygote:
         self._children: set[Child] = set()
         self._process_groups: set[int] = set()
         self._closed = False
-        self._fork_seconds = FIRST_FORK_SECONDS
+        self._forks, self._fork_seconds = 0, FIRST_FORK_SECONDS
         self._start()
 
     async def fork(self, child: Child, job: Job, descriptors: Descriptors) -> None:
@@ -117,13 +117,15 @@ class Zygote:
         finally:
             for descriptor in child.inheritance.values():
                 os.close(descriptor)
-        waited = 0.0  # Counted in polls, so that a pause of the whole server does not count.
+        waited, forks = 0.0, self._forks  # Counted in polls, so that a pause of the whole server does not count.
         while not child.forked.is_set() and not child.is_abandoned:
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.forked.wait(), FORK_POLL_SECONDS)
-            waited += FORK_POLL_SECONDS
+            # The time that earlier requests took is not this one's.
+            waited, forks = (waited + FORK_POLL_SECONDS if forks == self._forks else 0.0), self._forks
             if not child.forked.is_set() and (waited > self._fork_seconds or process_state(self._pid) == "T"):
                 self._replace()
+        self._forks += bool(child.pid)
         if child.pid and isinstance(job, StartRank):
             self._fork_seconds = WARM_FORK_SECONDS
 

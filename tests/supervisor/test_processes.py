@@ -6,7 +6,8 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from rankguard.rpc.keeper import Survey
+from rankguard.rpc.keeper import StartRank, Survey
+from rankguard.supervisor.keeper import processes
 from rankguard.supervisor.keeper.processes import Child, Zygote, process_state
 from tests.support.server import wait_until
 
@@ -37,6 +38,39 @@ def test_a_child_that_ends_before_its_pid_is_read_still_has_its_exit_noticed():
         child.kill()
 
     with_zygote(scenario)
+
+
+def test_a_fork_is_not_charged_for_the_wait_behind_a_slow_one(monkeypatch):
+    """As when the first rank's fork compiles the kernels, and the second's is next in line."""
+
+    async def polls(count):
+        for _ in range(count):
+            await asyncio.sleep(processes.FORK_POLL_SECONDS)
+
+    async def scenario(zygote):
+        children, pid = [Child(lambda *_: None) for _ in range(2)], zygote._pid
+        forks = [asyncio.create_task(zygote.fork(child, StartRank(None, None), {})) for child in children]
+        for child, fork, wait in zip(children, forks, (16, 2), strict=True):
+            await polls(wait)
+            assert zygote._requests.fileno() >= 0 and zygote._pid == pid, "the zygote was taken for stuck"
+            child.pid, child.exit_code = pid, 0
+            child.forked.set()
+            await fork
+        for child in children:
+            asyncio.get_running_loop().remove_reader(child.link)
+            child.link.close()
+
+    def hold_request(link, job, descriptors):
+        held.append(os.dup(descriptors["link"]))
+
+    held = []
+    monkeypatch.setattr(processes, "FORK_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(processes, "WARM_FORK_SECONDS", 0.16)
+    monkeypatch.setattr(processes.keeper, "send", hold_request)
+    with_zygote(scenario)
+    assert len(held) == 2
+    for descriptor in held:
+        os.close(descriptor)
 
 
 def test_a_restart_that_fails_is_tried_again(monkeypatch):
