@@ -1,7 +1,8 @@
-"""Lays a rank's weights out in one region of memory, and fills it a matrix at a time."""
+"""Lays a rank's weights out in one region of memory, and fills it with a matrix at a time on each core."""
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rankguard.kernels.ops import Heads, Matrix, MatrixValues, Packing
+from rankguard.runtime.cpu.cores import cores_of
 from rankguard.runtime.decoder import Attention, Decoder, Mlp
 from rankguard.runtime.device import Device, Region
 from rankguard.runtime.weights.checksums import Checksums, checksum_files, with_room_for_checksums
@@ -16,9 +18,11 @@ from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.runtime.weights.sources import CheckpointWeights, DummyWeights
 from rankguard.spec.checkpoint.weight_plan import MatrixPlan, sublayer_plan, vocabulary_matrix
 from rankguard.spec.deployment import Deployment
+from rankguard.spec.memory.host import host_report
 from rankguard.spec.model_shape import AttentionSpec, MlpSpec
 
 ALIGNMENT = 256
+COPIED_BYTES_PER_WEIGHT = 3  # While a matrix is unpacked, stacked and packed.
 
 
 def load_weights(
@@ -27,9 +31,12 @@ def load_weights(
     device: Device,
     descriptor: int | None,
     on_progress: Callable[[float], None],
-    share_of_files: tuple[int, int] = (0, 1),
+    share_of_host: tuple[int, int] = (0, 1),
 ) -> tuple[Decoder, Region]:
-    """With a descriptor, maps a region that is already filled, and reads no checkpoint."""
+    """With a descriptor, maps a region that is already filled, and reads no checkpoint.
+
+    `share_of_host` is this rank's place among those that load on this host, and their number.
+    """
     size = with_room_for_checksums(Arrangement(deployment, rank, device.packing, None).size)
     if descriptor is not None:
         region = device.map_region(descriptor, size, writable=False)
@@ -42,14 +49,20 @@ def load_weights(
     fill_rope_table(arrangement.rope, deployment.shape.rope)
     for name, norm in arrangement.norms:
         norm.copy_(source.norm(name, len(norm)))
-    done, total = 0, sum(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
-    for plan, matrix in arrangement.matrices:
+
+    @torch.inference_mode()
+    def fill(plan: MatrixPlan, matrix: Matrix) -> int:
         parts = zip(*(source.matrix(projection, rows, plan.inputs) for projection, rows in plan.slices), strict=True)
         bias = _stacked(*(source.bias(*part) for part in plan.slices)) if plan.form.biased else None
         device.packing.pack(MatrixValues(*(_stacked(*part) for part in parts))._replace(bias=bias), matrix)
-        done += plan.form.outputs * plan.form.inputs
-        on_progress(done / total)
-    files = 0 if deployment.dummy_weights else checksum_files(Path(deployment.folder), *share_of_files)
+        return plan.form.outputs * plan.form.inputs
+
+    done, total = 0, sum(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
+    with ThreadPoolExecutor(_threads(deployment, arrangement, *share_of_host), "load") as pool:
+        for weights in pool.map(fill, *zip(*arrangement.matrices, strict=True)):  # An error cancels the rest.
+            done += weights
+            on_progress(done / total)
+    files = 0 if deployment.dummy_weights else checksum_files(Path(deployment.folder), *share_of_host)
     Checksums(region.data[:size]).take(files)
     device.seal_region(region)
     return arrangement.decoder, replace(region, data=region.data[:size])
@@ -100,6 +113,13 @@ class Arrangement:
         if self._data is None:
             return torch.empty(0)
         return self._data[start : start + length].view(dtype).view(dimensions)
+
+
+def _threads(deployment: Deployment, arrangement: Arrangement, local_rank: int, local_ranks: int) -> int:
+    """One for each of the rank's cores, as far as half of its share of the host's spare memory holds their copies."""
+    spare = host_report().free_bytes // local_ranks - (arrangement.size if deployment.device == "cpu" else 0)
+    largest = max(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
+    return max(1, min(len(cores_of(local_rank, local_ranks)), spare // (2 * COPIED_BYTES_PER_WEIGHT * largest)))
 
 
 def _stacked(*tensors: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Slices of a model's matrices, read from a checkpoint or made up."""
 
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -11,6 +14,8 @@ from rankguard.spec.checkpoint.tensor_index import index_tensors
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
 from rankguard.spec.weight_formats import Projection
+
+_BLOCK_WORDS = 2**17
 
 
 class CheckpointWeights:
@@ -41,15 +46,26 @@ class CheckpointWeights:
         return tensor
 
     def unpack_outputs(self, words: Tensor, order: tuple[int, ...]) -> Tensor:
-        words = words.T.contiguous()
-        codes = torch.empty((words.shape[0], 8, words.shape[1]), dtype=torch.uint8)
-        for nibble, output in enumerate(order):
-            codes[:, output] = (words >> 4 * nibble) & 15
-        return codes.flatten(0, 1)
+        codes = np.empty((words.shape[1], 8, len(words)), np.uint8)
+        for columns, block in _transposed_blocks(words):
+            for nibble, output in enumerate(order):
+                codes[columns, output] = block >> 4 * nibble
+            codes[columns] &= 15
+        return torch.from_numpy(codes).flatten(0, 1)
 
     def unpack_inputs(self, words: Tensor) -> Tensor:
-        pairs = words.T.contiguous().view(torch.uint8)
-        return torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
+        codes = np.empty((words.shape[1], 4 * len(words)), np.uint16)
+        for columns, block in _transposed_blocks(words):
+            pairs = block.view(np.uint8).astype(np.uint16)
+            codes[columns] = (pairs | pairs << 4) & 0x0F0F
+        return torch.from_numpy(codes.view(np.uint8))
+
+
+def _transposed_blocks(words: Tensor) -> Iterator[tuple[slice, NDArray[np.int32]]]:
+    """Some columns at a time, so that the work on them stays in the core's cache."""
+    array, width = words.numpy(), max(16, _BLOCK_WORDS // len(words))
+    for first in range(0, array.shape[1], width):
+        yield slice(first, first + width), np.ascontiguousarray(array[:, first : first + width].copy().T)
 
 
 class DummyWeights:
