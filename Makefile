@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= configs/smollm2.yaml
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
+WHEELS ?=
 BIN := $(VENV)/bin
 
 IS_SUPPORTED := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
@@ -12,7 +15,7 @@ ifeq ($(CONFIG)$(findstring --device,$(ARGS)),configs/smollm2.yaml)
 RANKS = $(if $(shell $(BIN)/python $(HAS_ONE_GPU)),-tp 1)
 endif
 
-.PHONY: run test test-slow test-gpu lint always
+.PHONY: run test test-slow test-gpu test-fake-cuda gpu-report lint always
 
 run: $(VENV)/.installed
 	$(BIN)/rankguard serve --config $(CONFIG) $(RANKS) $(ARGS)
@@ -25,6 +28,14 @@ test-slow: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+# A CUDA 13 build of torch takes 5 GB, so it gets a venv of its own.
+test-fake-cuda: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/pytest -m gpu tests/fake_cuda $(ARGS)
+
+# It installs nothing, so it works on a host with no network.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(if $(WHEELS),--wheels $(WHEELS)) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -54,3 +65,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 $(VENV)/.installed-dev: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -c constraints.txt -e ".[dev,ray]"
 	touch $@ $(VENV)/.installed
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install '$(CUDA_TORCH)' -e . httpx hypothesis pytest pytest-timeout
+	touch $@

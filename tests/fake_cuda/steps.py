@@ -1,0 +1,85 @@
+"""Prints, as JSON, the launches and the host's time for steps in Llama-3.1-8B's shape, on one rank of several."""
+
+import ctypes
+import json
+import statistics
+import sys
+import time
+from unittest.mock import patch
+
+import torch
+from msgspec.structs import replace
+from torch import distributed
+
+from rankguard.rpc.messages import Admission, Segment, Step
+from rankguard.runtime import trial
+from rankguard.runtime.cuda.device import CudaDevice
+from rankguard.runtime.step.runner import Runner
+from rankguard.runtime.weights.loader import Arrangement
+from rankguard.spec.sampling import Sampling
+
+SHAPE = {
+    "layers": 32,
+    "hidden": 4096,
+    "heads": 32,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "intermediate": 14_336,
+    "vocab": 128_256,
+}
+STEPS = {
+    "32 decodes": (32, 0),
+    "31 decodes and 128 prompt tokens": (31, 128),
+    "31 decodes and 1,024 prompt tokens": (31, 1024),
+}
+ROUNDS = 200
+
+
+def take_launches():
+    take = ctypes.CDLL("libcuda.so.1").fake_take_launches
+    take.restype = ctypes.c_char_p
+    return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
+
+
+def join_alone(launch, rendezvous, backend, device):
+    """The stand-in's collectives wait for nobody, so one rank of several can run by itself."""
+    store, ranks = distributed.HashStore(), len(launch.deployment.shards)
+    distributed.init_process_group(backend, store=store, rank=0, world_size=ranks, device_id=device)
+    return store
+
+
+def start(ranks):
+    limits = {"max_model_len": 2048, "max_num_seqs": 256, "max_step_tokens": 2048}
+    deployment = trial.make_deployment(device="cuda", dtype="bfloat16", ranks=ranks, **limits, **SHAPE)
+    launch = trial.standalone_launch(replace(deployment, num_blocks=4096))
+    device = CudaDevice(launch, None)
+    collectives = device.connect()
+    weights = device.create_region(Arrangement(deployment, 0, device.packing, None).size)
+    cache = device.create_region(launch.deployment.num_blocks * deployment.block_bytes(0))
+    backend = device.backend(Arrangement(deployment, 0, device.packing, weights.data).decoder, cache.data)
+    runner = Runner(launch, device, backend, collectives)
+    runner.warm_up(lambda part: None)
+    return runner
+
+
+def measure(runner, decodes, prompt_tokens):
+    segments = [Segment(row, 1024, 1025, samples=True) for row in range(decodes)]
+    segments += [Segment(decodes, 0, prompt_tokens, samples=True)] * bool(prompt_tokens)
+    admissions = [
+        Admission(segment.row, [1] * 1025, 1025, Sampling(temperature=0.7, top_p=0.9)) for segment in segments
+    ]
+    runner.result(runner.launch(Step(0, 0, admissions, segments)))
+    seconds = []
+    for _ in range(ROUNDS):
+        take_launches()
+        began = time.perf_counter()
+        runner.result(runner.launch(Step(0, 0, [], segments)))
+        seconds.append(time.perf_counter() - began)
+    return {"host_ms": 1e3 * statistics.median(seconds), "launches": take_launches()}
+
+
+if __name__ == "__main__":
+    alone = patch("rankguard.runtime.distributed._join", join_alone)
+    with alone, patch("rankguard.runtime.distributed.Communicator.least"), torch.inference_mode():
+        runner = start(int(sys.argv[1]))
+        print(json.dumps({name: measure(runner, *sizes) for name, sizes in STEPS.items()}))

@@ -1,0 +1,135 @@
+"""The real server, under a CUDA build of torch, over the stand-in driver. Its tokens mean nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
+from tests.support.server import Server
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+
+FLAGS = ["--load-format", "dummy", "--max-num-seqs", 8, "--heartbeat-timeout", 30, "--stall-timeout", 30]
+UNTUNED = ["--kernel-tuning-seconds", 0]
+TOKENS = 3000
+
+
+def pids(status):
+    return [rank["pid"] for rank in status["ranks"]]
+
+
+def fallbacks(server):
+    return {fallback["part"]: fallback["replaced_by"] for fallback in server.status()["fallbacks"]}
+
+
+def outlives_a_kill(server):
+    victim = server.wait_for_standby()["ranks"][-1]
+    streams = [server.stream([1] * length, TOKENS, temperature=length % 2) for length in (3, 700, 40)]
+    for stream in streams:
+        stream.wait_for_tokens(1)
+    os.kill(victim["pid"], signal.SIGKILL)
+    assert [len(stream.finish()) for stream in streams] == [TOKENS] * 3
+    (incident,) = server.incidents_after(0)
+    assert (incident["cause"], incident["rank"], incident["recovery"]) == ("exited", victim["rank"], "standby")
+    assert incident["requests_resumed"] and not incident["tokens_recomputed"]
+
+
+def test_two_cards_start_capture_graphs_and_fail_over(model, environment, log):
+    """With `--device auto` and no NVML, torch counts the cards by starting CUDA."""
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, env=environment | {"FAKE_CUDA_LOGS_COLLECTIVES": "1"}) as server:
+        status = server.wait_for_standby()
+        assert [rank["device"] for rank in status["ranks"]] == ["cuda:0", "cuda:1"] and not status["fallbacks"]
+        first, standby = pids(status), status["standby_pids"]
+        assert {len(log.of("graph", pid)) for pid in first + standby} == {4 + 14}
+        assert log.of("collective", first[0]) == log.of("collective", first[1])
+        assert log.of("collective", standby[0]) == log.of("collective", standby[1])
+        one_pass = 2 * 2 + 2
+        assert len(log.of("collective", standby[0])) == 6 + one_pass  # To connect, and its one real step.
+        warmed = [log.of("kernel", pid) for pid in first + standby]
+        outlives_a_kill(server)
+        assert [log.of("kernel", pid) for pid in first + standby] == warmed
+    assert not log.of("file")
+
+
+def test_files_of_nccl_are_unlinked_when_it_connects_at_once(model, environment, log):
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, env=environment | {"NCCL_RUNTIME_CONNECT": "0"}) as server:
+        server.wait_for_standby()
+        assert len(log.of("file")) == 4 and not any(Path(path).exists() for path in log.of("file"))
+
+
+def test_the_fastest_tile_is_used_by_every_rank_and_remembered(model, environment, log):
+    environment |= {"FAKE_CUDA_SLOW": "_decode", "FAKE_CUDA_FAST_WITH_THREADS": "256"}
+    for is_first_start in (True, False):
+        earlier = {path.name for path in log.folder.iterdir()}
+        with Server(model, *FLAGS, "-tp", 2, "--kernel-tuning-seconds", 600, env=environment) as server:
+            status = server.wait_for_standby()
+        ranks = pids(status) + status["standby_pids"]
+        assert len({tuple(sorted(log.of("kernel", pid))) for pid in ranks}) == 1
+        assert "_decode 256" in log.of("kernel", ranks[0]) and not status["fallbacks"]
+        others = {path.name for path in log.folder.iterdir()} - earlier - set(map(str, ranks))
+        assert any("_decode 128" in log.of("kernel", pid) for pid in others) == is_first_start
+
+
+@pytest.mark.parametrize(
+    ("setting", "kernel", "expected"),
+    [
+        ("WRONG", "_swiglu", {"SwiGLU": "twin"}),
+        ("FAULTING", "_rotate_and_store", {"rotate and store": "twin"}),
+        ("WRONG", "_sample", {"sampler": "twin"}),
+        ("WRONG", "_prefill", {"prefill attention": "twin", MIXED_GRAPHS: "eager"}),
+    ],
+)
+def test_a_kernel_that_fails_its_proof_is_replaced(model, environment, log, setting, kernel, expected):
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, env=environment | {f"FAKE_CUDA_{setting}": kernel}) as server:
+        status = server.wait_for_standby()
+        assert fallbacks(server) == expected
+        assert f'using plain torch for "{next(iter(expected))}"' in server.log()
+        outlives_a_kill(server)
+    for pid in pids(status) + status["standby_pids"]:
+        assert log.of("graph", pid) and kernel not in {line.split()[0] for line in log.of("kernel", pid)}
+    assert any(line.startswith(kernel) for line in log.of("kernel"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "families"), [("_prefill", [MIXED_GRAPHS]), ("_embed", [MIXED_GRAPHS, DECODE_GRAPHS])]
+)
+def test_graphs_that_fail_their_proof_give_way_to_eager_steps(model, environment, kernel, families):
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, env=environment | {"FAKE_CUDA_WRONG_IN_GRAPHS": kernel}) as server:
+        assert fallbacks(server) == dict.fromkeys(families, "eager")
+        assert "of an eager step's result" in server.log()
+        outlives_a_kill(server)
+
+
+def test_a_4_bit_model_with_an_8_bit_cache_needs_no_kernel_after_its_start(model, environment, log):
+    quantized = json.dumps({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}})
+    with Server(
+        model, *FLAGS, *UNTUNED, "--hf-overrides", quantized, "--kv-cache-dtype", "fp8", env=environment
+    ) as server:
+        status = server.wait_for_standby()
+        warmed = log.of("kernel", status["standby_pids"][0])
+        assert {"_multiply_4bit", "_dequantize_4bit"} < {line.split()[0] for line in warmed} and not status["fallbacks"]
+        outlives_a_kill(server)
+        for length in (20, 200, 500, 3000):
+            server.complete([2] * length, 2, logprobs=2, repetition_penalty=1.1, cache_salt=str(length))
+        assert log.of("kernel", status["standby_pids"][0]) == warmed
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_launches_in_a_step(environment, ranks, capsys):
+    command = [sys.executable, "-m", "tests.fake_cuda.steps", str(ranks)]
+    steps = json.loads(subprocess.check_output(command, env=os.environ | environment))
+    with capsys.disabled():
+        for name, step in steps.items():
+            launches = step["launches"]
+            in_graph = sum(count for kind, count in launches.items() if kind.startswith("graph: "))
+            counts = f"{sum(launches.values()) - in_graph - launches['wait']} launches, and {in_graph} in a graph"
+            print(f"\n  -tp {ranks}, {name}: {step['host_ms']:.2f} ms of host time, {counts}", end="")
+    for name in ("32 decodes", "31 decodes and 128 prompt tokens"):
+        launches = steps[name]["launches"]
+        assert launches["graph"] == launches["wait"] == 1 and "_add_and_norm" not in launches
+        assert launches.get("graph: _enter", 0) + launches.get("_enter", 0) == (2 * 32 + 2 if ranks > 1 else 0)
