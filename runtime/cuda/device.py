@@ -108,11 +108,14 @@ class CudaDevice:
         """NCCL chooses its way by size, and connects it on first use. That must be before memory is measured."""
         deployment = self._launch.deployment
         zeros = partial(torch.zeros, dtype=getattr(torch, deployment.dtype), device=self.torch_device)
-        for rows in (1, 16, 128, deployment.max_step_tokens):
-            self._wait_for_peers()
-            self._communicator.all_reduce(zeros(rows, deployment.shape.hidden))
-        for rows in (1, deployment.max_logit_rows):
-            self._communicator.all_gather(zeros(rows, deployment.shards[self._launch.rank].vocab.size))
+        for collective, most, width in (
+            (self._communicator.all_reduce, deployment.max_step_tokens, deployment.shape.hidden),
+            (self._communicator.all_gather, deployment.max_logit_rows, deployment.shards[self._launch.rank].vocab.size),
+        ):
+            for halvings in range(most.bit_length()):
+                self._wait_for_peers()
+                collective(zeros(most >> halvings, width))
+        self._card.synchronize()
         self._card.release_spare_memory()
 
     def _wait_for_peers(self) -> None:

@@ -61,14 +61,15 @@ class Prover:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("fork")
         link, workers_link = context.Pipe()
-        process = context.Process(target=_work, args=(workers_link, *self._arguments))
+        process = context.Process(target=_work, args=(workers_link, link, *self._arguments))
         process.start()
         workers_link.close()
         return process, link
 
 
-def _work(link: Connection, deployment: Deployment, rank: int, device_id: int) -> None:
+def _work(link: Connection, parents_link: Connection, deployment: Deployment, rank: int, device_id: int) -> None:
     end_with_parent()
+    parents_link.close()
     card = None
     while True:
         request = link.recv()
@@ -77,7 +78,12 @@ def _work(link: Connection, deployment: Deployment, rank: int, device_id: int) -
             with torch.inference_mode():
                 link.send((try_tile(card, deployment, rank, *request), False))
         except Exception as error:
-            link.send((summarize(error), not card or card.has_faulted()))
+            link.send((summarize(_root_cause(error)), not card or card.has_faulted()))
+
+
+def _root_cause(error: Exception) -> Exception:
+    """Triton's own error begins with a line and a column, and says no more there."""
+    return _root_cause(error.__cause__) if isinstance(error.__cause__, Exception) else error
 
 
 def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int, timed: bool) -> float | str:

@@ -97,7 +97,8 @@ async def _kill_under_a_stream(server: subprocess.Popen[bytes], log: Path) -> li
             await asyncio.sleep(_POLL_SECONDS)
         os.kill(victim.pid, signal.SIGKILL)
         await streaming
-        return judge(victim.rank, calm, answer, (await client.get("/status", Status)).incidents)
+        fallbacks = [Finding("proof", fallback.part, False, fallback.reason) for fallback in status.fallbacks]
+        return fallbacks + judge(victim.rank, calm, answer, (await client.get("/status", Status)).incidents)
 
 
 async def _whole(client: Client, request: dict[str, object]) -> Answer:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import DEFAULT, patch
 
 import numpy as np
+import pytest
 import torch
 from msgspec.structs import replace
 
@@ -23,7 +24,7 @@ from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
 from rankguard.runtime.trial import standalone_launch
-from rankguard.spec.kernel_choices import ALL_KERNELS, Fallback, KernelChoices
+from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback, KernelChoices
 from rankguard.spec.weight_formats import MatrixForm
 from tests.kernels import harness
 from tests.kernels.harness import layers_of
@@ -191,6 +192,29 @@ def graphs_pad_on_the_scratch_row(device):
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
+def a_graph_with_stale_inputs_fails_its_proof(device):
+    def capture_once(card, work, rehearsal):
+        result = work()
+        return lambda: result
+
+    deployment = harness.make_deployment(device="cuda", max_step_tokens=8, **SMALL)
+    rank, announced = CudaDevice(standalone_launch(deployment), None), []
+    decoder, cache = (
+        harness.random_decoder(deployment, 0, rank.packing, device),
+        harness.nan_cache(deployment, 0, device),
+    )
+    tables = harness.shuffled_block_tables(deployment, device).zero_()
+    accelerate = partial(rank.accelerate, rank.backend(decoder, cache), rank.connect(), tables, announced.append)
+    accelerate()
+    assert announced == [MIXED_GRAPHS, DECODE_GRAPHS, ""] and not tables.any()
+    with (
+        patch.object(type(open_card(0)), "capture", capture_once),
+        pytest.raises(RuntimeError, match="for 8 tokens is off"),
+    ):
+        accelerate()
+    assert announced[-1] == MIXED_GRAPHS
+
+
 def has_fp8():
     return open_card(0).report().has_fp8
 
@@ -223,4 +247,5 @@ CASES = {
     "progress by the twins": (counts_collectives, 2, TWINS),
     "staging": (uploads_stay_apart,),
     "graphs": (graphs_pad_on_the_scratch_row,),
+    "proof of graphs": (a_graph_with_stale_inputs_fails_its_proof,),
 }

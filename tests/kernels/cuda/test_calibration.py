@@ -104,7 +104,7 @@ def test_kernels_that_are_wrong_raise_crash_or_hang_are_replaced_and_no_others(t
 
 def _calibrate_with_broken_kernels(killed):
     def fail(*arguments):
-        raise RuntimeError("it does not compile")
+        raise ValueError("at 3:4:") from RuntimeError("it does not compile")
 
     def killed_once(*arguments):
         if not killed.exists():

@@ -3,13 +3,14 @@
 import ctypes
 import os
 import signal
+import subprocess
 
 import pytest
 
 from rankguard.supervisor.keeper.processes import process_state
 from tests.support import reference
 from tests.support.prompts import prompt
-from tests.support.server import Server, wait_until
+from tests.support.server import COMMAND, Server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +92,8 @@ def test_with_no_working_kernel_it_is_slow_but_right(tiny_model, tmp_path):
         replacements = [fallback["replaced_by"] for fallback in status["fallbacks"]]
         assert (replacements.count("twin"), replacements.count("eager"), status["standby"]) == (9, 2, "off")
         assert "to write to it failed (RuntimeError: Failed to find C compiler)" in server.log()
+        shown = subprocess.check_output([*COMMAND, "status", "--url", server.url], text=True)
+        assert 'using plain torch for "SwiGLU"' in shown
         stream = server.stream(ids, 200)
         stream.wait_for_tokens(1)
         server.chaos("nan", rank=1)
