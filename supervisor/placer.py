@@ -33,6 +33,7 @@ class Placer:
         self._checkpoint = checkpoint
         self._full_size = context.settings.tensor_parallel_size
         self._reports: dict[Slot, DeviceReport] = {}
+        self._calibrated: dict[tuple[tuple[str, int], ...], KernelChoices] = {}  # By the ranks' cards.
         self._ids = count()
         self._first: Deployment | None = None
 
@@ -119,30 +120,38 @@ class Placer:
 
     async def _calibrate(self, slots: list[Slot], deployment: Deployment) -> KernelChoices:
         """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
-
-        async def add(ranks: range, choices: KernelChoices, tuning_seconds: float = 0) -> KernelChoices:
-            asked = replace(deployment, kernels=choices)
-            jobs = [Calibrate(asked, r, slots[r].device_id, self._reports[slots[r]], tuning_seconds) for r in ranks]
-            for job, answer in zip(
-                jobs, await asyncio.gather(*(self._ask(slots[j.rank], j) for j in jobs)), strict=True
-            ):
-                if isinstance(answer, str):
-                    answer = choices.falling_back(Fallback(ALL_KERNELS, "twin", f"they could not be proven: {answer}"))
-                choices, slot = replace(choices, tiles=choices.tiles or answer.tiles), slots[job.rank]
-                for fallback in answer.fallbacks:
-                    reason = f"on {self.name(slot)} of {slot.host}, {fallback.reason}"
-                    choices = choices.falling_back(replace(fallback, reason=reason))
-            return choices
-
-        if self._first:
-            choices = await add(range(len(slots)), KernelChoices(tiles=self._first.kernels.tiles))
-        else:
+        if known := self._calibrated.get(cards := tuple(map(self._device_of, slots))):
+            return known
+        # Clients wait for a later size, so it tunes nothing, and does not try again a kernel that may hang.
+        choices, ranks = next(iter(self._calibrated.values()), KernelChoices()), range(len(slots))
+        if not choices.tiles:
             # What is fastest on one kind of card may not even fit on another.
-            one_kind = len({report.name for report in self._reports.values()}) == 1
-            choices = await add(range(1), KernelChoices(), self._context.settings.kernel_tuning_seconds * one_kind)
-            choices = await add(range(1, len(slots)), choices)
+            may_tune = not self._first and len({report.name for report in self._reports.values()}) == 1
+            seconds = self._context.settings.kernel_tuning_seconds if may_tune else 0
+            choices, ranks = (
+                await self._prove(slots, replace(deployment, kernels=choices), ranks[:1], seconds),
+                ranks[1:],
+            )
+        if not choices.replaces(ALL_KERNELS):
+            choices = await self._prove(slots, replace(deployment, kernels=choices), ranks, 0)
+        if not choices.replaces(ALL_KERNELS):
+            self._calibrated[cards] = choices
         for fallback in choices.fallbacks:
             logger.warning("%s", fallback)
+        return choices
+
+    async def _prove(self, slots: list[Slot], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
+        """What fails on any of these ranks' cards is replaced on all."""
+        jobs = [Calibrate(deployment, r, slots[r].device_id, self._reports[slots[r]], seconds) for r in ranks]
+        answers = await asyncio.gather(*(self._ask(slots[job.rank], job) for job in jobs))
+        choices = deployment.kernels
+        for rank, answer in zip(ranks, answers, strict=True):
+            if isinstance(answer, str):
+                answer = KernelChoices(fallbacks=(Fallback(ALL_KERNELS, "twin", f"the proof failed: {answer}"),))
+            choices, where = replace(choices, tiles=choices.tiles or answer.tiles), slots[rank]
+            for fallback in answer.fallbacks:
+                reason = f"on {self.name(where)} of {where.host}, {fallback.reason}"
+                choices = choices.falling_back(replace(fallback, reason=reason))
         return choices
 
     async def _survey(self, slot: Slot) -> DeviceReport | str:

@@ -30,7 +30,7 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     """Keeps to the memory share, unless only the rest of the card can hold the longest request."""
     deployment = launch.deployment
     sharers = launch.local_ranks if launch.shares_device else 1
-    graphs = 0 if deployment.enforce_eager else _graph_bytes(launch)
+    graphs = 0 if deployment.enforce_eager else graph_bytes(launch)
     token_table = 4 * deployment.max_num_seqs * deployment.max_model_len
     to_come = sharers * graphs
     if deployment.standby:
@@ -49,16 +49,15 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     return min(deployment.num_blocks, max(needed, in_share // block))
 
 
-def _graph_bytes(launch: Launch) -> int:
+def graph_bytes(launch: Launch) -> int:
     """The graphs themselves, the result that each keeps, and the working memory of the largest."""
     deployment = launch.deployment
     shape, shard = deployment.shape, deployment.shards[launch.rank]
     sizes = buckets(deployment, DECODE_GRAPHS) + buckets(deployment, MIXED_GRAPHS)
     results = sum(min(size, deployment.max_logit_rows) for size in sizes) * shape.hidden
     for_a_token = 6 * shape.hidden + 4 * shard.heads.size * shape.head_dim + 3 * shard.columns.size
-    # A fused 4-bit product sums in float32, and the other kind has its scratch.
-    working = (
-        3 * max(sizes) * for_a_token + SCRATCH_WEIGHTS if shape.weight_format.group_size else max(sizes) * for_a_token
-    )
+    working = max(sizes) * for_a_token
+    if shape.weight_format.group_size:  # A fused product sums in float32, and the other kind has its scratch.
+        working = 3 * working + SCRATCH_WEIGHTS
     nodes = len(sizes) * shape.layers * GRAPH_BYTES_PER_LAYER
     return GRAPH_BYTES + nodes + ITEM_BYTES[deployment.dtype] * (results + working)

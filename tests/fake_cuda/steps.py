@@ -13,6 +13,7 @@ from torch import distributed
 
 from rankguard.rpc.messages import Admission, Segment, Step
 from rankguard.runtime import trial
+from rankguard.runtime.cuda.cache_size import graph_bytes
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.step.runner import Runner
 from rankguard.runtime.weights.loader import Arrangement
@@ -48,9 +49,12 @@ def join_alone(launch, rendezvous, backend, device):
     return store
 
 
-def start(ranks):
+def start(ranks, group_size):
+    """The runner, and the share of the allowance for graphs that torch's allocator took for them."""
     limits = {"max_model_len": 2048, "max_num_seqs": 256, "max_step_tokens": 2048}
-    deployment = trial.make_deployment(device="cuda", dtype="bfloat16", ranks=ranks, **limits, **SHAPE)
+    deployment = trial.make_deployment(
+        device="cuda", dtype="bfloat16", ranks=ranks, group_size=group_size, **limits, **SHAPE
+    )
     launch = trial.standalone_launch(replace(deployment, num_blocks=4096))
     device = CudaDevice(launch, None)
     collectives = device.connect()
@@ -58,8 +62,10 @@ def start(ranks):
     cache = device.create_region(launch.deployment.num_blocks * deployment.block_bytes(0))
     backend = device.backend(Arrangement(deployment, 0, device.packing, weights.data).decoder, cache.data)
     runner = Runner(launch, device, backend, collectives)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
     runner.warm_up(lambda part: None)
-    return runner
+    return runner, (torch.cuda.memory_reserved() - before) / graph_bytes(launch)
 
 
 def measure(runner, decodes, prompt_tokens):
@@ -81,5 +87,5 @@ def measure(runner, decodes, prompt_tokens):
 if __name__ == "__main__":
     alone = patch("rankguard.runtime.distributed._join", join_alone)
     with alone, patch("rankguard.runtime.distributed.Communicator.least"), torch.inference_mode():
-        runner = start(int(sys.argv[1]))
-        print(json.dumps({name: measure(runner, *sizes) for name, sizes in STEPS.items()}))
+        runner, share = start(*map(int, sys.argv[1:]))
+        print(json.dumps([share, {name: measure(runner, *sizes) for name, sizes in STEPS.items()}]))

@@ -119,17 +119,22 @@ def test_a_4_bit_model_with_an_8_bit_cache_needs_no_kernel_after_its_start(model
         assert log.of("kernel", status["standby_pids"][0]) == warmed
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_launches_in_a_step(environment, ranks, capsys):
-    command = [sys.executable, "-m", "tests.fake_cuda.steps", str(ranks)]
-    steps = json.loads(subprocess.check_output(command, env=os.environ | environment))
+@pytest.mark.parametrize(("ranks", "group_size"), [(1, 0), (2, 0), (1, 128), (8, 128)])
+def test_launches_in_a_step_and_the_memory_of_graphs(environment, ranks, group_size, capsys):
+    command = [sys.executable, "-m", "tests.fake_cuda.steps", str(ranks), str(group_size)]
+    share_of_allowance, steps = json.loads(subprocess.check_output(command, env=os.environ | environment))
+    model = f"-tp {ranks}" + ", 4 bits" * bool(group_size)
     with capsys.disabled():
         for name, step in steps.items():
             launches = step["launches"]
             in_graph = sum(count for kind, count in launches.items() if kind.startswith("graph: "))
             counts = f"{sum(launches.values()) - in_graph - launches['wait']} launches, and {in_graph} in a graph"
-            print(f"\n  -tp {ranks}, {name}: {step['host_ms']:.2f} ms of host time, {counts}", end="")
+            print(
+                f"\n  {model}, {name}: {step['host_ms']:.2f} ms of host time, {counts}",
+                end="",
+            )
     for name in ("32 decodes", "31 decodes and 128 prompt tokens"):
         launches = steps[name]["launches"]
         assert launches["graph"] == launches["wait"] == 1 and "_add_and_norm" not in launches
         assert launches.get("graph: _enter", 0) + launches.get("_enter", 0) == (2 * 32 + 2 if ranks > 1 else 0)
+    assert 0.2 < share_of_allowance < 1

@@ -9,7 +9,7 @@ from rankguard.rpc.messages import LastingFaults
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback
+from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback, KernelChoices
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.cluster import Slot
@@ -62,11 +62,13 @@ def test_one_card_chooses_the_tiles_and_every_rank_proves_them(tiny_model, names
     first = asyncio.run(placer.place_at_launch()).deployment.kernels
     assert (first.tiles, first.fallbacks) == (tiles, (Fallback("SwiGLU", "twin", "on cuda:1 of host, it is wrong"),))
     later = asyncio.run(placer.place([slots[0], slots[2]])).deployment.kernels
-    assert (later.tiles, later.fallbacks) == (tiles, ())
+    assert later == first == asyncio.run(placer.place(slots)).deployment.kernels
     assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (0, 0, tiles, 0), (2, 1, tiles, 0)]
 
 
 def test_kernels_that_could_not_be_proven_are_not_used(tiny_model):
-    placer, _ = placer_of_cards(tiny_model, ROOMY, ROOMY, calibrate=lambda job: "no answer")
+    answers = ["no answer", KernelChoices(), KernelChoices()]
+    placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, calibrate=lambda job: answers.pop(0))
     fallbacks = asyncio.run(placer.place_at_launch()).deployment.kernels.fallbacks
     assert [fallback.part for fallback in fallbacks] == [ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS]
+    assert not asyncio.run(placer.place(slots)).deployment.kernels.fallbacks and not answers
