@@ -93,18 +93,17 @@ class Cases:
         batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
         qkv, rope = self._qkv(batch), self._random(2 * TOKENS, head_dim).float()
 
+        def arguments(heads: Heads) -> tuple[Any, ...]:
+            return qkv.clone(), pages.clone(), batch, heads, self._shape.norm_eps
+
         def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
             return [qkv[:, : self._shard.heads.size], twins.read_cache(pages, head_dim, *self._all_places(pages))]
 
         for normed in {bool(attention.head_norms) for attention, _ in self._shape.layer_pattern}:
-            rest = (
-                batch,
-                Heads(0, rope, 0, *(self._random(2, head_dim).float() if normed else ())),
-                self._shape.norm_eps,
-            )
+            heads = Heads(0, rope, 0, *(self._random(2, head_dim).float() if normed else ()))
             # A value half-way between two codes may go to either.
             step = {"int8": 1 / 127, "fp8": 1 / 14}.get(self._deployment.cache_dtype, 0.0)
-            yield Case(partial(lambda rest: (qkv.clone(), pages.clone(), *rest), rest), outcome, step)
+            yield Case(partial(arguments, heads), outcome, step)
 
     def products(self, counts: list[int]) -> Iterator[Case]:
         plans = [
@@ -136,10 +135,8 @@ class Cases:
 
     def add_and_norm(self) -> Iterator[Case]:
         delta, residual = self._random(2, TOKENS, self._shape.hidden)
-        weight, picks = (
-            self._random(self._shape.hidden).float(),
-            torch.tensor([0, 7, TOKENS - 1, -1]).to(self._device).int(),
-        )
+        weight = self._random(self._shape.hidden).float()
+        picks = torch.tensor([0, 7, TOKENS - 1, -1], dtype=torch.int32, device=self._device)
 
         def arguments(picks: Tensor | None) -> tuple[Any, ...]:
             return self._ticks(), delta, residual.to(torch.float32, copy=True), weight, self._shape.norm_eps, picks
@@ -197,9 +194,8 @@ class Cases:
         return places // BLOCK_TOKENS, places % BLOCK_TOKENS
 
     def _qkv(self, batch: Batch) -> Tensor:
-        return self._random(
-            len(batch.tokens), self._shard.heads.size + 2 * self._shard.kv_heads.size, self._shape.head_dim
-        )
+        heads = self._shard.heads.size + 2 * self._shard.kv_heads.size
+        return self._random(len(batch.tokens), heads, self._shape.head_dim)
 
     def _ticks(self) -> Ticks:
         ticker = Ticker(self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64)), self._device)

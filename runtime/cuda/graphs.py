@@ -42,18 +42,12 @@ class PaddedBatch:
 
     def __init__(self, deployment: Deployment, block_tables: Tensor, tokens: int, *, has_prompts: bool) -> None:
         rows = min(tokens, deployment.max_logit_rows)
-        padding = (
-            [NO_TOKEN] * tokens,
-            [0] * tokens,
-            [deployment.scratch_row] * tokens,
-            [0] * (rows + 1),
-            [NO_TOKEN] * rows,
-        )
-        self._padding = [block_tables.new_tensor(values) for values in padding]
+        sizes, values = [tokens, tokens, tokens, rows + 1, rows], [NO_TOKEN, 0, deployment.scratch_row, 0, NO_TOKEN]
+        self._padding = [block_tables.new_full((size,), value) for size, value in zip(sizes, values, strict=True)]
         self._whole = torch.cat(self._padding)
-        tokens_, positions, token_rows, starts, picks = self._whole.split_with_sizes(list(map(len, padding)))
+        ids, positions, token_rows, starts, picks = self._whole.split_with_sizes(sizes)
         self.batch = Batch(
-            tokens_, positions, token_rows, starts, picks, block_tables, tokens + 1 if has_prompts else 1
+            ids, positions, token_rows, starts, picks, block_tables, max(2, tokens) if has_prompts else 1
         )
 
     def fill(self, batch: Batch) -> None:
