@@ -52,9 +52,14 @@ def write_checkpoint(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+class CardInHostMemory(HostDevice):
+    def seal_region(self, region):
+        """A CPU rank would now copy it all into huge pages, which a GPU rank does not."""
+
+
 def seconds_to_load(deployment):
     if not (child := os.fork()):  # A region's mapping lasts as long as its process.
-        load_weights(deployment, 0, HostDevice(CudaPacking("float16")), None, lambda share: None)
+        load_weights(deployment, 0, CardInHostMemory(CudaPacking("float16")), None, lambda share: None)
         os._exit(0)
     began = time.monotonic()
     assert os.waitpid(child, 0)[1] == 0
