@@ -33,6 +33,7 @@ from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
+from rankguard.spec.weight_formats import Awq
 
 SMOLLM2_135M = {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "head_dim": 64, "intermediate": 1536}
 SMOLLM2_135M |= {"vocab": 49152, "tied": True}
@@ -63,9 +64,9 @@ CASES = {
     "prefill": Case(SMOLLM2_135M, 1, 0, 256),
     "prefill-long": Case(SMOLLM2_135M, 1, 3840, 256),
     "1b-decode": Case(TINYLLAMA_1B, 1, 192, 1),
-    "1b-decode-4bit": Case(TINYLLAMA_1B, 1, 192, 1, {"group_size": 128}),
+    "1b-decode-4bit": Case(TINYLLAMA_1B, 1, 192, 1, {"weight_format": Awq(128)}),
     "1b-prefill": Case(TINYLLAMA_1B, 1, 0, 128),
-    "1b-prefill-4bit": Case(TINYLLAMA_1B, 1, 0, 128, {"group_size": 128}),
+    "1b-prefill-4bit": Case(TINYLLAMA_1B, 1, 0, 128, {"weight_format": Awq(128)}),
 }
 
 
@@ -128,7 +129,9 @@ class Limits:
 
 def work_of(case: Case, decoder: Decoder, cache_bytes_per_token: float) -> tuple[float, float]:
     """The bytes that a step must read and the operations that it must do."""
-    matrices = [held for sublayer in decoder.sublayers for held in vars(sublayer).values() if isinstance(held, Matrix)]
+    matrices = [
+        held for sublayer in decoder.sublayers for held in vars(sublayer.block).values() if isinstance(held, Matrix)
+    ]
     stored = sum(part.nbytes for matrix in (*matrices, decoder.head) for part in matrix.parts.values())
     products = case.tokens * sum(matrix.form.inputs * matrix.form.outputs for matrix in matrices)
     products += decoder.head.form.inputs * decoder.head.form.outputs

@@ -20,7 +20,7 @@ from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.weight_formats import Awq
 from rankguard.tools.doctor.failover import write_dummy_model
 from tests.models.in_process import HostDevice, deployment_of
-from tests.support.checkpoints import quantization_config
+from tests.support.quantized import quantization_config
 
 PARTS, HIDDEN, INTERMEDIATE, KEYS = 8, 5120, 27_648, 1024
 LAYERS, VOCAB = 64 // PARTS, 152_064 // PARTS

@@ -1,12 +1,14 @@
 """The operations that the decoder is written in, and the data that passes between them. A backend implements them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.matrix_form import MatrixForm
+from rankguard.spec.model_shape import Mixture
 
 # A row for each token. Only the backend looks inside: it is a tensor, or on CPU a stand-in for one in a recording.
 Activations = TypeVar("Activations")
@@ -21,18 +23,41 @@ PROGRESS_FIELDS = 3
 
 
 class MatrixValues(NamedTuple):
-    """A matrix on the host, free of any checkpoint's or kernel's packing. A 4-bit weight is (code - zero) * scale."""
+    """A matrix on the host, free of any checkpoint's or kernel's packing. spec/matrix_form.py gives their meaning."""
 
-    weight: Tensor  # [outputs, inputs]: any float type, or uint8 codes below 16.
-    scales: Tensor | None = None  # float16 [outputs, inputs / group_size]
+    weight: Tensor  # [outputs, inputs]: any float type, or a uint8 for each code.
+    scales: Tensor | None = None  # [outputs or bands, groups]. e4m3 is uint8 here too.
     zeros: Tensor | None = None  # uint8, at most 16, shaped like the scales.
+    factors: Tensor | None = None  # float32 [outputs]
     bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Matrix:
     form: MatrixForm
-    parts: dict[str, Tensor]  # As its `Packing` laid them out.
+    parts: dict[str, Tensor]  # As its `Packing` laid them out. Experts add a first dimension.
+
+    def expert(self, index: int) -> "Matrix":
+        """A plain matrix is its own expert 0."""
+        if not self.form.experts:
+            return self
+        return Matrix(self.form._replace(experts=0), {name: part[index] for name, part in self.parts.items()})
+
+
+@dataclass(frozen=True)
+class Experts:
+    mixture: Mixture
+    gate_up: Matrix
+    down: Matrix
+    router_bias: Tensor | None = None  # float32
+
+
+@dataclass(frozen=True)
+class Update:
+    """How a result joins the residual: through an RMSNorm of its own, if it has one, and times `scale`."""
+
+    scale: float = 1.0
+    norm: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +65,7 @@ class Heads:
     """What sets one attention apart from the model's others. Norm weights are float32 on every device."""
 
     cache_slot: int  # Which part of each cache block holds its keys and values.
-    rope: Tensor  # float32 [max_model_len, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
+    rope: Tensor  # float32 [max_model_len, n]: cosines, then sines, for a head's first n. i pairs with i + n / 2.
     window: int  # 0 sees every earlier position.
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
@@ -69,7 +94,7 @@ class SamplingBatch:
 
 class Packing(Protocol):
     def layout(self, form: MatrixForm) -> Layout:
-        """The tensors that hold a matrix of this form."""
+        """The tensors that hold a matrix of this form, or one of its experts."""
 
     def pack(self, values: MatrixValues, into: Matrix) -> None: ...
 
@@ -81,15 +106,24 @@ class Operations(Protocol[Activations]):
         """A residual of zeros, and each token's row of this rank's dense [vocabulary, hidden]."""
 
     def add_and_norm(
-        self, residual: Activations, delta: Activations, weight: Tensor, logit_rows_only: bool = False
+        self, residual: Activations, delta: Activations, update: Update, weight: Tensor, logit_rows_only: bool = False
     ) -> Activations:
         """Adds `delta` to the residual in place, and gives its RMSNorm, for all tokens or for `logit_tokens`."""
 
     def product(self, x: Activations, matrix: Matrix) -> Activations:
-        """With the matrix's bias. It may overwrite `x`."""
+        """With the matrix's bias. It may overwrite `x`, unless the matrix's encoding is float32."""
 
     def gated_product(self, x: Activations, matrix: Matrix) -> Activations:
-        """The same for a gated matrix, followed by SwiGLU."""
+        """The same for a gated matrix, followed by the model's activation of the gate, times the other half."""
+
+    def run_experts(self, x: Activations, scores: Activations, experts: Experts) -> Activations:
+        """Routes each token by its row of `scores`, and gives the weighted sum of what its experts make of it.
+
+        Of equal scores the first wins, and NaN loses.
+        """
+
+    def add(self, total: Activations, other: Activations) -> Activations:
+        """In place."""
 
     def rotate_and_store(self, qkv: Activations, heads: Heads) -> Activations:
         """Norms and rotates queries and keys, and caches keys and values. It gives the queries, for `attend` alone."""
@@ -118,7 +152,7 @@ class Model(Protocol):
     def logits(self, ops: Operations[Activations], ranks: Collectives[Activations], x: Activations) -> Activations:
         """The rest."""
 
-    def first_layers(self, count: int) -> "Model": ...
+    def only_layers(self, layers: Iterable[int]) -> "Model": ...
 
 
 class Backend(Protocol):

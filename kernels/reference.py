@@ -1,19 +1,38 @@
 """The plain torch twin of every kernel. It is slow, computes in float32, and defines what the tuned ones must give."""
 
+import math
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rankguard.kernels.ops import Batch, Collectives, Heads, Layout, Matrix, MatrixValues, Model, SamplingBatch
+from rankguard.kernels.ops import (
+    Batch,
+    Collectives,
+    Experts,
+    Heads,
+    Layout,
+    Matrix,
+    MatrixValues,
+    Model,
+    SamplingBatch,
+    Update,
+)
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
-from rankguard.spec.model_shape import DType
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.matrix_form import BAND, MatrixForm
+from rankguard.spec.model_shape import Activation, DType, Mixture
 
 INT8_LIMIT = 127.0
 FP8_LIMIT = 448.0  # Of float8_e4m3fn.
 SMALLEST_SCALE = 1e-20
+WORST_MERIT = -1e30  # Of an expert whose score is NaN. It can still be chosen, unlike one that is ruled out.
+GELU_SLOPE, GELU_CUBIC = (
+    2 * math.sqrt(2 / math.pi),
+    0.044715,
+)  # With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
+TINY_SUM = 1e-20  # Sigmoids may all be 0.
 
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
@@ -78,11 +97,42 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
+def updated(delta: Tensor, update: Update, eps: float) -> Tensor:
+    return (delta if update.norm is None else rms_norm(delta, update.norm, eps)) * update.scale
+
+
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+
+
+def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's experts, the best first, and their weights."""
+    weights = scores.sigmoid() if mixture.sigmoid else scores.softmax(1)
+    merits = (scores if bias is None else weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
+    if mixture.groups > 1:
+        groups = torch.unflatten(merits, 1, (mixture.groups, -1))
+        losers = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, mixture.chosen_groups :]
+        merits = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    chosen = merits.argsort(descending=True, stable=True)[:, : mixture.chosen]
+    weights = weights.gather(1, chosen)
+    return chosen, weights * (mixture.scale / (weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1))
+
+
+def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """`expert(index, rows)` runs one. A choice of -1 is none."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for index in set(chosen.flatten().tolist()) - {-1}:
+        tokens, places = (chosen == index).nonzero().unbind(1)
+        total[tokens] += expert(index, x[tokens]) * weights[tokens, places, None]
+    return total
+
+
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     """RoPE on [tokens, heads, head_dim], with each token's row of `Heads.rope`."""
     cosines, sines = angles[:, None].chunk(2, -1)
-    first, second = heads.chunk(2, -1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+    (first, second), rest = heads[..., : angles.shape[1]].chunk(2, -1), heads[..., angles.shape[1] :]
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
 
 def norm_and_rotate(qkv: Tensor, kv_heads: int, positions: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Tensor]:
@@ -96,11 +146,33 @@ def norm_and_rotate(qkv: Tensor, kv_heads: int, positions: Tensor, heads: Heads,
 
 def dense(matrix: Matrix) -> Tensor:
     """The float32 [outputs, inputs] that a matrix in `ReferencePacking` stands for."""
-    weight = matrix.parts["weight"].float()
-    if not matrix.form.group_size:
-        return weight
-    groups = torch.unflatten(weight, 1, (-1, matrix.form.group_size))
-    return ((groups - matrix.parts["zeros"][..., None]) * matrix.parts["scales"][..., None]).flatten(1)
+    form, parts = matrix.form, matrix.parts
+    weight = parts["weight"]
+
+    def by_group(values: Tensor) -> Tensor:
+        return values.float().repeat_interleave(form.group_size, 1)
+
+    match form.encoding:
+        case "dense" | "float32":
+            return weight.float()
+        case "int4":
+            return (weight - by_group(parts["zeros"])) * by_group(parts["scales"])
+        case "fp8":
+            return from_e4m3(weight) * parts["factors"][:, None]
+        case "fp8_blocks":
+            return from_e4m3(weight) * by_group(parts["scales"].repeat_interleave(BAND, 0))
+        case "nvfp4":
+            return from_e2m1(weight) * by_group(from_e4m3(parts["scales"])) * parts["factors"][:, None]
+
+
+def from_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def from_e2m1(codes: Tensor) -> Tensor:
+    exponent, halves = (codes >> 1 & 3).float(), (codes & 1) / 2
+    size = torch.where(exponent == 0, halves, (1 + halves) * 2 ** (exponent - 1))
+    return torch.where(codes < 8, size, -size)
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
@@ -125,11 +197,11 @@ def decode_heads(stored: Tensor, cache_dtype: CacheDType) -> Tensor:
     return codes.float() * stored[..., -4:].view(torch.float32)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int, scale: float) -> Tensor:
     """Queries at `positions` over the keys and values from position 0 on. All are [tokens, heads, head_dim]."""
     distance = positions[:, None] - torch.arange(len(keys), device=keys.device)
     unseen = (distance < 0) | (distance >= (window or len(keys)))
-    scores = torch.einsum("qhd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
 
 
@@ -140,10 +212,18 @@ class ReferencePacking:
         self._dtype: torch.dtype = getattr(torch, dtype)
 
     def layout(self, form: MatrixForm) -> Layout:
-        layout: Layout = {"weight": ((form.outputs, form.inputs), torch.uint8 if form.group_size else self._dtype)}
-        if form.group_size:
-            groups = (form.outputs, form.inputs // form.group_size)
-            layout |= {"scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
+        dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
+        layout: Layout = {"weight": ((form.outputs, form.inputs), dtype)}
+        groups = (form.outputs, form.inputs // (form.group_size or 1))
+        match form.encoding:
+            case "int4":
+                layout |= {"scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
+            case "fp8_blocks":
+                layout["scales"] = ((form.outputs // BAND, groups[1]), torch.float32)
+            case "nvfp4":
+                layout["scales"] = (groups, torch.uint8)
+        if form.encoding in ("fp8", "nvfp4"):
+            layout["factors"] = ((form.outputs,), torch.float32)
         if form.biased:
             layout["bias"] = ((form.outputs,), self._dtype)
         return layout
@@ -172,13 +252,24 @@ class ReferenceBackend:
         embedded = embed(self._batch.tokens, table.parts["weight"], self._shard.vocab.start).float()
         return torch.zeros_like(embedded), embedded
 
-    def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
-        normed = rms_norm(residual.add_(delta), weight, self._shape.norm_eps)
+    def add_and_norm(
+        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
+    ) -> Tensor:
+        eps = self._shape.norm_eps
+        normed = rms_norm(residual.add_(updated(delta, update, eps)), weight, eps)
         return normed[self._batch.logit_tokens] if logit_rows_only else normed
 
     def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = linear(x, matrix).chunk(2, -1)
-        return functional.silu(gate) * up
+        return activate(linear(x, matrix), self._shape.activation)
+
+    def run_experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        def expert(index: int, rows: Tensor) -> Tensor:
+            return linear(self.gated_product(rows, experts.gate_up.expert(index)), experts.down.expert(index))
+
+        return mix_experts(x, *route(scores, experts.mixture, experts.router_bias), expert)
+
+    def add(self, total: Tensor, other: Tensor) -> Tensor:
+        return total.add_(other)
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
         batch, qkv = self._batch, torch.unflatten(qkv, 1, (-1, self._shape.head_dim))
@@ -193,7 +284,7 @@ class ReferenceBackend:
             context = self._places(heads, self._batch.token_rows[start], torch.arange(int(positions[-1]) + 1))
             halves = decode_heads(self._cache[context], self._cache_dtype).chunk(2, 1)
             keys, values = (half[:, self._kv_head_of] for half in halves)
-            mixed.append(attend(queries[start:stop], keys, values, positions, heads.window))
+            mixed.append(attend(queries[start:stop], keys, values, positions, heads.window, self._shape.score_scale))
         return torch.cat(mixed).flatten(1)
 
     def _places(self, heads: Heads, rows: Tensor, positions: Tensor) -> tuple[Tensor, int, Tensor]:

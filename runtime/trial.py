@@ -14,9 +14,9 @@ from rankguard.runtime.step import rows
 from rankguard.runtime.weights.loader import Arrangement
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind, blocks_for
+from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.model_shape import DType, ModelShape, Rope
 from rankguard.spec.sharding import split
-from rankguard.spec.weight_formats import Awq, Dense, MatrixForm
 
 Segments = Sequence[tuple[int, int, int]]  # (row, start, stop)
 
@@ -30,6 +30,7 @@ STEPS: Sequence[Segments] = (
 )
 # Of the twin's largest value. A code that rounds the other way moves by a whole step, so 8 bits are held less tightly.
 TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 4e-2, "int8": 1e-2, "fp8": 5e-2}
+USUAL_CODE = {"int4": 6, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # The size of what random bits stand for.
 
 
 def make_deployment(
@@ -38,7 +39,6 @@ def make_deployment(
     device: DeviceKind = "cpu",
     dtype: DType = "float32",
     cache_dtype: CacheDType | None = None,
-    group_size: int = 0,
     max_model_len: int = 256,
     max_num_seqs: int = 4,
     max_step_tokens: int = 128,
@@ -51,7 +51,6 @@ def make_deployment(
         max_positions=max_model_len,
         rope=Rope(10_000.0),
         dtype=dtype,
-        weight_format=Awq(group_size) if group_size else Dense(),
         **shape_fields,
     )
     return Deployment(
@@ -96,12 +95,28 @@ def standalone_launch(
 def random_values(form: MatrixForm, generator: torch.Generator) -> MatrixValues:
     size, spread = (form.outputs, form.inputs), form.inputs**-0.5
     bias = torch.randn(form.outputs, generator=generator) if form.biased else None
-    if not form.group_size:
-        return MatrixValues(torch.randn(size, generator=generator) * spread, bias=bias)
-    groups = (form.outputs, form.inputs // form.group_size)
-    codes = torch.randint(16, size, generator=generator, dtype=torch.uint8)
-    scales = (torch.rand(groups, generator=generator) + 0.5) * spread / 6
-    return MatrixValues(codes, scales.half(), torch.randint(17, groups, generator=generator).byte(), bias)
+    groups = (form.outputs, form.inputs // (form.group_size or 1))
+
+    def codes(stop: int, size: tuple[int, int]) -> Tensor:
+        return torch.randint(stop, size, generator=generator, dtype=torch.uint8)
+
+    def scales(size: tuple[int, ...]) -> Tensor:
+        return (torch.rand(size, generator=generator) + 0.5).mul(spread / USUAL_CODE[form.encoding])
+
+    def e4m3(size: tuple[int, int]) -> Tensor:
+        return codes(127, size) + 128 * codes(2, size)  # 127 is NaN.
+
+    match form.encoding:
+        case "dense" | "float32":
+            return MatrixValues(torch.randn(size, generator=generator) * spread, bias=bias)
+        case "int4":
+            return MatrixValues(codes(16, size), scales(groups).half(), codes(17, groups), bias=bias)
+        case "fp8":
+            return MatrixValues(e4m3(size), factors=scales(size[:1]), bias=bias)
+        case "fp8_blocks":
+            return MatrixValues(e4m3(size), scales((form.outputs // BAND, groups[1])), bias=bias)
+        case "nvfp4":
+            return MatrixValues(codes(16, size), codes(127, groups), factors=scales(size[:1]), bias=bias)
 
 
 def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: torch.device = HOST) -> Decoder:
@@ -109,10 +124,11 @@ def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: 
     data = torch.zeros(Arrangement(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
     arrangement = Arrangement(deployment, rank, packing, data)
     generator = torch.Generator().manual_seed(deployment.seed + rank)
-    fill_rope_table(arrangement.rope, deployment.shape.rope)
-    for _, norm in arrangement.norms:
-        norm.copy_(torch.rand(len(norm), generator=generator) + 0.5)
-    for _, matrix in arrangement.matrices:
+    for rope, table in arrangement.ropes.items():
+        fill_rope_table(table, rope)
+    for _, vector in arrangement.vectors:
+        vector.copy_(torch.rand(len(vector), generator=generator) + 0.5)
+    for _, matrix in arrangement.single_matrices():
         packing.pack(random_values(matrix.form, generator), matrix)
     return arrangement.decoder
 
@@ -170,7 +186,7 @@ def errors_against_twin(
     decoder = random_decoder(deployment, rank, packing, device)
     backend = make_backend(deployment, rank, decoder, nan_cache(deployment, rank, device))
     twin_tables, tables = shuffled_block_tables(deployment), shuffled_block_tables(deployment, device)
-    names = ["embed", *(type(sublayer).__name__.lower() for sublayer in decoder.sublayers), "logits"]
+    names = ["embed", *(type(sublayer.block).__name__.lower() for sublayer in decoder.sublayers), "logits"]
     errors = dict.fromkeys(names, 0.0)
     results: list[Tensor] = []
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 ALL_KERNELS = "Triton kernels"
 DECODE_GRAPHS, MIXED_GRAPHS = "graphs of decode steps", "graphs of steps with prompt tokens"
+EXPERTS_OF_FEW, EXPERTS_OF_MANY = "experts of few tokens", "experts of many tokens"
 
 
 class Fallback(Struct, frozen=True):
@@ -30,7 +31,7 @@ class KernelChoices(Struct, frozen=True, kw_only=True):
         return any(fallback.part == part for fallback in self.fallbacks)
 
     def falling_back(self, fallback: Fallback) -> "KernelChoices":
-        """An attention's twin waits for the device, so it takes with it the graphs that would hold it."""
+        """A twin that waits for the device takes with it the graphs that would hold it."""
         if self.replaces(fallback.part):
             return self
         choices = replace(self, fallbacks=(*self.fallbacks, fallback))
@@ -42,5 +43,7 @@ class KernelChoices(Struct, frozen=True, kw_only=True):
 _GRAPHS_THAT_NEED = {
     ALL_KERNELS: (DECODE_GRAPHS, MIXED_GRAPHS),
     "decode attention": (DECODE_GRAPHS, MIXED_GRAPHS),
+    EXPERTS_OF_FEW: (DECODE_GRAPHS, MIXED_GRAPHS),
+    EXPERTS_OF_MANY: (DECODE_GRAPHS, MIXED_GRAPHS),
     "prefill attention": (MIXED_GRAPHS,),
 }

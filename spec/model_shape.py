@@ -1,5 +1,6 @@
 """A model as data: all that the decoder needs to know of its family and its checkpoint."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 from rankguard.spec.weight_formats import Dense, WeightFormat
 
 DType = Literal["float32", "float16", "bfloat16"]
+Activation = Literal["silu", "gelu_tanh"]
 
 
 class Rope(Struct, frozen=True):
@@ -20,6 +22,25 @@ class Rope(Struct, frozen=True):
     fast_turns: float = 32.0
     round_blend: bool = True  # yarn's blend starts and ends on whole dimensions.
     magnitude: float = 1.0  # Of every cosine and sine.
+    share: float = 1.0  # Of each head that is rotated, from its start.
+
+    def width(self, head_dim: int) -> int:
+        return int(head_dim * self.share)
+
+
+class Mixture(Struct, frozen=True, kw_only=True):
+    """The experts of a layer, and how its router chooses among them."""
+
+    experts: int
+    chosen: int  # By each token.
+    width: int  # An expert's columns.
+    shared_width: int = 0  # Those of an MLP that every token passes besides.
+    # By default the weights are a softmax. DeepSeek's router takes sigmoids, and adds a bias only to choose.
+    sigmoid: bool = False
+    groups: int = 1  # It keeps to the `chosen_groups` whose best two experts score the most.
+    chosen_groups: int = 1
+    normalized: bool = True  # The chosen weights add up to `scale`, and are otherwise multiplied by it.
+    scale: float = 1.0
 
 
 # Tensors are named without their `.weight`, and by default as Llama names them.
@@ -28,9 +49,17 @@ class TensorNames(Struct, frozen=True):
     layers: str = "model.layers"  # A layer's number follows, and then the names in its sublayers.
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    aliases: tuple[tuple[str, str], ...] = ()  # A part of a name as some checkpoints have it, and as it is here.
 
 
-class AttentionSpec(Struct, frozen=True, omit_defaults=True):
+class _SublayerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    result_norm: str | None = None  # Of its result, before that joins the residual.
+    formats: tuple[
+        tuple[str, WeightFormat], ...
+    ] = ()  # Of the matrices that lack the model's, by `sublayer_plan`'s keys.
+
+
+class AttentionSpec(_SublayerSpec, frozen=True):
     norm: str = "input_layernorm"
     qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     output: str = "self_attn.o_proj"
@@ -38,16 +67,33 @@ class AttentionSpec(Struct, frozen=True, omit_defaults=True):
     qkv_bias: bool = False
     output_bias: bool = False
     window: int = 0  # A token sees this many positions, itself included. 0 is all.
+    rope: Rope | None = None  # If not the model's.
 
 
-class MlpSpec(Struct, frozen=True, omit_defaults=True):
+class MlpSpec(_SublayerSpec, frozen=True):
     norm: str = "post_attention_layernorm"
     gate_up: tuple[str, str] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     bias: bool = False
 
 
-Layer = tuple[AttentionSpec, MlpSpec]  # Its sublayers: one that mixes tokens, then one that treats each alone.
+class ExpertsSpec(_SublayerSpec, frozen=True):
+    norm: str = "post_attention_layernorm"
+    router: str = "mlp.gate"
+    router_bias: str = "mlp.gate.e_score_correction_bias"  # A whole name.
+    experts: str = "mlp.experts"  # An expert's number follows, and then its gate's, up's or down's name.
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    fused: tuple[str, str] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # Where all are in two tensors.
+    shared: str = "mlp.shared_experts"
+
+
+SublayerSpec = AttentionSpec | MlpSpec | ExpertsSpec
+Layer = tuple[AttentionSpec, MlpSpec | ExpertsSpec]  # One sublayer that mixes tokens, then one that treats each alone.
+
+
+def shortest_pattern(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    period = next(period for period in range(1, len(layers) + 1) if layers[period:] == layers[:-period])
+    return tuple(layers[:period])
 
 
 class ModelShape(Struct, frozen=True, kw_only=True):
@@ -65,10 +111,32 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     tied: bool = False
     names: TensorNames = TensorNames()
     layer_pattern: tuple[Layer, ...] = ((AttentionSpec(), MlpSpec()),)  # It repeats until there are `layers`.
+    mixture: Mixture | None = None
+    activation: Activation = "silu"
+    norm_offset: float = 0.0  # Added to every norm's weight.
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # Of the scores.
+    residual_scale: float = 1.0  # Of each sublayer's result.
+    logit_scale: float = 1.0
+    quant_method: str = "not quantized"
     weight_format: WeightFormat = Dense()  # Of the sublayers' matrices.
 
     def layer(self, index: int) -> Layer:
         return self.layer_pattern[index % len(self.layer_pattern)]
+
+    @property
+    def distinct_layers(self) -> dict[Layer, int]:
+        """Each kind of layer, and the first that is of it."""
+        layers = self.layer_pattern[: self.layers]
+        return {layer: layers.index(layer) for layer in dict.fromkeys(layers)}
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(attention.rope or self.rope for attention, _ in self.layer_pattern))
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_dim**-0.5
 
     @property
     def cache_slots(self) -> int:

@@ -1,13 +1,20 @@
-"""Which heads, MLP columns and vocabulary rows each rank holds."""
+"""Which heads, MLP columns and vocabulary rows each rank holds.
 
+A rank holds some columns of every expert, and not whole experts, so that every token loads all ranks alike.
+"""
+
+import math
 from itertools import pairwise
 
 from msgspec import Struct
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.matrix_form import BAND
+from rankguard.spec.model_shape import MlpSpec, ModelShape
+from rankguard.spec.weight_formats import Dense
 
 COLUMN_UNIT = 32
+UNEVENNESS = 1.05  # The widest rank may have this much more than it must, if that keeps groups of scales whole.
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -30,10 +37,15 @@ class Shard(Struct, frozen=True):
     head_offset: int
     columns: Span
     vocab: Span
+    expert_columns: Span
+    shared_columns: Span
 
 
 def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
-    most = min(shape.heads, shape.vocab, -(-shape.intermediate // _column_unit(shape, ranks)))
+    has_mlp, mixture = any(isinstance(mlp, MlpSpec) for _, mlp in shape.layer_pattern), shape.mixture
+    widths = shape.intermediate * has_mlp, mixture.width if mixture else 0, mixture.shared_width if mixture else 0
+    finest = 1 if isinstance(shape.weight_format, Dense) else BAND
+    most = min(shape.heads, shape.vocab, *(-(-width // finest) for width in widths if width))
     if ranks > most:
         raise SetupError(f"--tensor-parallel-size {ranks} is more than the {most} parts that this model splits into")
     group = shape.queries_per_kv
@@ -41,16 +53,22 @@ def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
     choices = [by_query, by_kv] if ranks <= shape.kv_heads else [by_query]
     # KV heads set the cache's capacity, so they are levelled first.
     heads = min(choices, key=lambda spans: (max(_kv_heads(s, group).size for s in spans), max(s.size for s in spans)))
-    columns = _spans(shape.intermediate, ranks, _column_unit(shape, ranks))
+    columns, experts, shared = (_columns(width, ranks, shape.weight_format.group_size, finest) for width in widths)
     vocab = _spans(shape.vocab, ranks, COLUMN_UNIT if shape.vocab >= ranks * COLUMN_UNIT else 1)
     return tuple(
-        Shard(span, _kv_heads(span, group), span.start % group, columns[rank], vocab[rank])
+        Shard(span, _kv_heads(span, group), span.start % group, columns[rank], vocab[rank], experts[rank], shared[rank])
         for rank, span in enumerate(heads)
     )
 
 
-def _column_unit(shape: ModelShape, ranks: int) -> int:
-    return shape.weight_format.group_size or (COLUMN_UNIT if shape.intermediate >= ranks * COLUMN_UNIT else 1)
+def _columns(width: int, ranks: int, group_size: int, finest: int) -> list[Span]:
+    if width < ranks * COLUMN_UNIT:
+        return _spans(width, ranks, finest)
+    whole_groups = math.lcm(group_size or 1, COLUMN_UNIT)
+    units = whole_groups, math.gcd(whole_groups, 2 * COLUMN_UNIT), COLUMN_UNIT
+    choices = [_spans(width, ranks, unit) for unit in units if width >= ranks * unit]
+    allowed = UNEVENNESS * max(span.size for span in choices[-1])
+    return next(spans for spans in choices if all(span.size <= allowed for span in spans))
 
 
 def _kv_heads(heads: Span, group: int) -> Span:

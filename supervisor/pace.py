@@ -1,7 +1,14 @@
 """How long a step may stand still, at the speed of recent steps."""
 
+from collections import Counter
+from operator import mul
+from typing import NamedTuple
+
 from rankguard.scheduler.scheduler import Plan
+from rankguard.spec.checkpoint.weight_plan import sublayer_plan
 from rankguard.spec.deployment import Deployment
+from rankguard.spec.model_shape import Layer, ModelShape
+from rankguard.spec.sharding import split
 
 ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying this many rows by it.
 SLOWEST_SECONDS_PER_OPERATION = 5e-10  # Assumed until a step has been timed.
@@ -12,7 +19,9 @@ CPU_SECONDS_PER_LOGIT = 2e-7  # Sampling has no ticks. With every penalty and a 
 
 class Pace:
     def __init__(self, deployment: Deployment) -> None:
-        self._shape = deployment.shape
+        self._shape = shape = deployment.shape
+        weights = {layer: _weights_of(shape, layer) for layer in shape.distinct_layers}
+        self._layers = Counter(weights[shape.layer(index)] for index in range(shape.layers))
         self._seconds_per_row = CPU_SECONDS_PER_LOGIT * deployment.shape.vocab * (deployment.device == "cpu")
         self._seconds = self._operations = 0.0
 
@@ -22,14 +31,34 @@ class Pace:
         return max(least, TOLERATED_SLOWDOWN * rate * max(self._work(plan)), self._seconds_per_row * plan.logit_rows)
 
     def note_step(self, plan: Plan, seconds: float) -> None:
-        layer, head = self._work(plan)
+        head, *layers = self._work(plan)
         self._seconds = MEMORY * self._seconds + seconds
-        self._operations = MEMORY * self._operations + self._shape.layers * layer + head
+        self._operations = MEMORY * self._operations + head + sum(map(mul, layers, self._layers.values()))
 
-    def _work(self, plan: Plan) -> tuple[int, int]:
-        """The multiply-adds of one layer, and of the head."""
-        shape = self._shape
-        width = shape.heads * shape.head_dim
-        matrices = shape.hidden * (2 * width + 2 * shape.kv_heads * shape.head_dim + 3 * shape.intermediate)
-        layer = (plan.tokens + ROWS_PER_WEIGHT_READ) * matrices + 2 * width * plan.attended
-        return layer, (plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden
+    def _work(self, plan: Plan) -> list[int]:
+        """The multiply-adds of the head, and of one layer of each kind."""
+        shape, tokens = self._shape, plan.tokens
+        picks = tokens * (shape.mixture.chosen if shape.mixture else 0)
+        work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden]
+        for plain, one_expert, experts in self._layers:
+            products = (tokens + ROWS_PER_WEIGHT_READ) * plain
+            products += (picks + ROWS_PER_WEIGHT_READ * min(picks, experts)) * one_expert
+            work.append(products + 2 * shape.heads * shape.head_dim * plan.attended)
+        return work
+
+
+class _Weights(NamedTuple):
+    """How many a layer has."""
+
+    plain: int
+    one_expert: int
+    experts: int
+
+
+def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
+    (whole,) = split(shape, 1)
+    forms = [matrix.form for spec in layer for matrix in sublayer_plan(shape, whole, 0, spec)[0].values()]
+    plain, one_expert = (
+        sum(f.outputs * f.inputs for f in forms if bool(f.experts) == routed) for routed in (False, True)
+    )
+    return _Weights(plain, one_expert, max(form.experts for form in forms))

@@ -37,10 +37,11 @@ class CpuBackend:
         self._pass = Program(*self._recording.phases)
         self._choice, self._sampled = structs.Choice(), structs.Rows()
         self._sample = Program(Phase("choose_tokens", self._choice, self._sampled, (self._sampled, "count")))
-        # A thread's scratch floats serve a product, attention and sampling in turn.
+        # A thread's scratch floats serve a product, attention, routing and sampling in turn.
         row = 2 * shape.head_dim + structs.SCORE_STRIDE + 2 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, shape.queries_per_kv) * row
-        scratch = max(ROW_BLOCK * PANEL, attention, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
+        routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
+        scratch = max(ROW_BLOCK * PANEL, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:

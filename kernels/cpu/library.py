@@ -37,7 +37,16 @@ def fingerprint() -> str:
     here = Path(__file__).parent
     counters = ops.TICKS, ops.WAITED_NS, ops.FIRST_BAD_TICK
     noise = reference.MIX_FIRST, reference.MIX_SECOND, reference.KEY_OFFSET, reference.NOISE_BITS
-    digest = hashlib.sha256(repr((target.TARGET, llvmlite.__version__, BLOCK_TOKENS, counters, noise)).encode())
+    constants = (
+        BLOCK_TOKENS,
+        counters,
+        noise,
+        reference.WORST_MERIT,
+        reference.TINY_SUM,
+        reference.GELU_SLOPE,
+        reference.GELU_CUBIC,
+    )
+    digest = hashlib.sha256(repr((target.TARGET, llvmlite.__version__, constants)).encode())
     for source in (here / "structs.py", here / "target.py", *sorted(here.glob("native/*.py"))):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:32]

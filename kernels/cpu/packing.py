@@ -1,7 +1,7 @@
 """Matrices as panels of 32 outputs, in the order in which native/tiles.py reads them. The layout suits every chip.
 
-    dense   [4 strands, panels, inputs / 4, 32]
-    4-bit   [1, panels, groups, the bytes of a group]
+    without groups  [4 strands, panels, inputs / 4, 32]
+    in groups       [1, panels, groups, the bytes of a group's codes, scales and zeros]
 
 A panel has two halves of 16 outputs. In a gated matrix they are 16 gates and the 16 outputs that those multiply.
 """
@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, STRANDS
+from rankguard.kernels.cpu.structs import E2M1_SHRINK, E4M3_SHRINK, ENCODINGS, HALF_PANEL, PANEL, STRANDS, TRAILER_BYTES
 from rankguard.kernels.ops import Layout, Matrix, MatrixValues
+from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.model_shape import DType
-from rankguard.spec.weight_formats import MatrixForm
 
-SCALE_BYTES, ZERO_BYTES = 2 * PANEL, PANEL
 PANELS_AT_ONCE = 64  # Bounds the temporary copies.
+_FACTOR_GROWTH = {"fp8": E4M3_SHRINK, "nvfp4": E2M1_SHRINK * E4M3_SHRINK}
 
 
 class CpuPacking:
@@ -26,10 +26,13 @@ class CpuPacking:
 
     def layout(self, form: MatrixForm) -> Layout:
         panels = -(-form.outputs // PANEL)
-        layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // STRANDS), PANEL), self._dtype)}
+        dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
+        layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // STRANDS), PANEL), dtype)}
         if form.group_size:
-            group_bytes = SCALE_BYTES + ZERO_BYTES + form.group_size * HALF_PANEL
-            layout["panels"] = (1, panels, form.inputs // form.group_size, group_bytes), torch.uint8
+            group_bytes = _code_bytes(form) + TRAILER_BYTES[ENCODINGS[form.encoding]]
+            layout["panels"] = (1, panels, form.inputs // form.group_size, group_bytes), dtype
+        if form.encoding in _FACTOR_GROWTH:
+            layout["factors"] = (panels, 1, PANEL), torch.float32
         if form.biased:
             layout["bias"] = (panels, 1, PANEL), torch.float32
         return layout
@@ -38,19 +41,39 @@ class CpuPacking:
         form, panels = into.form, into.parts["panels"]
         if values.bias is not None:
             _fill(into.parts["bias"], values.bias[:, None].to(self._dtype), form)
-        if values.scales is not None and values.zeros is not None:
-            codes, scales, zeros = panels[0].split_with_sizes(
-                [form.group_size * HALF_PANEL, SCALE_BYTES, ZERO_BYTES], 2
-            )
-            _fill(scales.view(torch.float16), values.scales, form)
-            _fill(zeros, values.zeros, form)
-            lines = torch.unflatten(codes, 2, (form.group_size, HALF_PANEL))
-            for part, low, high in _halves(values.weight, form):
-                lines[part] = torch.unflatten((low | high << 4).mT, 1, (-1, form.group_size))
+        if values.factors is not None:
+            _fill(into.parts["factors"], values.factors[:, None] * _FACTOR_GROWTH[form.encoding], form)
+        if form.group_size:
+            codes, trailers = panels[0].tensor_split([_code_bytes(form)], 2)
+            _fill_codes(torch.unflatten(codes, 2, (form.group_size, -1)), values.weight, form)
+            _fill_trailers(trailers, values, form)
         else:
             for index, strand in enumerate(panels):
                 inputs = values.weight[:, index::STRANDS]
                 _fill(strand[:, : inputs.shape[1]], inputs, form)
+
+
+def _code_bytes(form: MatrixForm) -> int:
+    return form.group_size * (HALF_PANEL if form.four_bit else PANEL)
+
+
+def _fill_codes(lines: Tensor, codes: Tensor, form: MatrixForm) -> None:
+    """In 4 bits, a panel's two halves share their bytes."""
+    for part, low, high in _halves(codes, form):
+        both = low | high << 4 if form.four_bit else torch.cat([low, high], 1)
+        lines[part] = torch.unflatten(both.mT, 1, (-1, form.group_size))
+
+
+def _fill_trailers(trailers: Tensor, values: MatrixValues, form: MatrixForm) -> None:
+    assert values.scales is not None
+    if values.zeros is not None:
+        _fill(trailers[..., : 2 * PANEL].view(torch.float16), values.scales, form)
+        _fill(trailers[..., 2 * PANEL :], values.zeros, form)
+    elif form.four_bit:
+        _fill(trailers, values.scales, form)
+    else:  # A band is a half of a panel.
+        for part, low, high in _halves(values.scales.repeat_interleave(BAND, 0) * E4M3_SHRINK, form):
+            trailers.view(torch.float32)[part] = torch.stack([low[:, 0], high[:, 0]], 2)
 
 
 def _fill(panels: Tensor, rows: Tensor, form: MatrixForm) -> None:

@@ -10,7 +10,7 @@ from rankguard.kernels.cpu import bfloat16, structs
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
-from rankguard.kernels.ops import Heads, Matrix, Model
+from rankguard.kernels.ops import Experts, Heads, Matrix, Model, Update
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
@@ -42,6 +42,10 @@ class Recorder:
         run_tokens = max(1, RUN_ROWS // self._shape.queries_per_kv)
         self.step = structs.Step(run_starts=address_of(self._run_starts), run_tokens=run_tokens)
         self.tokens, self.logit_rows = structs.Rows(), structs.Rows()
+        # The tables of `structs.Routing`, which every layer uses in turn.
+        picks = deployment.max_step_tokens * (mixture.chosen if (mixture := self._shape.mixture) else 0)
+        self._picks, self._picked, self._pick_weights = structs.Rows(), np.empty(picks, np.int32), workspace(picks)
+        self._blocks = np.empty((picks, 3), np.int32)
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
         self.all_reduces: dict[int, Value] = {}  # By the index of the phase.
         self._uses: dict[Value, list[tuple[int, str]]] = {}  # A phase's index, and the field of its argument.
@@ -55,9 +59,12 @@ class Recorder:
         self._append(phase, residual=residual, result=result)
         return residual, result
 
-    def add_and_norm(self, residual: Value, delta: Value, weight: Tensor, logit_rows_only: bool = False) -> Value:
+    def add_and_norm(
+        self, residual: Value, delta: Value, update: Update, weight: Tensor, logit_rows_only: bool = False
+    ) -> Value:
         result = Value(self.logit_rows if logit_rows_only else self.tokens, residual.width)
         norm = structs.Norm(weight.data_ptr(), self._shape.norm_eps, residual.width, logit_rows_only)
+        norm.delta_scale, norm.delta_norm = update.scale, _pointer(update.norm)
         phase = Phase("add_and_normalize", norm, result.rows, (result.rows, "groups"))
         self._append(phase, residual=residual, delta=delta, result=result)
         return result
@@ -67,16 +74,34 @@ class Recorder:
         if form.inputs != x.width:
             raise ValueError(f"{form} does not take {x.width} columns")
         result = Value(rows, form.outputs // (1 + form.gated))
-        product = structs.Product(packed, width=result.width, gated=form.gated)
+        product = structs.Product(packed, width=result.width, gated=form.gated, gelu=self._shape.activation != "silu")
+        product.blocks = address_of(self._blocks) if form.experts else 0
         if packed.format == structs.BFLOAT16 and (native := bfloat16.native_bfloat16()):
             product.matrix.multiply = native.address(bfloat16.MULTIPLY)
             self._append(Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native), source=x)
         phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
-        x.consumed = True  # Only some chips round it in place, but a later use must fail on all.
+        # Only some chips round it in place, but a later use must fail on all.
+        x.consumed = form.encoding != "float32"
         return result
 
-    gated_product = product  # A gated matrix is packed so that the same kernel applies SwiGLU.
+    gated_product = product  # A gated matrix is packed so that the same kernel applies the activation.
+
+    def run_experts(self, x: Value, scores: Value, experts: Experts) -> Value:
+        def append(function: str, repeats: tuple[Struct, str] = (x.rows, "groups"), **pointers: Value) -> None:
+            self._append(Phase(function, self._routing(experts), x.rows, repeats), **pointers)
+
+        picks, result = Value(self._picks, x.width), Value(x.rows, x.width)
+        append("choose_experts", scores=scores)
+        append("sort_picks", ONCE)
+        append("copy_to_picks", source=x, result=picks)
+        append("add_picks", source=self.product(self.product(picks, experts.gate_up), experts.down), result=result)
+        return result
+
+    def add(self, total: Value, other: Value) -> Value:
+        phase = Phase("add_rows", structs.Sum(width=total.width), total.rows, (total.rows, "groups"))
+        self._append(phase, total=total, other=other)
+        return total
 
     def rotate_and_store(self, qkv: Value, heads: Heads) -> Value:
         """The queries are left for `attend`, which rotates them as it loads them."""
@@ -114,8 +139,7 @@ class Recorder:
         """In order of first use, each value takes the smallest buffer that holds it and that no later phase needs."""
         holders: list[Value] = []
         for value, uses in self._uses.items():
-            most = self._deployment.max_step_tokens if value.rows is self.tokens else self._deployment.max_logit_rows
-            size = min(most, self._deployment.max_step_tokens) * value.width
+            size = self._most_rows(value.rows) * value.width
             free = [old for old in holders if self._uses[old][-1][0] < uses[0][0] and len(old.buffer) >= size]
             former = min(free, key=lambda old: len(old.buffer), default=None)
             value.buffer = former.buffer if former else workspace(size)
@@ -123,9 +147,15 @@ class Recorder:
             for index, name in uses:
                 setattr(self.phases[index].argument, name, address_of(value.buffer))
 
+    def _most_rows(self, rows: Struct) -> int:
+        if rows is self._picks:
+            return len(self._picked)
+        tokens = self._deployment.max_step_tokens
+        return tokens if rows is self.tokens else min(tokens, self._deployment.max_logit_rows)
+
     def _packed(self, matrix: Matrix) -> Struct:
-        form, panels = matrix.form, matrix.parts["panels"]
-        format = structs.INT4 if form.group_size else structs.FORMATS[self._deployment.dtype]
+        form, panels = matrix.form, matrix.expert(0).parts["panels"]
+        format = structs.ENCODINGS.get(form.encoding, structs.FORMATS[self._deployment.dtype])
         _, panel_count, units, _ = panels.shape
         unit_inputs, unit_bytes = form.group_size or structs.STRANDS, panels.shape[3] * panels.itemsize
         parts = -(-form.inputs // INPUTS_IN_CACHE)
@@ -142,6 +172,27 @@ class Recorder:
             inputs=form.inputs,
             bias=matrix.parts["bias"].data_ptr() if form.biased else address_of(NO_BIAS),
             bias_stride=PANEL if form.biased else 0,
+            factors=_pointer(matrix.parts.get("factors")),
+            zeros=address_of(NO_BIAS),
+            expert_bytes=panels.nbytes,
+        )
+
+    def _routing(self, experts: Experts) -> Struct:
+        mixture = experts.mixture
+        return structs.Routing(
+            bias=_pointer(experts.router_bias),
+            width=experts.down.form.outputs,
+            experts=mixture.experts,
+            chosen=mixture.chosen,
+            sigmoid=mixture.sigmoid,
+            groups=mixture.groups,
+            chosen_groups=mixture.chosen_groups,
+            normalized=mixture.normalized,
+            scale=mixture.scale,
+            picks=address_of(self._picks),
+            picked=address_of(self._picked),
+            weights=address_of(self._pick_weights),
+            blocks=address_of(self._blocks),
         )
 
     def _attention(self, heads: Heads) -> Struct:
@@ -150,8 +201,10 @@ class Recorder:
         value_width = HALF_PANEL if shape.head_dim % PANEL else PANEL
         return structs.Attention(
             rope=heads.rope.data_ptr(),
-            query_norm=0 if heads.query_norm is None else heads.query_norm.data_ptr(),
-            key_norm=0 if heads.key_norm is None else heads.key_norm.data_ptr(),
+            rope_width=heads.rope.shape[1],
+            score_scale=shape.score_scale,
+            query_norm=_pointer(heads.query_norm),
+            key_norm=_pointer(heads.key_norm),
             epsilon=shape.norm_eps,
             heads=shard.heads.size,
             kv_heads=shard.kv_heads.size,
@@ -168,3 +221,7 @@ class Recorder:
             multiply_keys=library().address(structs.page_product(format, PANEL)),
             multiply_values=library().address(structs.page_product(format, value_width)),
         )
+
+
+def _pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -19,8 +19,13 @@ SCORE_STRIDE = KEY_SPAN + 16  # Not a power of two, so that rows do not share ca
 WIDEST_VECTOR = 16
 CANDIDATE_PADDING = 4 * WIDEST_VECTOR
 
-FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, FP8_BLOCKS, NVFP4 = range(8)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8}
+ENCODINGS = {"float32": FLOAT32, "int4": INT4, "fp8": FP8, "fp8_blocks": FP8_BLOCKS, "nvfp4": NVFP4}
+# What follows a panel's codes for one group of inputs: its scales, and any zeros.
+TRAILER_BYTES = {INT4: 3 * PANEL, FP8_BLOCKS: 2 * 4, NVFP4: PANEL}
+# Small floats are widened by taking their bits for a float16's, which is so many times smaller.
+E4M3_SHRINK, E2M1_SHRINK = 2.0**8, 2.0**14
 
 
 # A field's annotation is its type in Python and its type in C. Pointers are written as addresses, and 0 is null.
@@ -114,6 +119,9 @@ class Packed(ctypes.Structure):
     inputs: Int
     bias: FloatPointer
     bias_stride: Int  # 0 gives every panel the same zeros.
+    factors: FloatPointer  # Of each output's sum, or null.
+    zeros: FloatPointer  # [PANEL]
+    expert_bytes: Int
 
 
 @record
@@ -123,6 +131,37 @@ class Product(ctypes.Structure):
     result: FloatPointer
     width: Int
     gated: Int
+    gelu: Int
+    blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
+
+
+@record
+class Routing(ctypes.Structure):
+    """A pick is one token's choice of one expert. Sorted by expert, the picks are the rows that experts multiply."""
+
+    scores: FloatPointer
+    bias: FloatPointer
+    source: FloatPointer
+    result: FloatPointer
+    width: Int
+    experts: Int
+    chosen: Int
+    sigmoid: Int
+    groups: Int
+    chosen_groups: Int
+    normalized: Int
+    scale: Double
+    picks: Int  # The address of their `Rows`.
+    picked: Int32Pointer  # [tokens, chosen]: the expert, and once they are sorted, the pick's row.
+    weights: FloatPointer  # [tokens, chosen]
+    blocks: Int32Pointer
+
+
+@record
+class Sum(ctypes.Structure):
+    total: FloatPointer
+    other: FloatPointer
+    width: Int
 
 
 @record
@@ -140,6 +179,8 @@ class Norm(ctypes.Structure):
     epsilon: Double
     width: Int
     logit_rows_only: Int
+    delta_scale: Double
+    delta_norm: FloatPointer
     residual: FloatPointer
     delta: FloatPointer
     result: FloatPointer
@@ -156,6 +197,8 @@ class Attention(ctypes.Structure):
     qkv: FloatPointer
     result: FloatPointer
     rope: FloatPointer
+    rope_width: Int
+    score_scale: Double
     query_norm: FloatPointer  # Null where the model has none, as is `key_norm`.
     key_norm: FloatPointer
     epsilon: Double

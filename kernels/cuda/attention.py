@@ -48,6 +48,7 @@ class AttentionPass:
     most_segments: int
     group: int  # Query heads that read each KV head.
     head_offset: int
+    scale: float  # Of the scores.
     out: Tensor  # [tokens, heads, head_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
     work: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -106,7 +107,7 @@ def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: 
         page=pages.shape[2],
         largest_code={torch.int8: INT8_LIMIT, torch.float8_e4m3fn: FP8_LIMIT}.get(pages.dtype, 1.0),
         window=window,
-        scale=head_dim**-0.5 * math.log2(math.e),
+        scale=step.scale * math.log2(math.e),
         operand=operand_type(qkv.dtype),
         keys=_shrunk(tile.columns, qkv),
     )

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from rankguard.kernels.cuda.attention import AttentionPass
 from rankguard.kernels.cuda.cache import slot_pages
-from rankguard.kernels.cuda.catalog import chosen_kernels, product_name
+from rankguard.kernels.cuda.catalog import chosen_kernels, experts_name, product_name
 from rankguard.kernels.cuda.progress import Ticker
-from rankguard.kernels.ops import Batch, Collectives, Heads, Matrix, Model, SamplingBatch
+from rankguard.kernels.ops import Batch, Collectives, Experts, Heads, Matrix, Model, SamplingBatch, Update
 from rankguard.spec.deployment import Deployment
 
 
@@ -29,7 +29,9 @@ class CudaBackend:
     def hidden_states(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         shape, shard = self._shape, self._shard
         out = batch.tokens.new_zeros((len(batch.tokens), shard.heads.size, shape.head_dim), dtype=self._dtype)
-        self._step = AttentionPass(batch, self._most_segments, shape.queries_per_kv, shard.head_offset, out)
+        self._step = AttentionPass(
+            batch, self._most_segments, shape.queries_per_kv, shard.head_offset, shape.score_scale, out
+        )
         self._ticker.starts_pass = True
         try:
             return self._model.hidden_states(self, collectives)
@@ -42,7 +44,7 @@ class CudaBackend:
     def abridged(self) -> "CudaBackend":
         """Over only enough layers to meet every kernel."""
         other = copy(self)
-        other._model = self._model.first_layers(len(self._shape.layer_pattern))
+        other._model = self._model.only_layers(self._shape.distinct_layers.values())
         return other
 
     def sample(self, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
@@ -52,17 +54,29 @@ class CudaBackend:
         embedded = self._run("embedding", self._step.batch.tokens, table.parts["weight"], self._shard.vocab.start)
         return torch.zeros_like(embedded, dtype=torch.float32), embedded
 
-    def add_and_norm(self, residual: Tensor, delta: Tensor, weight: Tensor, logit_rows_only: bool = False) -> Tensor:
+    def add_and_norm(
+        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
+    ) -> Tensor:
         picks = self._step.batch.logit_tokens if logit_rows_only else None
-        return self._run("add and norm", self._ticker.take(), delta, residual, weight, self._shape.norm_eps, picks)
+        return self._run(
+            "add and norm", self._ticker.take(), delta, residual, update, weight, self._shape.norm_eps, picks
+        )
 
     def product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.form.group_size:
+        if matrix.form.quantized:
             return self._run(product_name(len(x)), x, matrix)
-        return functional.linear(x, matrix.parts["weight"], matrix.parts.get("bias"))
+        weight = matrix.parts["weight"]
+        return functional.linear(x.to(weight.dtype), weight, matrix.parts.get("bias"))
 
     def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._run("SwiGLU", self.product(x, matrix))
+        return self._run("activation", self.product(x, matrix), self._shape.activation)
+
+    def run_experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        routing = self._kernels["router"](scores, self._step.batch.tokens, experts.mixture, experts.router_bias)
+        return self._run(experts_name(len(x), experts.mixture), x, *routing, experts, self._shape.activation)
+
+    def add(self, total: Tensor, other: Tensor) -> Tensor:
+        return total.add_(other)
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
         qkv = qkv.view(len(qkv), -1, self._shape.head_dim)

@@ -48,6 +48,7 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads
         HEADS=all_heads - pages.shape[1],
         KV_HEADS=pages.shape[1] // 2,
         HEAD_DIM=head_dim,
+        ROTATED=heads.rope.shape[1],
         PAGE=pages.shape[2],
         ROWS=rows,
         PAIRS=pairs,
@@ -71,11 +72,12 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Each row of the tile is one head of one token, as the two halves that RoPE pairs."""
+    """A row of the tile is one head of one token, as the two halves that RoPE pairs. The unrotated rest follows."""
     HALF: tl.constexpr = HEAD_DIM // 2
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     pair = tl.arange(0, PAIRS)[None, :]
@@ -83,24 +85,26 @@ def _rotate_and_store(
     live = token < count
     inside = live & (pair < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + row.to(tl.int64) * HEAD_DIM + pair
-    first = tl.load(source, inside, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
+    low, high = pair, pair + HALF
+    if ROTATED < HEAD_DIM:
+        low = tl.where(pair < ROTATED // 2, pair, pair + ROTATED // 2)
+        high = tl.where(pair < ROTATED // 2, pair + ROTATED // 2, high)
+    source = qkv + row.to(tl.int64) * HEAD_DIM
+    first = tl.load(source + low, inside, other=0.0).to(tl.float32)
+    second = tl.load(source + high, inside, other=0.0).to(tl.float32)
 
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_DIM + EPS)[:, None]
-        first *= tl.where(is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, pair, pair < HALF))
-        second *= tl.where(
-            is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, pair + HALF, pair < HALF)
-        )
+        first *= tl.where(is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, low, pair < HALF))
+        second *= tl.where(is_value, 1.0, inverse * _norm_weight(query_norm, key_norm, is_query, high, pair < HALF))
 
     position = tl.load(positions + token, live, other=0)
-    angles = rope + position.to(tl.int64) * HEAD_DIM + pair
-    cosine = tl.load(angles, inside & ~is_value, other=1.0)
-    sine = tl.load(angles + HALF, inside & ~is_value, other=0.0)
+    angles = rope + position.to(tl.int64) * ROTATED + pair
+    turns = live & ~is_value & (pair < ROTATED // 2)
+    cosine, sine = tl.load(angles, turns, other=1.0), tl.load(angles + ROTATED // 2, turns, other=0.0)
     first, second = first * cosine - second * sine, second * cosine + first * sine
-    tl.store(source, first, inside & is_query)
-    tl.store(source + HALF, second, inside & is_query)
+    tl.store(source + low, first, inside & is_query)
+    tl.store(source + high, second, inside & is_query)
 
     table = block_tables + tl.load(token_rows + token, live, other=0).to(tl.int64) * table_width
     block = tl.load(table + position // PAGE_TOKENS, live, other=0).to(tl.int64)
@@ -108,8 +112,8 @@ def _rotate_and_store(
     if PAGE > PAGE_TOKENS * HEAD_DIM:
         first, second, scale = _quantize(first, second, pages.dtype.element_ty)
         tl.store((page + PAGE_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32)) + slot, scale, live & ~is_query)
-    tl.store(page + slot * HEAD_DIM + pair, first, inside & ~is_query)
-    tl.store(page + slot * HEAD_DIM + pair + HALF, second, inside & ~is_query)
+    tl.store(page + slot * HEAD_DIM + low, first, inside & ~is_query)
+    tl.store(page + slot * HEAD_DIM + high, second, inside & ~is_query)
 
 
 @triton.jit

@@ -1,12 +1,14 @@
 # mypy: allow-untyped-decorators
-"""Products with 4-bit matrices: fused for few tokens, and dequantized for cuBLAS where arithmetic bounds the time.
+"""Products with quantized matrices: fused for few tokens, and dequantized for cuBLAS where arithmetic bounds the time.
 
 A 4-bit matrix's codes are [outputs / 2, inputs]. Byte (n, k) holds output n in its low half and output
-n + outputs / 2 in its high half, so a tile unpacks into two operands without moving anything between threads.
+n + outputs / 2 in its high half, so a tile unpacks into two operands without moving anything between threads. Other
+matrices are walked in the same two halves. Scales and zeros are [groups, outputs].
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor
 from rankguard.kernels.cuda.target import Tile, multiprocessors, operand_type, tiles
 from rankguard.kernels.ops import Layout, Matrix, MatrixValues
 from rankguard.kernels.reference import ReferencePacking
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.matrix_form import BAND, MatrixForm
 
 # A tile with a depth is fused, and one without dequantizes for cuBLAS.
 DEQUANTIZING_TILES = (Tile(32, 128), Tile(16, 128, warps=2), Tile(128, 128, warps=8))
@@ -39,30 +41,69 @@ MANY_TOKENS = max(FUSED_TILES) + 1
 _MOST_SPLITS = 16
 _SUMMED_ELEMENTS = 1024
 SCRATCH_WEIGHTS = 2**26
+BY_GROUP = ("scales", "zeros")
+_BAND = tl.constexpr(BAND)
 
 
 class CudaPacking(ReferencePacking):
     """A dense matrix is kept as the twin keeps it."""
 
     def layout(self, form: MatrixForm) -> Layout:
-        if not form.group_size:
-            return super().layout(form)
-        codes, groups = (form.outputs // 2, form.inputs), (form.inputs // form.group_size, form.outputs)
-        packed = {"weight": (codes, torch.uint8), "scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
-        return super().layout(form) | packed
+        layout = super().layout(form)
+        if form.four_bit:
+            layout["weight"] = (form.outputs // 2, form.inputs), torch.uint8
+        return {name: (size[::-1] if name in BY_GROUP else size, dtype) for name, (size, dtype) in layout.items()}
 
     def pack(self, values: MatrixValues, into: Matrix) -> None:
-        if values.scales is not None and values.zeros is not None:
+        if into.form.four_bit:
             low, high = values.weight.chunk(2)
-            values = MatrixValues(torch.add(low, high, alpha=16), values.scales.T, values.zeros.T, values.bias)
-        super().pack(values, into)
+            values = values._replace(weight=torch.add(low, high, alpha=16))
+        turned = {name: getattr(values, name).T for name in BY_GROUP if name in into.parts}
+        super().pack(values._replace(**turned), into)
 
 
-def linear_4bit(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
+@dataclass(frozen=True)
+class Form:
+    """What the kernels are compiled for, as their constant `F`."""
+
+    inputs: int
+    outputs: int
+    half: int
+    encoding: str
+    four_bit: bool
+    group: int
+    scales_sums: bool  # A step of a product stays within a group, and its sum is scaled.
+    scale_rows: int  # Outputs that share a scale.
+    operand: tl.dtype
+
+    @staticmethod
+    def of(form: MatrixForm, dtype: torch.dtype) -> "Form":
+        return Form(
+            inputs=form.inputs,
+            outputs=form.outputs,
+            half=tiles(form.outputs, 2),
+            encoding=form.encoding,
+            four_bit=form.four_bit,
+            group=form.group_size or form.inputs,
+            scales_sums=form.encoding in ("int4", "fp8_blocks"),
+            scale_rows=BAND if form.encoding == "fp8_blocks" else 1,
+            operand=operand_type(dtype),
+        )
+
+    def depth(self, most: int) -> int:
+        """The inputs in one step."""
+        return max(BAND, math.gcd(self.group if self.scales_sums else self.inputs, most))
+
+
+def stored_parts(matrix: Matrix) -> list[Tensor | None]:
+    return [matrix.parts.get(name) for name in ("weight", *BY_GROUP, "factors")]
+
+
+def linear_quantized(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
     return _fused(tile, x, matrix) if tile.depth else linear_in_parts(x, matrix, partial(_dequantize, tile, matrix))
 
 
-def linear_in_parts(x: Tensor, matrix: Matrix, dequantize: Callable[[int, Tensor], None]) -> Tensor:
+def linear_in_parts(x: Tensor, matrix: Matrix, dequantize: Callable[[int, Tensor], object]) -> Tensor:
     """`dequantize(first, into)` writes the outputs from `first` on. The parts bound the scratch memory."""
     outputs, inputs, bias = matrix.form.outputs, matrix.form.inputs, matrix.parts.get("bias")
     size = 128 * tiles(outputs, 128 * tiles(outputs * inputs, SCRATCH_WEIGHTS))
@@ -78,95 +119,140 @@ def linear_in_parts(x: Tensor, matrix: Matrix, dequantize: Callable[[int, Tensor
 
 
 def _dequantize(tile: Tile, matrix: Matrix, first: int, into: Tensor) -> None:
-    form, parts, columns = matrix.form, matrix.parts, math.gcd(matrix.form.group_size, tile.columns)
-    arguments = parts["weight"], parts["scales"], parts["zeros"], into, first, len(into)
+    form = Form.of(matrix.form, into.dtype)
+    columns = form.depth(tile.columns)
     grid = form.inputs // columns, tiles(len(into), tile.rows)
-    _dequantize_4bit[grid](*arguments, form.inputs, form.outputs, form.group_size, tile.rows, columns, **tile.options)
+    _dequantize_rows[grid](*stored_parts(matrix), into, first, len(into), form, tile.rows, columns, **tile.options)
 
 
 def _fused(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
     """Few tokens give too few tiles to fill the card, so the inputs are then split too, and summed in a fixed order."""
-    count, form, parts = len(x), matrix.form, matrix.parts
-    depth = math.gcd(form.group_size, tile.depth * 2 // x.element_size())
-    grid = (tiles(count, tile.rows), tiles(form.outputs // 2, tile.columns))
+    count, form = len(x), Form.of(matrix.form, x.dtype)
+    depth = form.depth(tile.depth * 2 // x.element_size())
+    grid = (tiles(count, tile.rows), tiles(form.half, tile.columns))
     out = sums = x.new_empty(count, form.outputs)
-    splits, bias = 1, parts.get("bias")
+    splits = 1
     if tile.programs:
         wanted = tiles(tile.programs * multiprocessors(x.device), math.prod(grid))
         splits = min(wanted, _MOST_SPLITS, form.inputs // depth)
         sums = x.new_empty(splits, count, form.outputs, dtype=torch.float32)
-    _multiply_4bit[(*grid, splits)](
-        x,
-        parts["weight"],
-        parts["scales"],
-        parts["zeros"],
-        bias,
-        sums,
-        count,
-        INPUTS=form.inputs,
-        OUTPUTS=form.outputs,
-        GROUP=form.group_size,
-        OPERAND=operand_type(x.dtype),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=depth,
-        **tile.options,
-    )
+    arguments = x, *stored_parts(matrix), matrix.parts.get("bias"), sums, count
+    _multiply[(*grid, splits)](*arguments, form, tile.rows, tile.columns, depth, **tile.options)
     if sums is not out:
         _sum_splits[(tiles(out.numel(), _SUMMED_ELEMENTS),)](sums, out, out.numel(), splits, _SUMMED_ELEMENTS)
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _multiply_4bit(
+def _multiply(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    OPERAND: tl.constexpr,
+    F: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """DEPTH divides GROUP. So the tensor cores multiply exact small integers, and the scale is applied in float32."""
-    HALF: tl.constexpr = OUTPUTS // 2
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    split, splits, depth = tl.program_id(2), tl.num_programs(2), tl.arange(0, DEPTH)
-    live, held = row < count, column < HALF
-    low_sum, high_sum = tl.full([ROWS, COLUMNS], 0.0, tl.float32), tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    first, stop = INPUTS // DEPTH * split // splits, INPUTS // DEPTH * (split + 1) // splits
-    # Triton fetches ahead only what feeds a dot, so the loop carries the next step's scales and zeros itself.
-    coming = _load_group(scales, zeros, first * DEPTH // GROUP * OUTPUTS + column, held, HALF)
-    for step in range(first, stop):
-        low_scale, high_scale, low_zero, high_zero = coming
-        coming = _load_group(
-            scales, zeros, tl.minimum(step + 1, stop - 1) * DEPTH // GROUP * OUTPUTS + column, held, HALF
-        )
-        inputs = tl.load(x + row * INPUTS + step * DEPTH + depth[None, :], live, other=0.0).to(OPERAND)
-        packed = tl.load(codes + column * INPUTS + step * DEPTH + depth[:, None], held, other=0)
-        low = (_plus_1024(packed & 15) - _plus_1024(low_zero)).to(OPERAND)
-        high = (_plus_1024(packed >> 4) - _plus_1024(high_zero)).to(OPERAND)
-        low_sum += tl.dot(inputs, low, input_precision="ieee") * low_scale
-        high_sum += tl.dot(inputs, high, input_precision="ieee") * high_scale
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    live, held = row < count, column < F.half
+    first, stop = F.inputs // DEPTH * split // splits, F.inputs // DEPTH * (split + 1) // splits
+    low, high = multiply_halves(
+        x + row * F.inputs, live, codes, scales, zeros, factors, 0, column, first, stop, F, DEPTH
+    )
     if bias is not None:
-        low_sum += tl.where(split == 0, tl.load(bias + column, held, other=0.0).to(tl.float32), 0.0)
-        high_sum += tl.where(split == 0, tl.load(bias + column + HALF, held, other=0.0).to(tl.float32), 0.0)
-    target = out + (split * count + row) * OUTPUTS + column
-    tl.store(target, low_sum, live & held)
-    tl.store(target + HALF, high_sum, live & held)
+        low += tl.where(split == 0, tl.load(bias + column, held, other=0.0).to(tl.float32), 0.0)
+        high += tl.where(split == 0, tl.load(bias + column + F.half, held, other=0.0).to(tl.float32), 0.0)
+    target = out + (split * count + row) * F.outputs + column
+    tl.store(target, low, live & held)
+    tl.store(target + F.half, high, live & held)
 
 
 @triton.jit
-def _load_group(scales: tl.tensor, zeros: tl.tensor, index: tl.tensor, held: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
-    low_scale, high_scale = tl.load(scales + index, held, other=0.0), tl.load(scales + index + HALF, held, other=0.0)
-    return low_scale, high_scale, tl.load(zeros + index, held, other=0), tl.load(zeros + index + HALF, held, other=0)
+def multiply_halves(
+    rows: tl.tensor,
+    live: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    expert: tl.tensor,
+    column: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    F: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """Sums over the steps [first, stop), for the outputs `column` and `column + half`.
+
+    The tensor cores multiply values that their type holds exactly. What would round is applied in float32 afterwards.
+    """
+    depth, first_group = tl.arange(0, DEPTH), expert * (F.inputs // F.group)
+    held, high_held = column < F.half, column + F.half < F.outputs
+    codes += (expert * (F.half if F.four_bit else F.outputs) + column) * F.inputs
+    low_sum = tl.full([rows.shape[0], column.shape[1]], 0.0, tl.float32)
+    high_sum = low_sum
+    if F.scales_sums:  # Triton fetches ahead only what feeds a dot, so the loop carries the next step's scales itself.
+        coming = _load_group(scales, zeros, first_group + first * DEPTH // F.group, column, F)
+    for step in range(first, stop):
+        if F.scales_sums:
+            low_scale, high_scale, low_zero, high_zero = coming
+            coming = _load_group(
+                scales, zeros, first_group + tl.minimum(step + 1, stop - 1) * DEPTH // F.group, column, F
+            )
+        at = step * DEPTH + depth
+        inputs = tl.load(rows + at[None, :], live & (at < F.inputs)[None, :], other=0.0).to(F.operand)
+        low = tl.load(codes + at[:, None], held & (at < F.inputs)[:, None], other=0)
+        if F.four_bit:
+            low, high = low & 15, low >> 4
+        else:
+            high = tl.load(codes + F.half * F.inputs + at[:, None], high_held & (at < F.inputs)[:, None], other=0)
+        if F.encoding == "int4":
+            low, high = _plus_1024(low) - _plus_1024(low_zero), _plus_1024(high) - _plus_1024(high_zero)
+        elif F.encoding == "nvfp4":
+            groups = first_group + step * (DEPTH // _BAND) + tl.arange(0, DEPTH // _BAND)[:, None]
+            low = _from_e2m1(low) * _for_each_input(scales + groups * F.outputs + column, held)
+            high = _from_e2m1(high) * _for_each_input(scales + groups * F.outputs + column + F.half, held)
+        elif F.encoding != "dense":
+            low, high = _from_e4m3(low), _from_e4m3(high)
+        if F.scales_sums:
+            low_sum += tl.dot(inputs, low.to(F.operand), input_precision="ieee") * low_scale
+            high_sum += tl.dot(inputs, high.to(F.operand), input_precision="ieee") * high_scale
+        else:
+            low_sum = tl.dot(inputs, low.to(F.operand), low_sum, input_precision="ieee")
+            high_sum = tl.dot(inputs, high.to(F.operand), high_sum, input_precision="ieee")
+    if factors is not None:
+        low_sum *= tl.load(factors + expert * F.outputs + column, held, other=0.0)
+        high_sum *= tl.load(factors + expert * F.outputs + column + F.half, held, other=0.0)
+    return low_sum, high_sum
+
+
+@triton.jit
+def _load_group(scales: tl.tensor, zeros: tl.tensor, group: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """Both halves' scales, and their zeros, for which the scales stand in where there are none."""
+    held, line = column < F.half, group * (F.outputs // F.scale_rows)
+    low, high = line + column // F.scale_rows, line + (column + F.half) // F.scale_rows
+    low_scale, high_scale = tl.load(scales + low, held, other=0.0), tl.load(scales + high, held, other=0.0)
+    if zeros is None:
+        low_zero, high_zero = low_scale, high_scale
+    else:
+        low_zero, high_zero = tl.load(zeros + low, held, other=0), tl.load(zeros + high, held, other=0)
+    return low_scale, high_scale, low_zero, high_zero
+
+
+@triton.jit
+def _for_each_input(scales: tl.tensor, held: tl.tensor) -> tl.tensor:
+    """From pointers to the e4m3 scales of [groups, columns]."""
+    GROUPS: tl.constexpr = scales.shape[0]
+    COLUMNS: tl.constexpr = scales.shape[1]
+    values = _from_e4m3(tl.load(scales, held, other=0))[:, None, :]
+    return tl.reshape(tl.broadcast_to(values, [GROUPS, _BAND, COLUMNS]), [GROUPS * _BAND, COLUMNS])
 
 
 @triton.jit
@@ -175,28 +261,48 @@ def _plus_1024(code: tl.tensor) -> tl.tensor:
     return (code.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
 
 
+@triton.jit
+def _from_e4m3(code: tl.tensor) -> tl.tensor:
+    """sm_80 has no FP8 type. The fields go to the places of a float16's, which is then too small by a power of two."""
+    bits = code.to(tl.uint16)
+    return ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256.0
+
+
+@triton.jit
+def _from_e2m1(code: tl.tensor) -> tl.tensor:
+    bits = code.to(tl.uint16)
+    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
+
+
 @triton.jit(do_not_specialize=["first", "count"])
-def _dequantize_4bit(
+def _dequantize_rows(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     first: tl.int32,
     count: tl.int32,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    F: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """COLUMNS divides GROUP."""
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    output, live, group = first + row, row < count, tl.program_id(0) * COLUMNS // GROUP * OUTPUTS
-    packed = tl.load(codes + (output % (OUTPUTS // 2)).to(tl.int64) * INPUTS + column, live, other=0)
-    code = tl.where(output < OUTPUTS // 2, packed & 15, packed >> 4)
-    steps = (_plus_1024(code) - _plus_1024(tl.load(zeros + group + output, live, other=0))).to(tl.float32)
-    tl.store(out + row * INPUTS + column, steps * tl.load(scales + group + output, live, other=0.0), live)
+    output, live = first + row, row < count
+    group = (tl.program_id(0) * COLUMNS if F.scales_sums else column) // F.group
+    scale = group * (F.outputs // F.scale_rows) + output // F.scale_rows
+    code = tl.load(codes + (output % F.half if F.four_bit else output).to(tl.int64) * F.inputs + column, live, other=0)
+    if F.four_bit:
+        code = tl.where(output < F.half, code & 15, code >> 4)
+    if F.encoding == "int4":
+        weight = _plus_1024(code) - _plus_1024(tl.load(zeros + scale, live, other=0))
+    elif F.encoding == "nvfp4":
+        weight = _from_e2m1(code) * _from_e4m3(tl.load(scales + scale, live, other=0))
+    else:
+        weight = _from_e4m3(code)
+    last = tl.load(scales + scale if F.scales_sums else factors + output, live, other=0.0)
+    tl.store(out + row * F.inputs + column, weight.to(tl.float32) * last, live)
 
 
 @triton.jit(do_not_specialize=["size", "splits"])

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Kernels that treat each token's row alone: the embedding, the residual with its norm, SwiGLU, and joining logits."""
+"""Kernels that treat each token's row alone: the embedding, the residual and its norm, activations and logits."""
 
 from functools import cache
 
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from rankguard.kernels.cuda.progress import Ticks, leave
 from rankguard.kernels.cuda.target import Tile, power_of_two, tiles
+from rankguard.kernels.ops import Update
+from rankguard.kernels.reference import GELU_CUBIC, GELU_SLOPE
+from rankguard.spec.model_shape import Activation
 
 ELEMENT_TILES = (Tile(columns=2048), Tile(columns=1024), Tile(columns=512, warps=2))
 NORM_TILES = (Tile(columns=2048, warps=8), Tile(columns=2048, warps=16), Tile(columns=1024, warps=4))
+_GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
 
 
 def embed(tile: Tile, tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
@@ -24,7 +28,14 @@ def embed(tile: Tile, tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
 
 
 def add_and_norm(
-    tile: Tile, ticks: Ticks, delta: Tensor, residual: Tensor, weight: Tensor, eps: float, picks: Tensor | None
+    tile: Tile,
+    ticks: Ticks,
+    delta: Tensor,
+    residual: Tensor,
+    update: Update,
+    weight: Tensor,
+    eps: float,
+    picks: Tensor | None,
 ) -> Tensor:
     """Adds `delta` to the float32 `residual` in place and gives its RMSNorm, for the rows in `picks` or for all."""
     count, width = len(delta if picks is None else picks), delta.shape[1]
@@ -32,14 +43,16 @@ def add_and_norm(
     columns = power_of_two(width)
     rows = max(1, tile.columns // columns)
     grid = (tiles(count, rows) + 1,)
-    _add_and_norm[grid](*ticks, delta, residual, weight, picks, out, count, eps, width, rows, columns, **tile.options)
+    arguments = *ticks, delta, residual, update.norm, weight, picks, out, count, update.scale
+    _add_and_norm[grid](*arguments, eps, width, rows, columns, **tile.options)
     return out
 
 
-def swiglu(tile: Tile, gate_up: Tensor) -> Tensor:
+def activate(tile: Tile, gate_up: Tensor, activation: Activation) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    _swiglu[(tiles(out.numel(), tile.columns),)](gate_up, out, count, width, tile.columns, **tile.options)
+    grid = (tiles(out.numel(), tile.columns),)
+    _activate[grid](gate_up, out, count, activation != "silu", width, tile.columns, **tile.options)
     return out
 
 
@@ -81,10 +94,12 @@ def _add_and_norm(
     host_clock: tl.tensor,
     delta: tl.tensor,
     residual: tl.tensor,
+    delta_norm: tl.tensor,
     weight: tl.tensor,
     picks: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
+    delta_scale: tl.float32,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -98,19 +113,35 @@ def _add_and_norm(
     token = row if picks is None else tl.load(picks + row, row < count, other=0).to(tl.int64)
     inside = (row < count) & (token >= 0) & (column < WIDTH)
     source = token * WIDTH + column
-    total = tl.load(residual + source, inside, other=0.0) + tl.load(delta + source, inside, other=0.0).to(tl.float32)
+    change = tl.load(delta + source, inside, other=0.0).to(tl.float32)
+    if delta_norm is not None:
+        change = _normed(change, delta_norm, column, EPS, WIDTH)
+    total = tl.load(residual + source, inside, other=0.0) + change * delta_scale
     tl.store(residual + source, total, inside)
-    normed = total * tl.rsqrt(tl.sum(total * total, 1) / WIDTH + EPS)[:, None]
-    tl.store(out + row * WIDTH + column, normed * tl.load(weight + column, column < WIDTH, other=0.0), inside)
+    tl.store(out + row * WIDTH + column, _normed(total, weight, column, EPS, WIDTH), inside)
+
+
+@triton.jit
+def _normed(rows: tl.tensor, weight: tl.tensor, column: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    normed = rows * tl.rsqrt(tl.sum(rows * rows, 1) / WIDTH + EPS)[:, None]
+    return normed * tl.load(weight + column, column < WIDTH, other=0.0)
+
+
+@triton.jit
+def activated(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    bent = gate * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * gate * gate) if GELU else gate
+    return gate / (1 + tl.exp(-bent))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, count: tl.int32, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _activate(
+    gate_up: tl.tensor, out: tl.tensor, count: tl.int32, GELU: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     row = index // WIDTH
     gate = tl.load(gate_up + index + row * WIDTH, row < count, other=0.0).to(tl.float32)
     up = tl.load(gate_up + index + row * WIDTH + WIDTH, row < count, other=0.0).to(tl.float32)
-    tl.store(out + index, gate / (1 + tl.exp(-gate)) * up, row < count)
+    tl.store(out + index, activated(gate, GELU) * up, row < count)
 
 
 @triton.jit(do_not_specialize=["owed"])

@@ -1,7 +1,7 @@
 """Each kernel's twin: the arithmetic of kernels/reference.py in torch, with the kernel's own arguments and layouts.
 
-A twin is what its kernel is proven against, and what runs in its place if the proof fails. Only the attentions wait for
-the device, so a CUDA graph can hold all the others.
+A twin is what its kernel is proven against, and what runs in its place if the proof fails. Only the attentions and the
+experts wait for the device, so a CUDA graph can hold all the others.
 """
 
 from itertools import pairwise
@@ -9,29 +9,44 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda.attention import AttentionPass
-from rankguard.kernels.cuda.matrices import linear_in_parts
+from rankguard.kernels.cuda.matrices import BY_GROUP, linear_in_parts
 from rankguard.kernels.cuda.progress import Ticks
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Heads, Matrix
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Experts, Heads, Matrix, Update
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType
+from rankguard.spec.matrix_form import BAND
+from rankguard.spec.model_shape import Activation, Mixture
 
 _QUERIES_AT_ONCE = 64  # Bounds the scores.
 
 
 def add_and_norm(
-    ticks: Ticks, delta: Tensor, residual: Tensor, weight: Tensor, eps: float, picks: Tensor | None
+    ticks: Ticks, delta: Tensor, residual: Tensor, update: Update, weight: Tensor, eps: float, picks: Tensor | None
 ) -> Tensor:
     _tick(ticks)
-    residual += delta
+    residual += reference.updated(delta.float(), update, eps)
     return reference.rms_norm(residual if picks is None else residual[picks], weight, eps).to(delta.dtype)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, -1)
-    return (functional.silu(gate) * up).to(gate_up.dtype)
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    return reference.activate(gate_up.float(), activation).to(gate_up.dtype)
+
+
+def route(scores: Tensor, tokens: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    chosen, weights = reference.route(scores, mixture, bias)
+    return torch.where(tokens[:, None] >= 0, chosen, -1).int().contiguous(), weights
+
+
+def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, activation: Activation) -> Tensor:
+    def expert(index: int, rows: Tensor) -> Tensor:
+        gate_up, down = (
+            _dense_rows(each.expert(index), 0, each.form.outputs) for each in (experts.gate_up, experts.down)
+        )
+        return reference.activate(rows.float() @ gate_up.T, activation) @ down.T
+
+    return reference.mix_experts(x, chosen, weights, expert).to(x.dtype)
 
 
 def join_logits(ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
@@ -45,15 +60,8 @@ def enter(ticks: Ticks, partial: Tensor, starts_pass: bool) -> None:
     first_bad += ticks.counters[TICKS] * ((first_bad == 0) & ~partial[:, 0].isfinite().all())
 
 
-def linear_4bit(x: Tensor, matrix: Matrix) -> Tensor:
-    def dequantize(first: int, into: Tensor) -> None:
-        packed, half = matrix.parts["weight"], matrix.form.outputs // 2
-        outputs = torch.arange(first, first + len(into), device=x.device)
-        codes = packed[outputs % half] >> (outputs // half * 4).byte()[:, None] & 15
-        groups = {name: matrix.parts[name].T[outputs] for name in ("scales", "zeros")}
-        into.copy_(reference.dense(Matrix(matrix.form, {"weight": codes} | groups)))
-
-    return linear_in_parts(x, matrix, dequantize)
+def linear_quantized(x: Tensor, matrix: Matrix) -> Tensor:
+    return linear_in_parts(x, matrix, lambda first, into: into.copy_(_dense_rows(matrix, first, first + len(into))))
 
 
 def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
@@ -89,7 +97,22 @@ def attend(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, *, lone
         keys, values = (half[:, kv_head_of] for half in halves)
         for first in range(start, stop, _QUERIES_AT_ONCE):
             some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
-            step.out[some] = reference.attend(qkv[some, :heads].float(), keys, values, batch.positions[some], window)
+            queries = qkv[some, :heads].float()
+            step.out[some] = reference.attend(queries, keys, values, batch.positions[some], window, step.scale)
+
+
+def _dense_rows(matrix: Matrix, first: int, stop: int) -> Tensor:
+    """Of a matrix in `CudaPacking`."""
+    form, packed = matrix.form, matrix.parts["weight"]
+    shared_by = BAND if form.encoding == "fp8_blocks" else 1
+    parts = {
+        name: part.T[first // shared_by : stop // shared_by] if name in BY_GROUP else part[first:stop]
+        for name, part in matrix.parts.items()
+    }
+    if form.four_bit:
+        outputs = torch.arange(first, stop, device=packed.device)
+        parts["weight"] = packed[outputs % len(packed)] >> (outputs // len(packed) * 4).byte()[:, None] & 15
+    return reference.dense(Matrix(form, parts))
 
 
 def _tick(ticks: Ticks) -> None:

@@ -9,6 +9,7 @@ from rankguard.spec.deployment import ITEM_BYTES
 from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 from rankguard.spec.units import format_bytes
+from rankguard.spec.weight_formats import Dense
 
 # Allowances for what cannot be measured beforehand.
 CONTEXT_BYTES = 600 * 2**20
@@ -57,7 +58,10 @@ def graph_bytes(launch: Launch) -> int:
     results = sum(min(size, deployment.max_logit_rows) for size in sizes) * shape.hidden
     for_a_token = 6 * shape.hidden + 4 * shard.heads.size * shape.head_dim + 3 * shard.columns.size
     working = max(sizes) * for_a_token
-    if shape.weight_format.group_size:  # A fused product sums in float32, and the other kind has its scratch.
+    if shape.weight_format != Dense():  # A fused product sums in float32, and the other kind has its scratch.
         working = 3 * working + SCRATCH_WEIGHTS
+    if mixture := shape.mixture:
+        routing = 2 * shape.hidden + 4 * mixture.experts + 9 * shard.shared_columns.size
+        working += max(sizes) * (routing + mixture.chosen * (shape.hidden + shard.expert_columns.size))
     nodes = len(sizes) * shape.layers * GRAPH_BYTES_PER_LAYER
     return GRAPH_BYTES + nodes + ITEM_BYTES[deployment.dtype] * (results + working)

@@ -13,14 +13,27 @@ from torch import Tensor
 from rankguard.kernels.cuda import matrices, twins
 from rankguard.kernels.cuda.attention import AttentionPass
 from rankguard.kernels.cuda.cache import slot_pages
-from rankguard.kernels.cuda.catalog import product_name
+from rankguard.kernels.cuda.catalog import experts_name, product_name
+from rankguard.kernels.cuda.experts import few_tokens
 from rankguard.kernels.cuda.progress import Ticker, Ticks
 from rankguard.kernels.cuda.target import INTERPRETED
-from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, Batch, Heads, Matrix, SamplingBatch
+from rankguard.kernels.ops import (
+    FIRST_BAD_TICK,
+    PROGRESS_FIELDS,
+    TICKS,
+    Batch,
+    Experts,
+    Heads,
+    Matrix,
+    SamplingBatch,
+    Update,
+)
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.card import AnyCard
-from rankguard.spec.checkpoint.weight_plan import sublayer_plan
+from rankguard.spec.checkpoint.weight_plan import distinct_forms, sublayer_plan
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, blocks_for
+from rankguard.spec.matrix_form import MatrixForm
+from rankguard.spec.model_shape import ExpertsSpec, Mixture
 
 TOKENS = 37  # No multiple of any tile.
 # The keys that decode attention is timed on are more than a card's L2 cache holds.
@@ -35,12 +48,12 @@ class Case:
     slack: float = 0.0  # Beyond the rounding of the activations' type.
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
-    """The worst row's, as a share of that row's largest value. Integers must be equal."""
+def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each row's, as a share of that row's largest value. Integers must be equal."""
     if not expected.is_floating_point():
         return torch.where((actual == expected).all(), 0.0, torch.inf)
     errors = (actual.float() - expected.float()).abs().amax(-1) / expected.float().abs().amax(-1).clamp(min=1e-30)
-    return errors.nan_to_num(nan=torch.inf).max()
+    return errors.nan_to_num(nan=torch.inf)
 
 
 def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iterator[Case]]]:
@@ -48,24 +61,37 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
         "decode attention": partial(Cases.attention, has_prompts=False),
         "prefill attention": partial(Cases.attention, has_prompts=True),
     }
-    for fewest, most in product_ranges(deployment):
-        needed[product_name(fewest)] = partial(Cases.products, counts=[fewest] if INTERPRETED else [fewest, most])
+    for name, (fewest, most) in token_ranges(deployment).items():
+        cases = Cases.products if name == product_name(fewest) else Cases.experts
+        needed[name] = partial(cases, counts=[fewest] if INTERPRETED else [fewest, most])
     needed |= {
         "sampler": Cases.sampler,
         "add and norm": Cases.add_and_norm,
         "rotate and store": Cases.rotate_and_store,
-        "SwiGLU": Cases.swiglu,
         "embedding": Cases.embedding,
         "joining logits": Cases.joining_logits,
     }
+    forms = distinct_forms(deployment.shape, deployment.shards[0])
+    if any(form.experts for form in forms):
+        needed["router"] = Cases.router
+    if any(form.gated and not form.experts for form in forms):
+        needed["activation"] = Cases.activation
     return needed | ({"entering a collective": Cases.entering} if len(deployment.shards) > 1 else {})
 
 
-def product_ranges(deployment: Deployment) -> list[tuple[int, int]]:
-    """The fewest and the most tokens of each 4-bit product that a step can need."""
-    limits = [0, *matrices.FUSED_TILES, 1024] if deployment.shape.weight_format.group_size else [0]
-    ranges = ((below + 1, min(limit, deployment.max_step_tokens)) for below, limit in pairwise(limits))
-    return [(fewest, most) for fewest, most in ranges if fewest <= most]
+def token_ranges(deployment: Deployment) -> dict[str, tuple[int, int]]:
+    """For each kernel that is chosen by a step's size: the fewest and the most tokens that it is tried with."""
+    forms, mixture = distinct_forms(deployment.shape, deployment.shards[0]), deployment.shape.mixture
+    ranges: dict[str, tuple[int, int]] = {}
+    if mixture and any(form.experts for form in forms):
+        few = few_tokens(mixture)
+        ranges |= {experts_name(limit, mixture): (below + 1, limit) for below, limit in pairwise([0, few, 4 * few])}
+    if any(form.quantized and not form.experts for form in forms):
+        ranges |= {
+            product_name(limit): (below + 1, limit) for below, limit in pairwise([0, *matrices.FUSED_TILES, 1024])
+        }
+    most = deployment.max_step_tokens
+    return {name: (fewest, min(limit, most)) for name, (fewest, limit) in ranges.items() if fewest <= most}
 
 
 class Cases:
@@ -91,7 +117,7 @@ class Cases:
     def rotate_and_store(self) -> Iterator[Case]:
         head_dim, (pages, batch_of) = self._shape.head_dim, self._cache(2, 2 * TOKENS)
         batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
-        qkv, rope = self._qkv(batch), self._random(2 * TOKENS, head_dim).float()
+        qkv, specs = self._qkv(batch), [attention for attention, _ in self._shape.distinct_layers]
 
         def arguments(heads: Heads) -> tuple[Any, ...]:
             return qkv.clone(), pages.clone(), batch, heads, self._shape.norm_eps
@@ -99,28 +125,33 @@ class Cases:
         def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
             return [qkv[:, : self._shard.heads.size], twins.read_cache(pages, head_dim, *self._all_places(pages))]
 
-        for normed in {bool(attention.head_norms) for attention, _ in self._shape.layer_pattern}:
+        for normed, width in {
+            (bool(spec.head_norms), (spec.rope or self._shape.rope).width(head_dim)) for spec in specs
+        }:
+            rope = self._random(2 * TOKENS, width).float()
             heads = Heads(0, rope, 0, *(self._random(2, head_dim).float() if normed else ()))
             # A value half-way between two codes may go to either.
             step = {"int8": 1 / 127, "fp8": 1 / 14}.get(self._deployment.cache_dtype, 0.0)
             yield Case(partial(arguments, heads), outcome, step)
 
     def products(self, counts: list[int]) -> Iterator[Case]:
-        plans = [
-            sublayer_plan(self._shape, self._shard, 0, spec)[0] for specs in self._shape.layer_pattern for spec in specs
-        ]
-        for form in dict.fromkeys(matrix.form for plan in plans for matrix in plan.values()):
-            layout = matrices.CudaPacking(self._deployment.dtype).layout(form)
-            parts = {
-                name: torch.empty(size, dtype=dtype, device=self._device) for name, (size, dtype) in layout.items()
-            }
-            parts["weight"].random_(256)
-            parts["zeros"].random_(17)
-            parts["scales"].uniform_(0.1, 0.3).mul_(form.inputs**-0.5)
-            if form.biased:
-                parts["bias"].normal_()
+        for form in distinct_forms(self._shape, self._shard):
+            if form.quantized and not form.experts:
+                matrix = self._matrix(form)
+                yield from (_pure(self._random(count, form.inputs), matrix) for count in counts)
+
+    def router(self) -> Iterator[Case]:
+        yield replace(_pure(*self._routing_arguments(TOKENS)), outcome=lambda routing, *arguments: list(routing))
+
+    def experts(self, counts: list[int]) -> Iterator[Case]:
+        shape = self._shape
+        assert shape.mixture
+        for spec in dict.fromkeys(mlp for _, mlp in shape.distinct_layers if isinstance(mlp, ExpertsSpec)):
+            plans = sublayer_plan(shape, self._shard, 0, spec)[0]
+            experts = Experts(shape.mixture, self._matrix(plans["gate_up"].form), self._matrix(plans["down"].form))
             for count in counts:
-                yield _pure(self._random(count, form.inputs), Matrix(form, parts))
+                routing = twins.route(*self._routing_arguments(count))
+                yield _pure(self._random(count, shape.hidden), *routing, experts, shape.activation)
 
     def sampler(self) -> Iterator[Case]:
         logits, sampling = trial.sampling_cases(self._shape.vocab)
@@ -138,14 +169,19 @@ class Cases:
         weight = self._random(self._shape.hidden).float()
         picks = torch.tensor([0, 7, TOKENS - 1, -1], dtype=torch.int32, device=self._device)
 
-        def arguments(picks: Tensor | None) -> tuple[Any, ...]:
-            return self._ticks(), delta, residual.to(torch.float32, copy=True), weight, self._shape.norm_eps, picks
+        def arguments(update: Update, picks: Tensor | None) -> tuple[Any, ...]:
+            total = residual.to(torch.float32, copy=True)
+            return self._ticks(), delta, total, update, weight, self._shape.norm_eps, picks
 
-        yield Case(partial(arguments, None), lambda out, ticks, _, total, *rest: [out, total, *self._counted(ticks)])
-        yield Case(partial(arguments, picks), lambda out, ticks, *rest: [out[:-1], *self._counted(ticks)])
+        for normed in {False} | {bool(spec.result_norm) for layer in self._shape.distinct_layers for spec in layer}:
+            of = partial(arguments, Update(0.7, weight.flip(0) if normed else None))
+            yield Case(partial(of, None), lambda out, ticks, _, total, *rest: [out, total, *self._counted(ticks)])
+            yield Case(partial(of, picks), lambda out, ticks, *rest: [out[:-1], *self._counted(ticks)])
 
-    def swiglu(self) -> Iterator[Case]:
-        yield _pure(self._random(TOKENS, 2 * self._shard.columns.size))
+    def activation(self) -> Iterator[Case]:
+        for form in distinct_forms(self._shape, self._shard):
+            if form.gated and not form.experts:
+                yield _pure(self._random(TOKENS, form.outputs), self._shape.activation)
 
     def embedding(self) -> Iterator[Case]:
         held = self._shard.vocab
@@ -170,13 +206,44 @@ class Cases:
                 lambda _, ticks, *rest: [ticks.counters[FIRST_BAD_TICK], *self._counted(ticks)],
             )
 
+    def _matrix(self, form: MatrixForm) -> Matrix:
+        """Its products are of about the size of its inputs."""
+        experts, spread = (form.experts,) if form.experts else (), form.inputs**-0.5
+        layout = matrices.CudaPacking(self._deployment.dtype).layout(form).items()
+        parts = {name: torch.empty(*experts, *size, dtype=dtype, device=self._device) for name, (size, dtype) in layout}
+        for name, part in parts.items():
+            if name == "bias" or not form.quantized:
+                part.normal_(std=1 if name == "bias" else spread)
+            elif part.is_floating_point():
+                part.uniform_(0.5, 1.5).mul_(spread / trial.USUAL_CODE[form.encoding])
+            elif name == "zeros":
+                part.random_(17)
+            else:
+                part.random_(256)
+                if name == "scales" or not form.four_bit:
+                    part -= (part & 127 == 127).byte()  # In e4m3 that is NaN.
+        return Matrix(form, parts)
+
+    def _routing_arguments(self, count: int) -> tuple[Tensor, Tensor, Mixture, Tensor | None]:
+        """The last of several tokens is padding."""
+        mixture, tokens = self._shape.mixture, torch.arange(count, dtype=torch.int32, device=self._device)
+        assert mixture
+        bias = self._random(mixture.experts).float() / 8 if mixture.sigmoid else None
+        scores = torch.randn(count, mixture.experts, device=self._device)
+        return scores, torch.where(tokens == max(1, count - 1), -1, tokens), mixture, bias
+
     def _attention_case(self, pages: Tensor, batch: Batch, window: int) -> Case:
         qkv, shard = self._qkv(batch), self._shard
 
         def arguments() -> tuple[Any, ...]:
             out = qkv.new_zeros(len(qkv), shard.heads.size, self._shape.head_dim)
             most, group = self._deployment.max_logit_rows, self._shape.queries_per_kv
-            return qkv, pages, AttentionPass(batch, most, group, shard.head_offset, out), window
+            return (
+                qkv,
+                pages,
+                AttentionPass(batch, most, group, shard.head_offset, self._shape.score_scale, out),
+                window,
+            )
 
         return Case(arguments, lambda _, qkv, pages, step, window: [step.out])
 

@@ -17,7 +17,7 @@ from rankguard.rpc.messages import Launch
 from rankguard.runtime.cuda import nccl
 from rankguard.runtime.cuda.cache_size import Profile, blocks_that_fit
 from rankguard.runtime.cuda.card import open_card
-from rankguard.runtime.cuda.cases import product_ranges
+from rankguard.runtime.cuda.cases import token_ranges
 from rankguard.runtime.cuda.collectives import CardCollectives
 from rankguard.runtime.cuda.graphs import Graphs, PaddedBatch
 from rankguard.runtime.device import Forward, Region
@@ -130,7 +130,7 @@ class CudaDevice:
 
 def compile_everything(deployment: Deployment, forward: Forward, backend: Backend, block_tables: Tensor) -> None:
     """Meets every variant of every kernel that a step can need."""
-    for tokens in [fewest for fewest, _ in product_ranges(deployment)] or [1]:
+    for tokens in sorted({1, *(fewest for fewest, _ in token_ranges(deployment).values())}):
         logits = forward(PaddedBatch(deployment, block_tables, tokens, has_prompts=True).batch)[:1]
     backend.sample(logits, None)
     backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

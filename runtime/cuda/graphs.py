@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankguard.kernels.ops import Batch
 from rankguard.rpc.messages import Segment
-from rankguard.runtime.cuda.cases import relative_error
+from rankguard.runtime.cuda.cases import relative_errors
 from rankguard.runtime.device import Forward
 from rankguard.runtime.step.rows import make_batch
 from rankguard.runtime.trial import TOLERANCES
@@ -92,7 +92,9 @@ class Graphs:
             padded.fill(batch)
             # The graph goes first, or it could read the keys and values that it fails to write.
             replayed = replay()[: len(batch.logit_tokens)].nan_to_num()
-            error = float(relative_error(replayed, self._eager(padded.batch)[: len(replayed)].nan_to_num()))
+            errors = relative_errors(replayed, self._eager(padded.batch)[: len(replayed)].nan_to_num())
+            # Another order of adding may also send a token to another expert, which changes its row a lot.
+            error = float(errors.median() if deployment.shape.mixture and len(deployment.shards) > 1 else errors.max())
             if error > _SLACK * TOLERANCES[deployment.dtype]:
                 raise RuntimeError(f"the graph for {size} tokens is off by {error:.2g} of an eager step's result")
         tables[0] = SCRATCH_BLOCK

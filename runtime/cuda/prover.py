@@ -13,7 +13,7 @@ import torch
 
 from rankguard.kernels.cuda.catalog import CATALOG, Kernel
 from rankguard.runtime.cuda.card import AnyCard, open_card
-from rankguard.runtime.cuda.cases import Case, Cases, needed_kernels, relative_error
+from rankguard.runtime.cuda.cases import Case, Cases, needed_kernels, relative_errors
 from rankguard.runtime.process.errors import summarize
 from rankguard.runtime.trial import TOLERANCES
 from rankguard.spec.deployment import Deployment
@@ -90,7 +90,8 @@ def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: 
     torch.manual_seed(tile)  # Or a tile that writes nothing could pass on what the last one left in memory.
     kernel, twin, seconds = CATALOG[name].bound(tile), CATALOG[name].twin, 0.0
     for case in needed_kernels(deployment)[name](Cases(deployment, rank, card)):
-        error = float(torch.stack(list(map(relative_error, _outcome(kernel, case), _outcome(twin, case)))).max())
+        errors = map(relative_errors, _outcome(kernel, case), _outcome(twin, case))
+        error = float(torch.stack([rows.max() for rows in errors]).max())
         if error > (allowed := TOLERANCES[deployment.dtype] + case.slack):
             size = f"by {error:.2g}, where {allowed:.2g} is allowed" if error < 1e30 else "altogether"
             return f"its result differs from its twin's {size}"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankguard.spec.checkpoint.tensor_index import weight_files
+from rankguard.spec.checkpoint.weight_files import weight_files
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_AT_ONCE = 128

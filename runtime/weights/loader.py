@@ -1,7 +1,7 @@
 """Lays a rank's weights out in one region of memory, and fills it with a matrix at a time on each core."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rankguard.kernels.ops import Heads, Matrix, MatrixValues, Packing
+from rankguard.kernels.ops import Experts, Heads, Matrix, MatrixValues, Packing, Update
 from rankguard.runtime.cpu.cores import cores_of
-from rankguard.runtime.decoder import Attention, Decoder, Mlp
+from rankguard.runtime.decoder import Attention, Decoder, MixtureOfExperts, Mlp, Sublayer
 from rankguard.runtime.device import Device, Region
 from rankguard.runtime.weights.checksums import Checksums, checksum_files, with_room_for_checksums
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.runtime.weights.sources import CheckpointWeights, DummyWeights
-from rankguard.spec.checkpoint.weight_plan import MatrixPlan, sublayer_plan, vocabulary_matrix
+from rankguard.spec.checkpoint.weight_plan import MatrixPlan, VectorPlan, final_norm, sublayer_plan, vocabulary_matrix
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.memory.host import host_report
-from rankguard.spec.model_shape import AttentionSpec, MlpSpec
+from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, MlpSpec, SublayerSpec
 
 ALIGNMENT = 256
 COPIED_BYTES_PER_WEIGHT = 3  # While a matrix is unpacked, stacked and packed.
@@ -46,20 +46,23 @@ def load_weights(
     source = DummyWeights(deployment) if deployment.dummy_weights else CheckpointWeights(deployment)
     region = device.create_region(size)
     arrangement = Arrangement(deployment, rank, device.packing, region.data)
-    fill_rope_table(arrangement.rope, deployment.shape.rope)
-    for name, norm in arrangement.norms:
-        norm.copy_(source.norm(name, len(norm)))
+    for rope, table in arrangement.ropes.items():
+        fill_rope_table(table, rope)
+    for plan, vector in arrangement.vectors:
+        vector.copy_((source.vector(plan).float() + plan.offset) * plan.factor)
 
     @torch.inference_mode()
     def fill(plan: MatrixPlan, matrix: Matrix) -> int:
-        parts = zip(*(source.matrix(projection, rows, plan.inputs) for projection, rows in plan.slices), strict=True)
+        parts = [source.matrix(projection, rows, plan.inputs) for projection, rows in plan.slices]
         bias = _stacked(*(source.bias(*part) for part in plan.slices)) if plan.form.biased else None
-        device.packing.pack(MatrixValues(*(_stacked(*part) for part in parts))._replace(bias=bias), matrix)
+        values = {field: _stacked(*(part[field] for part in parts)) for field in parts[0]}
+        device.packing.pack(MatrixValues(**values, bias=bias), matrix)
         return plan.form.outputs * plan.form.inputs
 
-    done, total = 0, sum(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
+    plans, matrices = zip(*arrangement.single_matrices(), strict=True)
+    done, total = 0, sum(matrix.form.outputs * matrix.form.inputs for matrix in matrices)
     with ThreadPoolExecutor(_threads(deployment, arrangement, *share_of_host), "load") as pool:
-        for weights in pool.map(fill, *zip(*arrangement.matrices, strict=True)):  # An error cancels the rest.
+        for weights in pool.map(fill, plans, matrices):  # An error cancels the rest.
             done += weights
             on_progress(done / total)
     files = 0 if deployment.dummy_weights else checksum_files(Path(deployment.folder), *share_of_host)
@@ -76,36 +79,54 @@ class Arrangement:
         self._packing, self._data = packing, data
         self.size = 0
         self.matrices: list[tuple[MatrixPlan, Matrix]] = []
-        self.norms: list[tuple[str, Tensor]] = []
-        self.rope = self._tensor((deployment.max_model_len, shape.head_dim), torch.float32)
+        self.vectors: list[tuple[VectorPlan, Tensor]] = []
+        self.ropes = {
+            rope: self._tensor((deployment.max_model_len, rope.width(shape.head_dim)), torch.float32)
+            for rope in shape.ropes
+        }
         embedding = self._matrix(vocabulary_matrix(shape.names.embedding, shape, shard))
         self.decoder = Decoder(
             embedding,
             [self._sublayer(layer, spec) for layer in range(shape.layers) for spec in shape.layer(layer)],
-            self._norm(shape.names.final_norm, shape.hidden),
+            self._vector(final_norm(shape)),
             embedding if shape.tied else self._matrix(vocabulary_matrix(shape.names.head, shape, shard)),
+            shape.embedding_scale,
         )
 
-    def _sublayer(self, layer: int, spec: AttentionSpec | MlpSpec) -> Attention | Mlp:
-        matrix_plans, norm_plans = sublayer_plan(self._shape, self._shard, layer, spec)
-        norms = {field: self._norm(*plan) for field, plan in norm_plans.items()}
-        matrices = {field: self._matrix(plan) for field, plan in matrix_plans.items()}
+    def single_matrices(self) -> Iterator[tuple[MatrixPlan, Matrix]]:
+        """Each expert by itself."""
+        for plan, matrix in self.matrices:
+            yield from ((plan.expert(index), matrix.expert(index)) for index in range(plan.experts or 1))
+
+    def _sublayer(self, layer: int, spec: SublayerSpec) -> Sublayer:
+        shape = self._shape
+        matrix_plans, vector_plans = sublayer_plan(shape, self._shard, layer, spec)
+        vectors = {key: self._vector(plan) for key, plan in vector_plans.items()}
+        held = {key: self._matrix(plan) for key, plan in matrix_plans.items()}
+        norm, update = vectors.pop("norm"), Update(shape.residual_scale, vectors.pop("result_norm", None))
         match spec:
             case AttentionSpec():
-                return Attention(norms.pop("norm"), heads=Heads(layer, self.rope, spec.window, **norms), **matrices)
+                heads = Heads(layer, self.ropes[spec.rope or shape.rope], spec.window, **vectors)
+                return Sublayer(norm, Attention(heads=heads, **held), update)
             case MlpSpec():
-                return Mlp(norms["norm"], **matrices)
+                return Sublayer(norm, Mlp(**held), update)
+            case ExpertsSpec():
+                assert shape.mixture
+                experts = Experts(shape.mixture, held["gate_up"], held["down"], **vectors)
+                shared = Mlp(held["shared_gate_up"], held["shared_down"]) if shape.mixture.shared_width else None
+                return Sublayer(norm, MixtureOfExperts(held["router"], experts, shared), update)
 
     def _matrix(self, plan: MatrixPlan) -> Matrix:
-        parts = {name: self._tensor(*part) for name, part in self._packing.layout(plan.form).items()}
-        matrix = Matrix(plan.form, parts)
+        form, experts = plan.form, (plan.experts,) if plan.experts else ()
+        layout = self._packing.layout(form).items()
+        matrix = Matrix(form, {name: self._tensor((*experts, *size), dtype) for name, (size, dtype) in layout})
         self.matrices.append((plan, matrix))
         return matrix
 
-    def _norm(self, name: str, size: int) -> Tensor:
-        norm = self._tensor((size,), torch.float32)
-        self.norms.append((name, norm))
-        return norm
+    def _vector(self, plan: VectorPlan) -> Tensor:
+        vector = self._tensor((plan.size,), torch.float32)
+        self.vectors.append((plan, vector))
+        return vector
 
     def _tensor(self, dimensions: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         start, length = self.size, math.prod(dimensions) * dtype.itemsize

@@ -11,7 +11,7 @@ _ROWS_AT_ONCE = 8192
 
 
 def fill_rope_table(table: Tensor, rope: Rope) -> None:
-    """`table` is float32 [positions, head_dim], on any device: cosines, then sines."""
+    """`table` is float32 [positions, rotated width], on any device: cosines, then sines."""
     positions, head_dim = table.shape
     frequencies = _frequencies(rope, head_dim)
     for start in range(0, positions, _ROWS_AT_ONCE):

@@ -1,5 +1,6 @@
 """Slices of a model's matrices, read from a checkpoint or made up."""
 
+import mmap
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,43 +8,55 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rankguard.spec.checkpoint.tensor_index import index_tensors
+from rankguard.spec.checkpoint.weight_plan import VectorPlan
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
-from rankguard.spec.weight_formats import Projection
+from rankguard.spec.matrix_form import BAND
+from rankguard.spec.weight_formats import Projection, Values
 
 _BLOCK_WORDS = 2**17
+_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32, "I64": torch.int64}
 
 
 class CheckpointWeights:
-    """A file is mapped for one tensor at a time, so the pages that were read do not pile up in this process."""
+    """A file is mapped for one tensor at a time, so the pages that were read do not pile up in this process.
+
+    safetensors would parse the header each time, and that of a mixture's shard lists thousands of tensors.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         self._index = index_tensors(Path(deployment.folder), deployment.shape)
 
-    def norm(self, name: str, size: int) -> Tensor:
-        return self.read(f"{name}.weight", slice(size))
+    def vector(self, plan: VectorPlan) -> Tensor:
+        return self.read(plan.name)
 
     def bias(self, projection: Projection, rows: slice) -> Tensor:
-        return self.read(f"{projection.name}.bias", rows)
+        return self.read(f"{projection.name}.bias")[rows]
 
-    def matrix(self, projection: Projection, rows: slice, inputs: slice) -> tuple[Tensor, ...]:
+    def matrix(self, projection: Projection, rows: slice, inputs: slice) -> Values:
         return projection.format.read(self, projection, rows, inputs)
 
     def path(self, name: str) -> Path | None:
         return self._index[name].path if name in self._index else None
 
-    def read(self, name: str, *ranges: slice) -> Tensor:
+    def read(self, name: str) -> Tensor:
         stored = self._index[name]
+        page, skipped = divmod(stored.start, mmap.PAGESIZE)
         try:
-            with safe_open(stored.path, framework="pt") as file:
-                tensor: Tensor = file.get_slice(stored.name)[ranges]
-        except (OSError, SafetensorError) as error:
+            with stored.path.open("rb") as file:
+                size, offset = skipped + stored.stop - stored.start, page * mmap.PAGESIZE
+                data = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
+        except (OSError, ValueError) as error:
             raise SetupError(f"cannot read {stored.name} from {stored.path}: {error}") from None
-        return tensor
+        tensor = torch.frombuffer(data, dtype=_TYPES.get(stored.dtype, torch.uint8), offset=skipped).view(stored.shape)
+        tensor = tensor.t() if stored.transposed else tensor
+        return (tensor if stored.half is None else tensor.chunk(2)[stored.half]).reshape(stored.dimensions)
+
+    def unpack_rows(self, packed: Tensor) -> Tensor:
+        return torch.from_numpy(_nibbles(np.ascontiguousarray(packed.numpy())).view(np.uint8))
 
     def unpack_outputs(self, words: Tensor, order: tuple[int, ...]) -> Tensor:
         codes = np.empty((words.shape[1], 8, len(words)), np.uint8)
@@ -56,9 +69,16 @@ class CheckpointWeights:
     def unpack_inputs(self, words: Tensor) -> Tensor:
         codes = np.empty((words.shape[1], 4 * len(words)), np.uint16)
         for columns, block in _transposed_blocks(words):
-            pairs = block.view(np.uint8).astype(np.uint16)
-            codes[columns] = (pairs | pairs << 4) & 0x0F0F
+            codes[columns] = _nibbles(block)
         return torch.from_numpy(codes.view(np.uint8))
+
+
+def _nibbles(packed: NDArray[np.integer]) -> NDArray[np.uint16]:
+    """Each byte as two: its low half, and then its high one."""
+    pairs = packed.view(np.uint8).astype(np.uint16)
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs
 
 
 def _transposed_blocks(words: Tensor) -> Iterator[tuple[slice, NDArray[np.int32]]]:
@@ -76,24 +96,43 @@ class DummyWeights:
 
     def __init__(self, deployment: Deployment) -> None:
         shape = deployment.shape
-        widest = max(shape.vocab, shape.intermediate, shape.hidden, shape.heads * shape.head_dim)
+        mixed = (mixture.experts, mixture.width, mixture.shared_width) if (mixture := shape.mixture) else ()
+        widest = max(shape.vocab, shape.intermediate, shape.hidden, shape.heads * shape.head_dim, *mixed)
         size = self._OFFSETS + widest * (self._ROW_STEP + 1)
         self._pool = torch.rand(size, generator=torch.Generator().manual_seed(deployment.seed)) * 2 - 1
 
-    def norm(self, name: str, size: int) -> Tensor:
-        return torch.ones(size)
+    def vector(self, plan: VectorPlan) -> Tensor:
+        return torch.ones(plan.size) - plan.offset
 
     def bias(self, projection: Projection, rows: slice) -> Tensor:
         return self._noise(f"{projection.name}.bias", rows, slice(0, 1))[:: self._ROW_STEP] / 16
 
-    def matrix(self, projection: Projection, rows: slice, inputs: slice) -> tuple[Tensor, ...]:
+    def matrix(self, projection: Projection, rows: slice, inputs: slice) -> Values:
         noise, bound = self._noise(projection.name, rows, inputs), projection.inputs**-0.5
-        size, strides = (rows.stop - rows.start, inputs.stop - inputs.start), (self._ROW_STEP, 1)
-        if not (group_size := projection.format.packed_group(inputs)):
-            return ((noise * bound).bfloat16().as_strided(size, strides),)
-        codes, groups = (noise * 7.49 + 8).round().byte().as_strided(size, strides), (size[0], size[1] // group_size)
-        return codes, torch.full(groups, bound / 7, dtype=torch.float16), torch.full(groups, 8, dtype=torch.uint8)
+        outputs, width = rows.stop - rows.start, inputs.stop - inputs.start
+        encoding, group_size = projection.format.packed(inputs)
+        groups = width // (group_size or width)
+        values: Values = {}
+        match encoding:
+            case "dense" | "float32":
+                weight = (noise * bound).bfloat16()
+            case "int4":
+                weight = (noise * 7.49 + 8).round().byte()
+                values["scales"] = torch.full((outputs, groups), bound / 7, dtype=torch.float16)
+                values["zeros"] = torch.full((outputs, groups), 8, dtype=torch.uint8)
+            case "fp8":
+                weight, values["factors"] = _e4m3(noise), torch.full((outputs,), bound)
+            case "fp8_blocks":
+                weight, values["scales"] = _e4m3(noise), torch.full((outputs // BAND, groups), bound)
+            case "nvfp4":
+                weight, values["factors"] = (noise * 7.99 + 8).byte(), torch.full((outputs,), bound / 6)
+                values["scales"] = _e4m3(torch.ones(outputs, groups))
+        return values | {"weight": weight.as_strided((outputs, width), (self._ROW_STEP, 1))}
 
     def _noise(self, name: str, rows: slice, inputs: slice) -> Tensor:
         pool = self._pool[zlib.crc32(name.encode()) % self._OFFSETS :]
         return pool[rows.start * self._ROW_STEP + inputs.start : (rows.stop - 1) * self._ROW_STEP + inputs.stop]
+
+
+def _e4m3(values: Tensor) -> Tensor:
+    return values.to(torch.float8_e4m3fn).view(torch.uint8)

@@ -5,16 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.model_shape import DType, Layer, ModelShape, Rope, TensorNames
-from rankguard.spec.weight_formats import Awq, Dense, Gptq, WeightFormat
+from rankguard.spec.model_shape import DType, Layer, Mixture, ModelShape, Rope, TensorNames, shortest_pattern
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=1, le=2**26)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 Window = Annotated[int, Meta(ge=0, lt=2**31)]
+Layers = Annotated[int, Meta(ge=1, le=4096)]
+Experts = Annotated[int, Meta(ge=1, le=1024)]
 
+KEPT_FROM_ROPE = {"rope_theta", "partial_rotary_factor"}  # When its scaling is replaced.
 SIZE_UNIT = 16  # The kernels' narrowest tile.
 
 
@@ -23,8 +26,11 @@ class Config(Struct, kw_only=True):
 
     architecture: ClassVar[str]
     names: ClassVar[TensorNames] = TensorNames()
+    other_types: ClassVar[tuple[str, ...]] = ()  # Its `model_type` inside multimodal models that give it a new one.
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    has_partial_rope: ClassVar[bool] = False
 
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
+    num_hidden_layers: Layers
     hidden_size: Size
     num_attention_heads: Size
     intermediate_size: Size
@@ -48,8 +54,16 @@ class Config(Struct, kw_only=True):
     dual_chunk_attention_config: Any = None
     rope_interleaved: Any = None
 
+    @classmethod
+    def respelled(cls, entries: dict[str, Any]) -> dict[str, Any]:
+        """For a family whose entries have other names in some files."""
+        return entries
+
     def layer(self, index: int) -> Layer:
         raise NotImplementedError
+
+    def mixture(self) -> Mixture | None:
+        return None
 
     def window(self, index: int, first_windowed: int = 0) -> int:
         """`layer_types`, where there is one, overrules `first_windowed`."""
@@ -62,9 +76,9 @@ class Config(Struct, kw_only=True):
 
     def shape(self) -> ModelShape:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
-        head_dim, rope = self.head_dim or self.hidden_size // heads, _rope(self)
-        if self.hidden_act not in ("silu", "swish"):
-            raise unsupported(f"hidden_act {self.hidden_act!r}", "silu")
+        head_dim, rope = self.head_dim or self.hidden_size // heads, read_rope(self)
+        if self.hidden_act not in self.activations:
+            raise unsupported(f"hidden_act {self.hidden_act!r}", self.activations[0])
         for key in ("dual_chunk_attention_config", "rope_interleaved"):
             if getattr(self, key):
                 raise unsupported(key)
@@ -72,9 +86,9 @@ class Config(Struct, kw_only=True):
             raise SetupError(f"config.json: num_key_value_heads {kv_heads} does not divide {heads} heads")
         if head_dim % SIZE_UNIT or not head_dim:
             raise unsupported(f"head_dim {head_dim}", f"multiples of {SIZE_UNIT}")
+        if rope.share != 1 and (not self.has_partial_rope or not (width := rope.width(head_dim)) or width % 2):
+            raise unsupported(f"partial_rotary_factor {rope.share}")
         layers = tuple(map(self.layer, range(self.num_hidden_layers)))
-        period = next(period for period in range(1, len(layers) + 1) if layers[period:] == layers[:-period])
-        widths = math.gcd(self.hidden_size, heads * head_dim, self.intermediate_size)
         return ModelShape(
             layers=len(layers),
             hidden=self.hidden_size,
@@ -89,8 +103,8 @@ class Config(Struct, kw_only=True):
             norm_eps=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             names=self.names,
-            layer_pattern=layers[:period],
-            weight_format=_quantized_format(self.quantization_config, widths) if self.quantization_config else Dense(),
+            layer_pattern=shortest_pattern(layers),
+            mixture=_checked(mixture) if (mixture := self.mixture()) else None,
         )
 
 
@@ -100,7 +114,7 @@ class _RopeConfig(Struct, kw_only=True):
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
     factor: Annotated[float, Meta(ge=1, le=2**20)] | None = None
     original_max_position_embeddings: Size | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     beta_slow: Positive = 1.0
@@ -109,22 +123,6 @@ class _RopeConfig(Struct, kw_only=True):
     attention_factor: Positive | None = None
     mscale: Annotated[float, Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
-
-
-class _QuantizationConfig(Struct, kw_only=True):
-    quant_method: str = "unnamed"
-    bits: int = 4
-    group_size: int = 128
-    version: Any = "gemm"
-    format: str | None = None
-    checkpoint_format: str | None = None
-    zero_point: bool = True
-    desc_act: bool = False
-    static_groups: bool = False
-    lm_head: bool = False
-    dynamic: Any = None
-    modules_to_not_convert: list[str] | None = None
-    modules_in_block_to_quantize: Any = None
 
 
 def convert(entries: dict[str, Any], kind: type[T], where: str) -> T:
@@ -138,25 +136,23 @@ def unsupported(what: str, supported: str = "") -> SetupError:
     return SetupError(f"config.json: {what} is not supported" + (f" (supported: {supported})" if supported else ""))
 
 
-def _rope(config: Config) -> Rope:
+def read_rope(config: Config) -> Rope:
     """A `rope_scaling` block replaces the scaling in `rope_parameters`, and keeps its theta."""
-    parameters = _without_nulls(config.rope_parameters or {})
+    parameters = without_nulls(config.rope_parameters or {})
     if any(isinstance(value, dict) for value in parameters.values()):
         raise unsupported("rope_parameters for each type of layer")
     if config.rope_scaling:
-        kept = {key: parameters[key] for key in parameters.keys() & {"rope_theta", "partial_rotary_factor"}}
-        parameters = kept | _without_nulls(config.rope_scaling)
-    outer = _without_nulls({"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor})
+        kept = {key: parameters[key] for key in parameters.keys() & KEPT_FROM_ROPE}
+        parameters = kept | without_nulls(config.rope_scaling)
+    outer = without_nulls({"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor})
     given = convert(outer | parameters, _RopeConfig, "config.json's RoPE")
-    if given.partial_rotary_factor != 1:
-        raise unsupported(f"partial_rotary_factor {given.partial_rotary_factor}")
     original = config.original_max_position_embeddings or given.original_max_position_embeddings
-    return _scaled_rope(given, original or config.max_position_embeddings)
+    return replace(_scaled_rope(given, original or config.max_position_embeddings), share=given.partial_rotary_factor)
 
 
 def _scaled_rope(given: _RopeConfig, original: int) -> Rope:
     scaling, theta, factor = (given.rope_type or given.type).lower(), given.rope_theta, given.factor
-    if scaling == "default":
+    if scaling in ("default", "mrope"):  # For text, the three positions of the second are all the same.
         if factor not in (None, 1):
             raise SetupError("config.json: RoPE scaling has a factor, and needs a rope_type to go with it")
         return Rope(theta)
@@ -182,31 +178,14 @@ def _max_positions(config: Config, rope: Rope) -> int:
     return min(max(stated, int(stretched)), 2**31 - 1)
 
 
-def _quantized_format(entries: dict[str, Any], widths: int) -> WeightFormat:
-    """`widths` divides the inputs of every matrix."""
-    named = str(entries.get("quant_method")).lower()
-    if named not in ("awq", "gptq"):
-        raise unsupported(f"quant_method {named!r}", "awq, gptq")
-    given = convert(_without_nulls(entries), _QuantizationConfig, "config.json's quantization_config")
-    layout = (given.checkpoint_format or given.format or (str(given.version) if named == "awq" else "gptq")).lower()
-    whole_rows = given.group_size == -1
-    group_size = math.gcd(widths, 128) if whole_rows else given.group_size
-    problems = {
-        f"bits {given.bits}": given.bits != 4,
-        f"the format {layout!r}": layout not in (("gemm",) if named == "awq" else ("gptq", "gptq_v2")),
-        "desc_act": given.desc_act and not (whole_rows or given.static_groups),
-        "zero_point false": not given.zero_point,
-        "a quantized lm_head": given.lm_head,
-        "dynamic": given.dynamic,
-        "modules_to_not_convert": set(given.modules_to_not_convert or ()) - {"lm_head"},
-        "modules_in_block_to_quantize": given.modules_in_block_to_quantize,
-        f"group_size {given.group_size}": group_size <= 0 or group_size % SIZE_UNIT or widths % group_size,
-    }
-    for what, present in problems.items():
-        if present:
-            raise unsupported(f"{named} with {what}")
-    return Awq(group_size, whole_rows) if named == "awq" else Gptq(group_size, whole_rows, int(layout == "gptq"))
+def _checked(mixture: Mixture) -> Mixture:
+    size, left_over = divmod(mixture.experts, mixture.groups)
+    if left_over or mixture.chosen_groups > mixture.groups or (mixture.groups > 1 and size < 2):
+        raise SetupError(f"config.json: {mixture.experts} experts do not make the groups of n_group and topk_group")
+    if mixture.chosen > (most := size * mixture.chosen_groups):
+        raise SetupError(f"config.json: num_experts_per_tok is {mixture.chosen}, of {most} experts to choose from")
+    return mixture
 
 
-def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value is not None}

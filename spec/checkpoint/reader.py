@@ -1,23 +1,23 @@
 """Finds a model, and reads all that the front needs to know of it."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from rankguard.spec.checkpoint.config import convert
-from rankguard.spec.checkpoint.tensor_index import INDEX_FILE, has_own_head, index_tensors, weight_files
+from rankguard.spec.checkpoint.config import KEPT_FROM_ROPE, convert
+from rankguard.spec.checkpoint.tensor_index import as_stored
+from rankguard.spec.checkpoint.weight_files import INDEX_FILE, weight_files
 from rankguard.spec.errors import SetupError, suggestion
-from rankguard.spec.families import entries_read, read_shape
+from rankguard.spec.families import entries_read, read_shape, text_entries
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.settings.schema import Settings
 
-log = logging.getLogger("rankguard")
-
+_MODELOPT_FILE = "hf_quant_config.json"  # Older ModelOpt checkpoints say only here how they are quantized.
 _COMPANION_FILES = [
+    _MODELOPT_FILE,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -54,15 +54,18 @@ def open_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     if weights:
         folder = _locate(settings, ["config.json", "tokenizer.json"], _COMPANION_FILES)
     else:
-        folder = _locate(settings, ["config.json"], ["generation_config.json"])
-    config = _overridden(_read_json(folder / "config.json"), settings.hf_overrides)
+        folder = _locate(settings, ["config.json"], ["generation_config.json", _MODELOPT_FILE])
+    config = text_entries(_read_json(folder / "config.json"))
+    if not config.get("quantization_config") and (folder / _MODELOPT_FILE).exists():
+        config["quantization_config"] = _read_json(folder / _MODELOPT_FILE)
+    config = _overridden(config, settings.hf_overrides)
     shape = read_shape(config)
-    if settings.quantization not in (None, method := shape.weight_format.method):
+    if settings.quantization not in (None, method := shape.quant_method):
         raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
     if weights and settings.load_format != "dummy":
         # A snapshot's folder is named after its commit, which keeps the weights to the config that was just read.
         _locate(replace(settings, revision=folder.name), weight_files(folder), [])
-        shape = _check_weights(folder, shape)
+        shape = as_stored(folder, shape)
     generation_file = folder / "generation_config.json"
     generation = _read_json(generation_file) if generation_file.exists() else {}
     end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation, generation_file.name)
@@ -104,6 +107,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """An override wins whichever of transformers' two spellings it and the file use."""
+    if isinstance(inner := overrides.get("text_config"), dict):
+        overrides = {key: value for key, value in overrides.items() if key != "text_config"} | inner
     if unknown := [key for key in overrides if key not in entries_read() and key not in config]:
         near = suggestion(unknown[0], sorted(entries_read()))
         raise SetupError(f"--hf-overrides: {unknown[0]!r} is not in config.json, and would have no effect{near}")
@@ -112,19 +117,12 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
         merged["dtype"] = overrides["torch_dtype"]
     parameters = config.get("rope_parameters")
     if isinstance(parameters, dict):
-        merged["rope_theta"] = overrides.get("rope_theta", parameters.get("rope_theta", config.get("rope_theta")))
-        merged["rope_parameters"] = {key: value for key, value in parameters.items() if key != "rope_theta"}
+        for key in (parameters.keys() & KEPT_FROM_ROPE) - overrides.keys():
+            merged[key] = parameters[key]
+        merged["rope_parameters"] = {key: value for key, value in parameters.items() if key not in KEPT_FROM_ROPE}
     if overrides.keys() & {"rope_parameters", "rope_scaling"}:
         merged |= {key: overrides.get(key) for key in ("rope_parameters", "rope_scaling")}
     return merged
-
-
-def _check_weights(folder: Path, shape: ModelShape) -> ModelShape:
-    index = index_tensors(folder, shape)
-    if shape.tied and has_own_head(index, shape):
-        log.warning("tie_word_embeddings is set, but lm_head.weight differs from the embedding, so both are loaded")
-        return _check_weights(folder, replace(shape, tied=False))
-    return shape
 
 
 def _end_tokens(entries: dict[str, Any], file: str) -> set[int]:

@@ -1,76 +1,80 @@
-"""Where a checkpoint's tensors lie, and whether they are all there. It reads safetensors headers, with no torch."""
+"""Whether a checkpoint holds all the tensors that its config.json implies, and in which formats."""
 
-import math
+import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from rankguard.spec.checkpoint.weight_plan import sublayer_plan
+from rankguard.spec.checkpoint.tensor_names import by_family_names
+from rankguard.spec.checkpoint.weight_files import StoredTensor, read_headers
+from rankguard.spec.checkpoint.weight_plan import final_norm, sublayer_plan, with_formats
 from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
-from rankguard.spec.weight_formats import FLOATS, Expected
+from rankguard.spec.weight_formats import FLOATS, Dense, Expected, Fp8, Projection, WeightFormat
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+log = logging.getLogger("rankguard")
 
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-
-
-class StoredTensor(NamedTuple):
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    stop: int
+Index = dict[str, StoredTensor]
 
 
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+def as_stored(folder: Path, shape: ModelShape) -> ModelShape:
+    """The files overrule config.json on which matrices are quantized, and on whether the head is the embedding."""
+    index = by_family_names(read_headers(folder), shape)
+    if shape.weight_format != Dense():
+        formats = _possible_formats(shape)
+        shape = with_formats(shape, lambda projection: _stored_format(index, projection, formats))
+    if shape.tied and _has_own_head(index, shape):
+        log.warning("tie_word_embeddings is set, but lm_head.weight differs from the embedding, so both are loaded")
+        shape = replace(shape, tied=False)
+    _checked(folder, index, shape)
+    return shape
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+def index_tensors(folder: Path, shape: ModelShape) -> Index:
+    """Raises SetupError for a truncated shard, or a tensor that is missing or is not what the shape says."""
+    return _checked(folder, by_family_names(read_headers(folder), shape), shape)
 
 
-def weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    try:
-        return sorted(set(msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Index).weight_map.values()))
-    except (OSError, msgspec.MsgspecError) as error:
-        raise SetupError(f"cannot read {folder / INDEX_FILE}: {error}") from None
-
-
-def index_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
-    """Raises SetupError for a truncated shard, or a tensor that is missing or is not what config.json says."""
-    index: dict[str, StoredTensor] = {}
-    for file in weight_files(folder):
-        index |= _read_header(folder / file)
-    head = f"{shape.names.head}.weight"
-    if shape.tied and head in index:  # Tied weights are saved under either of their names.
-        index.setdefault(f"{shape.names.embedding}.weight", index[head])
-    for name, (dimensions, dtypes) in _expected_tensors(shape):
+def _checked(folder: Path, index: Index, shape: ModelShape) -> Index:
+    """Each tensor that is read gets the very dimensions that are expected of it."""
+    for name, expected in _expected_tensors(index, shape):
         if name not in index:
-            untied = ", and tie_word_embeddings is false" if name == head else ""
+            untied = ", and tie_word_embeddings is false" if name == f"{shape.names.head}.weight" else ""
             raise SetupError(f"the checkpoint in {folder} lacks the tensor {name}{untied}")
-        found = index[name]
-        where = f"{found.path}: {found.name}"
-        if found.shape != dimensions:
-            raise SetupError(f"{where} has the shape {list(found.shape)}, but config.json implies {list(dimensions)}")
-        if found.dtype not in dtypes:
-            raise SetupError(f"{where} has the type {found.dtype}, not {' or '.join(dtypes)}")
-        if found.stop - found.start != math.prod(dimensions) * dtypes[found.dtype]:
-            raise SetupError(f"{found.path} is damaged: the bytes of {found.name} do not match its shape")
+        if problem := _mismatch(found := index[name], expected):
+            raise SetupError(f"{found.path}: {found.name} {problem}")
+        index[name] = found._replace(dimensions=expected[0])
     return index
 
 
-def has_own_head(index: dict[str, StoredTensor], shape: ModelShape) -> bool:
+def _mismatch(found: StoredTensor, expected: Expected) -> str | None:
+    """Makers differ on dimensions of 1, which change nothing."""
+    dimensions, dtypes = expected
+    if [size for size in found.dimensions if size != 1] != [size for size in dimensions if size != 1]:
+        return f"has the shape {list(found.dimensions)}, but config.json implies {list(dimensions)}"
+    return None if found.dtype in dtypes else f"has the type {found.dtype}, not {' or '.join(dtypes)}"
+
+
+def _possible_formats(shape: ModelShape) -> list[WeightFormat]:
+    specs = (spec for layer in shape.distinct_layers for spec in layer)
+    formats = [Dense(), shape.weight_format, *(format for spec in specs for _, format in spec.formats)]
+    if isinstance(fp8 := shape.weight_format, Fp8):  # Its config names neither the scale, nor channels.
+        blocks = [fp8.block_outputs] if fp8.group_size else [0, 1]
+        formats += [Fp8(size, fp8.group_size, name) for size in blocks for name in ("weight_scale", "weight_scale_inv")]
+    return list(dict.fromkeys(formats))
+
+
+def _stored_format(index: Index, projection: Projection, formats: list[WeightFormat]) -> WeightFormat:
+    def is_stored(format: WeightFormat) -> bool:
+        tensors = _tensors_of(projection._replace(format=format))
+        return all(name in index and not _mismatch(index[name], expected) for name, expected in tensors)
+
+    return next(filter(is_stored, [projection.format, *formats]), projection.format)
+
+
+def _has_own_head(index: Index, shape: ModelShape) -> bool:
     """Whether the checkpoint holds both a head and an embedding, and their bytes differ."""
     head, embedding = index.get(f"{shape.names.head}.weight"), index.get(f"{shape.names.embedding}.weight")
     if head is None or embedding is None or head is embedding:
@@ -87,43 +91,34 @@ def _chunks(tensor: StoredTensor, size: int = 2**20) -> Iterator[bytes]:
             yield file.read(min(size, tensor.stop - start))
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = msgspec.json.decode(file.read(length) if length <= _MAX_HEADER_BYTES else b"", type=dict)
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _HeaderEntry])
-        size = path.stat().st_size
-    except FileNotFoundError:
-        raise SetupError(f"{path} is missing (weights are read from safetensors files only)") from None
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.MsgspecError, ValueError):
-        raise SetupError(f"{path} is truncated, or is no safetensors file (a Git LFS pointer, perhaps)") from None
-    base = 8 + length
-    expected = base + max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    if size != expected:
-        state = "truncated" if size < expected else "damaged"
-        raise SetupError(f"{path} is {state}: it has {size:,} bytes, and its header describes {expected:,}")
-    return {
-        name: StoredTensor(name, path, entry.dtype, entry.shape, *(base + offset for offset in entry.data_offsets))
-        for name, entry in entries.items()
-    }
-
-
-def _expected_tensors(shape: ModelShape) -> Iterator[tuple[str, Expected]]:
+def _expected_tensors(index: Index, shape: ModelShape) -> Iterator[tuple[str, Expected]]:
     (whole,), names = split(shape, 1), shape.names
     for name in [names.embedding] if shape.tied else [names.embedding, names.head]:
         yield f"{name}.weight", ((shape.vocab, shape.hidden), FLOATS)
     for layer in range(shape.layers):
         for spec in shape.layer(layer):
-            matrices, norms = sublayer_plan(shape, whole, layer, spec)
-            for name, size in norms.values():
-                yield f"{name}.weight", ((size,), FLOATS)
-            for stored in (projection for matrix in matrices.values() for projection, _ in matrix.slices):
-                for part, expected in stored.format.tensors(stored.outputs, stored.inputs).items():
-                    yield f"{stored.name}.{part}", expected
-                if stored.biased:
-                    yield f"{stored.name}.bias", ((stored.outputs,), FLOATS)
-    yield f"{names.final_norm}.weight", ((shape.hidden,), FLOATS)
+            matrices, vectors = sublayer_plan(shape, whole, layer, spec)
+            yield from ((vector.name, ((vector.size,), FLOATS)) for vector in vectors.values())
+            for plan in (matrix.expert(each) for matrix in matrices.values() for each in range(matrix.experts or 1)):
+                for projection, _ in plan.slices:
+                    _refuse_shared_blocks(index, projection)
+                    yield from _tensors_of(projection)
+    yield final_norm(shape).name, ((shape.hidden,), FLOATS)
+
+
+def _tensors_of(projection: Projection) -> Iterator[tuple[str, Expected]]:
+    for part, expected in projection.format.tensors(projection.outputs, projection.inputs).items():
+        yield f"{projection.name}.{part}", expected
+    if projection.biased:
+        yield f"{projection.name}.bias", ((projection.outputs,), FLOATS)
+
+
+def _refuse_shared_blocks(index: Index, projection: Projection) -> None:
+    format, stored = projection.format, index.get(f"{projection.name}.weight")
+    if (
+        isinstance(format, Fp8)
+        and stored
+        and stored.half is not None
+        and projection.outputs % (format.block_outputs or 1)
+    ):
+        raise SetupError(f"{stored.path}: {stored.name} has blocks that span its two halves, which is not supported")

@@ -1,9 +1,12 @@
+from typing import ClassVar
+
 from rankguard.spec.checkpoint.config import Config, Size, Window
 from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
 
 
 class Family(Config, kw_only=True):
     architecture = "Qwen2ForCausalLM"
+    other_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
     max_position_embeddings: Size = 32768
     num_key_value_heads: Size | None = 32
     sliding_window: Window | None = 4096

@@ -5,6 +5,7 @@ from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
 
 class Family(qwen2.Family, kw_only=True):
     architecture = "Qwen3ForCausalLM"
+    other_types = ("qwen3_vl_text",)
     head_dim: Size | None = 128
     attention_bias: bool = False
 

@@ -41,12 +41,19 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["awq", "gptq"] | None,
+        Literal["awq", "gptq", "fp8", "compressed-tensors", "modelopt"] | None,
         _help(
             "Refuse a checkpoint that is not quantized this way.",
             short="-q",
             unset="the checkpoint's",
-            aliases={"awq_marlin": "awq", "gptq_marlin": "gptq", "none": None},
+            aliases={
+                "awq_marlin": "awq",
+                "gptq_marlin": "gptq",
+                "modelopt_fp4": "modelopt",
+                "modelopt_mixed": "modelopt",
+                "moe_wna16": None,
+                "none": None,
+            },
         ),
     ] = None
     generation_config: Annotated[
@@ -132,10 +139,13 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     chat_template: Annotated[str | None, _help("A Jinja chat template, or its file.", unset="the model's")] = None
     enable_auto_tool_choice: Annotated[bool, _help("Let the model choose whether to call a tool.")] = False
-    tool_call_parser: Annotated[Literal["hermes", "llama3_json"] | None, _help("How the model writes tool calls.")] = (
-        None
-    )
-    reasoning_parser: Annotated[Literal["qwen3", "deepseek_r1"] | None, _help("How the model marks reasoning.")] = None
+    tool_call_parser: Annotated[
+        Literal["hermes", "llama3_json", "mistral", "granite", "qwen3_coder", "qwen3_xml", "glm45", "glm47"] | None,
+        _help("How the model writes tool calls."),
+    ] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3", "deepseek_r1", "glm45"] | None, _help("How the model marks reasoning.")
+    ] = None
     max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), _help("The most alternatives reported for a token.")] = 20
 
     host: Annotated[str, _help("The address to listen on. `::` is every IPv4 and IPv6 address.")] = "127.0.0.1"

@@ -11,6 +11,8 @@ IGNORED = _reasons(
         "it is always on": "enable_chunked_prefill async_scheduling enable_prompt_tokens_details "
         "enable_request_id_headers",
         "no code from a checkpoint is ever run": "trust_remote_code code_revision",
+        "every rank holds a part of every expert": "enable_expert_parallel enable_eplb eplb_config all2all_backend "
+        "expert_placement_strategy moe_backend",
         "a block always holds 32 tokens": "block_size",
         "a preempted request is recomputed": "swap_space preemption_mode",
         "it tunes a part that only vLLM has": "attention_backend compilation_config cudagraph_capture_sizes "
@@ -28,7 +30,7 @@ IGNORED = _reasons(
         "enable_server_load_tracking",
         "a stream has a chunk for each token, and its own keep-alive": "stream_interval sse_keep_alive_interval",
         "only text models are served": "limit_mm_per_prompt language_model_only mm_processor_cache_gb "
-        "mm_processor_kwargs skip_mm_profiling allowed_local_media_path",
+        "mm_encoder_tp_mode mm_processor_cache_type mm_processor_kwargs skip_mm_profiling allowed_local_media_path",
         "there is no page of API docs": "disable_fastapi_docs",
         "--stall-timeout finds a stuck collective": "distributed_timeout_seconds",
     }
@@ -37,7 +39,7 @@ IGNORED = _reasons(
 # These would change an answer, or who may get one.
 REFUSED = _reasons(
     {
-        "only tensor parallelism is supported": "pipeline_parallel_size data_parallel_size enable_expert_parallel "
+        "only tensor parallelism is supported": "pipeline_parallel_size data_parallel_size "
         "decode_context_parallel_size prefill_context_parallel_size",
         "use --distributed-executor-backend ray for several hosts": "nnodes node_rank master_addr master_port",
         "LoRA adapters are not supported; merge them into the checkpoint": "enable_lora lora_modules max_loras "

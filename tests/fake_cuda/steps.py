@@ -18,6 +18,8 @@ from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.step.runner import Runner
 from rankguard.runtime.weights.loader import Arrangement
 from rankguard.spec.sampling import Sampling
+from rankguard.spec.weight_formats import Awq, Fp8
+from tests.kernels.harness import mixture_of
 
 SHAPE = {
     "layers": 32,
@@ -27,6 +29,11 @@ SHAPE = {
     "head_dim": 128,
     "intermediate": 14_336,
     "vocab": 128_256,
+}
+MODELS = {
+    "dense": SHAPE,
+    "4 bits": SHAPE | {"weight_format": Awq(128)},
+    "FP8 experts": SHAPE | mixture_of(experts=128, chosen=8, width=1536) | {"weight_format": Fp8(128, 128)},
 }
 STEPS = {
     "32 decodes": (32, 0),
@@ -49,12 +56,10 @@ def join_alone(launch, rendezvous, backend, device):
     return store
 
 
-def start(ranks, group_size):
+def start(ranks, model):
     """The runner, and the share of the allowance for graphs that torch's allocator took for them."""
     limits = {"max_model_len": 2048, "max_num_seqs": 256, "max_step_tokens": 2048}
-    deployment = trial.make_deployment(
-        device="cuda", dtype="bfloat16", ranks=ranks, group_size=group_size, **limits, **SHAPE
-    )
+    deployment = trial.make_deployment(device="cuda", dtype="bfloat16", ranks=ranks, **limits, **MODELS[model])
     launch = trial.standalone_launch(replace(deployment, num_blocks=4096))
     device = CudaDevice(launch, None)
     collectives = device.connect()
@@ -87,5 +92,5 @@ def measure(runner, decodes, prompt_tokens):
 if __name__ == "__main__":
     alone = patch("rankguard.runtime.distributed._join", join_alone)
     with alone, patch("rankguard.runtime.distributed.Communicator.least"), torch.inference_mode():
-        runner, share = start(*map(int, sys.argv[1:]))
+        runner, share = start(int(sys.argv[1]), sys.argv[2])
         print(json.dumps([share, {name: measure(runner, *sizes) for name, sizes in STEPS.items()}]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
+from tests.support.quantized import quantization_config
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
@@ -78,7 +79,7 @@ def test_the_fastest_tile_is_used_by_every_rank_and_remembered(model, environmen
 @pytest.mark.parametrize(
     ("setting", "kernel", "expected"),
     [
-        ("WRONG", "_swiglu", {"SwiGLU": "twin"}),
+        ("WRONG", "_activate", {"activation": "twin"}),
         ("FAULTING", "_rotate_and_store", {"rotate and store": "twin"}),
         ("WRONG", "_sample", {"sampler": "twin"}),
         ("WRONG", "_prefill", {"prefill attention": "twin", MIXED_GRAPHS: "eager"}),
@@ -105,6 +106,22 @@ def test_graphs_that_fail_their_proof_give_way_to_eager_steps(model, environment
         outlives_a_kill(server)
 
 
+@pytest.mark.parametrize("method", ["fp8 block", "modelopt nvfp4"])
+def test_experts_run_in_graphs_and_need_no_kernel_after_the_start(model, environment, log, method):
+    experts = {"model_type": "qwen3_moe", "architectures": None, "num_experts": 16, "num_experts_per_tok": 4}
+    experts |= {"moe_intermediate_size": 256, "quantization_config": quantization_config(method, 128)}
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, "--hf-overrides", json.dumps(experts), env=environment) as server:
+        status = server.wait_for_standby()
+        standby = status["standby_pids"][0]
+        warmed = log.of("kernel", standby)
+        assert "_route" in {line.split()[0] for line in warmed} and not status["fallbacks"]
+        assert len(log.of("graph", standby)) == 4 + 14
+        outlives_a_kill(server)
+        for length in (20, 200, 500, 3000):
+            server.complete([2] * length, 2, cache_salt=str(length))
+        assert log.of("kernel", standby) == warmed
+
+
 def test_a_4_bit_model_with_an_8_bit_cache_needs_no_kernel_after_its_start(model, environment, log):
     quantized = json.dumps({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}})
     with Server(
@@ -112,25 +129,26 @@ def test_a_4_bit_model_with_an_8_bit_cache_needs_no_kernel_after_its_start(model
     ) as server:
         status = server.wait_for_standby()
         warmed = log.of("kernel", status["standby_pids"][0])
-        assert {"_multiply_4bit", "_dequantize_4bit"} < {line.split()[0] for line in warmed} and not status["fallbacks"]
+        assert {"_multiply", "_dequantize_rows"} < {line.split()[0] for line in warmed} and not status["fallbacks"]
         outlives_a_kill(server)
         for length in (20, 200, 500, 3000):
             server.complete([2] * length, 2, logprobs=2, repetition_penalty=1.1, cache_salt=str(length))
         assert log.of("kernel", status["standby_pids"][0]) == warmed
 
 
-@pytest.mark.parametrize(("ranks", "group_size"), [(1, 0), (2, 0), (1, 128), (8, 128)])
-def test_launches_in_a_step_and_the_memory_of_graphs(environment, ranks, group_size, capsys):
-    command = [sys.executable, "-m", "tests.fake_cuda.steps", str(ranks), str(group_size)]
+@pytest.mark.parametrize(
+    ("ranks", "model"), [(1, "dense"), (2, "dense"), (1, "4 bits"), (8, "4 bits"), (8, "FP8 experts")]
+)
+def test_launches_in_a_step_and_the_memory_of_graphs(environment, ranks, model, capsys):
+    command = [sys.executable, "-m", "tests.fake_cuda.steps", str(ranks), model]
     share_of_allowance, steps = json.loads(subprocess.check_output(command, env=os.environ | environment))
-    model = f"-tp {ranks}" + ", 4 bits" * bool(group_size)
     with capsys.disabled():
         for name, step in steps.items():
             launches = step["launches"]
             in_graph = sum(count for kind, count in launches.items() if kind.startswith("graph: "))
             counts = f"{sum(launches.values()) - in_graph - launches['wait']} launches, and {in_graph} in a graph"
             print(
-                f"\n  {model}, {name}: {step['host_ms']:.2f} ms of host time, {counts}",
+                f"\n  -tp {ranks}, {model}, {name}: {step['host_ms']:.2f} ms of host time, {counts}",
                 end="",
             )
     for name in ("32 decodes", "31 decodes and 128 prompt tokens"):

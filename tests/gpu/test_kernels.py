@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from rankguard.spec.weight_formats import Awq
 from tests.kernels.cuda import checks
 from tests.kernels.cuda.workers import start_workers
 
@@ -16,7 +17,8 @@ CASES = {name: case for name, case in checks.CASES.items() if "every tile" not i
     "twin: a long context": (checks.matches_twin, LLAMA_LIKE | {"dtype": "bfloat16", "steps": LONG}),
     "twin: a long context in int8": (
         checks.matches_twin,
-        LLAMA_LIKE | {"dtype": "float16", "cache_dtype": "int8", "group_size": 128, "intermediate": 512, "steps": LONG},
+        LLAMA_LIKE
+        | {"dtype": "float16", "cache_dtype": "int8", "weight_format": Awq(128), "intermediate": 512, "steps": LONG},
     ),
     "proof at a real head size": (checks.passes_the_proof, LLAMA_LIKE | {"dtype": "bfloat16", "ranks": 2}, False),
     "sampler, a whole vocabulary": (checks.samples_like_twin, 152_064),

@@ -18,7 +18,7 @@ from rankguard.runtime.trial import (
     tolerance,
     wrong_samples,
 )
-from rankguard.spec.model_shape import AttentionSpec, MlpSpec
+from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, Mixture, MlpSpec, Rope
 
 __all__ = [
     "STEPS",
@@ -28,6 +28,7 @@ __all__ = [
     "layers_of",
     "make_batch",
     "make_deployment",
+    "mixture_of",
     "nan_cache",
     "random_decoder",
     "random_matrix",
@@ -43,6 +44,23 @@ def layers_of(*windows, biased=False, head_norms=False):
         AttentionSpec(head_norms=norms, qkv_bias=biased, output_bias=biased, window=w) for w in windows or [0]
     )
     return {"layer_pattern": tuple((attention, MlpSpec(bias=biased)) for attention in attentions)}
+
+
+def mixture_of(**fields):
+    """Keywords for `make_deployment`."""
+    mixture = Mixture(**{"experts": 6, "chosen": 2, "width": 64} | fields)
+    return {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
+
+
+GROUPED_ROUTER = {"experts": 24, "chosen": 5, "sigmoid": True, "groups": 6, "chosen_groups": 2, "scale": 2.5}
+# What Gemma, Granite and GLM add to a dense layer.
+ODD_LAYERS = {
+    "layer_pattern": ((AttentionSpec(result_norm="a", rope=Rope(100.0, share=0.25)), MlpSpec(result_norm="b")),),
+    "activation": "gelu_tanh",
+    "embedding_scale": 3.0,
+    "attention_scale": 0.4,
+    "residual_scale": 0.6,
+}
 
 
 def random_matrix(form, packing, generator, device=HOST):

@@ -1,4 +1,4 @@
-"""Every family, RoPE type and 4-bit format against transformers, in float32."""
+"""Every family, RoPE type and weight format against transformers, in float32."""
 
 import multiprocessing
 import random
@@ -9,7 +9,8 @@ import torch
 
 from tests.models import in_process
 from tests.support import reference
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import ARCHITECTURES, rewrite, write_checkpoint
+from tests.support.quantized import quantization_config
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {
@@ -30,6 +31,7 @@ CUT_GROUPS = {
     "intermediate_size": 192,
     "group_size": 64,
 }
+SMALL = {key: value for key, value in CUT_GROUPS.items() if key != "intermediate_size"}
 
 # Between them these have every feature, since each one costs seconds in Triton's interpreter.
 MODELS = {
@@ -37,6 +39,23 @@ MODELS = {
     "qwen2 yarn awq": {"family": "qwen2", "rope_scaling": YARN, "quantization": "awq", **CUT_GROUPS},
     "qwen3 linear": {"family": "qwen3", "rope_parameters": LINEAR, "hidden_size": 80, "attention_bias": True},
     "mistral window": {"family": "mistral", **WINDOW},
+}
+# Each of the other families and formats. Their blocks and groups are cut by the ranks, and end ragged.
+NEWER_MODELS = {
+    "qwen3_moe fp8 block": {"family": "qwen3_moe", "quantization": "fp8 block", **SMALL},
+    "qwen3_moe awq": {"family": "qwen3_moe", "quantization": "awq", "mlp_only_layers": [0], **SMALL, "group_size": 32},
+    "mixtral gptq": {"family": "mixtral", "quantization": "gptq", "unquantized": ["self_attn"], **SMALL},
+    "mixtral modelopt nvfp4": {"family": "mixtral", "quantization": "modelopt nvfp4", **WINDOW, **SMALL},
+    "glm4_moe fp8 channel": {"family": "glm4_moe", "quantization": "compressed fp8 channel", **SMALL},
+    "glm4_moe int4": {
+        "family": "glm4_moe",
+        "quantization": "compressed int4",
+        "unquantized": ["shared_experts"],
+        **SMALL,
+    },
+    "granitemoe": {"family": "granitemoe", "tie_word_embeddings": True, **SMALL},
+    "granite fp8 tensor": {"family": "granite", "quantization": "fp8 tensor", "attention_bias": True, **SMALL},
+    "gemma3 compressed nvfp4": {"family": "gemma3_text", "quantization": "compressed nvfp4", **SMALL},
 }
 MORE_MODELS = {
     "llama": {},
@@ -55,14 +74,29 @@ MORE_MODELS = {
     "gptq_v2": {"quantization": "gptq_v2", "attention_bias": True, "mlp_bias": True},
     "awq odd groups": {"quantization": "awq", "group_size": 96, "intermediate_size": 384},
     "gptq whole rows": {"quantization": "gptq", "group_size": -1},
+    **{family: {"family": family} for family in ("qwen3_moe", "mixtral", "glm4_moe", "granite", "gemma3_text")},
+    **{f"{family} fused": {"family": family, "fused": True} for family in ("qwen3_moe", "mixtral", "glm4_moe")},
+    "qwen3_moe odd": {
+        "family": "qwen3_moe",
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 2,
+        "moe_intermediate_size": 37,
+    },
+    "glm4_moe plain router": {"family": "glm4_moe", "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    "glm4_moe two shared": {"family": "glm4_moe", "n_shared_experts": 2, "use_qk_norm": False, "rope_scaling": YARN},
+    "fused fp8 block": {"family": "qwen3_moe", "quantization": "fp8 block", "fused": True},
+    "fused fp8 channel": {"family": "granitemoe", "quantization": "compressed fp8 channel", "fused": True},
+    "granitemoe unfused": {"family": "granitemoe", "quantization": "compressed int4 asymmetric"},
+    "compressed fp8 block": {"quantization": "compressed fp8 block", "group_size": 128, "unquantized": ["layers.1"]},
 }
+ALL_MODELS = MODELS | NEWER_MODELS | MORE_MODELS
 IDS = random.Random(0).choices(range(512), k=41)
 STOPS = [40, 41]  # A prefill across two blocks, and a decode.
 
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    return {name: write_checkpoint(tmp_path_factory.mktemp("m"), **how) for name, how in (MODELS | MORE_MODELS).items()}
+    return {name: write_checkpoint(tmp_path_factory.mktemp("m"), **how) for name, how in ALL_MODELS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -83,26 +117,26 @@ def assert_matches(actual, folder):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("name", MODELS | MORE_MODELS)
+@pytest.mark.parametrize("name", ALL_MODELS)
 def test_cpu_kernels(checkpoints, name, ranks):
     deployment = in_process.deployment_of(checkpoints[name], ranks)
     assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints[name])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.slow) for name in NEWER_MODELS)])
 def test_triton_kernels(checkpoints, interpreter, name, ranks):
     deployment = in_process.deployment_of(checkpoints[name], ranks)
     assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), checkpoints[name])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | NEWER_MODELS)
 def test_the_twin(checkpoints, name):
     deployment = in_process.deployment_of(checkpoints[name], 2)
     assert_matches(in_process.logits(deployment, IDS, STOPS, "twin"), checkpoints[name])
 
 
-@pytest.mark.parametrize("name", ["qwen2 upper window", "qwen3 awq"])
+@pytest.mark.parametrize("name", ["qwen2 upper window", "qwen3 awq", "glm4_moe"])
 def test_more_ranks_than_kv_heads(checkpoints, name):
     assert_matches(in_process.logits(in_process.deployment_of(checkpoints[name], 8), IDS, STOPS), checkpoints[name])
 
@@ -115,6 +149,12 @@ def test_more_ranks_than_kv_heads(checkpoints, name):
         ("qwen3 linear", {"rope_parameters": None}),
         ("mistral window", {"sliding_window": 21}),
         ("llama biases", {"mlp_bias": False}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("glm4_moe", {"topk_group": 3}),
+        ("glm4_moe", {"partial_rotary_factor": 1}),
+        ("granite", {"logits_scaling": 1}),
+        ("gemma3_text", {"rope_local_base_freq": 400}),
     ],
 )
 def test_the_comparison_notices_a_feature_that_is_left_out(checkpoints, name, without):
@@ -123,9 +163,26 @@ def test_the_comparison_notices_a_feature_that_is_left_out(checkpoints, name, wi
         assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints[name])
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_a_checkpoint_that_transformers_wrote(tmp_path, family):
-    source = write_checkpoint(tmp_path / "source", family, rope_scaling=YARN, tie_word_embeddings=family == "qwen3")
-    reference.load(str(source)).save_pretrained(tmp_path / "saved", max_shard_size="300KB")
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_a_checkpoint_that_transformers_wrote(tmp_path, family, original_names):
+    yarn = YARN | {"rope_type": "yarn"}
+    source = write_checkpoint(tmp_path / "source", family, rope_scaling=yarn, tie_word_embeddings=family == "qwen3")
+    model = reference.load(str(source))
+    model.save_pretrained(tmp_path / "saved", max_shard_size="300KB", save_original_format=original_names)
     deployment = in_process.deployment_of(tmp_path / "saved", 2)
     assert_matches(in_process.logits(deployment, IDS, STOPS), source)
+
+
+def test_a_draft_head_is_passed_over(checkpoints, tmp_path):
+    def add_draft_head(tensors):
+        tensors |= {f"{name}.weight": torch.ones(3) for name in ("mtp.fc", "model.layers.2.mlp.experts.0.up_proj")}
+
+    folder = rewrite(write_checkpoint(tmp_path, "glm4_moe", num_nextn_predict_layers=1), add_draft_head)
+    assert_matches(in_process.logits(in_process.deployment_of(folder, 2), IDS, STOPS), checkpoints["glm4_moe"])
+
+
+def test_the_files_overrule_the_config_on_what_is_quantized(checkpoints):
+    config = {"quantization_config": quantization_config("compressed int4", 64, ["self_attn"])}
+    deployment = in_process.deployment_of(checkpoints["glm4_moe int4"], 2, hf_overrides=config)
+    assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints["glm4_moe int4"])

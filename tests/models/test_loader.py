@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from rankguard.kernels.reference import ReferencePacking
 from rankguard.runtime.weights.loader import load_weights
@@ -11,16 +10,10 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.memory.footprint import footprint
 from tests.models.in_process import HostDevice, backend, deployment_of, load, logits
 from tests.support import reference
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import rewrite, write_checkpoint
 
 IDS = list(range(5, 45))
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-
-
-def rewrite(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_a_filled_region_is_mapped_without_the_checkpoint(tmp_path):
@@ -31,7 +24,7 @@ def test_a_filled_region_is_mapped_without_the_checkpoint(tmp_path):
     second, _ = load_weights(deployment, 1, device, region.descriptor, shares.append)
     os.close(region.descriptor)
     assert shares == sorted(shares) and shares[0] < 0.5 and shares[-1] == 1
-    old, new = first.sublayers[2].heads, second.sublayers[2].heads
+    old, new = first.sublayers[2].block.heads, second.sublayers[2].block.heads
     assert new.rope.data_ptr() != old.rope.data_ptr()
     assert torch.equal(new.rope, old.rope) and torch.equal(new.key_norm, old.key_norm)
     assert all(torch.equal(part, first.head.parts[name]) and part.any() for name, part in second.head.parts.items())
@@ -55,10 +48,10 @@ def test_tied_embeddings(tmp_path, change, held_once):
     torch.testing.assert_close(logits(deployment, IDS, [40]), reference.logits(tmp_path, IDS), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("quantization", [None, "awq"])
+@pytest.mark.parametrize("quantization", [None, "awq", "fp8 block", "fp8 tensor", "modelopt nvfp4"])
 def test_dummy_weights_are_one_model_at_any_size_and_follow_the_seed(tmp_path, quantization):
     sizes = {"head_dim": 16, "hidden_size": 144, "intermediate_size": 192, "group_size": 48}
-    write_checkpoint(tmp_path, "qwen2", quantization=quantization, **sizes)
+    write_checkpoint(tmp_path, "glm4_moe", quantization=quantization, **sizes)
     (tmp_path / "model.safetensors").unlink()
     one, two, three, reseeded = (
         logits(deployment_of(tmp_path, ranks, load_format="dummy", seed=seed), IDS, [40])
@@ -71,7 +64,18 @@ def test_dummy_weights_are_one_model_at_any_size_and_follow_the_seed(tmp_path, q
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "triton"])
-@pytest.mark.parametrize("how", [{"tie_word_embeddings": True}, {"family": "qwen2", "quantization": "gptq"}])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"tie_word_embeddings": True},
+        {"family": "qwen2", "quantization": "gptq"},
+        {"family": "gemma3_text"},
+        *(
+            {"family": "glm4_moe", "n_routed_experts": 32, "quantization": method, "unquantized": ["o_proj"]}
+            for method in ("fp8 block", "fp8 tensor", "modelopt nvfp4")
+        ),
+    ],
+)
 def test_the_plan_knows_the_size_of_the_region(tmp_path, how, kernels):
     deployment = deployment_of(write_checkpoint(tmp_path, hidden_size=288, head_dim=32, **how), 2, dtype="float16")
     for rank in range(2):

@@ -8,9 +8,10 @@ from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import AttentionSpec, MlpSpec
 from rankguard.spec.settings.schema import Settings
-from rankguard.spec.weight_formats import Awq
-from tests.support.checkpoints import quantization_config, write_checkpoint
-from tests.support.shapes import QWEN_32B_AWQ, QWEN_72B, write_config
+from rankguard.spec.weight_formats import Awq, Dense, Fp8, Nvfp4
+from tests.support.checkpoints import rewrite, write_checkpoint
+from tests.support.quantized import quantization_config
+from tests.support.shapes import GEMMA_27B, GLM_4_5_AIR, QWEN_32B_AWQ, QWEN_72B, write_config
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 FIFTH_SPELLING = {key: value for key, value in QWEN_72B.items() if key not in ("rope_theta", "torch_dtype")} | {
@@ -18,6 +19,12 @@ FIFTH_SPELLING = {key: value for key, value in QWEN_72B.items() if key not in ("
     "dtype": "bfloat16",
 }
 AWQ, GPTQ = quantization_config("awq", 128), quantization_config("gptq", 128)
+
+
+def compressed(**weights):
+    config = quantization_config("compressed int4", 128)
+    config["config_groups"]["a"]["weights"] |= weights
+    return config
 
 
 def opened(folder, config=None, **settings):
@@ -77,18 +84,91 @@ def test_an_override_wins_in_either_spelling(tmp_path, config):
         ({"rope_scaling": {"factor": 2}}, "needs a rope_type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs a low_freq_factor"),
         ({"rope_parameters": {"full_attention": {}}}, "for each type of layer"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quant_method 'fp8' is not supported"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quant_method 'mxfp4' is not supported"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8 with fmt 'e5m2'"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "blocks of (1, 32)"),
+        ({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "modelopt with quant_algo 'NVFP4_AWQ'"),
+        ({"quantization_config": {"quant_algo": "NVFP4", "group_size": 32}}, "modelopt with group_size 32"),
+        ({"quantization_config": compressed(num_bits=8)}, "8-bit int weights by group"),
+        ({"quantization_config": compressed(type="float")}, "4-bit float weights by group"),
+        ({"quantization_config": compressed(actorder="group")}, "actorder 'group'"),
+        ({"quantization_config": compressed() | {"format": "marlin-24"}}, "in the format 'marlin-24'"),
+        ({"quantization_config": compressed() | {"transform_config": {"config_groups": {}}}}, "transform_config"),
+        ({"quantization_config": compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}}, "sparse format"),
+        ({"quantization_config": compressed() | {"ignore": ["re:("]}}, "'re:(' is not a regular expression"),
+        ({"quantization_config": compressed() | {"ignore": ["k_proj"]}}, "k_proj are quantized differently"),
+        ({"quantization_config": compressed(), "intermediate_size": 1000}, "[1000, 8192] must be multiples of 16"),
+        ({"quantization_config": GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}}, "gptq with dynamic settings"),
+        (GLM_4_5_AIR | {"n_group": 3}, "128 experts do not make the groups"),
+        (GLM_4_5_AIR | {"n_group": 32}, "num_experts_per_tok is 8, of 4 experts"),
+        (GLM_4_5_AIR | {"partial_rotary_factor": 0.01}, "partial_rotary_factor 0.01"),
+        (GEMMA_27B | {"text_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping is not supported"),
+        (GEMMA_27B | {"text_config": {"hidden_activation": "relu"}}, "'relu' is not supported"),
+        (GEMMA_27B | {"text_config": {"model_type": "gemma2"}}, "'Gemma3ForConditionalGeneration' with"),
+        (GEMMA_27B | {"architectures": ["ShieldGemma2ForImageClassification"]}, "ShieldGemma2"),
         ({"quantization_config": GPTQ | {"bits": 8}}, "gptq with bits 8"),
         ({"quantization_config": GPTQ | {"desc_act": True}}, "gptq with desc_act"),
         ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "'marlin'"),
         ({"quantization_config": GPTQ | {"lm_head": True}}, "quantized lm_head"),
         ({"quantization_config": AWQ | {"version": "GEMV"}}, "awq with the format 'gemv'"),
-        ({"quantization_config": AWQ | {"group_size": 256}}, "group_size 256"),
-        ({"quantization_config": AWQ | {"modules_to_not_convert": ["mlp"]}}, "modules_to_not_convert"),
+        ({"quantization_config": AWQ | {"group_size": 24}}, "group_size 24"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, change, message):
     assert message in refusal(tmp_path, QWEN_72B | change)
+
+
+def test_a_multimodal_config_that_leaves_out_the_defaults(tmp_path):
+    checkpoint = opened(tmp_path, GEMMA_27B)
+    shape, (local, whole) = checkpoint.shape, checkpoint.shape.ropes
+    assert (shape.vocab, shape.tied, shape.dtype, shape.max_positions) == (262208, True, "bfloat16", 131072)
+    assert [attention.window for attention, _ in shape.layer_pattern] == [1024] * 5 + [0]
+    assert (local.theta, local.factor, whole.theta, whole.factor, checkpoint.end_token_ids) == (
+        1e4,
+        1,
+        1e6,
+        8,
+        {1, 106},
+    )
+    for overrides in ({"num_hidden_layers": 3}, {"text_config": {"num_hidden_layers": 3}}):
+        assert opened(tmp_path, GEMMA_27B, hf_overrides=overrides).shape.layers == 3
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "model.layers.1.mlp.shared_experts",
+        "model.language_model.layers.1.mlp.shared_experts",
+        "language_model.model.layers.1.mlp.shared_experts.",
+        "model.layers.1.mlp.shared_experts*",
+        r"re:.*\.1\.mlp\.shared_experts\..*_proj$",
+    ],
+)
+def test_modules_are_left_unquantized_in_every_makers_spelling(tmp_path, module):
+    shape = opened(tmp_path, GLM_4_5_AIR | {"quantization_config": compressed() | {"ignore": [module, "gate"]}}).shape
+    exceptions = {index: spec.formats for index in range(46) for spec in shape.layer(index) if spec.formats}
+    assert exceptions == {1: (("shared_gate_up", Dense()), ("shared_down", Dense()))}
+
+
+def test_modelopts_own_file_may_mix_formats(tmp_path):
+    layers = {
+        "model.layers.0.self_attn.o_proj": {"quant_algo": "fp8"},
+        "model.layers.1.mlp.experts": {"quant_algo": "NVFP4"},
+    }
+    entries = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(entries))
+    shape = opened(tmp_path, GLM_4_5_AIR, quantization="modelopt").shape
+    assert dict(shape.layer(0)[0].formats) == {"qkv": Dense(), "output": Fp8()}
+    assert shape.weight_format == Nvfp4() and "down" not in dict(shape.layer(1)[1].formats)
+
+
+def test_experts_that_cannot_be_read_are_named(tmp_path):
+    name = "model.layers.1.block_sparse_moe.experts.4.w3.weight"
+    assert f"lacks the tensor {name}" in refusal(
+        rewrite(write_checkpoint(tmp_path, "mixtral"), lambda all: all.pop(name))
+    )
+    write_checkpoint(tmp_path, "qwen3_moe", quantization="fp8 block", fused=True, group_size=64)
+    assert "experts.gate_up_proj has blocks that span its two halves" in refusal(tmp_path)
 
 
 def test_settings_that_contradict_the_checkpoint(tmp_path):

@@ -4,11 +4,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from rankguard.cli.options import Parser
 from rankguard.cli.plan import configure, run
 from rankguard.spec.errors import SetupError
-from tests.support.shapes import QWEN_32B_AWQ, QWEN_72B, write_config
+from tests.support.shapes import (
+    GEMMA_27B,
+    GLM_4_5_AIR,
+    LLAMA_70B_FP8,
+    QWEN3_235B_FP8,
+    QWEN_32B_AWQ,
+    QWEN_72B,
+    write_config,
+)
 
 GIB = 2**30
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -42,6 +51,33 @@ def test_long_chats_fits_and_would_on_seven_cards(plan, long_chats):
     assert report["fits"] and report["standby"] and report["concurrent_requests"] >= 5
     assert sum(rank["weight_bytes"] for rank in report["ranks"]) == pytest.approx(2 * 72.7e9, rel=0.005)
     assert (report["one_device_fewer"]["tensor_parallel_size"], report["one_device_fewer"]["fits"]) == (7, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "kv_bytes_per_token"),
+    [
+        (QWEN3_235B_FP8, 8, 94 * 512),
+        (GLM_4_5_AIR, 4, 46 * 1024),
+        (LLAMA_70B_FP8, 2, 80 * 2048),
+        (GEMMA_27B, 2, 62 * 4096),
+    ],
+    ids=["qwen3 235b", "glm 4.5 air", "llama 70b", "gemma 27b"],
+)
+def test_large_models_weigh_what_transformers_counts(plan, tmp_path, config, ranks, kv_bytes_per_token):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    text = dict(config.get("text_config", config))
+    is_fp8 = bool(text.pop("quantization_config", None))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
+    size = sum(each.numel() * (1 if is_fp8 and "_proj" in name else 2) for name, each in model.named_parameters())
+    flags = write_config(tmp_path, config), "--device-memory", "80GiB", "--max-model-len", 32768
+    assert plan(*flags)["ranks"][0]["weight_bytes"] == pytest.approx(size, rel=0.003)
+    report = plan(*flags, "-tp", ranks)
+    assert report["fits"] and all(
+        rank["weight_bytes"] == pytest.approx(size / ranks, rel=0.015) for rank in report["ranks"]
+    )
+    assert report["ranks"][0]["cache_bytes"] == (report["kv_cache_tokens"] + 32) * kv_bytes_per_token
 
 
 @pytest.mark.parametrize(

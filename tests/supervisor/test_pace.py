@@ -1,9 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from rankguard.scheduler.scheduler import Plan, StepRule
-from rankguard.spec.model_shape import ModelShape, Rope
+from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, Mixture, ModelShape, Rope
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.pace import Pace
 
@@ -25,6 +26,17 @@ def test_the_stall_deadline_grows_with_tokens_and_context_but_never_falls_below_
     )
     assert decode == 2.0
     assert 2.0 < prefill < far_prefill / 3
+
+
+def test_a_prompt_gets_the_time_to_read_every_expert_though_a_decode_reads_few():
+    def prompt_seconds(experts):
+        mixture = Mixture(experts=experts, chosen=2, width=14336)
+        shape = replace(SHAPE, mixture=mixture, layer_pattern=((AttentionSpec(), ExpertsSpec()),))
+        pace = Pace(SimpleNamespace(shape=shape, device="cpu"))
+        pace.note_step(step(100, 101), 0.5)
+        return pace.stall_seconds(step(0, 128), 0.5)
+
+    assert prompt_seconds(256) > 5 * prompt_seconds(2) and prompt_seconds(512) < 1.1 * prompt_seconds(256)
 
 
 @pytest.mark.parametrize(("device", "longer"), [("cpu", True), ("cuda", False)])

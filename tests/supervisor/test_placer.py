@@ -56,11 +56,14 @@ def test_one_card_chooses_the_tiles_and_every_rank_proves_them(tiny_model, names
     def calibrate(job):
         jobs.append((job.device_id, job.rank, job.deployment.kernels.tiles, job.tuning_seconds))
         choices = replace(job.deployment.kernels, tiles=tiles)
-        return choices.falling_back(Fallback("SwiGLU", "twin", "it is wrong")) if job.device_id == 1 else choices
+        return choices.falling_back(Fallback("activation", "twin", "it is wrong")) if job.device_id == 1 else choices
 
     placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, ROOMY, names=names, calibrate=calibrate)
     first = asyncio.run(placer.place_at_launch()).deployment.kernels
-    assert (first.tiles, first.fallbacks) == (tiles, (Fallback("SwiGLU", "twin", "on cuda:1 of host, it is wrong"),))
+    assert (first.tiles, first.fallbacks) == (
+        tiles,
+        (Fallback("activation", "twin", "on cuda:1 of host, it is wrong"),),
+    )
     later = asyncio.run(placer.place([slots[0], slots[2]])).deployment.kernels
     assert later == first == asyncio.run(placer.place(slots)).deployment.kernels
     assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (0, 0, tiles, 0), (2, 1, tiles, 0)]

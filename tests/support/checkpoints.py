@@ -2,19 +2,58 @@
 
 import itertools
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rankguard.spec.units import parse_size
+from tests.support.quantized import quantization_config, quantize
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 1.5}
+_SIX_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+FAMILY_CONFIGS = {
+    "mistral": {"sliding_window": None},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
+    "mixtral": _SIX_EXPERTS,
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 96,
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 2.5,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _SIX_EXPERTS,
+    "gemma3_text": {
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 20,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
 }
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_TOKEN_ID = 2
@@ -29,27 +68,43 @@ CHAT_TEMPLATE = (
 
 
 def write_checkpoint(
-    folder, family="llama", *, quantization=None, group_size=32, shard_size=None, dtype="float32", seed=0, **config
+    folder,
+    family="llama",
+    *,
+    quantization=None,
+    group_size=32,
+    unquantized=(),
+    fused=False,
+    shard_size=None,
+    dtype="float32",
+    seed=0,
+    **config,
 ):
-    """`config` replaces entries of config.json. A 4-bit checkpoint gets a float32 twin in its folder TWIN."""
+    """Names are as in published checkpoints, and `config` replaces entries of config.json.
+
+    A quantized checkpoint gets a float32 twin in its folder TWIN.
+    """
     folder = Path(folder)
     config = _default_config(family, dtype, head_dim=32 if quantization else 16) | config
     generator = torch.Generator().manual_seed(seed)
     tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in _random_tensors(config, generator)}
     if quantization:
-        tensors, twin = _quantize(tensors, quantization, group_size, generator)
-        _save(folder / TWIN, config, twin, None)
-        config = config | {"quantization_config": quantization_config(quantization, group_size)}
+        tensors, twin = quantize(tensors, quantization, group_size, unquantized, generator)
+        _save(folder / TWIN, config, fuse_experts(twin, family), None)
+        config = config | {"quantization_config": quantization_config(quantization, group_size, unquantized)}
+    if fused or (family == "granitemoe" and not quantization):
+        tensors = fuse_experts(tensors, family)
     _save(folder, config, tensors, shard_size)
     write_tokenizer(folder)
     return folder
 
 
-def quantization_config(method, group_size):
-    common = {"bits": 4, "group_size": group_size}
-    if method == "awq":
-        return common | {"quant_method": "awq", "version": "gemm", "zero_point": True}
-    return common | {"quant_method": "gptq", "checkpoint_format": method, "desc_act": False, "sym": False}
+def rewrite(folder, change):
+    """`change` edits the dict of a checkpoint's tensors."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def write_tokenizer(folder):
@@ -91,7 +146,7 @@ def _default_config(family, dtype, head_dim):
         "bos_token_id": 1,
         "eos_token_id": END_TOKEN_ID,
     }
-    return config | ({"sliding_window": None} if family == "mistral" else {})
+    return config | FAMILY_CONFIGS.get(family, {})
 
 
 def _random_tensors(config, generator):
@@ -101,31 +156,32 @@ def _random_tensors(config, generator):
         return torch.randn(size, generator=generator) * deviation
 
     def norm(size, gain=1.0):
-        return gain * (1 + normal(size, deviation=0.2))
+        return gain * (1 + normal(size, deviation=0.2)) - int(family == "gemma3_text")
 
     family, hidden, head_dim = config["model_type"], config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    columns, vocab = config["intermediate_size"], config["vocab_size"]
-    attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
+    vocab, attention_bias = config["vocab_size"], config.get("attention_bias", False)
     qkv_bias = attention_bias or family == "qwen2"
     projections = {
         "self_attn.q_proj": (queries, hidden, 1.7, qkv_bias),
         "self_attn.k_proj": (keys, hidden, 1.7, qkv_bias),
         "self_attn.v_proj": (keys, hidden, 1.0, qkv_bias),
-        "self_attn.o_proj": (hidden, queries, 1.0, attention_bias),
-        "mlp.gate_proj": (columns, hidden, 1.0, mlp_bias),
-        "mlp.up_proj": (columns, hidden, 1.0, mlp_bias),
-        "mlp.down_proj": (hidden, columns, 1.0, mlp_bias),
+        "self_attn.o_proj": (hidden, queries, 1.0, attention_bias and family != "glm4_moe"),
     }
     yield "model.embed_tokens.weight", normal(vocab, hidden, deviation=0.15)
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
         yield f"{prefix}.input_layernorm.weight", norm(hidden)
         yield f"{prefix}.post_attention_layernorm.weight", norm(hidden)
-        if family == "qwen3":
+        if family == "gemma3_text":
+            yield f"{prefix}.pre_feedforward_layernorm.weight", norm(hidden)
+            yield f"{prefix}.post_feedforward_layernorm.weight", norm(hidden)
+        if family == "glm4_moe" and layer >= config["first_k_dense_replace"]:
+            yield f"{prefix}.mlp.gate.e_score_correction_bias", normal(config["n_routed_experts"], deviation=0.2)
+        if family in ("qwen3", "qwen3_moe", "gemma3_text") or config.get("use_qk_norm"):
             yield f"{prefix}.self_attn.q_norm.weight", norm(head_dim, 1.7)
             yield f"{prefix}.self_attn.k_norm.weight", norm(head_dim, 1.7)
-        for name, (outputs, inputs, gain, biased) in projections.items():
+        for name, (outputs, inputs, gain, biased) in (projections | _mlp_projections(config, layer)).items():
             yield f"{prefix}.{name}.weight", normal(outputs, inputs, deviation=gain * inputs**-0.5)
             if biased:
                 yield f"{prefix}.{name}.bias", normal(outputs, deviation=0.1)
@@ -136,34 +192,41 @@ def _random_tensors(config, generator):
         yield "lm_head.weight", head
 
 
-def _quantize(tensors, method, group_size, generator):
-    """Draws codes, zeros and scales of each projection's magnitude. Returns them packed, and multiplied out."""
-    packed, twin = {}, {}
+def _mlp_projections(config, layer):
+    family, hidden = config["model_type"], config["hidden_size"]
+
+    def mlp(prefix, columns, names=("gate_proj", "up_proj", "down_proj")):
+        sizes = zip(names, [(columns, hidden), (columns, hidden), (hidden, columns)], strict=True)
+        return {f"{prefix}.{name}": (*size, 1.0, config.get("mlp_bias", False)) for name, size in sizes}
+
+    experts = config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
+    is_dense = layer < config.get("first_k_dense_replace", 0) or layer in config.get("mlp_only_layers", ())
+    if not experts or is_dense or (layer + 1) % config.get("decoder_sparse_step", 1):
+        return mlp("mlp", config["intermediate_size"])
+    block = "block_sparse_moe" if family in ("mixtral", "granitemoe") else "mlp"
+    columns, names = config.get("moe_intermediate_size", config["intermediate_size"]), [("w1", "w3", "w2")]
+    projections = {f"{block}.{'router.layer' if family == 'granitemoe' else 'gate'}": (experts, hidden, 1.5, False)}
+    for expert in range(experts):
+        projections |= mlp(f"{block}.experts.{expert}", columns, *names * (family == "mixtral"))
+    shared = config.get("n_shared_experts", 0) * columns
+    return projections | (mlp("mlp.shared_experts", shared) if shared else {})
+
+
+def fuse_experts(tensors, family):
+    """All of a layer's experts in two tensors, and their scales likewise: as Granite has them, or transformers 5."""
+    fused, experts = {}, defaultdict(lambda: defaultdict(list))
     for name, tensor in tensors.items():
-        if not name.endswith("_proj.weight"):
-            packed[name], twin[name] = tensor, tensor.float()
+        if not (match := re.fullmatch(r"(.*)\.experts\.(\d+)\.(\w+)\.weight(.*)", name)):
+            fused[name] = tensor
             continue
-        outputs, inputs = tensor.shape
-        groups = torch.arange(inputs, dtype=torch.int32) // (inputs if group_size == -1 else group_size)
-        per_group = (int(groups[-1]) + 1, outputs)
-        lowest_zero = 1 if method == "gptq" else 0
-        zeros = torch.randint(lowest_zero, lowest_zero + 16, per_group, generator=generator)
-        codes = (zeros[groups] + torch.randint(-7, 8, (inputs, outputs), generator=generator)).clamp(0, 15)
-        scales = (tensor.float().std() / 3.7 * (0.5 + torch.rand(per_group, generator=generator))).half()
-        twin[name] = ((codes - zeros[groups]) * scales[groups].float()).T.contiguous()
-        if method == "awq":
-            order = (0, 2, 4, 6, 1, 3, 5, 7)
-            parts = {"qweight": _pack(codes, order), "qzeros": _pack(zeros, order)}
-        else:
-            words = _pack(codes.T, range(8)).T.contiguous()
-            parts = {"qweight": words, "qzeros": _pack(zeros - lowest_zero, range(8)), "g_idx": groups}
-        packed |= {name.removesuffix("weight") + part: value for part, value in (parts | {"scales": scales}).items()}
-    return packed, twin
-
-
-def _pack(nibbles, order):
-    """Nibble i of word c is column 8c + order[i]."""
-    return sum(nibbles[:, column::8] << (4 * index) for index, column in enumerate(order)).to(torch.int32).contiguous()
+        block, expert, projection, part = match.groups()
+        is_down = projection in ("down_proj", "w2")
+        name = f"{block}.experts.{'down_proj' if is_down else 'gate_up_proj'}{part}"
+        if family == "granitemoe":
+            name = f"{block}.{'output_linear' if is_down else 'input_linear'}.weight{part}"
+        experts[name][expert].append(tensor)
+    fused |= {name: torch.stack([torch.cat(parts) for parts in each.values()]) for name, each in experts.items()}
+    return {name.replace("block_sparse_moe", "mlp") if family == "mixtral" else name: t for name, t in fused.items()}
 
 
 def _save(folder, config, tensors, shard_size):

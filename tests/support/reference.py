@@ -1,4 +1,4 @@
-"""What transformers computes in float32. A 4-bit checkpoint is judged by its dequantized twin."""
+"""What transformers computes in float32. A quantized checkpoint is judged by its dequantized twin."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -24,7 +24,9 @@ def load(folder):
     from transformers import AutoModelForCausalLM  # Slow to import, so only tests that need it pay.
 
     source = Path(folder, TWIN) if Path(folder, TWIN).is_dir() else folder
-    model, report = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()
 

@@ -15,17 +15,20 @@ from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.device import Device
 from rankguard.runtime.process.rank import open_device
 from rankguard.spec.deployment import Deployment, DeviceKind
+from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.host import host_report
-from rankguard.spec.model_shape import AttentionSpec, DType, MlpSpec
+from rankguard.spec.model_shape import AttentionSpec, DType, ExpertsSpec, Mixture, MlpSpec
 from rankguard.spec.units import format_bytes
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from rankguard.tools.doctor.messages import Finding, Group
 
 SIZES: dict[str, Any] = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 128, "intermediate": 256}
 WINDOWED = AttentionSpec(head_norms=("q_norm", "k_norm"), window=20)
 VARIANTS: dict[str, dict[str, Any]] = {
     "dense": {},
-    "4-bit weights": {"group_size": 128, "layer_pattern": ((AttentionSpec(qkv_bias=True), MlpSpec()),)},
+    "4-bit weights": {"weight_format": Awq(128), "layer_pattern": ((AttentionSpec(qkv_bias=True), MlpSpec()),)},
+    "FP8 weights": {"weight_format": Fp8(128, 128)},
+    "NVFP4 weights": {"weight_format": Nvfp4()},
     "int8 cache, window": {"cache_dtype": "int8", "layer_pattern": ((WINDOWED, MlpSpec()),)},
 }
 REDUCED_WIDTH = 4096
@@ -61,7 +64,7 @@ def check_rank(
     yield from check_collectives(launch, device, device.connect())
 
     # The rest needs no peer, so each rank takes the whole of a model.
-    variants = VARIANTS | ({"fp8 cache": {"cache_dtype": "fp8"}} if device.has_fp8 else {})
+    variants = VARIANTS | expert_variants(dtype) | ({"fp8 cache": {"cache_dtype": "fp8"}} if device.has_fp8 else {})
     for name, fields in variants.items():
         launch = replace(launch_of(**SIZES | fields), rank=0)
         yield check_kernels(f"rank {rank}: {dtype}, {name}", launch.deployment, open_device(launch))
@@ -70,6 +73,13 @@ def check_rank(
     if group.device == device.torch_device.type:  # The interpreter's speed says nothing.
         launch = replace(launch_of(**SIZES | {"hidden": 2048, "vocab": rows}), rank=0)
         yield measure_bandwidth(f"rank {rank}", launch.deployment, open_device(launch))
+
+
+def expert_variants(dtype: DType) -> dict[str, dict[str, Any]]:
+    """In 16 bits, rounding may rightly tip a close choice of experts. So there a token takes them all."""
+    mixture = Mixture(experts=6, chosen=2 if dtype == "float32" else 6, width=128)
+    experts = {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
+    return {"experts": experts, "FP8 experts": experts | {"weight_format": Fp8(128, 128)}}
 
 
 def check_kernels(subject: str, deployment: Deployment, device: Device) -> Finding:

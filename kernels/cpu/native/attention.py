@@ -124,11 +124,11 @@ def _scale(values: Pointer, count: int, factor: Any) -> None:
 
 @inlined
 def _begin(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
-    size = attn.head_dim
+    size, scale = attn.head_dim, LOG2_E * attn.score_scale
     for row in range(run.rows):
         token, head = row // run.heads, row % run.heads
         query = head_of(attn, first_token + token, first_head + head)
-        rotate(attn, query, attn.query_norm, run.position + token, LOG2_E / math.sqrt(size), run.queries + row * size)
+        rotate(attn, query, attn.query_norm, run.position + token, scale, run.queries + row * size)
     _fill(run.zeros, 0, PANEL, 0.0)
     _fill(run.sums, 0, run.rows * size, 0.0)
     _fill(run.peaks, 0, run.rows * LANES, NO_PEAK)

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import cfunc
 
-from rankguard.kernels.cpu.native import attention, exchange, sampling, team, tiles  # noqa: F401  (They fill EXPORTS.)
+from rankguard.kernels.cpu.native import attention, exchange, experts, sampling, team, tiles  # noqa: F401  (For EXPORTS.)
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
 from rankguard.kernels.cpu.target import TARGET
 

@@ -1,11 +1,11 @@
-"""The residual stream's sum, and RMSNorm."""
+"""Sums of rows, and RMSNorm."""
 
 import math
 
 import numpy as np
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase
+from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, is_null, phase
 from rankguard.kernels.cpu.native.vectors import LANES, fma, load, spread, store, sum_of
 from rankguard.kernels.cpu.structs import ROW_GROUP
 
@@ -13,13 +13,23 @@ from rankguard.kernels.cpu.structs import ROW_GROUP
 @phase(structs.Norm)
 def add_and_normalize(norm: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of rows."""
-    width = norm.width
+    width, scale = norm.width, np.float32(norm.delta_scale)
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         token = step.logit_tokens[row] if norm.logit_rows_only else row
         residual, delta = norm.residual + token * width, norm.delta + token * width
+        if not is_null(norm.delta_norm):
+            normalize(delta, norm.delta_norm, width, norm.epsilon, delta)
         for index in range(width):
-            residual[index] += delta[index]
+            residual[index] += delta[index] * scale
         normalize(residual, norm.weight, width, norm.epsilon, norm.result + row * width)
+
+
+@phase(structs.Sum)
+def add_rows(terms: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of rows."""
+    total, other = terms.total, terms.other
+    for index in range(first * ROW_GROUP * terms.width, min(stop * ROW_GROUP, rows.count) * terms.width):
+        total[index] += other[index]
 
 
 @inlined

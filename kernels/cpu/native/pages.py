@@ -64,11 +64,13 @@ def rotate(attn: Struct, head: Pointer, norm: Pointer, position: int, scale: flo
     """The head's own RMSNorm, if it has one, then RoPE."""
     if not is_null(norm):
         normalize(head, norm, attn.head_dim, attn.epsilon, head)
-    half, angles, factor = attn.head_dim // 2, attn.rope + position * attn.head_dim, np.float32(scale)
+    half, angles, factor = attn.rope_width // 2, attn.rope + position * attn.rope_width, np.float32(scale)
     for index in range(half):
         low, high, cosine, sine = head[index], head[half + index], angles[index], angles[half + index]
         result[index] = (low * cosine - high * sine) * factor
         result[half + index] = (high * cosine + low * sine) * factor
+    for index in range(attn.rope_width, attn.head_dim):
+        result[index] = head[index] * factor
 
 
 @inlined

@@ -1,12 +1,13 @@
-"""Rows times a packed matrix, with its bias and SwiGLU, and the lookup of embeddings in one."""
+"""Rows times a packed matrix, with its bias and activation, and the lookup of embeddings in one."""
 
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.formats import place_of, read_item
-from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, phase
-from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
-from rankguard.kernels.cpu.structs import HALF_PANEL, INT4, PANEL, ROW_BLOCK, ROW_GROUP, STRANDS
+from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, is_null, phase
+from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, fma, larger, load, store
+from rankguard.kernels.cpu.structs import FP8_BLOCKS, HALF_PANEL, INT4, NVFP4, PANEL, ROW_BLOCK, ROW_GROUP, STRANDS
+from rankguard.kernels.reference import GELU_CUBIC, GELU_SLOPE
 
 DENSE_PREFETCH_BYTES, QUANTIZED_PREFETCH_BYTES = 512, 6144
 STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather than for arithmetic.
@@ -22,22 +23,29 @@ def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, sto
     columns = HALF_PANEL if product.gated else PANEL
     for task in range(first, stop):
         first_row, panel = task // matrix.panel_count * ROW_BLOCK, task % matrix.panel_count
-        count, kept = min(ROW_BLOCK, rows.count - first_row), min(columns, width - panel * columns)
+        count, kept, expert = min(ROW_BLOCK, rows.count - first_row), min(columns, width - panel * columns), 0
+        if not is_null(product.blocks):
+            block = product.blocks + 3 * (task // matrix.panel_count)
+            first_row, count, expert = block[0], block[1], block[2]
         source, result = product.source + first_row * matrix.inputs, product.result + first_row * width
         if kept == PANEL:
-            _multiply_panel(matrix, panel, source, count, result + panel * columns, width)
+            _multiply_panel(matrix, expert, panel, source, count, result + panel * columns, width)
         else:
-            _multiply_panel(matrix, panel, source, count, scratch, PANEL)
+            _multiply_panel(matrix, expert, panel, source, count, scratch, PANEL)
             for row in range(count):
-                _finish(scratch + row * PANEL, product.gated, result + (row * width + panel * columns), kept)
+                _finish(product, scratch + row * PANEL, result + (row * width + panel * columns), kept)
 
 
 @inlined
-def _multiply_panel(matrix: Struct, panel: int, source: Pointer, rows: int, result: Pointer, stride: int) -> None:
+def _multiply_panel(
+    matrix: Struct, expert: int, panel: int, source: Pointer, rows: int, result: Pointer, stride: int
+) -> None:
     inputs, streaming = matrix.inputs, rows <= STREAMING_ROWS
-    weights = matrix.panels + panel * matrix.panel_bytes
-    start, start_stride = matrix.bias + panel * matrix.bias_stride, 0
-    distance = QUANTIZED_PREFETCH_BYTES if matrix.format == INT4 else DENSE_PREFETCH_BYTES
+    weights = matrix.panels + (expert * matrix.expert_bytes + panel * matrix.panel_bytes)
+    bias = matrix.bias + panel * matrix.bias_stride
+    start, start_stride = bias if is_null(matrix.factors) else matrix.zeros, 0
+    in_groups = matrix.format == INT4 or matrix.format == FP8_BLOCKS or matrix.format == NVFP4
+    distance = QUANTIZED_PREFETCH_BYTES if in_groups else DENSE_PREFETCH_BYTES
     done = 0
     while done < inputs:
         depth = inputs if streaming else min(matrix.part_inputs, inputs - done)
@@ -47,15 +55,23 @@ def _multiply_panel(matrix: Struct, panel: int, source: Pointer, rows: int, resu
             start, start_stride, result, stride, upcoming,
         )  # fmt: skip
         done, weights, start, start_stride = done + depth, weights + matrix.part_bytes, result, stride
+    if not is_null(matrix.factors):
+        factors = matrix.factors + (expert * matrix.panel_count + panel) * PANEL
+        for row in range(rows):
+            for column in range(0, PANEL, LANES):
+                cell = result + (row * stride + column)
+                store(cell, fma(load(cell), load(factors + column), load(bias + column)))
 
 
 @inlined
-def _finish(sums: Pointer, gated: int, result: Pointer, count: int) -> None:
-    if gated:
+def _finish(product: Struct, sums: Pointer, result: Pointer, count: int) -> None:
+    """Both activations are the gate times a sigmoid: of the gate itself, or of a cubic in it."""
+    if product.gated:
         gates = result if count == HALF_PANEL else sums
         for column in range(0, HALF_PANEL, LANES):
             gate = load(sums + column)
-            decay = exp2(0.0 - larger(gate * LOG2_E, -126.0))
+            bent = gate * fma(gate * gate, GELU_SLOPE * GELU_CUBIC, GELU_SLOPE) if product.gelu else gate
+            decay = exp2(0.0 - larger(bent * LOG2_E, -126.0))
             store(gates + column, gate / (decay + 1.0) * load(sums + (HALF_PANEL + column)))
         if count == HALF_PANEL:
             return

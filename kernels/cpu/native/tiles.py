@@ -13,19 +13,32 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, F32, FLOATS, I8, I32, I64, Emitter
-from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, HALF_PANEL, INT4, INT8, PANEL, STRANDS
+from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, F32, FLOATS, I8, I16, I32, I64, Emitter
+from rankguard.kernels.cpu.structs import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FP8,
+    FP8_BLOCKS,
+    HALF_PANEL,
+    INT4,
+    INT8,
+    NVFP4,
+    PANEL,
+    STRANDS,
+    TRAILER_BYTES,
+)
 from rankguard.kernels.cpu.target import TARGET
 
 UNROLL = STRANDS
-BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, INT8: 8, INT4: 4}
+BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, INT8: 8, INT4: 4, FP8: 8, FP8_BLOCKS: 8, NVFP4: 4}
 PARAMETERS = {
     "source": FLOATS,
     "source_stride": I64,
     "rows": I64,
     "panel": BYTES,
     "depth": I64,
-    "spacing": I64,  # The bytes between strands, or the inputs in a 4-bit group.
+    "spacing": I64,  # The bytes between strands, or the inputs in a group.
     "start": FLOATS,
     "start_stride": I64,
     "result": FLOATS,
@@ -39,8 +52,9 @@ Product = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width
 
 
 def portable_products() -> Iterator[Product]:
-    for format in (FLOAT32, FLOAT16, BFLOAT16, INT4):
-        yield structs.weight_product(format), QuantizedTile if format == INT4 else StrandedTile, format, PANEL
+    in_groups = {INT4: QuantizedTile, FP8_BLOCKS: ScaledTile, NVFP4: ScaledTile}
+    for format in (FLOAT32, FLOAT16, BFLOAT16, FP8, *in_groups):
+        yield structs.weight_product(format), in_groups.get(format, StrandedTile), format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
         yield structs.page_product(format, width), Tile, format, width
 
@@ -159,11 +173,26 @@ class Tile:
             return [b.fpext(self.read(line, ir.HalfType(), column), e.floats) for column in columns]
         if e.format == INT8:
             return [b.sitofp(self.read(line, I8, column), e.floats) for column in columns]
+        if e.format in (FP8, FP8_BLOCKS):
+            return [self.read_e4m3(line, column) for column in columns]
+        if e.format == NVFP4:
+            both = b.sext(self.read(line, I8, low), ir.VectorType(I16, e.lanes))
+            lows = b.ashr(b.shl(both, e.spread(I16(12))), e.spread(I16(3)))
+            return [self.as_float16(bits, 0x8E00) for bits in (lows, b.shl(both, e.spread(I16(5))))]
         return [self.read(line, F32, column) for column in columns]
+
+    def read_e4m3(self, line: Any, column: int) -> Any:
+        codes = self.b.sext(self.read(line, I8, column), ir.VectorType(I16, self.e.lanes))
+        return self.as_float16(self.b.shl(codes, self.e.spread(I16(7))), 0xBF80)
+
+    def as_float16(self, bits: Any, mask: int) -> Any:
+        """A small float's fields, at the places of a float16's. Subnormals come out right too."""
+        e, b = self.e, self.b
+        return b.fpext(b.bitcast(b.and_(bits, e.spread(I16(mask))), ir.VectorType(ir.HalfType(), e.lanes)), e.floats)
 
 
 class StrandedTile(Tile):
-    """For dense weights, whose lines are dealt out to strands: a core reads several streams faster than one."""
+    """For weights without groups. Their lines lie in strands, since a core reads several streams faster than one."""
 
     def line(self, index: Any, step: Any) -> Any:
         b = self.b
@@ -173,6 +202,35 @@ class StrandedTile(Tile):
     def prefetch_round(self) -> None:
         strands = [self.b.mul(I64(strand), self.given["spacing"]) for strand in range(STRANDS)]
         self.e.prefetch_share(self.bytes_per_input, strands)
+
+
+class ScaledTile(Tile):
+    """For groups of small floats: lines of codes, and then their scales, which multiply each weight as it is read."""
+
+    tallest = Tile.tallest if TARGET.registers == 32 else 4  # The scales need registers too.
+
+    def walk(self, sums: Sums) -> None:
+        e, b, size = self.e, self.b, self.given["spacing"]
+        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), TRAILER_BYTES[e.format]
+        with e.loop(I64(0), b.udiv(self.given["depth"], size), 1) as group:
+            codes = b.gep(self.given["panel"], [b.mul(group, b.add(code_bytes, I64(trailer_bytes)))])
+            self.scales = {column: self.read_scale(b.gep(codes, [code_bytes]), column) for column in self.columns}
+            e.prefetch_share(trailer_bytes * len(self.columns) * e.lanes // PANEL, [I64(0)])
+            with e.loop(I64(0), size, UNROLL) as done:
+                self.prefetch_round()
+                for step in range(UNROLL):
+                    line = b.gep(b.gep(codes, [b.mul(done, I64(e.line_bytes))]), [I64(step * e.line_bytes)])
+                    self.add_input(sums, line, b.add(b.mul(group, size), done), I64(step))
+
+    def read_scale(self, trailer: Any, column: int) -> Any:
+        e, b = self.e, self.b
+        if e.format == NVFP4:
+            return self.read_e4m3(trailer, column)
+        return e.spread(b.load(b.gep(b.bitcast(trailer, FLOATS), [I64(column // e.half)])))
+
+    def read_pair(self, line: Any, low: int) -> list[Any]:
+        pair = zip(super().read_pair(line, low), (low, low + self.e.half), strict=True)
+        return [self.b.fmul(weights, self.scales[column]) for weights, column in pair]
 
 
 class Group(NamedTuple):
@@ -205,7 +263,7 @@ class QuantizedTile(Tile):
 
     def add_groups(self, indices: list[Any]) -> None:
         e, b, size = self.e, self.b, self.given["spacing"]
-        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), 3 * 2 * e.half
+        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), TRAILER_BYTES[INT4]
         groups = [
             Group(
                 b.gep(self.given["panel"], [b.mul(index, b.add(code_bytes, I64(trailer_bytes)))]),

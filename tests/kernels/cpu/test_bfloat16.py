@@ -16,6 +16,7 @@ from rankguard.kernels.cpu import bfloat16, library, structs, target
 from rankguard.kernels.cpu.native import pairs_trial
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
+from rankguard.spec.weight_formats import Awq
 from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
 from tests.kernels.harness import assert_matches_twin, make_deployment
 
@@ -26,7 +27,7 @@ MODELS = {
     "one input left": {"hidden": 77, "intermediate": 101, "vocab": 33, "tied": True, **BIASES},
     "two and three left": {"hidden": 78, "intermediate": 103},
     "deep": {"hidden": 2101, "intermediate": 48, "layers": 1, **BIASES},
-    "4 bits with a dense head": {"group_size": 16},
+    "4 bits with a dense head": {"weight_format": Awq(16)},
 }
 
 

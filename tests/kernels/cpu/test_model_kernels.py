@@ -14,14 +14,18 @@ import torch
 from rankguard.kernels.cpu.backend import CpuBackend, preload
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
+from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.memfd import memfd_create
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.harness import (
+    GROUPED_ROUTER,
+    ODD_LAYERS,
     Tap,
     assert_matches_twin,
     layers_of,
     make_batch,
     make_deployment,
+    mixture_of,
     nan_cache,
     random_decoder,
     shuffled_block_tables,
@@ -45,8 +49,23 @@ MODELS = {
     "long window": layers_of(150),
     "int8 cache": {"cache_dtype": "int8", "head_dim": 64},
     "int8 cache, narrow values": {"cache_dtype": "int8", "head_dim": 48, **layers_of(40, 0)},
-    "4 bits": {"group_size": 16, **BIASES},
-    "4 bits, large groups": {"group_size": 128, "hidden": 384, "intermediate": 2176, "heads": 6, "head_dim": 64},
+    "4 bits": {"weight_format": Awq(16), **BIASES},
+    "4 bits, large groups": {
+        "weight_format": Awq(128),
+        "hidden": 384,
+        "intermediate": 2176,
+        "heads": 6,
+        "head_dim": 64,
+    },
+    "odd layers": ODD_LAYERS,
+    "fp8": {"weight_format": Fp8(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
+    "fp8 blocks": {"weight_format": Fp8(32, 64), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
+    "nvfp4": {"weight_format": Nvfp4(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
+    "experts": mixture_of(width=37, normalized=False) | {"hidden": 77},
+    "experts in bfloat16": mixture_of(shared_width=48) | {"dtype": "bfloat16"},
+    "experts in groups": mixture_of(**GROUPED_ROUTER) | {"weight_format": Fp8(32, 32)},
+    "experts that are all chosen": mixture_of(chosen=6) | {"weight_format": Nvfp4()},
+    "experts in 4 bits": mixture_of(sigmoid=True, normalized=False) | {"weight_format": Awq(32)},
 }
 
 
@@ -92,7 +111,9 @@ def test_a_token_gets_the_same_bits_in_any_batch(name):
     np.testing.assert_array_equal(model.logits([(0, 299, 300)])[0], at_once)
 
 
-@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "int8 cache", "4 bits"])
+@pytest.mark.parametrize(
+    "name", ["float32", "float16", "bfloat16", "int8 cache", "4 bits", "experts", "experts in groups"]
+)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
     model = Model(make_deployment(**MODELS[name]))
@@ -133,7 +154,7 @@ def test_what_cannot_run_is_refused_by_name(fields, cause):
 
 
 def test_four_bits_take_half_a_byte_a_weight_and_three_bytes_a_group():
-    ((shape, dtype),) = CpuPacking("float16").layout(MatrixForm(5120, 27648, group_size=128)).values()
+    ((shape, dtype),) = CpuPacking("float16").layout(MatrixForm(5120, 27648, "int4", 128)).values()
     assert np.prod(shape) * dtype.itemsize == 5120 * 27648 // 2 + 3 * 5120 * 27648 // 128
 
 

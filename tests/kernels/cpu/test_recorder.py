@@ -8,6 +8,7 @@ import torch
 from rankguard.kernels.cpu import recorder
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.packing import CpuPacking
+from rankguard.kernels.ops import Update
 from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
 from tests.kernels.harness import Tap, make_batch, make_deployment, nan_cache, random_decoder, shuffled_block_tables
 
@@ -34,10 +35,10 @@ def test_a_value_keeps_its_buffer_until_its_last_use():
         def forward(ops, ranks):
             starts = [ops.embed(decoder.embedding) for _ in decoder.sublayers]
             pairs = zip(decoder.sublayers, starts, strict=True)
-            results = [sublayer.forward(ops, ops.add_and_norm(*start, sublayer.norm)) for sublayer, start in pairs]
+            results = [each.block.forward(ops, ops.add_and_norm(*start, Update(), each.norm)) for each, start in pairs]
             for result in results[:-1]:
-                ops.add_and_norm(starts[0][0], result, decoder.final_norm)
-            x = ops.add_and_norm(starts[0][0], results[-1], decoder.final_norm, logit_rows_only=True)
+                ops.add_and_norm(starts[0][0], result, Update(), decoder.final_norm)
+            x = ops.add_and_norm(starts[0][0], results[-1], Update(), decoder.final_norm, logit_rows_only=True)
             return ranks.gather_logits(ops.product(x, decoder.head))
 
         return SimpleNamespace(forward=forward)
@@ -61,6 +62,8 @@ def test_a_value_keeps_its_buffer_until_its_last_use():
 def test_what_would_corrupt_memory_is_refused_while_recording(misuse, cause):
     deployment = make_deployment()
     decoder = random_decoder(deployment, 0, CpuPacking("float32"))
-    model = SimpleNamespace(forward=lambda ops, _: misuse(ops, ops.embed(decoder.embedding)[1], decoder.sublayers[1]))
+    model = SimpleNamespace(
+        forward=lambda ops, _: misuse(ops, ops.embed(decoder.embedding)[1], decoder.sublayers[1].block)
+    )
     with pytest.raises(ValueError, match=cause):
         record(deployment, model)

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda import matrices, sampling
+from rankguard.kernels.cuda import matrices, sampling, twins
 from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.catalog import CATALOG
 from rankguard.kernels.cuda.matrices import CudaPacking
@@ -24,10 +24,18 @@ from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
 from rankguard.runtime.trial import standalone_launch
-from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback, KernelChoices
-from rankguard.spec.weight_formats import MatrixForm
+from rankguard.spec.kernel_choices import (
+    ALL_KERNELS,
+    DECODE_GRAPHS,
+    EXPERTS_OF_FEW,
+    MIXED_GRAPHS,
+    Fallback,
+    KernelChoices,
+)
+from rankguard.spec.matrix_form import MatrixForm
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels import harness
-from tests.kernels.harness import layers_of
+from tests.kernels.harness import GROUPED_ROUTER, ODD_LAYERS, layers_of, mixture_of
 
 SMALL = {"layers": 1, "heads": 4, "kv_heads": 2}
 BIASED = layers_of(biased=True)
@@ -44,7 +52,13 @@ TWIN_CASES = {
     "several splits of a window": SMALL | {"max_model_len": 320, "steps": LONG, **layers_of(150, 0)},
     "int8 cache": SMALL | {"cache_dtype": "int8", "head_dim": 48},
     "fp8 cache": SMALL | {"cache_dtype": "fp8", "dtype": "float16", "head_dim": 32},
-    "4 bits": SMALL | BIASED | {"group_size": 32, "dtype": "float16"},
+    "4 bits": SMALL | BIASED | {"weight_format": Awq(32), "dtype": "float16"},
+    "odd layers": SMALL | ODD_LAYERS | {"layers": 2, "head_dim": 48, "cache_dtype": "int8"},
+    "fp8": SMALL | BIASED | {"weight_format": Fp8(), "dtype": "bfloat16"},
+    "experts of odd sizes": SMALL | mixture_of(width=37, shared_width=20, normalized=False) | {"hidden": 77},
+    "experts in groups": SMALL | mixture_of(**GROUPED_ROUTER, width=48) | {"weight_format": Fp8(32, 32)},
+    # In 16 bits a near tie would go another way in the twin, so all are chosen.
+    "experts in float16": SMALL | mixture_of(experts=3, chosen=3) | {"weight_format": Nvfp4(), "dtype": "float16"},
     "more segments than spare programs": SMALL
     | {"max_num_seqs": 14, "steps": [[(r, 0, 1 + r % 3 * r) for r in range(14)]]},
 }
@@ -67,17 +81,40 @@ def matches_twin(device, case, kernels=KernelChoices()):  # noqa: B008
     harness.assert_matches_twin(deployment, cuda_backend, CudaPacking(deployment.dtype), device=device, **trial_options)
 
 
-def multiplies_4_bits(device, tile, tokens, group_size, dtype):
-    form = MatrixForm(outputs=150, inputs=3 * group_size, group_size=group_size, biased=True)
+def multiplies_quantized(device, tile, tokens, group_size, dtype, encoding="int4"):
+    form = MatrixForm(150 if encoding == "int4" else 176, 6 * group_size or 96, encoding, group_size, biased=True)
     matrix = harness.random_matrix(form, CudaPacking(dtype), torch.Generator().manual_seed(0), device)
     twin = harness.random_matrix(form, reference.ReferencePacking(dtype), torch.Generator().manual_seed(0))
     x = torch.randn(tokens, form.inputs, generator=torch.Generator().manual_seed(1)).to(getattr(torch, dtype))
     precision = 1e-5 if dtype == "float32" else 2e-2
     with patch.object(matrices, "SCRATCH_WEIGHTS", 100 * form.inputs):  # Two parts.
-        product = matrices.linear_4bit(tile, x.to(device), matrix).float().cpu()
+        product = matrices.linear_quantized(tile, x.to(device), matrix).float().cpu()
     torch.testing.assert_close(product, reference.linear(x.float(), twin), atol=precision, rtol=precision)
     stored = sum(part.nbytes for name, part in matrix.parts.items() if name != "bias")
-    assert stored == form.outputs * (form.inputs // 2 + 3 * 3)
+    assert stored == form._replace(biased=False).packed_bytes(2)
+
+
+def routes_to_distinct_experts(device):
+    """A token that chose one expert twice, or none, would make the lists overflow."""
+    scores = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0])[:, None].repeat(2, 24)
+    scores[4:, ::3] = 1
+    for fields in ({"experts": 24, "chosen": 5}, GROUPED_ROUTER):
+        mixture = mixture_of(**fields)["mixture"]
+        bias = torch.zeros(24, device=device) if mixture.sigmoid else None
+        arguments = scores.to(device), torch.zeros(8, dtype=torch.int32, device=device), mixture, bias
+        chosen, twins_choice = (route(*arguments)[0].tolist() for route in (CATALOG["router"].bound(0), twins.route))
+        assert chosen == twins_choice and all(len(set(row) & set(range(24))) == 5 for row in chosen)
+
+
+def reads_only_chosen_experts(device):
+    deployment = harness.make_deployment(device="cuda", **SMALL, **mixture_of())
+    experts = harness.random_decoder(deployment, 0, CudaPacking("float32"), device).sublayers[1].block.experts
+    chosen = torch.tensor([[4, 1], [-1, -1], [1, 2]], dtype=torch.int32, device=device)
+    arguments = torch.randn(3, 96, device=device), chosen, torch.rand(3, 2, device=device), experts, "silu"
+    expected = twins.run_experts(*arguments)
+    for matrix in (experts.gate_up, experts.down):
+        matrix.parts["weight"][[0, 3, 5]] = torch.nan
+    torch.testing.assert_close(CATALOG[EXPERTS_OF_FEW].bound(0)(*arguments), expected, atol=1e-4, rtol=0)
 
 
 def samples_like_twin(device, vocab):
@@ -154,7 +191,7 @@ def counts_collectives(device, ranks, kernels):
         batch = harness.make_batch(deployment, [(0, 0, 3)], harness.shuffled_block_tables(deployment, device))
         tallies = []
         for value in (0, math.inf, 0):
-            decoder.sublayers[1].down.parts["weight"][0, 0] = value
+            decoder.sublayers[1].block.down.parts["weight"][0, 0] = value
             backend.forward(batch, collectives)
             tallies.append(rank.download([rank.tally()]))
     ticks, waited_ns, first_bad = zip(*(tally.wait()[0][:3].tolist() for tally in tallies), strict=True)
@@ -169,9 +206,9 @@ def uploads_stay_apart(device):
     assert all((download.wait()[0] == value + 1).all() for value, download in enumerate(downloads))
 
 
-def graphs_pad_on_the_scratch_row(device):
+def graphs_pad_on_the_scratch_row(device, options):
     """Warm-up and padding change neither a request's blocks nor its logits, after a fuller step too."""
-    deployment = harness.make_deployment(device="cuda", max_step_tokens=32, **SMALL)
+    deployment = harness.make_deployment(device="cuda", max_step_tokens=32, **options)
     deployment = replace(deployment, kernels=KernelChoices(graphs_proven=True))
     steps = [[(row, 0, 3 + row) for row in range(4)], [(row, 3 + row, 4 + row) for row in range(4)]]
     steps += [[(2, 6, 7), (0, 4, 5), (1, 5, 6)], [(3, 7, 8)], [(1, 6, 12), (0, 5, 6), (2, 7, 9)], [(3, 8, 10)]]
@@ -227,11 +264,23 @@ CASES = {
     **{f"twin: {name}": (matches_twin, case) for name, case in TWIN_CASES.items()},
     **{f"all twins: {name}": (matches_twin, TWIN_CASES[name], TWINS) for name in TWIN_CASES},
     "many splits": (merges_many_splits,),
-    "4 bits, 1 token": (multiplies_4_bits, matrices.FUSED_TILES[16][0], 1, 128, "float16"),
-    "4 bits, 17 tokens": (multiplies_4_bits, matrices.FUSED_TILES[128][0], 17, 48, "float32"),
-    "4 bits, unsplit": (multiplies_4_bits, matrices.FUSED_TILES[384][-1], 130, 256, "bfloat16"),
-    "4 bits, dequantized": (multiplies_4_bits, matrices.DEQUANTIZING_TILES[0], 130, 48, "float32"),
-    "proof of every tile": (passes_the_proof, SMALL | {"ranks": 2, "group_size": 32, "intermediate": 64}, True),
+    "4 bits, 1 token": (multiplies_quantized, matrices.FUSED_TILES[16][0], 1, 128, "float16"),
+    "4 bits, 17 tokens": (multiplies_quantized, matrices.FUSED_TILES[128][0], 17, 48, "float32"),
+    "4 bits, unsplit": (multiplies_quantized, matrices.FUSED_TILES[384][-1], 130, 256, "bfloat16"),
+    "4 bits, dequantized": (multiplies_quantized, matrices.DEQUANTIZING_TILES[0], 130, 48, "float32"),
+    **{
+        f"{encoding}, {name}": (multiplies_quantized, tile, 17, group_size, "float32", encoding)
+        for encoding, group_size in (("fp8", 0), ("fp8_blocks", 32), ("nvfp4", 16))
+        for name, tile in (("fused", matrices.FUSED_TILES[16][0]), ("dequantized", matrices.DEQUANTIZING_TILES[0]))
+    },
+    "proof of the experts' tiles": (
+        passes_the_proof,
+        SMALL | mixture_of(**GROUPED_ROUTER, width=32) | {"hidden": 32, "weight_format": Nvfp4(), "dtype": "bfloat16"},
+        True,
+    ),
+    "routing whatever the scores": (routes_to_distinct_experts,),
+    "only chosen experts are read": (reads_only_chosen_experts,),
+    "proof of every tile": (passes_the_proof, SMALL | {"ranks": 2, "weight_format": Awq(32), "intermediate": 64}, True),
     "proof, fp8 and a window": (
         passes_the_proof,
         SMALL | {"dtype": "bfloat16", "cache_dtype": "fp8", **layers_of(40, head_norms=True)},
@@ -246,6 +295,7 @@ CASES = {
     "progress among peers": (counts_collectives, 2, KernelChoices()),
     "progress by the twins": (counts_collectives, 2, TWINS),
     "staging": (uploads_stay_apart,),
-    "graphs": (graphs_pad_on_the_scratch_row,),
+    "graphs": (graphs_pad_on_the_scratch_row, SMALL),
+    "graphs of experts": (graphs_pad_on_the_scratch_row, SMALL | mixture_of(shared_width=32)),
     "proof of graphs": (a_graph_with_stale_inputs_fails_its_proof,),
 }

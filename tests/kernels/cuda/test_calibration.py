@@ -16,7 +16,7 @@ from rankguard.runtime.trial import make_deployment
 from rankguard.spec.deployment import DeviceReport
 from tests.kernels.cuda.workers import start_workers
 
-NORM, SWIGLU = "add and norm", "SwiGLU"
+NORM, ACTIVATION = "add and norm", "activation"
 CARD = DeviceReport(kind="cuda", name="card", total_bytes=1, free_bytes=1, driver="580")
 JOB = Calibrate(make_deployment(device="cuda", ranks=2, layers=1, heads=4, kv_heads=2), 1, 0, CARD, 60)
 
@@ -48,18 +48,21 @@ def test_the_fastest_tile_that_passes_is_chosen(answers, chosen):
 
 
 def test_a_kernel_with_no_sound_tile_is_reported_with_its_first_problem():
-    assert choose({NORM: ["wrong", "crashed", "crashed"], SWIGLU: [1, 2, 3]})[:2] == ({SWIGLU: 0}, {NORM: "wrong"})
+    assert choose({NORM: ["wrong", "crashed", "crashed"], ACTIVATION: [1, 2, 3]})[:2] == (
+        {ACTIVATION: 0},
+        {NORM: "wrong"},
+    )
 
 
 def test_another_ranks_tile_is_only_proven():
-    answers, given = {NORM: [1, 2, 3], SWIGLU: [1, "wrong", 3]}, {NORM: 2, SWIGLU: 1}
-    assert choose(answers, given) == ({NORM: 2}, {SWIGLU: "wrong"}, [(NORM, 2, False), (SWIGLU, 1, False)])
+    answers, given = {NORM: [1, 2, 3], ACTIVATION: [1, "wrong", 3]}, {NORM: 2, ACTIVATION: 1}
+    assert choose(answers, given) == ({NORM: 2}, {ACTIVATION: "wrong"}, [(NORM, 2, False), (ACTIVATION, 1, False)])
 
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(0, (0, 0)), (1, (0, 0)), (2, (1, 0)), (4, (1, 1)), (5, (2, 1))])
 def test_tuning_keeps_to_its_time_and_proving_does_not_count(seconds, chosen):
-    tiles, _, tries = choose({NORM: [3, 2, 1], SWIGLU: [3, 2, 1]}, seconds=seconds)
-    assert (tiles[NORM], tiles[SWIGLU]) == chosen and sum(timed for _, _, timed in tries) == seconds
+    tiles, _, tries = choose({NORM: [3, 2, 1], ACTIVATION: [3, 2, 1]}, seconds=seconds)
+    assert (tiles[NORM], tiles[ACTIVATION]) == chosen and sum(timed for _, _, timed in tries) == seconds
 
 
 def test_only_passes_are_remembered_and_only_for_the_same_card_driver_and_version(tmp_path, monkeypatch):
@@ -75,10 +78,10 @@ def test_only_passes_are_remembered_and_only_for_the_same_card_driver_and_versio
         with patch.object(prover.Prover, "try_tile", try_tile):
             return names, calibrate(job)
 
-    everything, first = tried(JOB, broken=SWIGLU)
-    assert [fallback.part for fallback in first.fallbacks] == [SWIGLU] and dict(first.tiles)[NORM] == 2
+    everything, first = tried(JOB, broken=ACTIVATION)
+    assert [fallback.part for fallback in first.fallbacks] == [ACTIVATION] and dict(first.tiles)[NORM] == 2
     names, second = tried(JOB)
-    assert names == {SWIGLU} and not second.fallbacks and set(first.tiles) < set(second.tiles)
+    assert names == {ACTIVATION} and not second.fallbacks and set(first.tiles) < set(second.tiles)
     assert tried(replace(JOB, device_id=1, deployment=replace(JOB.deployment, max_model_len=99))) == (set(), second)
     for change in ({"name": "another card"}, {"driver": "590"}):
         assert tried(replace(JOB, card=replace(CARD, **change)))[0] == everything
@@ -91,7 +94,7 @@ def test_kernels_that_are_wrong_raise_crash_or_hang_are_replaced_and_no_others(t
     with start_workers(TRITON_INTERPRET="1", XDG_CACHE_HOME=str(tmp_path)) as worker:
         choices = worker.submit(_calibrate_with_broken_kernels, tmp_path / "killed").result()
     reasons = {fallback.part: fallback.reason for fallback in choices.fallbacks}
-    assert reasons.pop(SWIGLU).startswith("its result differs from its twin's by 0.01,")
+    assert reasons.pop(ACTIVATION).startswith("its result differs from its twin's by 0.01,")
     assert reasons == {
         NORM: "its result differs from its twin's altogether",
         "embedding": "RuntimeError: it does not compile",
@@ -113,7 +116,7 @@ def _calibrate_with_broken_kernels(killed):
         return rowwise.join_logits(*arguments)
 
     launches = {
-        SWIGLU: lambda *arguments: rowwise.swiglu(*arguments) * 1.01,
+        ACTIVATION: lambda *arguments: rowwise.activate(*arguments) * 1.01,
         NORM: lambda tile, ticks, *rest: rowwise.add_and_norm(tile, ticks._replace(owed=0), *rest),
         "embedding": fail,
         "rotate and store": lambda *arguments: os.kill(os.getpid(), signal.SIGTRAP),

@@ -6,9 +6,10 @@ import tomllib
 import pytest
 
 from rankguard.spec.model_shape import AttentionSpec, MlpSpec
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.cuda.offline import compile_for, triton_file
 from tests.kernels.cuda.workers import start_workers
-from tests.kernels.harness import layers_of
+from tests.kernels.harness import ODD_LAYERS, layers_of, mixture_of
 from tests.support.installs import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -24,11 +25,18 @@ QWEN = {
 }
 QWEN_32B = QWEN | {"hidden": 5120, "heads": 40, "intermediate": 27_648}
 QWEN_72B = QWEN | {"hidden": 8192, "heads": 64, "intermediate": 29_568}
-FOUR_BITS = {"group_size": 128}
+FOUR_BITS = {"weight_format": Awq(128)}
 WINDOWED = {"layer_pattern": ((AttentionSpec(qkv_bias=True, window=4096), MlpSpec()),)}
 # Two of its four products have the same sizes, which shortens the test.
 SQUARE = QWEN | {"hidden": 2048, "heads": 16, "intermediate": 2048, **layers_of()}
 MAIN = SQUARE | FOUR_BITS | {"heads": 32, "hidden": 4096, "intermediate": 4096}
+QWEN_235B = QWEN | {"hidden": 4096, "heads": 64, "kv_heads": 4, "intermediate": 0, "ranks": 8}
+QWEN_235B |= mixture_of(experts=128, chosen=8, width=1536)
+# DeepSeek's router, and a shared expert.
+GLM = QWEN_235B | mixture_of(
+    experts=160, chosen=8, width=1536, shared_width=1536, sigmoid=True, groups=8, chosen_groups=4
+)
+FP8_BLOCKS = {"weight_format": Fp8(128, 128)}
 # By Triton's version, architecture and type. The installed Triton is the one in constraints.txt.
 CASES = {
     ("installed", 80, "float16"): MAIN | {"cache_dtype": "int8"},
@@ -39,6 +47,13 @@ CASES = {
     ("installed", 120, "float16"): MAIN,
     ("installed", 80, "bfloat16"): QWEN_32B | WINDOWED | {"head_dim": 80, "ranks": 3},
     ("installed", 90, "float16"): QWEN_32B | {"head_dim": 256},
+    ("installed", 80, "bfloat16", "fp8 experts"): QWEN_235B | FP8_BLOCKS,
+    ("installed", 90, "bfloat16", "experts"): GLM,
+    ("installed", 100, "bfloat16", "nvfp4 experts"): QWEN_235B | {"weight_format": Nvfp4()},
+    ("installed", 89, "float16", "4-bit experts"): QWEN_235B | FOUR_BITS | {"ranks": 4},
+    ("installed", 120, "bfloat16", "odd layers"): SQUARE | ODD_LAYERS | {"weight_format": Fp8()},
+    ("oldest", 80, "bfloat16", "nvfp4 experts"): GLM | {"weight_format": Nvfp4()},
+    ("newest", 90, "bfloat16", "fp8 experts"): QWEN_235B | FP8_BLOCKS,
     ("oldest", 80, "float16"): MAIN,
     ("oldest", 90, "bfloat16"): QWEN_72B | {"ranks": 8},
     ("oldest", 100, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
@@ -48,7 +63,8 @@ CASES = {
     ("newest", 100, "bfloat16"): QWEN_72B | {"ranks": 8},
     ("newest", 120, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
 }
-EVERY_PASS = {"_embed", "_add_and_norm", "_rotate_and_store", "_prefill", "_decode", "_merge", "_swiglu", "_sample"}
+EVERY_PASS = {"_embed", "_add_and_norm", "_rotate_and_store", "_prefill", "_decode", "_merge", "_sample"}
+ROUTING = {"_route", "_list_picks", "_multiply_picks", "_add_picks"}
 
 
 def install_triton(version, folder):
@@ -78,14 +94,14 @@ def compiled(request, tmp_path_factory):
     ("compiled", "key"), [pytest.param(key[0], key, id="-".join(map(str, key))) for key in CASES], indirect=["compiled"]
 )
 def test_warm_up_compiles_all_that_steps_need(compiled, key):
-    (_, arch, _), (kernels, compiled_later) = key, compiled[key].result()
+    arch, (kernels, compiled_later) = key[1], compiled[key].result()
     assert not compiled_later
-    assert {kernel.name for kernel in kernels} >= EVERY_PASS
+    assert {kernel.name for kernel in kernels} >= EVERY_PASS | (ROUTING if "mixture" in CASES[key] else {"_activate"})
     for kernel in kernels:
         assert f".target sm_{arch}" in kernel.ptx
         assert kernel.shared_bytes <= SHARED_BYTES[arch], kernel.name
         assert kernel.spilled_bytes <= (0 if CASES[key]["head_dim"] == 128 else 256), kernel.name
-        if kernel.name in ("_prefill", "_decode", "_multiply_4bit"):
+        if kernel.name in ("_prefill", "_decode", "_multiply", "_multiply_picks"):
             assert "mma" in kernel.ptx, f"{kernel.name} uses no tensor cores"
             assert "cp.async.cg" in kernel.ptx, f"{kernel.name} does not prefetch 16 bytes at a time"
         if kernel.name in ("_prefill", "_decode"):

@@ -93,7 +93,7 @@ def test_with_no_working_kernel_it_is_slow_but_right(tiny_model, tmp_path):
         assert (replacements.count("twin"), replacements.count("eager"), status["standby"]) == (9, 2, "off")
         assert "to write to it failed (RuntimeError: Failed to find C compiler)" in server.log()
         shown = subprocess.check_output([*COMMAND, "status", "--url", server.url], text=True)
-        assert 'using plain torch for "SwiGLU"' in shown
+        assert 'using plain torch for "activation"' in shown
         stream = server.stream(ids, 200)
         stream.wait_for_tokens(1)
         server.chaos("nan", rank=1)

@@ -1,0 +1,127 @@
+"""Routing tokens to experts: choosing, sorting the picks by expert, and adding up what the experts made of them.
+
+Each pick is a row of its own, and a token adds its picks in the order of their merit, so no batch changes its bits.
+"""
+
+import math
+
+import numpy as np
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native.language import Pointer, Struct, as_int32s, inlined, phase, view_as
+from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
+from rankguard.kernels.cpu.structs import ROW_BLOCK, ROW_GROUP, WIDEST_VECTOR
+from rankguard.kernels.reference import TINY_SUM, WORST_MERIT
+
+as_rows = view_as(structs.Rows)
+
+
+@phase(structs.Routing)
+def choose_experts(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of tokens."""
+    room = routing.experts + WIDEST_VECTOR
+    shares, merits = scratch, scratch + room
+    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
+        total = _score(routing, routing.scores + token * routing.experts, shares, merits)
+        if routing.groups > 1:
+            _rule_out_groups(routing, merits, scratch + 2 * room)
+        picked, weights = routing.picked + token * routing.chosen, routing.weights + token * routing.chosen
+        chosen_total = 0.0
+        for place in range(routing.chosen):
+            picked[place] = _take_best(merits, routing.experts)
+            chosen_total += shares[picked[place]]
+        for place in range(routing.chosen):
+            weights[place] = (
+                shares[picked[place]] * routing.scale / (chosen_total + TINY_SUM if routing.normalized else total)
+            )
+
+
+@inlined
+def _score(routing: Struct, scores: Pointer, shares: Pointer, merits: Pointer) -> float:
+    """A weight is its share, divided by what this returns."""
+    count, peak, total = routing.experts, -math.inf, 0.0
+    for expert in range(count):
+        shares[expert], peak = scores[expert], max(peak, scores[expert])
+    for expert in range(0, count, LANES):
+        if routing.sigmoid:
+            store(shares + expert, 1.0 / (exp2(0.0 - larger(load(shares + expert) * LOG2_E, -126.0)) + 1.0))
+        else:
+            store(shares + expert, exp2((load(shares + expert) - peak) * LOG2_E))
+    for expert in range(count):
+        merit = shares[expert] + routing.bias[expert] if routing.sigmoid else scores[expert]
+        merits[expert] = min(merit, -WORST_MERIT) if merit > WORST_MERIT else WORST_MERIT
+        total += shares[expert]
+    return 1.0 if routing.sigmoid else total
+
+
+@inlined
+def _rule_out_groups(routing: Struct, merits: Pointer, group_merits: Pointer) -> None:
+    size = routing.experts // routing.groups
+    for group in range(routing.groups):
+        best = second = np.float32(-math.inf)
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
+        group_merits[group] = best + second
+    for _ in range(routing.chosen_groups):
+        _take_best(group_merits, routing.groups)
+    for expert in range(routing.experts):
+        if group_merits[expert // size] > -math.inf:
+            merits[expert] = -math.inf
+
+
+@inlined
+def _take_best(merits: Pointer, count: int) -> int:
+    best, highest = 0, merits[0]
+    for index in range(1, count):
+        if merits[index] > highest:
+            best, highest = index, merits[index]
+    merits[best] = -math.inf
+    return best
+
+
+@phase(structs.Routing)
+def sort_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """One task. It cuts each expert's rows into blocks of about one size."""
+    picks, picked, next_rows = as_rows(routing.picks), routing.picked, as_int32s(scratch)
+    picks.count = rows.count * routing.chosen
+    for expert in range(routing.experts):
+        next_rows[expert] = 0
+    for pick in range(picks.count):
+        next_rows[picked[pick]] += 1
+    row = blocks = 0
+    for expert in range(routing.experts):
+        count, next_rows[expert] = next_rows[expert], row
+        parts = (count + ROW_BLOCK - 1) // ROW_BLOCK
+        for part in range(parts):
+            block, size = routing.blocks + 3 * blocks, (count + part) // parts
+            block[0], block[1], block[2] = row, size, expert
+            row, blocks = row + size, blocks + 1
+    picks.groups, picks.blocks = (picks.count + ROW_GROUP - 1) // ROW_GROUP, blocks
+    for pick in range(picks.count):
+        expert = picked[pick]
+        picked[pick] = next_rows[expert]
+        next_rows[expert] += 1
+
+
+@phase(structs.Routing)
+def copy_to_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of tokens."""
+    width = routing.width
+    for pick in range(first * ROW_GROUP * routing.chosen, min(stop * ROW_GROUP, rows.count) * routing.chosen):
+        source, result = routing.source + pick // routing.chosen * width, routing.result + routing.picked[pick] * width
+        for index in range(width):
+            result[index] = source[index]
+
+
+@phase(structs.Routing)
+def add_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of tokens."""
+    width = routing.width
+    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
+        result = routing.result + token * width
+        for index in range(width):
+            result[index] = 0.0
+        for pick in range(token * routing.chosen, (token + 1) * routing.chosen):
+            source, weight = routing.source + routing.picked[pick] * width, routing.weights[pick]
+            for index in range(width):
+                result[index] += source[index] * weight

@@ -1,0 +1,224 @@
+"""Reads a `quantization_config`, in each maker's spelling, as a weight format for each matrix.
+
+Activations are never quantized here, so what a config says of them, or of the KV cache, is passed over.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import translate
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rankguard.spec.checkpoint.config import convert, unsupported, without_nulls
+from rankguard.spec.checkpoint.weight_plan import with_formats
+from rankguard.spec.errors import SetupError
+from rankguard.spec.matrix_form import BAND
+from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.weight_formats import Awq, Dense, Fp8, Gptq, Nvfp4, PackedInt4, Projection, WeightFormat
+
+_WHERE = "config.json's quantization_config"
+_EVERY_MATRIX = "Linear"
+_USUAL_GROUP = 128
+
+
+class _Rule(NamedTuple):
+    format: WeightFormat
+    modules: Iterable[str] = (_EVERY_MATRIX,)
+
+
+class _Weights(Struct, kw_only=True):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[int, int] | None = None
+    actorder: str | bool | None = None
+
+
+class _Scheme(Struct, kw_only=True):
+    targets: list[str]
+    weights: _Weights | None = None
+    format: str | None = None
+
+
+class _ModelOptLayer(Struct, kw_only=True):
+    quant_algo: str = "unnamed"
+    group_size: int | None = None
+
+
+class _Config(Struct, kw_only=True):
+    format: str | None = None
+    group_size: int | None = None
+    # The modules that stay unquantized, as each maker calls them.
+    modules_to_not_convert: list[str] = []
+    ignored_layers: list[str] = []
+    ignore: list[str] = []
+    exclude_modules: list[str] = []
+    # AWQ and GPTQ.
+    bits: int = 4
+    version: Any = "gemm"
+    checkpoint_format: str | None = None
+    zero_point: bool = True
+    desc_act: bool = False
+    static_groups: bool = False
+    lm_head: bool = False
+    dynamic: dict[str, Any] = {}
+    modules_in_block_to_quantize: list[list[str]] = []
+    # fp8.
+    fmt: str = "e4m3"
+    weight_block_size: tuple[int, int] | None = None
+    # compressed-tensors.
+    config_groups: dict[str, _Scheme] = {}
+    sparsity_config: dict[str, Any] = {}
+    transform_config: dict[str, Any] = {}
+    # ModelOpt.
+    quant_algo: str = "unnamed"
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+
+
+def quantized(shape: ModelShape, entries: dict[str, Any]) -> ModelShape:
+    if isinstance(inner := entries.get("quantization"), dict):  # The form of ModelOpt's hf_quant_config.json.
+        entries = inner
+    method = str(entries.get("quant_method", "modelopt" if "quant_algo" in entries else None)).lower()
+    if method not in _READERS:
+        raise unsupported(f"quant_method {method!r}", ", ".join(_READERS))
+    given = convert(without_nulls(entries | {"dynamic": entries.get("dynamic") or None}), _Config, _WHERE)
+    # A rule that names its modules goes before one for all.
+    rules = sorted(_READERS[method](given), key=lambda rule: _EVERY_MATRIX in rule.modules)
+    if not rules:
+        return shape
+    left_out = given.modules_to_not_convert + given.ignored_layers + given.ignore + given.exclude_modules
+    left_out += [f"re:{key[2:]}" for key in given.dynamic if key.startswith("-:")]
+    tests = [(format, _matcher(modules)) for format, modules in (_Rule(Dense(), left_out), *rules)]
+
+    def format_of(projection: Projection) -> WeightFormat:
+        return next((format for format, matches in tests if matches(projection.name)), Dense())
+
+    return with_formats(replace(shape, quant_method=method, weight_format=rules[-1].format), format_of)
+
+
+def _matcher(modules: Iterable[str]) -> Callable[[str], bool]:
+    """A module is named by a regular expression after `re:`, by wildcards, or by whole parts of its name."""
+    patterns, plain = [], set()
+    for module in modules:
+        if module.startswith("re:") or "*" in module:
+            try:
+                patterns.append(re.compile(module[3:] if module.startswith("re:") else translate(module)))
+            except re.error as error:
+                raise SetupError(f"{_WHERE}: {module!r} is not a regular expression: {error}") from None
+        else:
+            plain.add(tuple(module.strip(".").split(".")))
+
+    def matches(name: str) -> bool:
+        # Inside a multimodal model the module has one of the other two names.
+        names = name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+        spellings = [tuple(each.split(".")) for each in names]
+        runs = {parts[a:b] for parts in spellings for b in range(len(parts) + 1) for a in range(b)}
+        return bool(plain & {(_EVERY_MATRIX,), *runs}) or any(p.match(each) for p in patterns for each in names)
+
+    return matches
+
+
+def _refuse(method: str, problems: dict[str, object]) -> None:
+    for what, present in problems.items():
+        if present:
+            raise unsupported(f"{method} with {what}")
+
+
+def _int4_groups(method: str, group_size: int) -> tuple[int, bool]:
+    _refuse(method, {f"group_size {group_size}": group_size != -1 and (group_size <= 0 or group_size % BAND)})
+    return (_USUAL_GROUP, True) if group_size == -1 else (group_size, False)
+
+
+def _fp8_blocks(method: str, block: tuple[int, int] | None, scale: str = "weight_scale") -> Fp8:
+    if block is None or any(size <= 0 or size % BAND for size in block):
+        raise unsupported(f"{method} with blocks of {block}", f"multiples of {BAND}")
+    return Fp8(*block, scale)
+
+
+def _awq_or_gptq(method: str, given: _Config) -> list[_Rule]:
+    layout = (given.checkpoint_format or given.format or (str(given.version) if method == "awq" else "gptq")).lower()
+    group_size = _USUAL_GROUP if given.group_size is None else given.group_size
+    problems: dict[str, object] = {
+        f"bits {given.bits}": given.bits != 4,
+        f"the format {layout!r}": layout not in (("gemm",) if method == "awq" else ("gptq", "gptq_v2")),
+        "desc_act": given.desc_act and not (group_size == -1 or given.static_groups),
+        "zero_point false": not given.zero_point,
+        "a quantized lm_head": given.lm_head,
+        "dynamic settings, other than leaving modules out": any(not key.startswith("-:") for key in given.dynamic),
+    }
+    _refuse(method, problems)
+    groups = _int4_groups(method, group_size)
+    modules = [module for together in given.modules_in_block_to_quantize for module in together]
+    return [
+        _Rule(Awq(*groups) if method == "awq" else Gptq(*groups, int(layout == "gptq")), modules or [_EVERY_MATRIX])
+    ]
+
+
+def _fp8(given: _Config) -> list[_Rule]:
+    _refuse("fp8", {f"fmt {given.fmt!r}": given.fmt.lower() != "e4m3"})
+    return [_Rule(_fp8_blocks("fp8", block, "weight_scale_inv") if (block := given.weight_block_size) else Fp8())]
+
+
+def _compressed_tensors(given: _Config) -> list[_Rule]:
+    sparsity = given.sparsity_config.get("format", "dense")
+    problems = {f"the sparse format {sparsity!r}": sparsity != "dense", "transform_config": given.transform_config}
+    _refuse("compressed-tensors", problems)
+    return [
+        _Rule(_compressed_format(scheme.weights, (scheme.format or given.format or "").lower()), scheme.targets)
+        for scheme in given.config_groups.values()
+        if scheme.weights
+    ]
+
+
+def _compressed_format(weights: _Weights, layout: str) -> WeightFormat:
+    method, group_size = "compressed-tensors", weights.group_size
+    strategy = (weights.strategy or {None: "tensor", -1: "channel"}.get(group_size, "group")).lower()
+    _refuse(method, {f"actorder {weights.actorder!r}": str(weights.actorder).lower() in ("group", "dynamic", "true")})
+    match weights.type.lower(), weights.num_bits, strategy, weights.symmetric:
+        case "float", 8, "tensor" | "channel", True:
+            return Fp8(block_outputs=int(strategy == "channel"))
+        case "float", 8, "block", True:
+            return _fp8_blocks(method, weights.block_structure)
+        case "float", 4, "tensor_group", True if group_size == Nvfp4.group_size:
+            return Nvfp4(divides=True)
+        case "int", 4, "group" | "channel", symmetric if layout in ("pack-quantized", "mixed-precision", ""):
+            return PackedInt4(*_int4_groups(method, -1 if strategy == "channel" else group_size or 0), symmetric)
+    kind = f"{'' if weights.symmetric else 'asymmetric '}{weights.num_bits}-bit {weights.type} weights by {strategy}"
+    raise unsupported(f"{method} with {kind} in the format {layout!r}", "FP8, NVFP4, pack-quantized 4-bit integers")
+
+
+def _modelopt(given: _Config) -> list[_Rule]:
+    if given.quant_algo.upper() != "MIXED_PRECISION":
+        return [_Rule(_modelopt_format(_ModelOptLayer(quant_algo=given.quant_algo, group_size=given.group_size)))]
+    modules: dict[WeightFormat, list[str]] = {}
+    for name, layer in given.quantized_layers.items():
+        modules.setdefault(_modelopt_format(layer), []).append(name)
+    return [_Rule(*rule) for rule in modules.items()]
+
+
+def _modelopt_format(layer: _ModelOptLayer) -> WeightFormat:
+    formats: dict[str, WeightFormat] = {
+        "FP8": Fp8(),
+        "FP8_PER_CHANNEL_PER_TOKEN": Fp8(block_outputs=1),
+        "FP8_PB_WO": Fp8(_USUAL_GROUP, _USUAL_GROUP),
+        "NVFP4": Nvfp4(),
+        "W4A16_NVFP4": Nvfp4(),
+    }
+    if (format := formats.get(layer.quant_algo.upper())) is None:
+        raise unsupported(f"modelopt with quant_algo {layer.quant_algo!r}", ", ".join(formats))
+    other_groups = isinstance(format, Nvfp4) and layer.group_size not in (None, format.group_size)
+    _refuse("modelopt", {f"group_size {layer.group_size}": other_groups})
+    return format
+
+
+_READERS: dict[str, Callable[[_Config], list[_Rule]]] = {
+    "awq": lambda given: _awq_or_gptq("awq", given),
+    "gptq": lambda given: _awq_or_gptq("gptq", given),
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+}

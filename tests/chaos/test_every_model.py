@@ -1,0 +1,50 @@
+"""Each family and weight format, through a kill and a lost device."""
+
+import pytest
+
+from tests.chaos.test_lost_devices import FLAGS, lose_device
+from tests.models.test_families import NEWER_MODELS
+from tests.support import reference
+from tests.support.checkpoints import write_checkpoint
+from tests.support.load import Load
+from tests.support.prompts import prompt
+from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
+
+INTERPRETED = ["--device", "cuda", "--max-num-seqs", 2, "--max-num-batched-tokens", 16]
+INTERPRETED += ["--stall-timeout", 60, "--heartbeat-timeout", 30]
+
+
+def recoveries(server):
+    return [(each["cause"], each["rank"], each["requests_resumed"]) for each in server.status()["incidents"]]
+
+
+@pytest.mark.parametrize("name", NEWER_MODELS)
+def test_cpu_kernels(tmp_path, name):
+    folder = write_checkpoint(tmp_path, **NEWER_MODELS[name])
+    with Server(folder, "-tp", 3, *FLAGS) as server:
+        server.wait_for_standby()
+        load = Load(server, folder)
+        server.chaos("kill", rank=2)
+        (incident,) = server.incidents_after(0)
+        assert (incident["recovery"], incident["tokens_recomputed"]) == ("standby", 0)
+        load.slow_down()
+        lose_device(server, 0)
+        load.assert_unharmed()
+        assert len(server.status()["ranks"]) == 2
+        assert recoveries(server)[:2] == [("exited", 2, len(load.streams)), ("exited", 0, len(load.streams))]
+
+
+def test_triton_kernels(tmp_path):
+    folder, ids = write_checkpoint(tmp_path, **NEWER_MODELS["glm4_moe fp8 channel"]), prompt(9, 0)
+    with Server(folder, "-tp", 2, *FLAGS, *INTERPRETED, env={"TRITON_INTERPRET": "1"}) as server:
+        server.wait_for_standby()
+        stream = server.stream(ids, 16)
+        stream.wait_for_tokens(1)
+        server.chaos("kill", rank=1)
+        server.incidents_after(0)
+        lose_device(server, 0)
+        assert stream.finish() == reference.greedy(folder, ids, 16)
+        assert recoveries(server)[:2] == [("exited", 1, 1), ("exited", 0, 1)]
+        assert len(server.status()["ranks"]) == 1 and not server.status()["fallbacks"]

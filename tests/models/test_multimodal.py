@@ -1,0 +1,59 @@
+"""The text model inside multimodal checkpoints, as transformers writes and runs them."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.models import in_process
+from tests.support.checkpoints import FAMILY_CONFIGS, rewrite, write_tokenizer
+
+IDS = list(range(50, 91))
+TEXT = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+TEXT |= {"intermediate_size": 96, "vocab_size": 512, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+HALF_SECTIONS = {"rope_parameters": SECTIONS["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
+MODELS = {
+    "mistral3": ({"model_type": "mistral"}, VISION | {"model_type": "pixtral", "head_dim": 16}),
+    "gemma3": (FAMILY_CONFIGS["gemma3_text"], VISION),
+    "llava": ({"model_type": "llama"}, VISION | {"model_type": "clip_vision_model"}),
+    "idefics3": ({"model_type": "llama"}, VISION),
+    "qwen2_5_vl": (SECTIONS, QWEN_VISION),
+    "qwen3_vl": (SECTIONS, QWEN_VISION),
+    "qwen3_vl_moe": (SECTIONS | FAMILY_CONFIGS["qwen3_moe"], QWEN_VISION),
+    "glm4v_moe": (HALF_SECTIONS | FAMILY_CONFIGS["glm4_moe"] | {"use_qk_norm": False}, QWEN_VISION),
+}
+
+
+def random_model(name):
+    text, vision = MODELS[name]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, text_config=TEXT | text, vision_config=dict(vision))
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.15)
+    return model
+
+
+def assert_matches(folder, model):
+    write_tokenizer(folder)
+    actual = in_process.logits(in_process.deployment_of(folder, 2), IDS, [40, 41])
+    torch.testing.assert_close(actual, model(input_ids=torch.tensor([IDS])).logits[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_text_model_is_served(tmp_path, name, original_names):
+    model = random_model(name)
+    model.save_pretrained(tmp_path, save_original_format=original_names)
+    assert_matches(tmp_path, model)
+
+
+def test_experts_that_are_published_transposed(tmp_path):
+    def transpose(tensors):
+        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+
+    model = random_model("qwen3_vl_moe")
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_matches(rewrite(tmp_path, transpose), model)
