@@ -7,7 +7,7 @@ from pathlib import Path
 from rankguard.api.errors import BadField
 from rankguard.api.query import PositiveCount, SamplingDefaults
 from rankguard.api.structured.grammar import GrammarCompiler
-from rankguard.api.text.parsers.formats import MARKERS, Formats, formats_of
+from rankguard.api.text.parsers.formats import Formats, formats_of
 from rankguard.api.text.template import ChatTemplates, read_templates
 from rankguard.api.text.tokenizer import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
 from rankguard.api.values import convert
@@ -52,7 +52,8 @@ class Backend:
         folder = Path(checkpoint.folder)
         config = read_tokenizer_config(folder)
         tokenizer = read_tokenizer(folder, config, required=settings.load_format != "dummy")
-        vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, MARKERS)
+        formats = formats_of(settings)
+        vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, formats.markers)
         ends = {*checkpoint.end_token_ids, tokenizer.token_to_id(special_tokens(config).get("eos_token", ""))}
         end_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocabulary.size)
         try:
@@ -64,7 +65,7 @@ class Backend:
             names=settings.served_model_name or (settings.model,),
             vocabulary=vocabulary,
             templates=read_templates(folder, config, settings.chat_template),
-            formats=formats_of(settings),
+            formats=formats,
             defaults=defaults,
             end_token_ids=end_token_ids,
             grammars=GrammarCompiler(vocabulary, end_token_ids),

@@ -43,6 +43,8 @@ def _turn_of(message: Message) -> Turn:
 
 
 def _text_of(part: str | TextPart) -> str:
+    if not isinstance(part, str) and part.type not in ("text", "input_text", "output_text", "refusal"):
+        raise BadField("messages", f"a content part of the type `{part.type}` is not supported: only text is served")
     text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise BadField("messages", "a content part has no text")

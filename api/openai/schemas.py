@@ -93,7 +93,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class TextPart(Struct):
-    type: Literal["text", "input_text", "output_text", "refusal"] = "text"
+    type: Annotated[str, Meta(max_length=64, description="text, input_text, output_text or refusal")] = "text"
     text: str | None = None
     refusal: str | None = None
 

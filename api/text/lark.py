@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
@@ -24,7 +23,8 @@ class Rules:
         self.field = field
         self.added_ids = added_ids
         self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []
+        self._parts: list[msgspec.Raw] = []
+        self._size = 0  # So far. A schema's references can make a grammar far larger than the request.
 
     def finish(self, start: str) -> str:
         main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
@@ -38,13 +38,13 @@ class Rules:
         """A marker is a token of its own in the models that were trained on it, and plain text in the others."""
         return f"<[{self.added_ids[text]}]>" if text in self.added_ids else literal(text)
 
-    def text_without(self, marker: str) -> str:
-        return self.rule("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+    def text_without(self, *markers: str, text: str = ANY_TEXT) -> str:
+        return self.rule("TEXT", f"({text}) & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT})")
 
-    def text_until(self, marker: str) -> str:
+    def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
         if marker in self.added_ids:
-            return f"{self.text_without(marker)} {self.marker(marker)}"
-        return self.rule("until", f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+            return f"{self.text_without(marker, text=text)} {self.marker(marker)}"
+        return self.rule("until", f"({text}) {literal(marker)}", "[lazy]")
 
     def json(self, schema: object, *, compact: bool = False) -> str:
         if not isinstance(schema, dict):
@@ -53,20 +53,29 @@ class Rules:
         return self.part(json_schema=schema | {"x-guidance": options})
 
     def bounded(self, text: str) -> str:
-        if len(text.encode()) > limits.MAX_GRAMMAR_BYTES:
-            raise BadField(self.field, f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes")
+        self._check_size(len(text.encode()))
         return text
 
     def rule(self, kind: str, expression: str, attributes: str = "") -> str:
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
+        self._grow(len(expression))
         return name
 
     def part(self, **grammar: object) -> str:
         """A grammar of its own, so that what a client wrote cannot reach into ours."""
         name = f"part_{len(self._parts)}"
-        self._parts.append({"name": name, **grammar})
+        self._parts.append(msgspec.Raw(msgspec.json.encode({"name": name, **grammar})))
+        self._grow(len(self._parts[-1]))
         return f"@{name}"
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        self._check_size(self._size)
+
+    def _check_size(self, size: int) -> None:
+        if size > limits.MAX_GRAMMAR_BYTES:
+            raise BadField(self.field, f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes")
 
 
 def literal(text: str) -> str:

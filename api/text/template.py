@@ -1,7 +1,9 @@
 """Chat templates, rendered as transformers renders them. They come with the model, so they run in a sandbox."""
 
+import hashlib
 import io
 import json
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.query import Call, Conversation, TemplateOptions, Turn
-from rankguard.api.text.tokenizer import special_tokens
+from rankguard.api.text.tokenizer import read_object, special_tokens
 from rankguard.api.values import parse_json
 from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.errors import SetupError
@@ -33,6 +35,7 @@ class ChatTemplates:
     def __init__(self, sources: dict[str, str], variables: dict[str, str]) -> None:
         self._sources = sources
         self._variables = variables
+        self._wants_parts: dict[str, bool] = {}
         environment = _environment()
         try:
             self._templates = {name: environment.from_string(source) for name, source in sources.items()}
@@ -50,8 +53,12 @@ class ChatTemplates:
             raise BadField("continue_final_message", "cannot be true together with add_generation_prompt")
         knows_developer = any(quoted in self._sources[name] for quoted in ("'developer'", '"developer"'))
         messages = [_plain_message(turn, knows_developer) for turn in conversation.turns]
+        if "[TOOL_CALLS]" in self._sources[name]:
+            _shorten_call_ids(messages)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
+        if self._needs_parts(name):
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         variables = self._variables_for(chat, messages)
         try:
             text = _joined(self._templates[name].generate(variables))
@@ -59,6 +66,19 @@ class ChatTemplates:
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadField("messages", f"the chat template refused them: {error}") from None
         return _cut_after_final_message(text) if chat.continue_final_message else text
+
+    def _needs_parts(self, name: str) -> bool:
+        """The templates of some multimodal models print nothing for a message whose content is a plain string."""
+
+        def prints(content: object) -> bool:
+            variables = self._variables_for(TemplateOptions(), [{"role": "user", "content": content}])
+            with suppress(Exception):
+                return _CUT in _joined(self._templates[name].generate(variables))
+            return False
+
+        if name not in self._wants_parts:
+            self._wants_parts[name] = not prints(_CUT) and prints(_as_parts(_CUT))
+        return self._wants_parts[name]
 
     def _variables_for(self, chat: TemplateOptions, messages: list[dict[str, Any]]) -> dict[str, Any]:
         own = {
@@ -86,7 +106,7 @@ def read_templates(folder: Path, config: dict[str, Any], override: str | None) -
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
-    inline = config.get("chat_template") or []
+    inline = config.get("chat_template") or read_object(folder / "chat_template.json").get("chat_template") or []
     if override is not None and ("{{" in override or "{%" in override):
         sources = {"default": override}
     elif override is not None:
@@ -99,7 +119,7 @@ def read_templates(folder: Path, config: dict[str, Any], override: str | None) -
         try:
             sources = {entry.name: entry.template for entry in msgspec.convert(inline, list[_NamedTemplate])}
         except msgspec.ValidationError as error:
-            raise SetupError(f"tokenizer_config.json has a wrong chat_template: {error}") from None
+            raise SetupError(f"the model has a wrong chat_template: {error}") from None
     return ChatTemplates(sources, special_tokens(config))
 
 
@@ -130,6 +150,18 @@ def _plain_call(call: Call) -> dict[str, Any]:
             arguments = parse_json(arguments, "messages")
     named = {"id": call.id} if call.id is not None else {}
     return named | {"type": "function", "function": {"name": call.name, "arguments": arguments or {}}}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _shorten_call_ids(messages: list[dict[str, Any]]) -> None:
+    """Mistral's templates refuse an id that is not nine letters and digits."""
+    for message in messages:
+        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
+            if key in holder and not re.fullmatch("[A-Za-z0-9]{9}", holder[key]):
+                holder[key] = hashlib.sha256(holder[key].encode()).hexdigest()[:9]
 
 
 def _joined(pieces: Iterable[str]) -> str:

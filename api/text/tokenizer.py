@@ -118,9 +118,9 @@ def check_length(text: str, field: str, limit: int) -> None:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    config = _read_object(folder / "tokenizer_config.json")
+    config = read_object(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= _read_object(folder / "special_tokens_map.json")
+        config |= read_object(folder / "special_tokens_map.json")
     return config
 
 
@@ -151,7 +151,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], *, required: bool) -> T
     return tokenizer
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:

@@ -16,8 +16,12 @@ def marked_model(tmp_path_factory):
     """Its tokenizer has a token for each marker: an ordinary one as in Qwen3, or a special one as in Llama 3."""
     folder = write_checkpoint(tmp_path_factory.mktemp("marked"), vocab_size=530)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
-    tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>"])
+    tokenizer.add_tokens(
+        ["<think>", "</think>", "<tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+    )
+    tokenizer.add_special_tokens(
+        ["</tool_call>", "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from rankguard.api.events import Arguments, CallStart, Event, Text
-from rankguard.api.query import ToolUse
-from rankguard.api.text.lark import Rules
+from rankguard.api.query import Function, ToolUse
+from rankguard.api.text.lark import ANY_TEXT, Rules, literal
 
 
 class CallParser(ABC):
@@ -23,6 +23,7 @@ class CallParser(ABC):
         self._read: Callable[[str], str] = self._read_text
         self._events: list[Event] = []
         self._space = ""  # Content's trailing whitespace, which is dropped if a call follows.
+        self._closing = ""  # What followed a call, while it may yet be the marker that closes it.
 
     @staticmethod
     @abstractmethod
@@ -50,6 +51,17 @@ class CallParser(ABC):
         self._say(text)
         return ""
 
+    def _read_closing(self, marker: str, text: str) -> str:
+        """Passes over `marker`, which a model may leave out."""
+        self._closing = (self._closing + text).lstrip()
+        if marker.startswith(self._closing):
+            return ""
+        text, self._closing, self._read = self._closing, "", self._read_text
+        return text.removeprefix(marker)
+
+    def _is_offered(self, name: str) -> bool:
+        return any(function.name == name for function in self._tools.functions)
+
     def _say(self, text: str) -> None:
         if words := text.rstrip():
             self._events.append(Text(self._space + words))
@@ -64,6 +76,21 @@ class CallParser(ABC):
     def _add_arguments(self, text: str) -> None:
         if text:
             self._events.append(Arguments(self.count - 1, text))
+
+
+def repeated(call: str, separator: str, tools: ToolUse) -> str:
+    """The grammar of as many calls as the model may make."""
+    return f"{call} ({literal(separator) if separator else ''} {call})*" if tools.parallel else call
+
+
+def among_text(rules: Rules, opening: str, rest: str, repeats: bool, text: str = ANY_TEXT) -> str:
+    """The grammar of a text in which each `opening` is followed by `rest`."""
+    calls = f"({rules.text_until(opening, text)} {rest}){'*' if repeats else '?'}"
+    return f"{calls} {rules.text_without(opening, text=text)}"
+
+
+def is_held_to_schema(function: Function, tools: ToolUse) -> bool:
+    return tools.mode != "auto" or bool(function.strict)
 
 
 class NamedCallParser:

@@ -15,12 +15,15 @@ def _classes(setting: str, kind: str) -> dict[str, Any]:
 
 CALL_PARSERS = _classes("tool_call_parser", "Calls")
 REASONING_PARSERS = _classes("reasoning_parser", "Reasoning")
-MARKERS = {marker for parser in (*CALL_PARSERS.values(), *REASONING_PARSERS.values()) for marker in parser.MARKERS}
 
 
 class Formats(NamedTuple):
     calls: type[CallParser]
     reasoning: type[ReasoningParser] | None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*self.calls.MARKERS, *(self.reasoning.MARKERS if self.reasoning else ()))
 
 
 def formats_of(settings: Settings) -> Formats:

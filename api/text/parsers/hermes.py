@@ -1,59 +1,27 @@
 """any text <tool_call>{"name": "f", "arguments": {...}}</tool_call> any text ..."""
 
 from rankguard.api.query import ToolUse
-from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules
-from rankguard.api.text.parsers.json_calls import JsonCallParser, json_call
+from rankguard.api.text.parsers.calls import among_text, repeated
+from rankguard.api.text.parsers.json_calls import MarkedCallParser, json_call
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-class Calls(JsonCallParser):
+class Calls(MarkedCallParser):
     MARKERS = (OPEN, CLOSE)
-
-    def __init__(self, tools: ToolUse) -> None:
-        super().__init__(tools)
-        self._open = Scanner([OPEN])
-        self._closing = ""
+    OPENINGS = (OPEN,)
 
     @staticmethod
     def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
-        call = f"{rules.marker(OPEN)} {_rest_of_call(rules, tools)}"
-        return rf'"\n\n"? {call}' + (rf' ("\n" {call})*' if tools.parallel else "")
+        return r'"\n\n"? ' + repeated(f"{rules.marker(OPEN)} {_rest_of_call(rules, tools)}", "\n", tools)
 
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
-        calls = f"({rules.text_until(OPEN)} {_rest_of_call(rules, tools)}){'*' if tools.parallel else '?'}"
-        return f"{calls} {rules.text_without(OPEN)}"
-
-    def _is_call(self, name: str, has_arguments: bool) -> bool:
-        return True
-
-    def _read_text(self, text: str) -> str:
-        content, opened, rest = self._open.feed(text)
-        self._say(content)
-        if opened:
-            self._gap, self._read = opened, self._read_gap
-        return rest
-
-    def _read_gap(self, text: str) -> str:
-        rest = text.lstrip(" \t\r\n")
-        self._gap += text.removesuffix(rest)
-        if rest.startswith("{"):
-            self._read = self._read_object
-        elif rest:
-            self._give_up()
-        return rest
+        return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel)
 
     def _read_after_call(self, text: str) -> str:
-        self._closing = (self._closing + text).lstrip()
-        if CLOSE.startswith(self._closing):
-            return ""
-        text, self._closing, self._read = self._closing, "", self._read_text
-        return text.removeprefix(CLOSE)
-
-    def _held(self) -> str:
-        return self._open.flush() + super()._held()
+        return self._read_closing(CLOSE, text)
 
 
 def _rest_of_call(rules: Rules, tools: ToolUse) -> str:

@@ -3,12 +3,14 @@
 import json
 import re
 from abc import abstractmethod
+from typing import ClassVar
 
 import msgspec
 
-from rankguard.api.query import ANY_OBJECT, ToolUse
+from rankguard.api.query import ANY_OBJECT, Function, ToolUse
+from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules, literal
-from rankguard.api.text.parsers.calls import CallParser
+from rankguard.api.text.parsers.calls import CallParser, is_held_to_schema, repeated
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
@@ -17,7 +19,7 @@ class JsonCallParser(CallParser):
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
         self._gap = ""  # What lies before a possible call, and is content if there is none.
-        self._object = _JsonObject()
+        self._object = JsonObject()
 
     @abstractmethod
     def _is_call(self, name: str, has_arguments: bool) -> bool: ...
@@ -36,7 +38,7 @@ class JsonCallParser(CallParser):
                 return text[place + 1 :]
             if character == "{" and found.openings == 2 and not found.in_string and not found.is_call:
                 head = _HEAD.fullmatch("".join(found.text))
-                if head is not None and self._try_call(_loads(head[1]), "{", True):
+                if head is not None and self._try_call(loads(head[1]), "{", True):
                     self._read = self._read_arguments
                     return text[place + 1 :]
         return ""
@@ -51,15 +53,15 @@ class JsonCallParser(CallParser):
         return text[end:]
 
     def _end_object(self) -> None:
-        if not self._object.is_call and isinstance(call := _loads("".join(self._object.text)), dict):
+        if not self._object.is_call and isinstance(call := loads("".join(self._object.text)), dict):
             arguments = call.get("arguments", call.get("parameters", {}))
             if isinstance(arguments, str):
-                arguments = _loads(arguments)
+                arguments = loads(arguments)
             if isinstance(arguments, dict):
                 given = "arguments" in call or "parameters" in call
                 self._try_call(call.get("name"), json.dumps(arguments, ensure_ascii=False), given)
         if self._object.is_call:
-            self._gap, self._object, self._read = "", _JsonObject(), self._read_after_call
+            self._gap, self._object, self._read = "", JsonObject(), self._read_after_call
         else:
             self._give_up()
 
@@ -72,11 +74,78 @@ class JsonCallParser(CallParser):
 
     def _give_up(self) -> None:
         self._say(self._gap + "".join(self._object.text))
-        self._gap, self._object, self._read = "", _JsonObject(), self._read_text
+        self._gap, self._object, self._read = "", JsonObject(), self._read_text
 
     def _held(self) -> str:
         unfinished = "" if self._object.is_call else self._gap + "".join(self._object.text)
         return unfinished if unfinished.strip(" \n;") or not self.count else ""
+
+
+class MarkedCallParser(JsonCallParser):
+    """A call follows a marker, anywhere in the answer."""
+
+    OPENINGS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, tools: ToolUse) -> None:
+        super().__init__(tools)
+        self._open = Scanner(self.OPENINGS)
+
+    def _is_call(self, name: str, has_arguments: bool) -> bool:
+        return True
+
+    def _read_text(self, text: str) -> str:
+        content, opened, rest = self._open.feed(text)
+        self._say(content)
+        if opened:
+            self._gap, self._read = opened, self._read_after_opening
+        return rest
+
+    def _read_after_opening(self, text: str) -> str:
+        return self._read_gap(text)
+
+    def _read_gap(self, text: str) -> str:
+        rest = self._past_space(text)
+        if rest.startswith("{"):
+            self._read = self._read_object
+        elif rest:
+            self._give_up()
+        return rest
+
+    def _past_space(self, text: str) -> str:
+        rest = text.lstrip(" \t\r\n")
+        self._gap += text.removesuffix(rest)
+        return rest
+
+    def _held(self) -> str:
+        return self._open.flush() + super()._held()
+
+
+class ListCallParser(MarkedCallParser):
+    """A list of calls follows a marker."""
+
+    def _read_after_opening(self, text: str) -> str:
+        rest = self._past_space(text)
+        if rest.startswith("["):
+            self._gap, self._read = self._gap + "[", self._read_gap
+            return rest[1:]
+        return self._read_without_list(rest) if rest else ""
+
+    def _read_without_list(self, text: str) -> str:
+        return self._read_gap(text)
+
+    def _read_after_call(self, text: str) -> str:
+        if not (rest := text.lstrip()):
+            return ""
+        self._read = self._read_gap if rest[0] == "," else self._read_text
+        return rest[1:] if rest[0] in ",]" else rest
+
+
+def json_arguments(rules: Rules, function: Function, tools: ToolUse) -> str:
+    return rules.arguments(function) if is_held_to_schema(function, tools) else rules.json(ANY_OBJECT)
+
+
+def json_list(rules: Rules, tools: ToolUse) -> str:
+    return f'" "? "[" {repeated(json_call(rules, tools, "arguments"), ", ", tools)} "]"'
 
 
 def json_call(rules: Rules, tools: ToolUse, key: str) -> str:
@@ -84,13 +153,11 @@ def json_call(rules: Rules, tools: ToolUse, key: str) -> str:
     options = []
     for function in tools.functions:
         head = f'{{"name": {literal(function.name)}, "{key}": '
-        held_to_schema = tools.mode != "auto" or function.strict
-        arguments = rules.arguments(function) if held_to_schema else rules.json(ANY_OBJECT)
-        options.append(f'{literal(head)} {arguments} "}}"')
+        options.append(f'{literal(head)} {json_arguments(rules, function, tools)} "}}"')
     return rules.rule("call", " | ".join(options))
 
 
-class _JsonObject:
+class JsonObject:
     """Follows strings and brackets, which is enough to know where an object ends."""
 
     def __init__(self) -> None:
@@ -119,7 +186,7 @@ class _JsonObject:
         return True
 
 
-def _loads(text: str) -> object:
+def loads(text: str) -> object:
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):

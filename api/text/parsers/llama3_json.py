@@ -2,6 +2,7 @@
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import ANY_TEXT, Rules, literal
+from rankguard.api.text.parsers.calls import repeated
 from rankguard.api.text.parsers.json_calls import JsonCallParser, json_call
 
 TAG = "<|python_tag|>"
@@ -16,8 +17,7 @@ class Calls(JsonCallParser):
 
     @staticmethod
     def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
-        call = json_call(rules, tools, "parameters")
-        return rf'"\n\n"? {rules.marker(TAG)}? {call}' + (f' ("; " {call})*' if tools.parallel else "")
+        return rf'"\n\n"? {rules.marker(TAG)}? ' + repeated(json_call(rules, tools, "parameters"), "; ", tools)
 
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
@@ -26,7 +26,7 @@ class Calls(JsonCallParser):
 
     def _is_call(self, name: str, has_arguments: bool) -> bool:
         """No tag need tell a call from an answer in JSON."""
-        return has_arguments and any(function.name == name for function in self._tools.functions)
+        return has_arguments and self._is_offered(name)
 
     def _read_after_call(self, text: str) -> str:
         for place, character in enumerate(text):

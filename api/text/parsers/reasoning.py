@@ -12,6 +12,7 @@ ReasoningStart = Literal["inside", "undecided", "past"]
 class ReasoningParser:
     MARKERS: ClassVar[tuple[str, str]]  # The opening one, and the closing one.
     START: ClassVar[ReasoningStart]  # When the prompt does not tell.
+    LEAD: ClassVar[str] = ""  # The grammar of what the model writes before it opens.
 
     def __init__(self, start: ReasoningStart) -> None:
         self._inside = start == "inside"
@@ -32,7 +33,7 @@ class ReasoningParser:
     def grammar(cls, rules: Rules, start: ReasoningStart) -> str:
         opening, rest = rules.marker(cls.MARKERS[0]), rules.text_until(cls.MARKERS[1])
         if start == "undecided":
-            return f"({opening} {rest})?"
+            return f"({cls.LEAD} {opening} {rest})?"
         return f"{opening}? {rest}" if cls.MARKERS[0] in rules.added_ids else rest
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Tools, reasoning and grammars through the openai SDK, with the model's words dictated."""
 
+import json
 import math
 import re
 
@@ -23,6 +24,20 @@ FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "s"
 NAMED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}
 REQUIRED = {"tools": TOOLS, "tool_choice": "required"}
 X = '{"x": 1}'
+BOTH = [("f", X), ("g", "{}")]
+EVERY_KIND = {
+    "properties": {
+        "text": {"type": "string"},
+        "unit": {"anyOf": [{"enum": ["C", "F"]}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": r"^\d+/$", "maxLength": 4},
+        "pair": {"type": "array", "items": {"$ref": "#/properties/unit"}},
+    },
+    "required": ["text"],
+}
+KINDS = REQUIRED | {"tools": [{"function": {"name": "f", "parameters": EVERY_KIND}}]}
+VALUES = {"text": "a <b>\n7", "unit": "C", "code": "12/", "pair": '["F", null]'}
+VALUES_CALL = [("f", json.dumps(VALUES | {"pair": ["F", None]}))]
+FREE = REQUIRED | {"tools": [{"function": {"name": "f", "parameters": {"type": "object"}}}]}
 
 
 def hermes(name, arguments):
@@ -33,6 +48,20 @@ def llama(name, arguments):
     return f'{{"name": "{name}", "parameters": {arguments}}}'
 
 
+def coder(name, **arguments):
+    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{written}</function>\n</tool_call>"
+
+
+def glm(name, **arguments):
+    written = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in arguments.items())
+    return f"<tool_call>{name}\n{written}</tool_call>"
+
+
+def listed(*calls):
+    return json.dumps([{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls])
+
+
 @pytest.fixture(scope="module", params=["plain_model", "marked_model"])
 def servers(request):
     folder, auto = request.getfixturevalue(request.param), {"enable_auto_tool_choice": True}
@@ -40,8 +69,20 @@ def servers(request):
         ScriptedServer(folder, **auto, tool_call_parser="hermes", reasoning_parser="qwen3") as qwen,
         ScriptedServer(folder, **auto, tool_call_parser="llama3_json") as llama,
         ScriptedServer(folder, reasoning_parser="deepseek_r1") as deepseek,
+        ScriptedServer(folder, **auto, tool_call_parser="granite") as granite,
+        ScriptedServer(folder, **auto, tool_call_parser="mistral") as mistral,
+        ScriptedServer(folder, **auto, tool_call_parser="qwen3_coder") as coder,
+        ScriptedServer(folder, **auto, tool_call_parser="glm45", reasoning_parser="glm45") as glm,
     ):
-        yield {"qwen": qwen, "llama": llama, "deepseek": deepseek}
+        yield {
+            "qwen": qwen,
+            "llama": llama,
+            "deepseek": deepseek,
+            "granite": granite,
+            "mistral": mistral,
+            "coder": coder,
+            "glm": glm,
+        }
 
 
 def summary(choice, named):
@@ -83,6 +124,24 @@ def summary(choice, named):
         ("llama", {"structured_outputs": {"regex": "^\\d/\n+$"}}, "1/\n\n", None, "1/\n\n", []),
         ("llama", {"guided_grammar": 'root ::= "(" root? ")"'}, "(())", None, "(())", []),
         ("llama", {"guided_json": '{"type": "integer"}'}, "12", None, "12", []),
+        *(
+            row
+            for fields in ({"tools": TOOLS}, REQUIRED, {"tools": [*STRICT, TOOLS[1]]})
+            for row in [
+                ("granite", fields, f"<|tool_call|>{listed(*BOTH)}", None, None, BOTH),
+                ("coder", fields, f"{coder('f', x=1)}\n{coder('g')}", None, None, BOTH),
+                ("glm", fields, f"\n<think>a</think>\n{glm('f', x=1)}\n{glm('g')}", "a", None, BOTH),
+            ]
+        ),
+        *(
+            (name, {"tools": STRICT}, "[No] <b> need.", None, "[No] <b> need.", [])
+            for name in ("granite", "mistral", "coder", "glm")
+        ),
+        ("coder", KINDS, coder("f", **VALUES), None, None, VALUES_CALL),
+        ("coder", FREE, coder("f", x=1), None, None, [("f", X)]),
+        ("glm", KINDS, glm("f", **VALUES), None, None, VALUES_CALL),
+        ("glm", KINDS, glm("f", text="", unit="null"), None, None, [("f", '{"text": "", "unit": null}')]),
+        ("glm", FREE, glm("f", x=1).replace("\n", ""), None, None, [("f", X)]),
         ("deepseek", {}, "Hm.</think>Yes.", "Hm.", "Yes.", []),
         ("deepseek", {}, "Never done", "Never done", None, []),
         ("deepseek", {"response_format": {"type": "json_object"}}, f"<think>{{</think>{X}", "{", X, []),
@@ -133,6 +192,18 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
         ("llama", {"guided_choice": ["12", "34"]}, "1", "4"),
         ("llama", {"guided_regex": r"\d{2}"}, "12", "3"),
         ("deepseek", FORMAT, X, ""),
+        ("granite", REQUIRED, "", "No"),
+        ("granite", {"tools": STRICT}, '[{"name": "f", "arguments": {"x": ', '"1"'),
+        ("granite", REQUIRED | {"parallel_tool_calls": False}, listed(("f", X))[:-1], ","),
+        ("mistral", {"tools": STRICT}, "So [TOOL_CALLS]", "h"),
+        ("coder", {"tools": STRICT}, "So <function", "="),
+        ("coder", {"tools": STRICT}, "So <tool_call>\n<function=f>\n<parameter=x>\n", "a"),
+        ("coder", KINDS, "<tool_call>\n<function=f>\n<", "/"),
+        ("coder", KINDS, coder("f", text="a", code="12").partition("12")[0] + "12", "\n"),
+        ("coder", KINDS, coder("f", text="a", code="12").partition("12")[0] + "123", "4"),
+        ("glm", KINDS, glm("f", text="a", unit="K").partition("K")[0], "K"),
+        ("glm", KINDS, glm("f", text="a", pair='["K"]').partition("K")[0], "K"),
+        ("glm", KINDS, "<tool_call>f\n<arg_key>", "u"),
     ],
 )
 def test_what_a_grammar_forbids(servers, server, fields, allowed, forbidden):
@@ -143,6 +214,33 @@ def test_what_a_grammar_forbids(servers, server, fields, allowed, forbidden):
     server.service.script[place:place] = server.tokens(forbidden)
     assert server.http.post("/v1/chat/completions", json={"messages": USER} | fields).status_code == 200
     assert server.service.forbidden == [place]
+
+
+@pytest.mark.parametrize("fields", [{"tools": TOOLS}, REQUIRED, {"tools": [*STRICT, TOOLS[1]]}])
+def test_mistrals_calls_have_the_form_that_its_tokenizer_has_tokens_for(servers, fields):
+    server = servers["mistral"]
+    is_newer = len(server.tokens("[ARGS]")) == 1
+    newer = f"[TOOL_CALLS]f[CALL_ID]abcdefgh1[ARGS]{X}[TOOL_CALLS]g[ARGS]{{}}"
+    server.say(newer if is_newer else f"[TOOL_CALLS] {listed(*BOTH)}")
+    [choice] = server.http.post("/v1/chat/completions", json={"messages": USER} | fields).json()["choices"]
+    assert [tuple(call["function"].values()) for call in choice["message"]["tool_calls"]] == BOTH
+    assert server.service.forbidden == [] and choice["message"]["content"] is None
+
+
+@pytest.mark.parametrize(
+    ("target", "problem"),
+    [
+        ({"enum": ["a" * 2**17]}, "larger"),
+        ({"type": "array", "title": "a" * 2**17}, "larger"),
+        ({"$ref": "#/$defs/a"}, "$ref"),
+    ],
+)
+def test_references_that_swell_a_grammar_or_lead_nowhere_are_refused(plain_model, target, problem):
+    schema = {"$defs": {"a": target}, "properties": {str(key): {"$ref": "#/$defs/a"} for key in range(2000)}}
+    body = {"messages": USER, "tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": schema}}]}
+    with ScriptedServer(plain_model, tool_call_parser="glm45", chat_template="{{ 'a' }}") as server:
+        error = server.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert error["param"] == "tools" and problem in error["message"]
 
 
 def test_without_a_reasoning_parser_a_prompt_that_opens_reasoning_changes_nothing(servers):

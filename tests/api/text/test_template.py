@@ -155,3 +155,29 @@ def test_only_dummy_weights_go_without_a_tokenizer(folder):
         answer = server.http.post("/v1/completions", json={"prompt": [5], "return_token_ids": True}).json()
         assert answer["choices"][0]["token_ids"] == [7, 2]
         assert "token ids only" in server.http.post("/v1/completions", json={"prompt": "a"}).text
+
+
+def test_a_multimodal_models_template_that_reads_only_parts(folder):
+    template = (
+        "{% for m in messages %}{{ m.content | selectattr('type', 'eq', 'text') | join(attribute='text') }}{% endfor %}"
+    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    edit_config(folder, chat_template=None)
+    with ScriptedServer(folder) as server:
+        assert prompt_ids(server, messages=CHATS[1]) == server.tokens(" Be brief. HiThe answer is ")
+        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+        response = server.http.post("/v1/chat/completions", json={"messages": image})
+        assert response.status_code == 400 and "`image_url` is not supported" in response.json()["error"]["message"]
+
+
+def test_mistrals_templates_get_call_ids_of_nine_characters(folder):
+    template = (
+        "{# [TOOL_CALLS] #}{% for m in messages %}{{ m.tool_call_id or m.tool_calls | join(' ', 'id') }} {% endfor %}"
+    )
+    ids = ["call_" + "0" * 24, "call_" + "1" * 24, "abcDEF123"]
+    calls = [{"id": id, "function": {"name": "f"}} for id in ids]
+    messages = [{"role": "assistant", "tool_calls": calls}, *({"role": "tool", "tool_call_id": id} for id in ids)]
+    with ScriptedServer(folder, chat_template=template) as server:
+        seen = server.backend.model.vocabulary.decode(prompt_ids(server, messages=messages)).split()
+    assert seen[:3] == seen[3:] and len(set(seen)) == 3 and seen[2] == ids[2]
+    assert all(len(id) == 9 and id.isalnum() for id in seen)

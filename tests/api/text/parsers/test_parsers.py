@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 
 import pytest
@@ -13,8 +14,29 @@ F = '{"name": "f", "arguments": {"a": [1, {"b": "}</tool_call>\\""}]}}'
 F_CALL = ("f", '{"a": [1, {"b": "}</tool_call>\\""}]}')
 
 
+KINDS = {
+    "$defs": {"word": {"type": "string"}, "circle": {"$ref": "#/$defs/circle"}},
+    "properties": {
+        "text": {"type": "string"},
+        "referred": {"allOf": [{"$ref": "#/$defs/word"}]},
+        "choice": {"enum": ["1", "2"]},
+        "count": {"type": "integer"},
+        "flag": {"type": "boolean"},
+        "list": {"type": "array"},
+        "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "either": {"type": ["string", "integer"]},
+        "circle": {"$ref": "#/$defs/circle"},
+        "wrong": {"type": 7, "enum": 3, "anyOf": {}},
+    },
+}
+G, G_CALL = '{"name": "g", "arguments": {}}', ("g", "{}")
+CODER = "<function=f>\n<parameter=text>\n7\n</parameter>\n<parameter=count>\n7\n</parameter>\n</function>"
+GLM = "<tool_call>f\n" + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>7</arg_value>\n" for key in ("text", "count"))
+SEVENS = ("f", '{"text": "7", "count": 7}')
+
+
 def calls_in(style, fragments):
-    parser, content, calls = CALL_PARSERS[style](ToolUse("auto", [Function("f"), Function("g")])), "", []
+    parser, content, calls = CALL_PARSERS[style](ToolUse("auto", [Function("f", KINDS), Function("g")])), "", []
     for place, text in enumerate([*fragments, ""]):
         for event in parser.feed(text, place == len(fragments)):
             if isinstance(event, Text):
@@ -55,10 +77,67 @@ def reasoning_in(start, fragments):
         ("llama3_json", '{"name": "Bob", "parameters": {}}', '{"name": "Bob", "parameters": {}}', []),
         ("llama3_json", '{"name": "f"}', '{"name": "f"}', []),
         ("llama3_json", f"Try {F}", f"Try {F}", []),
+        ("granite", f"<|tool_call|>[{F}, {G}]", "", [F_CALL, G_CALL]),
+        ("granite", f"So: <tool_call> [\n {F}\n] Done.", "So: Done.", [F_CALL]),
+        ("granite", f" [{F},{G}]", "", [F_CALL, G_CALL]),
+        ("granite", '[{"name": "Bob", "arguments": {}}]', '[{"name": "Bob", "arguments": {}}]', []),
+        ("granite", "[1] says <|tool_call|>[no]", "[1] says <|tool_call|>[no]", []),
+        ("mistral", f"[TOOL_CALLS] [{F}, {G}]", "", [F_CALL, G_CALL]),
+        ("mistral", '[TOOL_CALLS][{"name": "g", "arguments": {}, "id": "abcdefghi"}]', "", [G_CALL]),
+        ("mistral", f"Wait.[TOOL_CALLS]f[ARGS]{F_CALL[1]}[TOOL_CALLS]g[ARGS]{{}}", "Wait.", [F_CALL, G_CALL]),
+        ("mistral", "[TOOL_CALLS]g[CALL_ID]abcdefgh1[ARGS]{} Done.", " Done.", [G_CALL]),
+        ("mistral", "[TOOL_CALLS]g{}", "", [G_CALL]),
+        ("mistral", "[TOOL_CALLS]not a name {}", "[TOOL_CALLS]not a name {}", []),
+        ("mistral", f"[{F}]", f"[{F}]", []),
+        ("qwen3_coder", f"Wait.\n\n<tool_call>\n{CODER}\n</tool_call>\n" * 2, "Wait.\nWait.", [SEVENS] * 2),
+        ("qwen3_coder", f"{CODER}\n</tool_call>", "", [SEVENS]),
+        ("qwen3_coder", f"<tool_call>{CODER}\n</tool_call>".replace("\n</parameter>", ""), "", [SEVENS]),
+        ("qwen3_coder", "<tool_call>\n<function=g>\n</function> Done.", "Done.", [G_CALL]),
+        ("qwen3_coder", "<function=f>\n<parameter=text>\na\n", "", [("f", '{"text": "a')]),
+        ("qwen3_coder", "Write <function=name> so.", "Write <function=name> so.", []),
+        ("qwen3_xml", f"<tool_call>\n{CODER}\n</tool_call>", "", [SEVENS]),
+        ("glm45", f"\nWait.\n{GLM}</tool_call>\n<tool_call>g\n</tool_call>", "\nWait.", [SEVENS, G_CALL]),
+        ("glm47", f"{GLM}</tool_call><tool_call>g</tool_call>".replace("\n", ""), "", [SEVENS, G_CALL]),
+        ("glm45", "<tool_call>no name</tool_call>", "<tool_call>no name</tool_call>", []),
     ],
 )
 def test_tool_calls_whole_and_letter_by_letter(style, text, content, calls):
     assert calls_in(style, [text]) == calls_in(style, list(text)) == (content, calls)
+
+
+@pytest.mark.parametrize("style", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        *(("text", text, text) for text in ("", "null", '\n  "é" \\ <b>\x00\n\n', "a</function>b")),
+        ("referred", "7", "7"),
+        ("choice", "1", "1"),
+        ("count", " 7 ", 7),
+        ("count", "seven", "seven"),
+        ("count", "NaN", "NaN"),
+        ("flag", "True", True),
+        ("flag", "false", False),
+        ("list", '[1, {"a": null}]', [1, {"a": None}]),
+        ("list", "[" * 5000, "[" * 5000),
+        ("optional", "None", None),
+        ("optional", "7", "7"),
+        ("optional", '"a"', '"a"'),
+        ("either", "7", 7),
+        ("either", "true", "true"),
+        ("circle", "7", 7),
+        ("wrong", "7", 7),
+        ("unlisted", "{}", {}),
+        ("unlisted", "a", "a"),
+    ],
+    ids=lambda value: str(value)[:12].replace("\0", ""),
+)
+def test_a_bare_value_gets_the_type_that_its_schema_says(style, key, written, value):
+    text = {
+        "qwen3_coder": f"<tool_call>\n<function=f>\n<parameter={key}>\n{written}\n</parameter>\n</function>",
+        "glm45": f"<tool_call>f<arg_key>{key}</arg_key><arg_value>{written}</arg_value></tool_call>",
+    }[style]
+    expected = "", [("f", json.dumps({key: value}, ensure_ascii=False))]
+    assert calls_in(style, [text]) == calls_in(style, list(text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -93,6 +172,16 @@ def test_the_prompt_tells_where_an_answer_starts(prompt, parser, continued, star
 
 
 WORDS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>", F, '{"name": "g", "parameters": {']
+WORDS += [
+    "[TOOL_CALLS]",
+    "f[ARGS]{",
+    "<|tool_call|>[",
+    "<function=f>",
+    "<parameter=text>",
+    "</parameter>",
+    "</function>",
+]
+WORDS += ["<tool_call>f<arg_key>", "text</arg_key><arg_value>", "</arg_value>", ","]
 texts = st.lists(st.sampled_from([*WORDS, *'<{}[]"\\; \nx']), max_size=12).map("".join)
 
 
@@ -103,7 +192,7 @@ def splits(draw):
     return [text[start:stop] for start, stop in pairwise(edges)]
 
 
-@many
+@settings(max_examples=1500)
 @given(style=st.sampled_from(sorted(CALL_PARSERS)), fragments=splits())
 def test_tool_calls_do_not_depend_on_chunking_and_other_text_is_kept(style, fragments):
     text = "".join(fragments)

@@ -1,0 +1,51 @@
+"""<tool_call><function=f><parameter=key>value</parameter>...</function></tool_call>, with each on a line of its own."""
+
+import re
+from functools import partial
+
+from rankguard.api.query import ToolUse
+from rankguard.api.text.lark import Rules, literal
+from rankguard.api.text.parsers.calls import among_text, repeated
+from rankguard.api.text.parsers.parameters import parameters_of
+from rankguard.api.text.parsers.tagged_calls import CLOSE, OPEN, TaggedCallParser
+
+FUNCTION, PARAMETER = "<function=", "<parameter="
+
+
+class Calls(TaggedCallParser):
+    """The models sometimes leave out <tool_call>, or </parameter>."""
+
+    MARKERS = (OPEN, CLOSE)
+    OPENINGS = (OPEN, FUNCTION)
+    HEAD = re.compile(r"(?:<tool_call>\s*)?<function=([^\s<]+)")
+    NAME_ENDS = (">",)
+    KEY = (PARAMETER, ">")
+    VALUE_ENDS = ("\n</parameter>", "</parameter>", f"\n{PARAMETER}", f"\n</function>\n{CLOSE}")
+    CALL_ENDS = ("</function>", CLOSE)
+
+    @staticmethod
+    def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
+        return r'"\n\n"? ' + repeated(f"{rules.marker(OPEN)} {_rest_of_call(rules, tools)}", "\n", tools)
+
+    @staticmethod
+    def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
+        return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel, rules.text_without(FUNCTION))
+
+    def _before_value(self, key: str) -> None:
+        self._read = partial(self._read_line_break, key)
+
+    def _read_line_break(self, key: str, text: str) -> str:
+        self._start_value(key)
+        return text.removeprefix("\n")
+
+
+def _rest_of_call(rules: Rules, tools: ToolUse) -> str:
+    def argument(key: str | None, value: str) -> str:
+        name = r"/[^\s<>]+/" if key is None else literal(key)
+        return rf'"\n{PARAMETER}" {name} ">\n" {value}'
+
+    calls = (
+        f"{literal(each.name + '>')} {parameters_of(each, tools).grammar(rules, argument, Calls.VALUE_ENDS)}"
+        for each in tools.functions
+    )
+    return rf'"\n{FUNCTION}" {rules.rule("call", " | ".join(calls))} "\n</function>\n" {rules.marker(CLOSE)}'
