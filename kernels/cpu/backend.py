@@ -41,7 +41,8 @@ class CpuBackend:
         row = 2 * shape.head_dim + structs.SCORE_STRIDE + 2 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, shape.queries_per_kv) * row
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
-        scratch = max(ROW_BLOCK * PANEL, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
+        product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
+        scratch = max(product, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:

@@ -45,7 +45,7 @@ class Recorder:
         # The tables of `structs.Routing`, which every layer uses in turn.
         picks = deployment.max_step_tokens * (mixture.chosen if (mixture := self._shape.mixture) else 0)
         self._picks, self._picked, self._pick_weights = structs.Rows(), np.empty(picks, np.int32), workspace(picks)
-        self._blocks = np.empty((picks, 3), np.int32)
+        self._pick_tokens, self._blocks = np.empty(picks, np.int32), np.empty((picks, 3), np.int32)
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
         self.all_reduces: dict[int, Value] = {}  # By the index of the phase.
         self._uses: dict[Value, list[tuple[int, str]]] = {}  # A phase's index, and the field of its argument.
@@ -70,19 +70,23 @@ class Recorder:
         return result
 
     def product(self, x: Value, matrix: Matrix) -> Value:
-        form, packed, rows = matrix.form, self._packed(matrix), x.rows
+        form, packed = matrix.form, self._packed(matrix)
+        rows = self._picks if form.experts else x.rows
+        gathers = rows is not x.rows
         if form.inputs != x.width:
             raise ValueError(f"{form} does not take {x.width} columns")
         result = Value(rows, form.outputs // (1 + form.gated))
         product = structs.Product(packed, width=result.width, gated=form.gated, gelu=self._shape.activation != "silu")
         product.blocks = address_of(self._blocks) if form.experts else 0
+        product.tokens = address_of(self._pick_tokens) if gathers else 0
         if packed.format == structs.BFLOAT16 and (native := bfloat16.native_bfloat16()):
-            product.matrix.multiply = native.address(bfloat16.MULTIPLY)
-            self._append(Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native), source=x)
+            product.matrix.multiply, product.paired = native.address(bfloat16.MULTIPLY), True
+            if not gathers:
+                self._append(Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native), source=x)
         phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
         # Only some chips round it in place, but a later use must fail on all.
-        x.consumed = form.encoding != "float32"
+        x.consumed = form.encoding != "float32" and not gathers
         return result
 
     gated_product = product  # A gated matrix is packed so that the same kernel applies the activation.
@@ -91,11 +95,10 @@ class Recorder:
         def append(function: str, repeats: tuple[Struct, str] = (x.rows, "groups"), **pointers: Value) -> None:
             self._append(Phase(function, self._routing(experts), x.rows, repeats), **pointers)
 
-        picks, result = Value(self._picks, x.width), Value(x.rows, x.width)
+        result = Value(x.rows, x.width)
         append("choose_experts", scores=scores)
         append("sort_picks", ONCE)
-        append("copy_to_picks", source=x, result=picks)
-        append("add_picks", source=self.product(self.product(picks, experts.gate_up), experts.down), result=result)
+        append("add_picks", source=self.product(self.product(x, experts.gate_up), experts.down), result=result)
         return result
 
     def add(self, total: Value, other: Value) -> Value:
@@ -192,6 +195,7 @@ class Recorder:
             picks=address_of(self._picks),
             picked=address_of(self._picked),
             weights=address_of(self._pick_weights),
+            tokens=address_of(self._pick_tokens),
             blocks=address_of(self._blocks),
         )
 

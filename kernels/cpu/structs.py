@@ -13,6 +13,7 @@ PANEL = 32  # Columns of a packed matrix that lie together. In 16 bits, one inpu
 HALF_PANEL = PANEL // 2
 STRANDS = 4  # A dense matrix is stored in this many parts, and input i is in part i % STRANDS.
 ROW_BLOCK = 96  # Rows that meet a panel while it is in the cache.
+ROW_PADDING = 16  # Rows a power of two apart would share one set of the cache.
 ROW_GROUP = 8  # Rows in one task of an element-wise phase.
 KEY_SPAN = 128  # Positions in one step of the online softmax.
 SCORE_STRIDE = KEY_SPAN + 16  # Not a power of two, so that rows do not share cache sets.
@@ -133,6 +134,8 @@ class Product(ctypes.Structure):
     gated: Int
     gelu: Int
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
+    tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
+    paired: Int  # Such rows are rounded to pairs of bfloat16 as they are gathered.
 
 
 @record
@@ -154,6 +157,7 @@ class Routing(ctypes.Structure):
     picks: Int  # The address of their `Rows`.
     picked: Int32Pointer  # [tokens, chosen]: the expert, and once they are sorted, the pick's row.
     weights: FloatPointer  # [tokens, chosen]
+    tokens: Int32Pointer  # [rows]
     blocks: Int32Pointer
 
 

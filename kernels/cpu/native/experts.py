@@ -99,18 +99,8 @@ def sort_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: in
     picks.groups, picks.blocks = (picks.count + ROW_GROUP - 1) // ROW_GROUP, blocks
     for pick in range(picks.count):
         expert = picked[pick]
-        picked[pick] = next_rows[expert]
+        picked[pick], routing.tokens[next_rows[expert]] = next_rows[expert], pick // routing.chosen
         next_rows[expert] += 1
-
-
-@phase(structs.Routing)
-def copy_to_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of tokens."""
-    width = routing.width
-    for pick in range(first * ROW_GROUP * routing.chosen, min(stop * ROW_GROUP, rows.count) * routing.chosen):
-        source, result = routing.source + pick // routing.chosen * width, routing.result + routing.picked[pick] * width
-        for index in range(width):
-            result[index] = source[index]
 
 
 @phase(structs.Routing)

@@ -5,13 +5,12 @@ It reads the same panels as the float32 arithmetic, and pairs two lines in regis
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I32, I64, Emitter
-from rankguard.kernels.cpu.native.formats import to_bfloat16
-from rankguard.kernels.cpu.native.language import Pointer, Struct, as_int32s, inlined, phase
+from rankguard.kernels.cpu.native.formats import round_row
+from rankguard.kernels.cpu.native.language import Pointer, Struct, phase
 from rankguard.kernels.cpu.native.tiles import UNROLL, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import ROW_GROUP
 
@@ -63,17 +62,7 @@ class PairedTile(StrandedTile):
 
 @phase(structs.Product)
 def round_to_pairs(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of a product's source rows. Each even input is replaced by itself and the next, in bfloat16."""
+    """A task is a group of a product's source rows."""
     width = product.matrix.inputs
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        values = product.source + row * width
-        words = as_int32s(values)
-        for pair in range(width // 2):  # The odd word is never read, but a loop without gaps is vectorised.
-            words[2 * pair] = words[2 * pair + 1] = _word(values[2 * pair], values[2 * pair + 1])
-        if width % 2:
-            words[width - 1] = _word(values[width - 1], 0.0)
-
-
-@inlined
-def _word(low: float, high: float) -> Any:
-    return np.int32(np.uint16(to_bfloat16(low)) | np.uint16(to_bfloat16(high)) << 16)
+        round_row(product.source + row * width, width)

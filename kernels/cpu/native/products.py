@@ -3,10 +3,20 @@
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.formats import place_of, read_item
+from rankguard.kernels.cpu.native.formats import place_of, read_item, round_row
 from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, is_null, phase
 from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, fma, larger, load, store
-from rankguard.kernels.cpu.structs import FP8_BLOCKS, HALF_PANEL, INT4, NVFP4, PANEL, ROW_BLOCK, ROW_GROUP, STRANDS
+from rankguard.kernels.cpu.structs import (
+    FP8_BLOCKS,
+    HALF_PANEL,
+    INT4,
+    NVFP4,
+    PANEL,
+    ROW_BLOCK,
+    ROW_GROUP,
+    ROW_PADDING,
+    STRANDS,
+)
 from rankguard.kernels.reference import GELU_CUBIC, GELU_SLOPE
 
 DENSE_PREFETCH_BYTES, QUANTIZED_PREFETCH_BYTES = 512, 6144
@@ -28,17 +38,41 @@ def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, sto
             block = product.blocks + 3 * (task // matrix.panel_count)
             first_row, count, expert = block[0], block[1], block[2]
         source, result = product.source + first_row * matrix.inputs, product.result + first_row * width
+        pitch = matrix.inputs
+        if not is_null(product.tokens):
+            source, pitch = scratch + ROW_BLOCK * PANEL, matrix.inputs + ROW_PADDING
+            if task == first or panel == 0:
+                _gather(product, product.tokens + first_row, count, source, pitch)
         if kept == PANEL:
-            _multiply_panel(matrix, expert, panel, source, count, result + panel * columns, width)
+            _multiply_panel(matrix, expert, panel, source, pitch, count, result + panel * columns, width)
         else:
-            _multiply_panel(matrix, expert, panel, source, count, scratch, PANEL)
+            _multiply_panel(matrix, expert, panel, source, pitch, count, scratch, PANEL)
             for row in range(count):
                 _finish(product, scratch + row * PANEL, result + (row * width + panel * columns), kept)
 
 
 @inlined
+def _gather(product: Struct, tokens: Pointer, rows: int, result: Pointer, stride: int) -> None:
+    """A thread copies a block's rows just before it multiplies them, so the copy never leaves its cache."""
+    width = product.matrix.inputs
+    for row in range(rows):
+        values, copy = product.source + tokens[row] * width, result + row * stride
+        for index in range(width):
+            copy[index] = values[index]
+        if product.paired:
+            round_row(copy, width)
+
+
+@inlined
 def _multiply_panel(
-    matrix: Struct, expert: int, panel: int, source: Pointer, rows: int, result: Pointer, stride: int
+    matrix: Struct,
+    expert: int,
+    panel: int,
+    source: Pointer,
+    pitch: int,
+    rows: int,
+    result: Pointer,
+    stride: int,
 ) -> None:
     inputs, streaming = matrix.inputs, rows <= STREAMING_ROWS
     weights = matrix.panels + (expert * matrix.expert_bytes + panel * matrix.panel_bytes)
@@ -51,7 +85,7 @@ def _multiply_panel(
         depth = inputs if streaming else min(matrix.part_inputs, inputs - done)
         upcoming = weights + (distance if streaming else min(matrix.part_bytes, matrix.panel_bytes))
         multiply(
-            matrix.multiply, source + done, inputs, rows, weights, depth, matrix.spacing,
+            matrix.multiply, source + done, pitch, rows, weights, depth, matrix.spacing,
             start, start_stride, result, stride, upcoming,
         )  # fmt: skip
         done, weights, start, start_stride = done + depth, weights + matrix.part_bytes, result, stride

@@ -18,7 +18,7 @@ from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
 from rankguard.spec.weight_formats import Awq
 from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
-from tests.kernels.harness import assert_matches_twin, make_deployment
+from tests.kernels.harness import assert_matches_twin, make_deployment, mixture_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,7 @@ MODELS = {
     "two and three left": {"hidden": 78, "intermediate": 103},
     "deep": {"hidden": 2101, "intermediate": 48, "layers": 1, **BIASES},
     "4 bits with a dense head": {"weight_format": Awq(16)},
+    "experts": mixture_of(width=37, shared_width=48) | {"hidden": 77},
 }
 
 
