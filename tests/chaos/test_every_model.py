@@ -16,8 +16,9 @@ INTERPRETED = ["--device", "cuda", "--max-num-seqs", 2, "--max-num-batched-token
 INTERPRETED += ["--stall-timeout", 60, "--heartbeat-timeout", 30]
 
 
-def recoveries(server):
-    return [(each["cause"], each["rank"], each["requests_resumed"]) for each in server.status()["incidents"]]
+def resumed(server):
+    incidents = server.status()["incidents"]
+    return [(each["cause"], each["rank"], each["requests_resumed"]) for each in incidents if each["requests_resumed"]]
 
 
 @pytest.mark.parametrize("name", NEWER_MODELS)
@@ -33,7 +34,7 @@ def test_cpu_kernels(tmp_path, name):
         lose_device(server, 0)
         load.assert_unharmed()
         assert len(server.status()["ranks"]) == 2
-        assert recoveries(server)[:2] == [("exited", 2, len(load.streams)), ("exited", 0, len(load.streams))]
+        assert resumed(server) == [("exited", 2, len(load.streams)), ("device_lost", 0, len(load.streams))]
 
 
 def test_triton_kernels(tmp_path):
@@ -46,5 +47,5 @@ def test_triton_kernels(tmp_path):
         server.incidents_after(0)
         lose_device(server, 0)
         assert stream.finish() == reference.greedy(folder, ids, 16)
-        assert recoveries(server)[:2] == [("exited", 1, 1), ("exited", 0, 1)]
+        assert resumed(server) == [("exited", 1, 1), ("device_lost", 0, 1)]
         assert len(server.status()["ranks"]) == 1 and not server.status()["fallbacks"]
