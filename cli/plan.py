@@ -45,6 +45,7 @@ class Report(Struct, kw_only=True):
     device_memory_bytes: int
     usable_bytes: int
     dtype: str
+    quantization: str
     kv_cache_dtype: str
     tensor_parallel_size: int
     max_model_len: int
@@ -144,6 +145,7 @@ def _report(planner: Planner) -> Report:
         device_memory_bytes=planner.device.total_bytes,
         usable_bytes=planner.budget.usable_bytes,
         dtype=deployment.dtype,
+        quantization=deployment.shape.quant_method,
         kv_cache_dtype=deployment.cache_dtype,
         tensor_parallel_size=planner.ranks,
         max_model_len=deployment.max_model_len,
@@ -191,7 +193,8 @@ def _show(report: Report) -> None:
         sizes = (rank.weight_bytes, rank.working_bytes, rank.standby_bytes, rank.cache_bytes)
         ranks.add_row(str(rank.rank), str(rank.heads), str(rank.kv_heads), *map(format_bytes, sizes))
     memory = f"{format_bytes(report.usable_bytes)} of {format_bytes(report.device_memory_bytes)}"
-    print(f"{terminal.printable(report.model)} in {report.dtype}, with the KV cache in {report.kv_cache_dtype}")
+    model = f"{terminal.printable(report.model)} ({report.quantization})"
+    print(f"{model} in {report.dtype}, with the KV cache in {report.kv_cache_dtype}")
     print(f"Usable memory: {memory} on {'each card' if report.device == 'cuda' else 'the host'}\n", flush=True)
     terminal.console().print(ranks)
     print(f"\nKV capacity: {report.kv_cache_tokens:,} tokens")
