@@ -107,6 +107,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     max_positions: int
     rope: Rope
     dtype: DType
+    overflows_float16: bool = False  # Its activations do.
     norm_eps: float = 1e-6
     tied: bool = False
     names: TensorNames = TensorNames()

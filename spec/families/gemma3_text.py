@@ -65,7 +65,8 @@ class Family(Config, kw_only=True):
         shape = super().shape()
         return replace(
             shape,
-            dtype="bfloat16" if shape.dtype == "float16" else shape.dtype,  # Its activations overflow float16.
+            dtype="bfloat16" if shape.dtype == "float16" else shape.dtype,
+            overflows_float16=True,
             max_positions=self.max_position_embeddings,  # Its linear scaling is already counted there.
             activation="gelu_tanh",
             norm_offset=1.0,

@@ -121,6 +121,8 @@ class Planner:
             )
         stored: DType = "bfloat16" if kind == "cuda" and shape.dtype == "float32" else shape.dtype
         dtype = stored if settings.dtype == "auto" else settings.dtype
+        if dtype == "float16" and kind == "cuda" and shape.overflows_float16:  # On CPU they are float32.
+            raise SetupError("this model's activations overflow --dtype float16; use bfloat16")
         step_tokens = settings.max_num_batched_tokens or max(STEP_TOKENS[kind], settings.max_num_seqs)
         return Deployment(
             folder=self.checkpoint.folder,

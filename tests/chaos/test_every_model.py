@@ -49,3 +49,12 @@ def test_triton_kernels(tmp_path):
         assert stream.finish() == reference.greedy(folder, ids, 16)
         assert resumed(server) == [("exited", 1, 1), ("device_lost", 0, 1)]
         assert len(server.status()["ranks"]) == 1 and not server.status()["fallbacks"]
+
+
+def test_a_flipped_bit_in_a_quantized_mixture_is_found_and_cured(tmp_path):
+    folder, ids = write_checkpoint(tmp_path, **NEWER_MODELS["qwen3_moe fp8 block"]), prompt(9, 0)
+    with Server(folder, "-tp", 2, *FLAGS) as server:
+        server.wait_for_standby()
+        server.chaos("bit_flip", rank=1)
+        assert [(each["cause"], each["rank"]) for each in server.incidents_after(0)] == [("corrupt", 1)]
+        assert server.complete(ids, 20) == reference.greedy(folder, ids, 20)

@@ -98,6 +98,7 @@ def test_one_device_fewer(plan, long_chats, flags, fits, summary):
 def test_long_prompts_fits_with_an_8_bit_cache_only(plan, long_prompts, memory):
     report = plan(*long_prompts, "--device-memory", memory)
     assert report["fits"] and report["standby"] and report["kv_cache_tokens"] >= 90000
+    assert report["quantization"] == "awq"
     assert report["ranks"][0]["weight_bytes"] == pytest.approx(18 * GIB, rel=0.02)
     wide = plan(*long_prompts, "--device-memory", memory, "--kv-cache-dtype", "auto")
     assert not wide["fits"] and wide["cures"][0] == "--kv-cache-dtype int8"
@@ -109,6 +110,13 @@ def test_the_command_explains_a_refusal_without_torch(long_prompts):
     done = subprocess.run([*command, "--device-memory=40GiB", "--kv-cache-dtype=auto"], capture_output=True, text=True)
     assert done.returncode == 1 and "rankguard.spec" in done.stderr and "torch" not in done.stderr
     assert "does not fit on a card of 40.00 GiB, by 6." in done.stdout and "\n  --kv-cache-dtype int8\n" in done.stdout
+
+
+def test_a_type_that_the_model_overflows_is_refused(plan, tmp_path):
+    flags = write_config(tmp_path, GEMMA_27B | {"torch_dtype": "float16"}), "--device-memory", "80GiB"
+    assert plan(*flags)["fits"]
+    with pytest.raises(SetupError, match="overflow --dtype float16"):
+        plan(*flags, "--dtype", "float16")
 
 
 def test_cards_are_asked_of_nvidia_smi(plan, long_prompts, tmp_path, monkeypatch):
