@@ -2,6 +2,7 @@ import os
 import sys
 
 import psutil
+import pytest
 
 from benchmarks.gpu_report import STAGES, Stage, run_stages
 from tests.support.server import is_alive, wait_until
@@ -11,6 +12,7 @@ def python(code):
     return [sys.executable, "-u", "-c", code]
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_a_hang_and_a_missing_program(tmp_path):
     hang = "import os, signal\nif child := os.fork(): print('child', child)\nsignal.pause()"
     stages = [

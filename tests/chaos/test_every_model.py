@@ -3,7 +3,7 @@
 import pytest
 
 from tests.chaos.test_lost_devices import FLAGS, lose_device
-from tests.models.test_families import NEWER_MODELS
+from tests.models.test_families import FAMILIES_AND_FORMATS
 from tests.support import reference
 from tests.support.checkpoints import write_checkpoint
 from tests.support.load import Load
@@ -21,9 +21,9 @@ def resumed(server):
     return [(each["cause"], each["rank"], each["requests_resumed"]) for each in incidents if each["requests_resumed"]]
 
 
-@pytest.mark.parametrize("name", NEWER_MODELS)
+@pytest.mark.parametrize("name", FAMILIES_AND_FORMATS)
 def test_cpu_kernels(tmp_path, name):
-    folder = write_checkpoint(tmp_path, **NEWER_MODELS[name])
+    folder = write_checkpoint(tmp_path, **FAMILIES_AND_FORMATS[name])
     with Server(folder, "-tp", 3, *FLAGS) as server:
         server.wait_for_standby()
         load = Load(server, folder)
@@ -38,7 +38,7 @@ def test_cpu_kernels(tmp_path, name):
 
 
 def test_triton_kernels(tmp_path):
-    folder, ids = write_checkpoint(tmp_path, **NEWER_MODELS["glm4_moe fp8 channel"]), prompt(9, 0)
+    folder, ids = write_checkpoint(tmp_path, **FAMILIES_AND_FORMATS["glm4_moe fp8 channel"]), prompt(9, 0)
     with Server(folder, "-tp", 2, *FLAGS, *INTERPRETED, env={"TRITON_INTERPRET": "1"}) as server:
         server.wait_for_standby()
         stream = server.stream(ids, 16)
@@ -52,7 +52,7 @@ def test_triton_kernels(tmp_path):
 
 
 def test_a_flipped_bit_in_a_quantized_mixture_is_found_and_cured(tmp_path):
-    folder, ids = write_checkpoint(tmp_path, **NEWER_MODELS["qwen3_moe fp8 block"]), prompt(9, 0)
+    folder, ids = write_checkpoint(tmp_path, **FAMILIES_AND_FORMATS["qwen3_moe fp8 block"]), prompt(9, 0)
     with Server(folder, "-tp", 2, *FLAGS) as server:
         server.wait_for_standby()
         server.chaos("bit_flip", rank=1)

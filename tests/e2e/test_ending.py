@@ -20,7 +20,10 @@ from tests.support.server import COMMAND, Server, completion_body, is_alive, wai
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, *(pytest.param(other, marks=pytest.mark.slow) for other in (signal.SIGINT, signal.SIGHUP))],
+)
 def test_a_signal_drains_through_a_failover(tiny_model, number):
     with Server(tiny_model, *FLAGS) as server:
         load, family = Load(server, tiny_model), server.family()
@@ -81,6 +84,7 @@ def test_under_nohup_a_hang_up_changes_nothing(tiny_model):
         assert len(server.complete([5], 20)) == 20 and server.status()["state"] == "serving"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["starting", "idle", "loaded", "frozen"])
 def test_sigkill_of_the_front_leaves_nothing(tiny_model, tmp_path, moment):
     shared_memory = set(Path("/dev/shm").iterdir())

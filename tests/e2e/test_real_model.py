@@ -42,6 +42,7 @@ def test_16_bit_tokens_are_within_one_of_the_best_logit_through_a_kill(real_mode
         assert server.status()["incidents"][0]["requests_resumed"] == 3
 
 
+@pytest.mark.slow
 def test_every_round_of_2048_tokens_is_exact_and_nothing_is_left_behind(tiny_model):
     """One warm-up and three rounds of 128 tokens in and 2,048 out on two ranks, two of them through a fault."""
     shared_memory = set(Path("/dev/shm").iterdir())

@@ -41,7 +41,7 @@ MODELS = {
     "mistral window": {"family": "mistral", **WINDOW},
 }
 # Each of the other families and formats. Their blocks and groups are cut by the ranks, and end ragged.
-NEWER_MODELS = {
+FAMILIES_AND_FORMATS = {
     "qwen3_moe fp8 block": {"family": "qwen3_moe", "quantization": "fp8 block", **SMALL},
     "qwen3_moe awq": {"family": "qwen3_moe", "quantization": "awq", "mlp_only_layers": [0], **SMALL, "group_size": 32},
     "mixtral gptq": {"family": "mixtral", "quantization": "gptq", "unquantized": ["self_attn"], **SMALL},
@@ -89,7 +89,7 @@ MORE_MODELS = {
     "granitemoe unfused": {"family": "granitemoe", "quantization": "compressed int4 asymmetric"},
     "compressed fp8 block": {"quantization": "compressed fp8 block", "group_size": 128, "unquantized": ["layers.1"]},
 }
-ALL_MODELS = MODELS | NEWER_MODELS | MORE_MODELS
+ALL_MODELS = MODELS | FAMILIES_AND_FORMATS | MORE_MODELS
 IDS = random.Random(0).choices(range(512), k=41)
 STOPS = [40, 41]  # A prefill across two blocks, and a decode.
 
@@ -123,14 +123,15 @@ def test_cpu_kernels(checkpoints, name, ranks):
     assert_matches(in_process.logits(deployment, IDS, STOPS), checkpoints[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.slow) for name in NEWER_MODELS)])
+@pytest.mark.parametrize("name", MODELS | FAMILIES_AND_FORMATS)
 def test_triton_kernels(checkpoints, interpreter, name, ranks):
     deployment = in_process.deployment_of(checkpoints[name], ranks)
     assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), checkpoints[name])
 
 
-@pytest.mark.parametrize("name", MODELS | NEWER_MODELS)
+@pytest.mark.parametrize("name", MODELS | FAMILIES_AND_FORMATS)
 def test_the_twin(checkpoints, name):
     deployment = in_process.deployment_of(checkpoints[name], 2)
     assert_matches(in_process.logits(deployment, IDS, STOPS, "twin"), checkpoints[name])

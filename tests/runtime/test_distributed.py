@@ -24,6 +24,7 @@ from rankguard.tools.doctor.checks import REDUCED_WIDTH, check_collectives
 from tests.kernels.cuda.workers import start_workers
 
 
+@pytest.mark.slow
 def test_uneven_ranks_agree_count_and_notice_a_lost_peer():
     with socket.create_server(("127.0.0.1", 0)) as listener, start_workers(2) as workers:
         ranks = [workers.submit(_rank, rank, listener, listener.getsockname()) for rank in range(2)]
