@@ -6,7 +6,7 @@ from rankguard.api.errors import BadField
 from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Writer
 from rankguard.api.generation.backend import Model
 from rankguard.api.openai.fields import query_of
-from rankguard.api.openai.schemas import ChatRequest, Message, TextPart, TokenizeRequest, Tool
+from rankguard.api.openai.schemas import TEXT_PART_TYPES, ChatRequest, Message, TextPart, TokenizeRequest, Tool
 from rankguard.api.openai.writer import EnvelopeWriter
 from rankguard.api.query import Call, Conversation, Query, ToolUse, Turn, tool_use
 from rankguard.api.values import convert
@@ -43,7 +43,7 @@ def _turn_of(message: Message) -> Turn:
 
 
 def _text_of(part: str | TextPart) -> str:
-    if not isinstance(part, str) and part.type not in ("text", "input_text", "output_text", "refusal"):
+    if not isinstance(part, str) and part.type not in TEXT_PART_TYPES:
         raise BadField("messages", f"a content part of the type `{part.type}` is not supported: only text is served")
     text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
     if text is None:

@@ -92,8 +92,12 @@ class CompletionRequest(GenerationRequest):
     logprobs: Count | None = None
 
 
+TEXT_PART_TYPES = ["text", "input_text", "output_text", "refusal"]
+
+
 class TextPart(Struct):
-    type: Annotated[str, Meta(max_length=64, description="text, input_text, output_text or refusal")] = "text"
+    # Not a Literal, so that an image reaches the error that says only text is served.
+    type: Annotated[str, Meta(max_length=64, extra_json_schema={"enum": TEXT_PART_TYPES})] = "text"
     text: str | None = None
     refusal: str | None = None
 
