@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.query import Call, Conversation, TemplateOptions, Turn
+from rankguard.api.text.parsers import kimi_k2
 from rankguard.api.text.tokenizer import read_object, special_tokens
 from rankguard.api.values import parse_json
 from rankguard.api.work import stop_if_abandoned
@@ -55,6 +57,8 @@ class ChatTemplates:
         messages = [_plain_message(turn, knows_developer) for turn in conversation.turns]
         if "[TOOL_CALLS]" in self._sources[name]:
             _shorten_call_ids(messages)
+        if kimi_k2.SEPARATOR in self._sources[name]:
+            _number_call_ids(messages)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT + " "
         if self._needs_parts(name):
@@ -164,14 +168,24 @@ def _shorten_call_ids(messages: list[dict[str, Any]]) -> None:
                 holder[key] = hashlib.sha256(holder[key].encode()).hexdigest()[:9]
 
 
+def _number_call_ids(messages: list[dict[str, Any]]) -> None:
+    """Kimi names the function only in a call's id, and copies the form of the ids that it sees."""
+    numbers, renamed = count(), {}
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            renamed[call.get("id")] = call["id"] = f"functions.{call['function']['name']}:{next(numbers)}"
+        if "tool_call_id" in message:
+            message["tool_call_id"] = renamed.get(message["tool_call_id"], message["tool_call_id"])
+
+
 def _joined(pieces: Iterable[str]) -> str:
     """A template's time and output can grow much faster than its input."""
     text, deadline = io.StringIO(), time.thread_time() + limits.RENDER_SECONDS
-    for count, piece in enumerate(pieces, 1):
+    for number, piece in enumerate(pieces, 1):
         if text.tell() + len(piece) > limits.MAX_RENDERED_CHARACTERS:
             raise OverflowError(f"they make more than {limits.MAX_RENDERED_CHARACTERS} characters")
         text.write(piece)
-        if count % 16 == 0:
+        if number % 16 == 0:
             stop_if_abandoned()
             if time.thread_time() > deadline:
                 raise OverflowError(f"they take more than {limits.RENDER_SECONDS} s")

@@ -140,11 +140,25 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: Annotated[str | None, _help("A Jinja chat template, or its file.", unset="the model's")] = None
     enable_auto_tool_choice: Annotated[bool, _help("Let the model choose whether to call a tool.")] = False
     tool_call_parser: Annotated[
-        Literal["hermes", "llama3_json", "mistral", "granite", "qwen3_coder", "qwen3_xml", "glm45", "glm47"] | None,
+        Literal[
+            "hermes",
+            "llama3_json",
+            "mistral",
+            "granite",
+            "qwen3_coder",
+            "qwen3_xml",
+            "glm45",
+            "glm47",
+            "deepseek_v3",
+            "deepseek_v31",
+            "kimi_k2",
+        ]
+        | None,
         _help("How the model writes tool calls."),
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1", "glm45"] | None, _help("How the model marks reasoning.")
+        Literal["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2"] | None,
+        _help("How the model marks reasoning."),
     ] = None
     max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), _help("The most alternatives reported for a token.")] = 20
 

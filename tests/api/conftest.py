@@ -1,6 +1,7 @@
 import pytest
 from tokenizers import Tokenizer
 
+from rankguard.api.text.parsers.formats import CALL_PARSERS
 from tests.api.scripted import ScriptedServer
 from tests.support.checkpoints import write_checkpoint
 
@@ -14,7 +15,7 @@ def plain_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def marked_model(tmp_path_factory):
     """Its tokenizer has a token for each marker: an ordinary one as in Qwen3, or a special one as in Llama 3."""
-    folder = write_checkpoint(tmp_path_factory.mktemp("marked"), vocab_size=530)
+    folder = write_checkpoint(tmp_path_factory.mktemp("marked"), vocab_size=536)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(
         ["<think>", "</think>", "<tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
@@ -22,6 +23,8 @@ def marked_model(tmp_path_factory):
     tokenizer.add_special_tokens(
         ["</tool_call>", "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
     )
+    tokenizer.add_tokens([*CALL_PARSERS["deepseek_v3"].MARKERS])
+    tokenizer.add_special_tokens([*CALL_PARSERS["kimi_k2"].MARKERS])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from rankguard.api.events import Arguments, CallStart, Event, Text
@@ -16,6 +17,7 @@ class CallParser(ABC):
     """
 
     MARKERS: ClassVar[tuple[str, ...]]  # Shown to the parser even if they are special tokens.
+    OPENINGS: ClassVar[tuple[str, ...]]  # With which a call may begin.
 
     def __init__(self, tools: ToolUse) -> None:
         self.count = 0
@@ -51,13 +53,14 @@ class CallParser(ABC):
         self._say(text)
         return ""
 
-    def _read_closing(self, marker: str, text: str) -> str:
-        """Passes over `marker`, which a model may leave out."""
+    def _read_closing(self, markers: tuple[str, ...], text: str) -> str:
+        """Passes over each of `markers` in turn. A model may leave any out."""
         self._closing = (self._closing + text).lstrip()
-        if marker.startswith(self._closing):
+        if markers[0].startswith(self._closing):
             return ""
-        text, self._closing, self._read = self._closing, "", self._read_text
-        return text.removeprefix(marker)
+        text, self._closing = self._closing, ""
+        self._read = partial(self._read_closing, markers[1:]) if markers[1:] else self._read_text
+        return text.removeprefix(markers[0])
 
     def _is_offered(self, name: str) -> bool:
         return any(function.name == name for function in self._tools.functions)

@@ -21,7 +21,7 @@ class Calls(MarkedCallParser):
         return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel)
 
     def _read_after_call(self, text: str) -> str:
-        return self._read_closing(CLOSE, text)
+        return self._read_closing((CLOSE,), text)
 
 
 def _rest_of_call(rules: Rules, tools: ToolUse) -> str:

@@ -3,7 +3,6 @@
 import json
 import re
 from abc import abstractmethod
-from typing import ClassVar
 
 import msgspec
 
@@ -83,8 +82,6 @@ class JsonCallParser(CallParser):
 
 class MarkedCallParser(JsonCallParser):
     """A call follows a marker, anywhere in the answer."""
-
-    OPENINGS: ClassVar[tuple[str, ...]]
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
@@ -184,6 +181,14 @@ class JsonObject:
         elif character in "}]":
             self.depth -= 1
         return True
+
+    def extend(self, text: str) -> tuple[int, bool]:
+        """How much of `text` belongs to the object, and whether it ends there."""
+        for place, character in enumerate(text):
+            belongs = self.add(character)
+            if not belongs or self.depth == 0:
+                return place + belongs, True
+        return len(text), False
 
 
 def loads(text: str) -> object:

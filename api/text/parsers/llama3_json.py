@@ -9,7 +9,7 @@ TAG = "<|python_tag|>"
 
 
 class Calls(JsonCallParser):
-    MARKERS = (TAG,)
+    MARKERS = OPENINGS = (TAG,)
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)

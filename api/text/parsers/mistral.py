@@ -39,14 +39,11 @@ class Calls(ListCallParser):
         return brace + after
 
     def _read_lone_arguments(self, text: str) -> str:
-        for place, character in enumerate(text):
-            belongs = self._object.add(character)
-            if not belongs or self._object.depth == 0:
-                self._add_arguments(text[: place + belongs])
-                self._gap, self._object, self._read = "", JsonObject(), self._read_text
-                return text[place + belongs :]
-        self._add_arguments(text)
-        return ""
+        end, is_whole = self._object.extend(text)
+        self._add_arguments(text[:end])
+        if is_whole:
+            self._gap, self._object, self._read = "", JsonObject(), self._read_text
+        return text[end:]
 
 
 def _after_opening(rules: Rules, tools: ToolUse) -> str:

@@ -16,7 +16,6 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 class TaggedCallParser(CallParser):
-    OPENINGS: ClassVar[tuple[str, ...]]
     HEAD: ClassVar[re.Pattern[str]]  # From an opening to the end of the name, which is its group.
     NAME_ENDS: ClassVar[tuple[str, ...]]
     KEY: ClassVar[tuple[str, str]]  # What stands before a key, and behind it.
@@ -77,7 +76,7 @@ class TaggedCallParser(CallParser):
         else:
             self._add_arguments("}")
             self._parameters, self._scanner = None, Scanner(self.OPENINGS)
-            self._read = partial(self._read_closing, CLOSE)
+            self._read = partial(self._read_closing, (CLOSE,))
 
     def _start_value(self, key: str) -> None:
         """A string is sent as it comes. Any other value is seen whole first, since it may not fit its schema."""

@@ -9,6 +9,7 @@ import pytest
 
 from rankguard.api import limits
 from tests.api.scripted import ScriptedServer
+from tests.api.text.written import deepseek_v3, deepseek_v31, kimi_k2
 
 USER = [{"role": "user", "content": "hi"}]
 SCHEMA = {
@@ -73,6 +74,9 @@ def servers(request):
         ScriptedServer(folder, **auto, tool_call_parser="mistral") as mistral,
         ScriptedServer(folder, **auto, tool_call_parser="qwen3_coder") as coder,
         ScriptedServer(folder, **auto, tool_call_parser="glm45", reasoning_parser="glm45") as glm,
+        ScriptedServer(folder, **auto, tool_call_parser="deepseek_v3", reasoning_parser="deepseek_r1") as v3,
+        ScriptedServer(folder, **auto, tool_call_parser="deepseek_v31", reasoning_parser="deepseek_v3") as v31,
+        ScriptedServer(folder, **auto, tool_call_parser="kimi_k2", reasoning_parser="kimi_k2") as kimi,
     ):
         yield {
             "qwen": qwen,
@@ -82,6 +86,9 @@ def servers(request):
             "mistral": mistral,
             "coder": coder,
             "glm": glm,
+            "v3": v3,
+            "v31": v31,
+            "kimi": kimi,
         }
 
 
@@ -131,12 +138,16 @@ def summary(choice, named):
                 ("granite", fields, f"<|tool_call|>{listed(*BOTH)}", None, None, BOTH),
                 ("coder", fields, f"{coder('f', x=1)}\n{coder('g')}", None, None, BOTH),
                 ("glm", fields, f"\n<think>a</think>\n{glm('f', x=1)}\n{glm('g')}", "a", None, BOTH),
+                ("v3", fields, f"a</think>\n\n{deepseek_v3(*BOTH)}", "a", None, BOTH),
+                ("v31", fields, deepseek_v31(*BOTH), None, None, BOTH),
+                ("kimi", fields, f"<think>a</think>{kimi_k2(*BOTH)}", "a", None, BOTH),
             ]
         ),
         *(
             (name, {"tools": STRICT}, "[No] <b> need.", None, "[No] <b> need.", [])
-            for name in ("granite", "mistral", "coder", "glm")
+            for name in ("granite", "mistral", "coder", "glm", "v31", "kimi")
         ),
+        ("kimi", NAMED, f"<think>a</think>{X}", "a", None, [("f", X)]),
         ("coder", KINDS, coder("f", **VALUES), None, None, VALUES_CALL),
         ("coder", FREE, coder("f", x=1), None, None, [("f", X)]),
         ("glm", KINDS, glm("f", **VALUES), None, None, VALUES_CALL),
@@ -204,6 +215,11 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
         ("glm", KINDS, glm("f", text="a", unit="K").partition("K")[0], "K"),
         ("glm", KINDS, glm("f", text="a", pair='["K"]').partition("K")[0], "K"),
         ("glm", KINDS, "<tool_call>f\n<arg_key>", "u"),
+        ("v3", REQUIRED, "a</think>" + deepseek_v3(("f", X)).partition("1")[0], '"1"'),
+        ("v31", REQUIRED, "", "No"),
+        ("v31", {"tools": STRICT}, "So " + deepseek_v31(("f", X)).partition("1")[0], '"1"'),
+        ("kimi", REQUIRED, kimi_k2(("h", X)).partition(".")[0] + ".", "h"),
+        ("kimi", REQUIRED | {"parallel_tool_calls": False}, kimi_k2(("f", X)).rpartition("<")[0], "f"),
     ],
 )
 def test_what_a_grammar_forbids(servers, server, fields, allowed, forbidden):
@@ -282,7 +298,7 @@ def test_a_grammar_that_is_slow_to_follow_is_ended_with_an_error(servers, monkey
 
 def test_a_grammar_allows_no_token_that_is_not_text(servers):
     server = servers["llama"]
-    for token in (0, 1, 529):
+    for token in (0, 1, server.backend.model.vocabulary.size - 1):
         server.say("")
         server.service.script = [*server.tokens("a"), token]
         server.http.post("/v1/completions", json={"prompt": "a", "guided_regex": "(?s:.*)"})

@@ -18,6 +18,7 @@ CHATS = [
         {"role": "assistant", "content": "The answer is "},
     ],
 ]
+IDS = "{% for m in messages %}{{ m.tool_call_id or m.tool_calls | join(' ', 'id') }} {% endfor %}"
 EVERY_FEATURE = """{{ eos_token }}{{ strftime_now('%Y') | length }}{{ mood | default('calm') }}
   {% set state = namespace(seen=0) %}
 {% if tools is not none %}{{ tools | tojson }}{{ tools[0] | tojson(indent=2, sort_keys=true) }}{% endif %}
@@ -171,9 +172,7 @@ def test_a_multimodal_models_template_that_reads_only_parts(folder):
 
 
 def test_mistrals_templates_get_call_ids_of_nine_characters(folder):
-    template = (
-        "{# [TOOL_CALLS] #}{% for m in messages %}{{ m.tool_call_id or m.tool_calls | join(' ', 'id') }} {% endfor %}"
-    )
+    template = "{# [TOOL_CALLS] #}" + IDS
     ids = ["call_" + "0" * 24, "call_" + "1" * 24, "abcDEF123"]
     calls = [{"id": id, "function": {"name": "f"}} for id in ids]
     messages = [{"role": "assistant", "tool_calls": calls}, *({"role": "tool", "tool_call_id": id} for id in ids)]
@@ -181,3 +180,15 @@ def test_mistrals_templates_get_call_ids_of_nine_characters(folder):
         seen = server.backend.model.vocabulary.decode(prompt_ids(server, messages=messages)).split()
     assert seen[:3] == seen[3:] and len(set(seen)) == 3 and seen[2] == ids[2]
     assert all(len(id) == 9 and id.isalnum() for id in seen)
+
+
+def test_kimis_templates_get_call_ids_that_name_the_function_and_count_through_the_conversation(folder):
+    template = "{# <|tool_call_argument_begin|> #}" + IDS
+    messages = []
+    for names in ("fg", "f"):
+        calls = [{"id": f"call_{name}", "function": {"name": name}} for name in names]
+        answers = [{"role": "tool", "tool_call_id": call["id"]} for call in reversed(calls)]
+        messages += [{"role": "assistant", "tool_calls": calls}, *answers]
+    with ScriptedServer(folder, chat_template=template) as server:
+        seen = server.backend.model.vocabulary.decode(prompt_ids(server, messages=messages)).split()
+    assert seen == [f"functions.{id}" for id in ("f:0", "g:1", "g:1", "f:0", "f:2", "f:2")]

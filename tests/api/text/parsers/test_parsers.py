@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rankguard.api.events import CallStart, Text
 from rankguard.api.query import Function, ToolUse
 from rankguard.api.text.parsers.formats import CALL_PARSERS, REASONING_PARSERS
+from tests.api.text.written import deepseek, deepseek_v3, deepseek_v31, kimi_k2
 
 many = settings(max_examples=500)
 F = '{"name": "f", "arguments": {"a": [1, {"b": "}</tool_call>\\""}]}}'
@@ -99,6 +100,20 @@ def reasoning_in(start, fragments):
         ("glm45", f"\nWait.\n{GLM}</tool_call>\n<tool_call>g\n</tool_call>", "\nWait.", [SEVENS, G_CALL]),
         ("glm47", f"{GLM}</tool_call><tool_call>g</tool_call>".replace("\n", ""), "", [SEVENS, G_CALL]),
         ("glm45", "<tool_call>no name</tool_call>", "<tool_call>no name</tool_call>", []),
+        *(
+            (style, f"Wait.\n{write(F_CALL, G_CALL)} Done.", "Wait. Done.", [F_CALL, G_CALL])
+            for style in ("deepseek_v3", "deepseek_v31")
+            for write in (deepseek_v3, deepseek_v31)
+        ),
+        ("deepseek_v3", deepseek_v3(("g", "")), "", [G_CALL]),
+        ("deepseek_v31", deepseek_v31(("function", "{}"), ("g", "")), "", [("function", "{}"), G_CALL]),
+        ("deepseek_v31", deepseek("[call begin]g[sep]{}"), "", [G_CALL]),
+        ("deepseek_v31", deepseek("[calls begin]no[calls end]"), deepseek("[calls begin]no[calls end]"), []),
+        ("kimi_k2", f"Wait.{kimi_k2(F_CALL, ('a.b-c', '{}'))}", "Wait.", [F_CALL, ("a.b-c", "{}")]),
+        ("kimi_k2", kimi_k2(G_CALL, G_CALL).replace("<", " <").replace(">", ">\n"), "", [G_CALL] * 2),
+        ("kimi_k2", kimi_k2(G_CALL).replace("functions.", ""), "", [G_CALL]),
+        ("kimi_k2", kimi_k2(("g", '{"x": 1')), "", [("g", '{"x": 1')]),
+        ("kimi_k2", "<|tool_call_begin|>functions.g:0", "<|tool_call_begin|>functions.g:0", []),
     ],
 )
 def test_tool_calls_whole_and_letter_by_letter(style, text, content, calls):
@@ -163,6 +178,9 @@ def test_reasoning_whole_and_letter_by_letter(start, text, reasoning, content):
         ("assistant:<think>\n", "qwen3", "", "inside"),
         ("assistant:<think>\n\n</think>\n\n", "qwen3", "", "past"),
         ("assistant:", "deepseek_r1", "", "inside"),
+        ("assistant:<think>", "deepseek_v3", "", "inside"),
+        ("assistant:</think>", "deepseek_v3", "", "past"),
+        ("assistant:", "kimi_k2", "", "undecided"),
         ("assistant:<think>So", "qwen3", "<think>So", "inside"),
         ("assistant:The answer", "deepseek_r1", "The answer", "past"),
     ],
@@ -182,6 +200,8 @@ WORDS += [
     "</function>",
 ]
 WORDS += ["<tool_call>f<arg_key>", "text</arg_key><arg_value>", "</arg_value>", ","]
+WORDS += [*CALL_PARSERS["kimi_k2"].MARKERS, *CALL_PARSERS["deepseek_v3"].MARKERS, "```"]
+WORDS += [write(G_CALL).partition("}")[0] for write in (deepseek_v3, deepseek_v31, kimi_k2)]
 texts = st.lists(st.sampled_from([*WORDS, *'<{}[]"\\; \nx']), max_size=12).map("".join)
 
 
