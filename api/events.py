@@ -58,7 +58,10 @@ Event = Start | Text | Reasoning | CallStart | Arguments | Tokens | Usage | Fini
 
 
 class Writer(Protocol):
-    """How a dialect writes one request's answer. A choice's events begin with Start, and end with Finish."""
+    """How a dialect writes one request's answer. A choice's events begin with Start, and end with Finish.
+
+    Its state follows from the calls of `chunk` alone: repeating them is how another replica takes a stream over.
+    """
 
     def whole(self, choices: list[list[Event]], usage: Usage) -> object:
         """The JSON body of an answer that is not streamed."""
@@ -66,6 +69,7 @@ class Writer(Protocol):
     def chunk(self, index: int, events: list[Event]) -> bytes:
         """What a stream says for a choice's next events. It may be nothing."""
 
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self) -> bytes:
+        """The same bytes each time. They may come between any two chunks, and before the first."""
 
     def ending(self, outcome: Usage | RequestError) -> bytes: ...

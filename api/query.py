@@ -19,6 +19,14 @@ ToolMode = Literal["auto", "required", "named"]
 ANY_OBJECT = {"type": "object"}
 
 
+class Origin(Struct, frozen=True):
+    """All that a dialect may know of a request beside its body. A gateway repeats it on each try."""
+
+    id: Annotated[str, Meta(max_length=256)]
+    created: Annotated[int, Meta(ge=0, lt=2**53)]  # Unix time.
+    user_agent: str = ""
+
+
 @dataclass(kw_only=True)
 class SamplingDefaults:
     """The fields that generation_config.json fills when a request leaves them out."""

@@ -18,7 +18,7 @@ def create_app(settings: Settings, backend: Backend) -> ASGIApp:
     routes = Routes(settings, backend)
     router = Router([Route(each.path, each.handler, methods=[each.method]) for each in routes.operations()])
     layers = CORSMiddleware(
-        Guards(router, settings.api_key, routes.error_body),
+        Guards(router, settings.api_key),
         allow_origins=settings.allowed_origins,
         allow_methods=settings.allowed_methods,
         allow_headers=settings.allowed_headers,

@@ -4,16 +4,19 @@ import hashlib
 import hmac
 import logging
 import re
+import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rankguard.api.errors import internal_error
 from rankguard.api.http.bodies import json_response
+from rankguard.api.http.dialects import dialect_of
+from rankguard.api.query import Origin
 from rankguard.scheduler.request import RequestError
 
 OPEN_PATHS = frozenset({"/health", "/live", "/metrics", "/dashboard"})
@@ -24,9 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, error_body: Callable[[RequestError], object]) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
-        self._error_body = error_body
         self._key_digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,7 +51,7 @@ class Guards:
             return send(message)
 
         try:
-            if scope["path"] not in OPEN_PATHS and not self._admits(headers.get(b"authorization", b"")):
+            if scope["path"] not in OPEN_PATHS and not self._admits(scope["path"], headers):
                 problem = "a wrong or missing API key; send it as `Authorization: Bearer KEY`"
                 raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
             await self._app(scope, receive, send_with_id)
@@ -57,28 +59,35 @@ class Guards:
         except ClientDisconnect:
             return
         except RequestError as error:
-            response = self._refusal(error)
+            response = _refusal(scope, error)
         except HTTPException as error:
-            response = self._refusal(RequestError(error.status_code, error.detail, retry=False))
+            response = _refusal(scope, RequestError(error.status_code, error.detail, retry=False))
             response.headers.update(error.headers or {})
         except Exception:
             logger.exception("request %s failed", scope["request_id"])
-            response = self._refusal(internal_error())
+            response = _refusal(scope, internal_error())
         if not started:
             await response(scope, receive, send_with_id)
 
-    def _refusal(self, error: RequestError) -> Response:
-        response = json_response(self._error_body(error), error.status)
-        if not error.retry:
-            response.headers["x-should-retry"] = "false"
-        if error.status in (429, 503):
-            response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
-        return response
-
-    def _admits(self, authorization: bytes) -> bool:
+    def _admits(self, path: str, headers: dict[bytes, bytes]) -> bool:
         if self._key_digest is None:
             return True
-        scheme, _, key = authorization.partition(b" ")
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        keys = [key] if scheme.lower() == b"bearer" else []
+        if (name := dialect_of(path).key_header) and name in headers:
+            keys.append(headers[name])
         # Digests have one length, so the time taken tells nothing about the key's.
-        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key_digest)
-        return matches and scheme.lower() == b"bearer"
+        return any(hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key_digest) for key in keys)
+
+
+def origin_of(request: Request) -> Origin:
+    return Origin(request.scope["request_id"], int(time.time()), request.headers.get("user-agent", ""))
+
+
+def _refusal(scope: Scope, error: RequestError) -> Response:
+    response = json_response(dialect_of(scope["path"]).error_body(error), error.status)
+    if not error.retry:
+        response.headers["x-should-retry"] = "false"
+    if error.status in (429, 503):
+        response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    return response

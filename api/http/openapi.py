@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rankguard import __version__
+from rankguard.api.http.dialects import dialect_of
 from rankguard.api.http.guards import OPEN_PATHS
 
 
@@ -19,12 +20,13 @@ class Operation(NamedTuple):
     body: type | None = None
 
 
-def openapi_document(operations: list[Operation], error_schema: object) -> dict[str, Any]:
+def openapi_document(operations: list[Operation]) -> dict[str, Any]:
     bodies = [operation.body for operation in operations if operation.body]
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     reference_of = dict(zip(bodies, references, strict=True))
     paths = {}
     for operation in operations:
+        error_schema = dialect_of(operation.path).error_schema
         entry: dict[str, Any] = {
             "summary": operation.summary,
             "security": [] if operation.path in OPEN_PATHS else [{"apiKey": []}, {}],

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -15,34 +16,21 @@ from rankguard.api.generation.choice import open_choices
 from rankguard.api.generation.record import Record, make_records
 from rankguard.api.http.answers import Answer
 from rankguard.api.http.bodies import Bodies, json_response, while_connected
+from rankguard.api.http.dialects import ROUTES, GenerationRoute, TextRoute
+from rankguard.api.http.guards import origin_of
 from rankguard.api.http.openapi import Operation, openapi_document
 from rankguard.api.http.streams import SendQueue, StreamedAnswer
-from rankguard.api.openai import tokens
-from rankguard.api.openai.chat import translate_chat
-from rankguard.api.openai.completions import translate_completion
-from rankguard.api.openai.schemas import (
-    REFUSED_FIELDS,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
-from rankguard.api.openai.writer import ERROR_SCHEMA, error_body
-from rankguard.api.query import Query
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Fault
 
 T = TypeVar("T")
-Body = TypeVar("Body")
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
-    error_body = staticmethod(error_body)
-
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
@@ -52,33 +40,23 @@ class Routes:
 
     def operations(self) -> list[Operation]:
         return [
-            Operation("POST", "/v1/chat/completions", self.chat, "Answer a conversation.", ChatRequest),
-            Operation("POST", "/v1/completions", self.complete, "Continue a text.", CompletionRequest),
+            *(Operation("POST", each.path, partial(self.prompt, each), each.summary, each.body) for each in ROUTES),
             Operation("GET", "/metrics", self.metrics, "Prometheus metrics."),
             Operation("GET", "/health", self.health, "200 while serving or recovering, and 503 otherwise."),
             Operation("GET", "/live", self.live, "200 whenever the front process runs."),
             Operation("GET", "/status", self.status, "The ranks, the standby and the newest incidents."),
             Operation("GET", "/v1/models", self.models, "The names that the model answers to."),
             Operation("GET", "/v1/models/{model:path}", self.model, "One of those names."),
-            Operation("POST", "/tokenize", self.tokenize, "Text or messages to token ids.", TokenizeRequest),
-            Operation("POST", "/detokenize", self.detokenize, "Token ids to text.", DetokenizeRequest),
             Operation("POST", "/chaos", self.chaos, "Inject a fault. Needs --enable-chaos.", Fault),
             Operation("GET", "/dashboard", self.dashboard, "A page for people."),
             Operation("GET", "/version", self.version, "The server's version."),
             Operation("GET", "/openapi.json", self.openapi, "This document."),
         ]
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatRequest, translate_chat)
-
-    async def complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionRequest, translate_completion)
-
-    async def tokenize(self, request: Request) -> Response:
-        return await self._work_on(request, TokenizeRequest, lambda *given: json_response(tokens.tokenize(*given)))
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._work_on(request, DetokenizeRequest, lambda *given: json_response(tokens.detokenize(*given)))
+    async def prompt(self, route: GenerationRoute | TextRoute, request: Request) -> Response:
+        if isinstance(route, GenerationRoute):
+            return await self._answer(route, request)
+        return await self._work_on(route, request, lambda *given: json_response(route.answer(*given)))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._backend.model.names]})
@@ -109,7 +87,7 @@ class Routes:
         if not self._settings.enable_chaos:
             raise RequestError(404, "faults can be injected only with --enable-chaos", retry=False)
         async with self._bodies.read(request) as data:
-            fault = await self._backend.workers.run(lambda: parse_body(data, Fault, REFUSED_FIELDS), len(data))
+            fault = await self._backend.workers.run(lambda: parse_body(data, Fault, {}), len(data))
         self._backend.service.inject(fault)
         return json_response(fault)
 
@@ -120,28 +98,29 @@ class Routes:
         return json_response({"version": __version__})
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(openapi_document(self.operations(), ERROR_SCHEMA))
+        return json_response(openapi_document(self.operations()))
 
-    async def _answer(
-        self, request: Request, kind: type[Body], translate: Callable[[Body, Model, str], tuple[Query, Writer]]
-    ) -> Answer:
-        def prepare(body: Body, model: Model, limit: int) -> tuple[list[Record], Writer]:
-            query, writer = translate(body, model, request.scope["request_id"])
+    async def _answer(self, route: GenerationRoute, request: Request) -> Answer:
+        def prepare(body: object, model: Model, limit: int) -> tuple[list[Record], Writer]:
+            query, writer = route.translate(body, model, origin_of(request))
             return make_records(query, model, limit), writer
 
-        records, writer = await self._work_on(request, kind, prepare)
+        records, writer = await self._work_on(route, request, prepare)
         choices = await while_connected(request.receive, open_choices(records, self._backend.model))
         if records[0].query.stream:
             return StreamedAnswer(self._backend, choices, writer, self._send_queue)
         return Answer(self._backend, choices, writer)
 
-    async def _work_on(self, request: Request, kind: type[Body], work: Callable[[Body, Model, int], T]) -> T:
+    async def _work_on(
+        self, route: GenerationRoute | TextRoute, request: Request, work: Callable[[Any, Model, int], T]
+    ) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""
         async with self._bodies.read(request) as data:
             model, limit = self._backend.model, self._backend.service.max_model_len
             ignored = "" if self._settings.scheduling_policy == "priority" else "priority"
             job = self._backend.workers.run(
-                lambda: work(parse_body(data, kind, REFUSED_FIELDS, ignored), model, limit), len(data)
+                lambda: work(parse_body(data, route.body, route.dialect.refused_fields, ignored), model, limit),
+                len(data),
             )
             return await while_connected(request.receive, job)
 

@@ -8,11 +8,11 @@ from rankguard.api.generation.backend import Model
 from rankguard.api.openai.fields import query_of
 from rankguard.api.openai.schemas import TEXT_PART_TYPES, ChatRequest, Message, TextPart, TokenizeRequest, Tool
 from rankguard.api.openai.writer import EnvelopeWriter
-from rankguard.api.query import Call, Conversation, Query, ToolUse, Turn, tool_use
+from rankguard.api.query import Call, Conversation, Origin, Query, ToolUse, Turn, tool_use
 from rankguard.api.values import convert
 
 
-def translate_chat(body: ChatRequest, model: Model, request_id: str) -> tuple[Query, Writer]:
+def translate_chat(body: ChatRequest, model: Model, origin: Origin) -> tuple[Query, Writer]:
     model.check_name(body.model)
     if body.echo:
         raise BadField("echo", "is supported by /v1/completions only")
@@ -20,12 +20,12 @@ def translate_chat(body: ChatRequest, model: Model, request_id: str) -> tuple[Qu
         raise BadField("max_tokens", "must be at least 1")
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs", "needs logprobs to be true")
-    query = query_of(body, conversation_of(body), request_id)
+    query = query_of(body, conversation_of(body), origin.id)
     query.tools, query.include_reasoning = _tool_use_of(body), body.include_reasoning
     query.add_special_tokens, query.default_max_tokens = body.add_special_tokens, model.defaults.max_new_tokens
     query.logprobs = body.top_logprobs if body.logprobs else None
     query.field_names["logprobs"] = "top_logprobs"
-    return query, ChatWriter(body, query, model)
+    return query, ChatWriter(body, query, model, origin)
 
 
 def conversation_of(body: ChatRequest | TokenizeRequest) -> Conversation:

@@ -8,19 +8,19 @@ from rankguard.api.generation.backend import Model
 from rankguard.api.openai.fields import query_of
 from rankguard.api.openai.schemas import CompletionRequest
 from rankguard.api.openai.writer import EnvelopeWriter
-from rankguard.api.query import Query
+from rankguard.api.query import Origin, Query
 
 DEFAULT_MAX_TOKENS = 16
 
 
-def translate_completion(body: CompletionRequest, model: Model, request_id: str) -> tuple[Query, Writer]:
+def translate_completion(body: CompletionRequest, model: Model, origin: Origin) -> tuple[Query, Writer]:
     model.check_name(body.model)
     if body.max_tokens == 0 and not body.echo:
         raise BadField("max_tokens", "must be at least 1, unless echo is true")
-    query = query_of(body, _prompts_of(body), request_id)
+    query = query_of(body, _prompts_of(body), origin.id)
     query.add_special_tokens, query.echo, query.logprobs = body.add_special_tokens, body.echo, body.logprobs
     query.default_max_tokens = DEFAULT_MAX_TOKENS
-    return query, CompletionWriter(body, query, model)
+    return query, CompletionWriter(body, query, model, origin)
 
 
 def _prompts_of(body: CompletionRequest) -> list[str | list[int]]:

@@ -1,6 +1,5 @@
 """What the answers of chat and completions share: the envelope, usage, errors, and most fields of a choice."""
 
-import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from rankguard.api.events import Event, Finish, Text, Tokens, Usage
 from rankguard.api.generation.backend import Model
 from rankguard.api.openai.logprobs import LogprobWriter
 from rankguard.api.openai.schemas import GenerationRequest
-from rankguard.api.query import Query
+from rankguard.api.query import Origin, Query
 from rankguard.scheduler.request import RequestError
 
 ERROR_SCHEMA = {
@@ -36,7 +35,7 @@ class EnvelopeWriter(ABC):
     CHUNK_OBJECT: ClassVar[str]
     PLAIN_TEXT: ClassVar[bytes]  # The field of a chunk that has nothing but text, with %b for that.
 
-    def __init__(self, body: GenerationRequest, query: Query, model: Model) -> None:
+    def __init__(self, body: GenerationRequest, query: Query, model: Model, origin: Origin) -> None:
         # Neither the body nor the query is kept, since they may be far larger than the answer.
         self._stream, self._with_ids, self._running_usage = body.stream, body.return_token_ids, body.running_usage
         self._final_usage = body.stream_options and body.stream_options.include_usage
@@ -46,7 +45,7 @@ class EnvelopeWriter(ABC):
         self._envelope = {
             "id": self.ID_PREFIX + query.id,
             "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
-            "created": int(time.time()),
+            "created": origin.created,
             "model": model.names[0],
         }
         head = encode(self._envelope)[:-1].replace(b"%", b"%%")
@@ -78,7 +77,7 @@ class EnvelopeWriter(ABC):
 
     def ending(self, outcome: Usage | RequestError) -> bytes:
         if isinstance(outcome, RequestError):
-            return _event(error_body(outcome)) + _DONE
+            return error_event(outcome)
         usage = _event(self._envelope | {"choices": [], "usage": _usage(outcome)}) if self._final_usage else b""
         return usage + _DONE
 
@@ -100,6 +99,10 @@ def error_body(error: RequestError) -> dict[str, Any]:
             "code": error.status,
         }
     }
+
+
+def error_event(error: RequestError) -> bytes:
+    return _event(error_body(error)) + _DONE
 
 
 def _by_type(events: list[Event]) -> dict[type, Any]:

@@ -25,4 +25,4 @@ def test_imports_point_one_way_with_no_circle():
 
 def test_only_the_route_table_knows_a_dialect():
     users = {module for module in FILES for other in imported_by(module) if other[0] == "openai" != module[0]}
-    assert users == {("http", "routes")}
+    assert users == {("http", "dialects")}

@@ -1,0 +1,64 @@
+"""The routes that take a prompt, and the dialect of each. `serve` and the gateway both offer all that are here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from rankguard.api.events import Writer
+from rankguard.api.generation.backend import Model
+from rankguard.api.openai import tokens
+from rankguard.api.openai.chat import translate_chat
+from rankguard.api.openai.completions import translate_completion
+from rankguard.api.openai.schemas import (
+    REFUSED_FIELDS,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from rankguard.api.openai.writer import ERROR_SCHEMA, error_body, error_event
+from rankguard.api.query import Origin, Query
+from rankguard.scheduler.request import RequestError
+
+
+class Dialect(NamedTuple):
+    refused_fields: Mapping[str, tuple[object, ...]]
+    error_body: Callable[[RequestError], object]
+    error_schema: object
+    # Ends a stream whose Writer is out of reach, as it is for a gateway. It is told how many events have been sent.
+    error_event: Callable[[RequestError, int], bytes]
+    key_header: bytes | None = None  # It may carry the API key too.
+
+
+class GenerationRoute(NamedTuple):
+    """`translate` and its Writer read no clock and draw no random number, so another replica can repeat them."""
+
+    path: str
+    summary: str
+    dialect: Dialect
+    body: type
+    translate: Callable[[Any, Model, Origin], tuple[Query, Writer]]
+
+
+class TextRoute(NamedTuple):
+    """It generates nothing. `answer` is also given the context's length, and returns the JSON."""
+
+    path: str
+    summary: str
+    dialect: Dialect
+    body: type
+    answer: Callable[[Any, Model, int], object]
+
+
+OPENAI = Dialect(REFUSED_FIELDS, error_body, ERROR_SCHEMA, lambda error, _: error_event(error))
+
+ROUTES: list[GenerationRoute | TextRoute] = [
+    GenerationRoute("/v1/chat/completions", "Answer a conversation.", OPENAI, ChatRequest, translate_chat),
+    GenerationRoute("/v1/completions", "Continue a text.", OPENAI, CompletionRequest, translate_completion),
+    TextRoute("/tokenize", "Text or messages to token ids.", OPENAI, TokenizeRequest, tokens.tokenize),
+    TextRoute("/detokenize", "Token ids to text.", OPENAI, DetokenizeRequest, tokens.detokenize),
+]
+
+
+def dialect_of(path: str) -> Dialect:
+    """A path below a route's has that route's dialect, so that its 404 is in the form that the client reads."""
+    return next((route.dialect for route in ROUTES if f"{path}/".startswith(f"{route.path}/")), OPENAI)
