@@ -83,9 +83,11 @@ class _Int4(Struct, frozen=True, tag=True):
         groups = self._group_of(inputs - 1) + 1
         return {"qzeros": ((groups, outputs // 8), _WORDS), "scales": ((groups, outputs), FLOATS)}
 
-    def _read_groups(self, tensors: Tensors, name: str, rows: slice, inputs: slice, order: tuple[int, ...]) -> Values:
+    def _read_groups(
+        self, tensors: Tensors, name: str, rows: slice, inputs: slice, order: tuple[int, ...], word_offset: int = 0
+    ) -> Values:
         groups = self._groups_of(inputs)
-        zeros = tensors.unpack_outputs(tensors.read(f"{name}.qzeros")[:, _divided(rows, 8)], order)
+        zeros = tensors.unpack_outputs(tensors.read(f"{name}.qzeros")[:, _divided(rows, 8)] + word_offset, order)
         return {"scales": tensors.read(f"{name}.scales")[:, rows].T.half()[:, groups], "zeros": zeros[:, groups]}
 
 
@@ -112,9 +114,10 @@ class Gptq(_Int4, frozen=True):
         name, in_order = projection.name, self._in_order(projection.inputs)
         if (path := tensors.path(f"{name}.g_idx")) and tensors.read(f"{name}.g_idx").tolist() != in_order:
             raise SetupError(f"{path}: {name}.g_idx is out of order (desc_act), which is not supported")
-        groups = self._read_groups(tensors, name, rows, inputs, tuple(range(8)))
+        # GPTQModel subtracts from the whole word, so a zero of 0 has borrowed from its neighbour.
+        groups = self._read_groups(tensors, name, rows, inputs, tuple(range(8)), self.zero_offset * 0x11111111)
         codes = tensors.unpack_inputs(tensors.read(f"{name}.qweight")[_divided(inputs, 8), rows])
-        return groups | {"weight": codes, "zeros": groups["zeros"] + self.zero_offset}
+        return groups | {"weight": codes}
 
     @cache  # noqa: B019 (Thousands of experts ask for the same few.)
     def _in_order(self, inputs: int) -> list[int]:

@@ -59,7 +59,7 @@ def quantize(tensors, method, group_size, unquantized, generator):
 def _int4(method, outputs, inputs, deviation, group_size, generator):
     groups = torch.arange(inputs, dtype=torch.int32) // (inputs if group_size == -1 else group_size)
     per_group = (int(groups[-1]) + 1, outputs)
-    lowest_zero, choices = {"gptq": (1, 16), "compressed int4": (8, 1)}.get(method, (0, 16))
+    lowest_zero, choices = (8, 1) if method == "compressed int4" else (0, 16)
     zeros = torch.randint(lowest_zero, lowest_zero + choices, per_group, generator=generator)
     codes = (zeros[groups] + torch.randint(-7, 8, (inputs, outputs), generator=generator)).clamp(0, 15)
     scales = (deviation / 3.7 * (0.5 + torch.rand(per_group, generator=generator))).half()
@@ -67,7 +67,8 @@ def _int4(method, outputs, inputs, deviation, group_size, generator):
         order = (0, 2, 4, 6, 1, 3, 5, 7)
         parts = {"qweight": _pack(codes, order), "qzeros": _pack(zeros, order), "scales": scales}
     elif method.startswith("gptq"):
-        parts = {"qweight": _pack(codes.T).T, "qzeros": _pack(zeros - lowest_zero), "g_idx": groups, "scales": scales}
+        words = _pack(zeros) - (0x11111111 if method == "gptq" else 0)
+        parts = {"qweight": _pack(codes.T).T, "qzeros": words, "g_idx": groups, "scales": scales}
     else:
         scales = scales.bfloat16()
         parts = {
