@@ -121,6 +121,7 @@ class _RopeConfig(Struct, kw_only=True):
     beta_fast: Positive = 32.0
     truncate: bool = True
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # The YaRN paper's code and vLLM multiply by it. transformers drops it.
     mscale: Annotated[float, Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
 
@@ -168,7 +169,7 @@ def _scaled_rope(given: _RopeConfig, original: int) -> Rope:
         return Rope(theta, "llama3", factor, original, given.low_freq_factor, given.high_freq_factor)
     growth = 0.1 * math.log(factor)
     above, below = (given.mscale, given.mscale_all_dim) if given.mscale and given.mscale_all_dim else (1.0, 0.0)
-    magnitude = given.attention_factor or (1 + growth * above) / (1 + growth * below)
+    magnitude = given.attention_factor or given.attn_factor * (1 + growth * above) / (1 + growth * below)
     return Rope(theta, "yarn", factor, original, given.beta_slow, given.beta_fast, given.truncate, magnitude)
 
 

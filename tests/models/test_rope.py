@@ -32,3 +32,10 @@ def test_the_table_is_that_of_transformers_up_to_131072_positions(scaling):
     cosines, sines = rotary(torch.empty(0), positions[None])
     expected = torch.cat([cosines[0, :, :64], sines[0, :, :64]], dim=1)
     torch.testing.assert_close(table[positions], expected, atol=1e-6, rtol=0)
+
+
+def test_yarns_attn_factor_multiplies_the_magnitude():
+    """DeepSeek-R1-0528-Qwen3-8B has this one, to cancel the magnitude that a factor of 4 brings."""
+    table = torch.empty(1, 128)
+    fill_rope_table(table, read_shape(QWEN_72B | {"rope_scaling": YARN | {"attn_factor": 0.8782488562869419}}).rope)
+    assert table[0, :64].tolist() == pytest.approx([1.0] * 64)
