@@ -64,7 +64,7 @@ class Backend:
             settings=settings,
             names=settings.served_model_name or (settings.model,),
             vocabulary=vocabulary,
-            templates=read_templates(folder, config, settings.chat_template),
+            templates=read_templates(folder, config, settings.chat_template, formats.calls),
             formats=formats,
             defaults=defaults,
             end_token_ids=end_token_ids,

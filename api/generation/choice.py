@@ -148,7 +148,9 @@ class _Parser:
     def __init__(self, record: Record, model: Model) -> None:
         (calls, reasoning), tools = model.formats, record.query.tools
         self._record = record
-        self._reasoning = reasoning(record.reasoning) if reasoning else None
+        # A grammar makes the model close its reasoning, and does not check what is written inside.
+        unclosed = calls(tools) if tools and not record.grammar else None
+        self._reasoning = reasoning(record.reasoning, unclosed) if reasoning else None
         self._calls: CallParser | NamedCallParser | None = None
         if tools:
             self._calls = NamedCallParser(tools) if tools.mode == "named" else calls(tools)

@@ -48,8 +48,9 @@ def make_records(query: Query, model: Model, limit: int) -> list[Record]:
     except BadField as error:
         raise BadField(query.field_names.get(error.field, error.field), error.problem, error.status) from None
     tools = query.tools
-    names = tools and ToolUse(tools.mode, [Function(function.name) for function in tools.functions], tools.parallel)
-    query = replace(query, source=[], logit_bias={}, constraint=None, tools=names)
+    if tools and not model.formats.calls.READS_SCHEMAS:
+        tools = ToolUse(tools.mode, [Function(function.name) for function in tools.functions], tools.parallel)
+    query = replace(query, source=[], logit_bias={}, constraint=None, tools=tools)
     choices = [(prompt, each) for prompt in prompts for each in seeded(sampling, query, model)]
     return [Record(query, index, *choice, reasoning, grammar) for index, choice in enumerate(choices)]
 

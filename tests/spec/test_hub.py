@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from rankguard.api.query import Conversation, TemplateOptions, Turn
+from rankguard.api.text.parsers import hermes
 from rankguard.api.text.template import read_templates
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
@@ -132,7 +133,7 @@ def test_a_named_chat_template_is_downloaded_and_used(hub):
     assert "additional_chat_templates" not in files_of(weights=False)
     folder = Path(open_checkpoint(Settings(model="org/tiny"), weights=True).folder)
     chat = Conversation([Turn("user", "hi")], TemplateOptions(tools=[{"name": "f"}]))
-    assert read_templates(folder, {}, None).render(chat) == "Use f."
+    assert read_templates(folder, {}, None, hermes.Calls).render(chat) == "Use f."
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):

@@ -1,13 +1,16 @@
 """Finding tool calls in an answer as it is written. What turns out not to be a call is content, as it was written."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rankguard.api.events import Arguments, CallStart, Event, Text
 from rankguard.api.query import Function, ToolUse
 from rankguard.api.text.lark import ANY_TEXT, Rules, literal
+
+Written = list[tuple[str, dict[str, Any]]]  # Each call's name and arguments.
 
 
 class CallParser(ABC):
@@ -18,6 +21,7 @@ class CallParser(ABC):
 
     MARKERS: ClassVar[tuple[str, ...]]  # Shown to the parser even if they are special tokens.
     OPENINGS: ClassVar[tuple[str, ...]]  # With which a call may begin.
+    READS_SCHEMAS: ClassVar[bool] = False  # Otherwise it gets only the functions' names.
 
     def __init__(self, tools: ToolUse) -> None:
         self.count = 0
@@ -34,6 +38,16 @@ class CallParser(ABC):
     @staticmethod
     @abstractmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str: ...
+
+    @staticmethod
+    @abstractmethod
+    def write(calls: Written) -> str:
+        """As the model would, for a chat template that cannot."""
+
+    @classmethod
+    def list_tools(cls, tools: list[dict[str, Any]]) -> str:
+        """For the system message, if that is where the model's makers want them."""
+        return ""
 
     @abstractmethod
     def _held(self) -> str:
@@ -79,6 +93,10 @@ class CallParser(ABC):
     def _add_arguments(self, text: str) -> None:
         if text:
             self._events.append(Arguments(self.count - 1, text))
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def repeated(call: str, separator: str, tools: ToolUse) -> str:

@@ -11,6 +11,12 @@ __all__ = ["Calls", "Reasoning"]
 
 
 class Calls(deepseek_v31.Calls):
+    BETWEEN = "\n"
+
     @staticmethod
     def _grammar_of_call(rules: Rules, name: str, arguments: str) -> str:
         return rf'"function" {rules.marker(deepseek_v31.SEPARATOR)} {literal(name)} "\n```json\n" {arguments} "\n```"'
+
+    @staticmethod
+    def _write_call(number: int, name: str, arguments: str) -> str:
+        return f"function{deepseek_v31.SEPARATOR}{name}\n```json\n{arguments}\n```"

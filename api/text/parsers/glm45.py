@@ -7,8 +7,8 @@ import re
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import Rules, literal
-from rankguard.api.text.parsers.calls import among_text, repeated
-from rankguard.api.text.parsers.parameters import parameters_of
+from rankguard.api.text.parsers.calls import Written, among_text, repeated
+from rankguard.api.text.parsers.parameters import bare, parameters_of
 from rankguard.api.text.parsers.reasoning import ReasoningParser
 from rankguard.api.text.parsers.tagged_calls import CLOSE, OPEN, TaggedCallParser
 
@@ -38,6 +38,14 @@ class Calls(TaggedCallParser):
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
         return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel)
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        lines = []
+        for name, given in calls:
+            arguments = (f"<arg_key>{key}</arg_key>\n{VALUE}{bare(value)}</arg_value>" for key, value in given.items())
+            lines += [OPEN + name, *arguments, CLOSE]
+        return "\n".join(lines)
 
     def _before_value(self, key: str) -> None:
         self._scan([VALUE], lambda *_: self._start_value(key))

@@ -2,6 +2,7 @@
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import ANY_TEXT, Rules
+from rankguard.api.text.parsers.calls import Written, dumps
 from rankguard.api.text.parsers.json_calls import ListCallParser, json_list
 
 TOKEN, WORD = "<|tool_call|>", "<tool_call>"
@@ -22,6 +23,10 @@ class Calls(ListCallParser):
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
         text = rules.text_without(TOKEN, WORD, text=rf"{ANY_TEXT} & ~/\s*(\[\s*)?\{{(?s:.*)/")
         return f"({Calls.grammar_of_calls(rules, tools)} | {text})"
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        return TOKEN + dumps([{"name": name, "arguments": given} for name, given in calls])
 
     def _is_call(self, name: str, has_arguments: bool) -> bool:
         """Without a marker, it may be an answer in JSON."""

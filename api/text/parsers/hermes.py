@@ -2,7 +2,7 @@
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import Rules
-from rankguard.api.text.parsers.calls import among_text, repeated
+from rankguard.api.text.parsers.calls import Written, among_text, dumps, repeated
 from rankguard.api.text.parsers.json_calls import MarkedCallParser, json_call
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -19,6 +19,10 @@ class Calls(MarkedCallParser):
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
         return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel)
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        return "\n".join(f"{OPEN}\n{dumps({'name': name, 'arguments': given})}\n{CLOSE}" for name, given in calls)
 
     def _read_after_call(self, text: str) -> str:
         return self._read_closing((CLOSE,), text)

@@ -1,15 +1,16 @@
 """What the formats share that write a call as one JSON object, with its name and its arguments."""
 
-import json
+import ast
 import re
 from abc import abstractmethod
+from contextlib import suppress
 
 import msgspec
 
 from rankguard.api.query import ANY_OBJECT, Function, ToolUse
 from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules, literal
-from rankguard.api.text.parsers.calls import CallParser, is_held_to_schema, repeated
+from rankguard.api.text.parsers.calls import CallParser, dumps, is_held_to_schema, repeated
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
@@ -52,13 +53,15 @@ class JsonCallParser(CallParser):
         return text[end:]
 
     def _end_object(self) -> None:
-        if not self._object.is_call and isinstance(call := loads("".join(self._object.text)), dict):
+        if not self._object.is_call and isinstance(call := _loose_object("".join(self._object.text)), dict):
+            if isinstance(function := call.get("function"), dict | str):  # As the tools are listed.
+                call = function if isinstance(function, dict) else {"name": function} | call
             arguments = call.get("arguments", call.get("parameters", {}))
             if isinstance(arguments, str):
                 arguments = loads(arguments)
             if isinstance(arguments, dict):
                 given = "arguments" in call or "parameters" in call
-                self._try_call(call.get("name"), json.dumps(arguments, ensure_ascii=False), given)
+                self._try_call(call.get("name"), dumps(arguments), given)
         if self._object.is_call:
             self._gap, self._object, self._read = "", JsonObject(), self._read_after_call
         else:
@@ -145,11 +148,11 @@ def json_list(rules: Rules, tools: ToolUse) -> str:
     return f'" "? "[" {repeated(json_call(rules, tools, "arguments"), ", ", tools)} "]"'
 
 
-def json_call(rules: Rules, tools: ToolUse, key: str) -> str:
-    """The grammar of one call, whose arguments are under `key`."""
+def json_call(rules: Rules, tools: ToolUse, key: str, written: str = "") -> str:
+    """The grammar of one call, whose arguments are under `key`, after its start `written`."""
     options = []
     for function in tools.functions:
-        head = f'{{"name": {literal(function.name)}, "{key}": '
+        head = f'{{"name": {literal(function.name)}, "{key}": '.removeprefix(written)
         options.append(f'{literal(head)} {json_arguments(rules, function, tools)} "}}"')
     return rules.rule("call", " | ".join(options))
 
@@ -196,3 +199,13 @@ def loads(text: str) -> object:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return None
+
+
+def _loose_object(text: str) -> object:
+    """Models copy the examples in their templates: Qwen2.5's had double braces, and Hermes 2's single quotes."""
+    if text.startswith("{{"):
+        text = text[1:-1]
+    if (found := loads(text)) is None and text.startswith("{'"):
+        with suppress(SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
+            return msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text)))
+    return found

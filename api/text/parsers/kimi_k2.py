@@ -24,3 +24,7 @@ class Calls(SectionCallParser):
     @staticmethod
     def _grammar_of_call(rules: Rules, name: str, arguments: str) -> str:
         return f"{literal(f'functions.{name}:')} /[0-9]{{1,6}}/ {rules.marker(SEPARATOR)} {arguments}"
+
+    @staticmethod
+    def _write_call(number: int, name: str, arguments: str) -> str:
+        return f"functions.{name}:{number}{SEPARATOR}{arguments}"

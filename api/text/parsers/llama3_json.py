@@ -1,11 +1,13 @@
-"""<|python_tag|>{"name": "f", "parameters": {...}}; {"name": ...} at the answer's start. The tag is optional."""
+"""<|python_tag|>{"name": "f", "parameters": {...}}; {"name": ...} after the tag, or at a line's start."""
 
 from rankguard.api.query import ToolUse
+from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import ANY_TEXT, Rules, literal
-from rankguard.api.text.parsers.calls import repeated
+from rankguard.api.text.parsers.calls import Written, dumps, repeated
 from rankguard.api.text.parsers.json_calls import JsonCallParser, json_call
 
 TAG = "<|python_tag|>"
+_FIRST_KEYS = ('"name"', '"type"', '"function"', '"parameters"', '"arguments"')
 
 
 class Calls(JsonCallParser):
@@ -14,6 +16,8 @@ class Calls(JsonCallParser):
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
         self._read = self._read_after_call  # The first call begins as the others do.
+        self._open = Scanner(["\n", TAG])
+        self._start = ""  # Of an object, until its first key shows whether to wait for the rest.
 
     @staticmethod
     def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
@@ -21,18 +25,34 @@ class Calls(JsonCallParser):
 
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
-        call_like = rf'/\s*/ ("{{" | {literal(TAG)}) {ANY_TEXT}'
-        return f"({Calls.grammar_of_calls(rules, tools)} | {rules.rule('TEXT', f'{ANY_TEXT} & ~({call_like})')})"
+        keys, opening = " | ".join(map(literal, _FIRST_KEYS)), '{"name"'
+        call_like = rf"/\s*\{{/ {ANY_TEXT} | {ANY_TEXT} /\n[\s;]*\{{\s*/ ({keys}) {ANY_TEXT}"
+        text = rules.text_without(TAG, text=f"{ANY_TEXT} & ~({call_like})")
+        call = json_call(rules, tools, "parameters")
+        on_new_line = rules.text_until("\n" + opening, text), json_call(rules, tools, "parameters", opening)
+        first = rf'("\n\n"? {call} | {rules.text_until(TAG, text)} {call} | {" ".join(on_new_line)})'
+        return f'({text} | {first} ("; " {call})*)' if tools.parallel else f"({text} | {first})"
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        return "; ".join(dumps({"name": name, "parameters": given}) for name, given in calls)
 
     def _is_call(self, name: str, has_arguments: bool) -> bool:
         """No tag need tell a call from an answer in JSON."""
         return has_arguments and self._is_offered(name)
 
+    def _read_text(self, text: str) -> str:
+        content, opened, rest = self._open.feed(text)
+        self._say(content)
+        if opened:
+            self._gap, self._read = opened, self._read_after_call
+        return rest
+
     def _read_after_call(self, text: str) -> str:
         for place, character in enumerate(text):
             word = self._gap.replace(TAG, "").lstrip(" \t\r\n;")
             if character == "{" and not word:
-                self._read = self._read_object
+                self._read = self._read_first_key
                 return text[place:]
             separates = character in " \t\r\n" or (character == ";" and self.count)
             if not ((separates and not word) or TAG.startswith(word + character)):
@@ -40,3 +60,19 @@ class Calls(JsonCallParser):
                 return text[place:]
             self._gap += character
         return ""
+
+    def _read_first_key(self, text: str) -> str:
+        self._start += text
+        word = self._start[1:].lstrip()
+        if any(key.startswith(word) for key in _FIRST_KEYS):
+            return ""
+        text, self._start = self._start, ""
+        if word.startswith(_FIRST_KEYS):
+            self._read = self._read_object
+        else:
+            self._give_up()
+        return text
+
+    def _held(self) -> str:
+        self._gap += self._start
+        return self._open.flush() + super()._held()

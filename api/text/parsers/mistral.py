@@ -4,7 +4,7 @@ import re
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import Rules, literal
-from rankguard.api.text.parsers.calls import among_text, repeated
+from rankguard.api.text.parsers.calls import Written, among_text, dumps, repeated
 from rankguard.api.text.parsers.json_calls import JsonObject, ListCallParser, json_arguments, json_list
 
 OPEN, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -23,6 +23,10 @@ class Calls(ListCallParser):
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
         return among_text(rules, OPEN, _after_opening(rules, tools), tools.parallel)
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        return OPEN + dumps([{"name": name, "arguments": given} for name, given in calls])
 
     def _read_without_list(self, text: str) -> str:
         self._read = self._read_gap if text.startswith("{") else self._read_name

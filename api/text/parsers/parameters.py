@@ -1,6 +1,5 @@
 """A function's schema, for formats that write a string bare and any other value as JSON. Only it tells 7 from "7"."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -12,7 +11,7 @@ import msgspec
 from rankguard.api.errors import BadField
 from rankguard.api.query import Function, ToolUse
 from rankguard.api.text.lark import ANY_TEXT, Rules, literal
-from rankguard.api.text.parsers.calls import is_held_to_schema
+from rankguard.api.text.parsers.calls import dumps, is_held_to_schema
 from rankguard.api.work import stop_if_abandoned
 
 Schema = dict[str, Any]
@@ -111,15 +110,19 @@ def parameters_of(function: Function, tools: ToolUse) -> Parameters:
     return Parameters(function.parameters or {"additionalProperties": False} if held else {})
 
 
+def bare(value: object) -> str:
+    return value if isinstance(value, str) else dumps(value)
+
+
 def as_json(text: str, types: set[str]) -> str:
     """What is not JSON, or may be a string and is of no other type allowed, is a string."""
     word = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
         kind = _TYPES[type(msgspec.json.decode(word))]
     except (msgspec.DecodeError, RecursionError):
-        return json.dumps(text, ensure_ascii=False)
+        return dumps(text)
     is_string = kind == "string" or ("string" in types and kind not in types)
-    return json.dumps(text, ensure_ascii=False) if is_string else word
+    return dumps(text) if is_string else word
 
 
 def _field(schema: Schema, key: str, kind: type) -> Any:

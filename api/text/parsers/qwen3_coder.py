@@ -5,8 +5,8 @@ from functools import partial
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.lark import Rules, literal
-from rankguard.api.text.parsers.calls import among_text, repeated
-from rankguard.api.text.parsers.parameters import parameters_of
+from rankguard.api.text.parsers.calls import Written, among_text, repeated
+from rankguard.api.text.parsers.parameters import bare, parameters_of
 from rankguard.api.text.parsers.tagged_calls import CLOSE, OPEN, TaggedCallParser
 
 FUNCTION, PARAMETER = "<function=", "<parameter="
@@ -30,6 +30,14 @@ class Calls(TaggedCallParser):
     @staticmethod
     def grammar_of_text_or_calls(rules: Rules, tools: ToolUse) -> str:
         return among_text(rules, OPEN, _rest_of_call(rules, tools), tools.parallel, rules.text_without(FUNCTION))
+
+    @staticmethod
+    def write(calls: Written) -> str:
+        lines = []
+        for name, given in calls:
+            arguments = (f"{PARAMETER}{key}>\n{bare(value)}\n</parameter>" for key, value in given.items())
+            lines += [OPEN, f"{FUNCTION}{name}>", *arguments, "</function>", CLOSE]
+        return "\n".join(lines)
 
     def _before_value(self, key: str) -> None:
         self._read = partial(self._read_line_break, key)

@@ -1,9 +1,12 @@
 """Splitting a model's reasoning, which it writes between two markers, from its answer."""
 
+from itertools import takewhile
 from typing import ClassVar, Literal
 
+from rankguard.api.events import CallStart, Text
 from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules
+from rankguard.api.text.parsers.calls import CallParser
 
 # How an answer begins: inside reasoning, with the choice of opening it, or past it.
 ReasoningStart = Literal["inside", "undecided", "past"]
@@ -14,7 +17,12 @@ class ReasoningParser:
     START: ClassVar[ReasoningStart]  # When the prompt does not tell.
     LEAD: ClassVar[str] = ""  # The grammar of what the model writes before it opens.
 
-    def __init__(self, start: ReasoningStart) -> None:
+    def __init__(self, start: ReasoningStart, calls: CallParser | None = None) -> None:
+        """`calls` is a parser of its own, for a model that goes from its reasoning to a call without closing it."""
+        self._calls = calls
+        self._call_opening = Scanner(calls.OPENINGS if calls else ())
+        self._held: list[str] = []  # The reasoning from a call's opening on. It may be only a mention, or a draft.
+        self._space = ""  # What has followed that reasoning.
         self._inside = start == "inside"
         self._opening: str | None = None if start == "past" else ""  # The answer so far, while it may yet open.
         self._close = Scanner(self.MARKERS[1:])
@@ -47,8 +55,32 @@ class ReasoningParser:
                 self._opening = text
                 return "", ""
             self._opening = None
-        if not self._inside:
-            return "", text
-        reasoning, closed, content = self._close.feed(text)
-        self._inside = closed is None
-        return reasoning + self._close.flush() if last else reasoning, content
+        reasoning = ""
+        if self._inside:
+            reasoning, closed, text = self._close.feed(text)
+            self._inside = closed is None
+            reasoning = self._before_calls(reasoning + self._close.flush() if last else reasoning, last)
+        if not self._held:
+            return reasoning, text
+        text = self._space + text
+        if not (text.strip() or last):
+            self._space = text
+            return reasoning, ""
+        held, self._held = "".join(self._held), []
+        end = len(held) if text.strip() else self._first_call(held)
+        return reasoning + held[:end], held[end:] + text
+
+    def _before_calls(self, text: str, last: bool) -> str:
+        if self._held:
+            self._held.append(text)
+            return ""
+        before, opened, rest = self._call_opening.feed(text)
+        if opened:
+            self._held = [opened, rest]
+        return before + self._call_opening.flush() if last or not self._inside else before
+
+    def _first_call(self, text: str) -> int:
+        """Where it starts, or the end."""
+        assert self._calls
+        before = takewhile(lambda event: not isinstance(event, CallStart), self._calls.feed(text, True))
+        return sum(len(event.text) for event in before if isinstance(event, Text))

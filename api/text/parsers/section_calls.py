@@ -8,7 +8,7 @@ from typing import ClassVar
 from rankguard.api.query import ToolUse
 from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules
-from rankguard.api.text.parsers.calls import CallParser, among_text, repeated
+from rankguard.api.text.parsers.calls import CallParser, Written, among_text, dumps, repeated
 from rankguard.api.text.parsers.json_calls import JsonObject, json_arguments
 
 
@@ -19,6 +19,7 @@ class SectionCallParser(CallParser):
     CALL: ClassVar[tuple[str, str]]
     HEAD: ClassVar[re.Pattern[str]]  # From a call's opening to its arguments. Its group is the name.
     FENCE: ClassVar[tuple[str, ...]] = ()  # Behind the arguments.
+    BETWEEN: ClassVar[str] = ""  # Two calls.
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
@@ -30,6 +31,15 @@ class SectionCallParser(CallParser):
     @abstractmethod
     def _grammar_of_call(rules: Rules, name: str, arguments: str) -> str:
         """Of what stands between the call's two markers."""
+
+    @staticmethod
+    @abstractmethod
+    def _write_call(number: int, name: str, arguments: str) -> str: ...
+
+    @classmethod
+    def write(cls, calls: Written) -> str:
+        inner = (cls._write_call(number, name, dumps(given)) for number, (name, given) in enumerate(calls))
+        return cls.BETWEEN.join(each.join(cls.CALL) for each in inner).join(cls.SECTION)
 
     @classmethod
     def grammar_of_calls(cls, rules: Rules, tools: ToolUse) -> str:

@@ -1,6 +1,5 @@
 """What the formats share that write each argument between tags. Clients get the arguments as JSON all the same."""
 
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
@@ -9,13 +8,14 @@ from typing import ClassVar
 
 from rankguard.api.query import ToolUse
 from rankguard.api.text.detokenize import Scanner
-from rankguard.api.text.parsers.calls import CallParser
+from rankguard.api.text.parsers.calls import CallParser, dumps
 from rankguard.api.text.parsers.parameters import Parameters, as_json
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 class TaggedCallParser(CallParser):
+    READS_SCHEMAS = True
     HEAD: ClassVar[re.Pattern[str]]  # From an opening to the end of the name, which is its group.
     NAME_ENDS: ClassVar[tuple[str, ...]]
     KEY: ClassVar[tuple[str, str]]  # What stands before a key, and behind it.
@@ -82,7 +82,7 @@ class TaggedCallParser(CallParser):
         """A string is sent as it comes. Any other value is seen whole first, since it may not fit its schema."""
         assert self._parameters
         types = self._parameters.types_of(key)
-        self._add_arguments(f"{self._separator}{json.dumps(key, ensure_ascii=False)}: ")
+        self._add_arguments(f"{self._separator}{dumps(key)}: ")
         self._separator = ", "
         if types == {"string"}:
             self._add_arguments('"')
@@ -92,7 +92,7 @@ class TaggedCallParser(CallParser):
 
     def _read_string(self, text: str) -> str:
         value, found, rest = self._scanner.feed(text)
-        self._add_arguments(json.dumps(value, ensure_ascii=False)[1:-1])
+        self._add_arguments(dumps(value)[1:-1])
         return self._end_value('"', found) + rest if found else ""
 
     def _end_value(self, text: str, end: str) -> str:

@@ -123,6 +123,14 @@ def summary(choice, named):
         ("qwen", {"tools": STRICT}, f"<think>a</think>So {hermes('f', X)}", "a", "So", [("f", X)]),
         ("llama", {"tools": TOOLS}, f"<|python_tag|>{llama('f', X)}", None, None, [("f", X)]),
         ("llama", {"tools": TOOLS}, X, None, X, []),
+        *(
+            ("llama", {"tools": tools}, f"I will look.{gap}{llama('f', X)}", None, "I will look.", [("f", X)])
+            for tools in (TOOLS, STRICT)
+            for gap in ("\n\n", "<|python_tag|>")
+        ),
+        ("llama", {"tools": STRICT}, 'So:\n{\n"a": 1}', None, 'So:\n{\n"a": 1}', []),
+        ("qwen", {"tools": TOOLS}, f"<think>a\n{hermes('f', X)}", "a\n", None, [("f", X)]),
+        ("coder", KINDS | {"tool_choice": "auto"}, coder("f", text=7), None, None, [("f", '{"text": "7"}')]),
         ("llama", REQUIRED, f"{llama('f', X)}; {llama('g', '{}')}", None, None, [("f", X), ("g", "{}")]),
         ("llama", {"tools": STRICT}, f"<|python_tag|>{llama('f', X)}", None, None, [("f", X)]),
         ("llama", {"tools": STRICT}, "No need.", None, "No need.", []),
@@ -200,6 +208,7 @@ def test_what_the_client_gets_streamed_and_not(servers, server, fields, said, re
         ("qwen", {"tools": STRICT}, 'So <tool_call>\n{"name": "f", "arguments": {"x": ', '"1"'),
         ("llama", {"tools": STRICT}, '{"name": "f", "parameters": {"x": ', '"1"'),
         ("llama", {"tools": STRICT}, '<|python_tag|>{"name": "f", "parameters": {"x": ', '"1"'),
+        ("llama", {"tools": STRICT}, 'So:\n{"name": "f", "parameters": {"x": ', '"1"'),
         ("llama", {"guided_choice": ["12", "34"]}, "1", "4"),
         ("llama", {"guided_regex": r"\d{2}"}, "12", "3"),
         ("deepseek", FORMAT, X, ""),

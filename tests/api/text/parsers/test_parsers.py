@@ -30,6 +30,7 @@ KINDS = {
         "wrong": {"type": 7, "enum": 3, "anyOf": {}},
     },
 }
+TOOLS = ToolUse("auto", [Function("f", KINDS), Function("g")])
 G, G_CALL = '{"name": "g", "arguments": {}}', ("g", "{}")
 CODER = "<function=f>\n<parameter=text>\n7\n</parameter>\n<parameter=count>\n7\n</parameter>\n</function>"
 GLM = "<tool_call>f\n" + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>7</arg_value>\n" for key in ("text", "count"))
@@ -37,7 +38,7 @@ SEVENS = ("f", '{"text": "7", "count": 7}')
 
 
 def calls_in(style, fragments):
-    parser, content, calls = CALL_PARSERS[style](ToolUse("auto", [Function("f", KINDS), Function("g")])), "", []
+    parser, content, calls = CALL_PARSERS[style](TOOLS), "", []
     for place, text in enumerate([*fragments, ""]):
         for event in parser.feed(text, place == len(fragments)):
             if isinstance(event, Text):
@@ -51,8 +52,8 @@ def calls_in(style, fragments):
     return content, calls
 
 
-def reasoning_in(start, fragments):
-    parser = REASONING_PARSERS["qwen3"](start)
+def reasoning_in(start, fragments, style=None):
+    parser = REASONING_PARSERS["qwen3"](start, style and CALL_PARSERS[style](TOOLS))
     parts = [parser.feed(text, place == len(fragments)) for place, text in enumerate([*fragments, ""])]
     return tuple(map("".join, zip(*parts, strict=True)))
 
@@ -78,6 +79,16 @@ def reasoning_in(start, fragments):
         ("llama3_json", '{"name": "Bob", "parameters": {}}', '{"name": "Bob", "parameters": {}}', []),
         ("llama3_json", '{"name": "f"}', '{"name": "f"}', []),
         ("llama3_json", f"Try {F}", f"Try {F}", []),
+        ("llama3_json", f"I will look.\n\n{F}\n{G}", "I will look.", [F_CALL, G_CALL]),
+        ("llama3_json", f"I will look.<|python_tag|>{F}", "I will look.", [F_CALL]),
+        ("llama3_json", f"if (a)\n{{\n  b;\n{G}\nDone.", "if (a)\n{\n  b;\nDone.", [G_CALL]),
+        ("llama3_json", 'So:\n{"name": "Bob", "parameters": {}}\n', 'So:\n{"name": "Bob", "parameters": {}}\n', []),
+        ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', "", [G_CALL]),
+        ("llama3_json", '{"type": "function", "function": "g", "parameters": {}}', "", [G_CALL]),
+        ("llama3_json", f'{{"type": "function", "function": {G}}}', "", [G_CALL]),
+        ("hermes", f"<tool_call>\n{{{G}}}\n</tool_call>", "", [G_CALL]),
+        ("hermes", "<tool_call>{'arguments': {'x': True}, 'name': 'g'}</tool_call>", "", [("g", '{"x": true}')]),
+        ("hermes", r"<tool_call>{'name': '\ud800'}", r"<tool_call>{'name': '\ud800'}", []),
         ("granite", f"<|tool_call|>[{F}, {G}]", "", [F_CALL, G_CALL]),
         ("granite", f"So: <tool_call> [\n {F}\n] Done.", "So: Done.", [F_CALL]),
         ("granite", f" [{F},{G}]", "", [F_CALL, G_CALL]),
@@ -171,6 +182,33 @@ def test_reasoning_whole_and_letter_by_letter(start, text, reasoning, content):
     assert reasoning_in(start, [text]) == reasoning_in(start, list(text)) == (reasoning, content)
 
 
+@pytest.mark.parametrize("style", CALL_PARSERS)
+def test_a_parser_reads_what_it_writes(style):
+    calls = [("f", {"text": 'é "7"\n', "list": [1, None]}), ("g", {})]
+    expected = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
+    assert calls_in(style, [CALL_PARSERS[style].write(calls)]) == ("", expected)
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen3_coder", "glm45", "deepseek_v3", "kimi_k2"])
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<think>Hm.{call}", "Hm.", "{call}"),
+        ("<think>Hm.\n{call} Done.", "Hm.\n", "{call} Done."),
+        ("<think>Hm.{call}</think>\n", "Hm.", "{call}\n"),
+        ("<think>Use {opening} tags.</think>", "Use {opening} tags.", ""),
+        ("<think>Use {opening} tags.", "Use {opening} tags.", ""),
+        ("<think>Perhaps {call}, or not.</think>\nNo.", "Perhaps {call}, or not.", "\nNo."),
+        ("<think>Perhaps {call}</think>{call}", "Perhaps {call}", "{call}"),
+    ],
+)
+def test_a_call_in_the_reasoning_counts_if_no_answer_follows(style, text, reasoning, content):
+    parser = CALL_PARSERS[style]
+    words = {"call": parser.write([("g", {})]), "opening": parser.OPENINGS[0]}
+    text, *expected = (each.format(**words) for each in (text, reasoning, content))
+    assert reasoning_in("undecided", [text], style) == reasoning_in("undecided", list(text), style) == tuple(expected)
+
+
 @pytest.mark.parametrize(
     ("prompt", "parser", "continued", "start"),
     [
@@ -178,6 +216,7 @@ def test_reasoning_whole_and_letter_by_letter(start, text, reasoning, content):
         ("assistant:<think>\n", "qwen3", "", "inside"),
         ("assistant:<think>\n\n</think>\n\n", "qwen3", "", "past"),
         ("assistant:", "deepseek_r1", "", "inside"),
+        ("<\uff5ctool\u2581outputs\u2581end\uff5c>", "deepseek_r1", "", "undecided"),
         ("assistant:<think>", "deepseek_v3", "", "inside"),
         ("assistant:</think>", "deepseek_v3", "", "past"),
         ("assistant:", "kimi_k2", "", "undecided"),
@@ -222,6 +261,10 @@ def test_tool_calls_do_not_depend_on_chunking_and_other_text_is_kept(style, frag
 
 
 @many
-@given(start=st.sampled_from(["inside", "undecided", "past"]), fragments=splits())
-def test_reasoning_does_not_depend_on_chunking(start, fragments):
-    assert reasoning_in(start, fragments) == reasoning_in(start, ["".join(fragments)])
+@given(
+    start=st.sampled_from(["inside", "undecided", "past"]),
+    fragments=splits(),
+    style=st.sampled_from([None, *CALL_PARSERS]),
+)
+def test_reasoning_does_not_depend_on_chunking(start, fragments, style):
+    assert reasoning_in(start, fragments, style) == reasoning_in(start, ["".join(fragments)], style)

@@ -1,0 +1,99 @@
+"""A call goes back to the model, under templates that each have a habit of some published ones."""
+
+import pytest
+
+from rankguard.api.query import Call, Conversation, TemplateOptions, Turn
+from rankguard.api.text.parsers.formats import CALL_PARSERS
+from rankguard.api.text.template import ChatTemplates
+
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds."}}]
+LOOP = [
+    Turn("user", "Go"),
+    Turn("assistant", "", calls=[Call("f", '{"x":1}', "a"), Call("f", {"x": "é"}, "b")]),
+    Turn("tool", "two", call_id="b"),
+    Turn("tool", "one", call_id="a"),
+]
+SHOWS_TOOLS = "{{ tools | length if tools }}"
+REFUSES_TOOL = "{{ raise_exception('no such role') if m.role == 'tool' }}"
+REFUSES_TWO = "{{ raise_exception('one at a time') if m.tool_calls | length > 1 }}"
+AS_JSON = "{{ c.function.arguments | tojson }}"
+BY_KEY = "{% for key, value in c.function.arguments | items %}{{ key }}={{ value }};{% endfor %}"
+
+
+def template(call="", message="", tools=SHOWS_TOOLS):
+    calls = "{% for c in m.tool_calls %}" + call + "{% endfor %}"
+    return tools + "{% for m in messages %}" + message + "[{{ m.role }}]{{ m.content }}" + calls + "{% endfor %}"
+
+
+def load(source, parser="granite"):
+    return ChatTemplates({"default": source}, {}, CALL_PARSERS[parser])
+
+
+def prompt(templates, turns=LOOP, **options):
+    return templates.render(Conversation(turns, TemplateOptions(**{"tools": TOOLS} | options)))
+
+
+WRITTEN = '<|tool_call|>[{"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": {"x": "é"}}]'
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (template(AS_JSON), '{"x": 1}{"x": "é"}[tool]two[tool]one'),
+        (template("{{ '' + c.function.arguments }}"), '{"x":1}{"x": "é"}[tool]two[tool]one'),
+        (template(AS_JSON, REFUSES_TWO), '{"x": 1}[tool]one[assistant]{"x": "é"}[tool]two'),
+        (template(), WRITTEN + "[tool]two[tool]one"),
+        (
+            template(message=REFUSES_TOOL),
+            WRITTEN + "[user]<tool_response>\ntwo\n</tool_response>\n<tool_response>\none\n</tool_response>",
+        ),
+    ],
+    ids=["Qwen3", "DeepSeek", "Llama 3", "Granite 3", "Gemma 3"],
+)
+def test_the_model_sees_its_calls_and_their_results(source, expected):
+    assert prompt(load(source)) == "1[user]Go[assistant]" + expected
+
+
+@pytest.mark.parametrize(("call", "expected"), [(AS_JSON, '"{\\"x\\": "'), (BY_KEY, 'unparsed={"x": ;')])
+def test_a_call_that_was_cut_short_can_be_sent_back(call, expected):
+    turns = [LOOP[0], Turn("assistant", "", calls=[Call("f", '{"x": ', "a")])]
+    assert prompt(load(template(call)), turns) == "1[user]Go[assistant]" + expected
+
+
+def test_a_tool_gets_empty_parameters_only_under_a_template_that_needs_them():
+    listing = "{% for tool in tools or [] %}{{ tool.function.parameters.properties }}{% endfor %}"
+    assert prompt(load(template(tools=listing)), LOOP[:1]) == "{}[user]Go"
+    assert "parameters" not in prompt(load(template(tools="{{ tools }}")), LOOP[:1])
+
+
+def test_tools_that_a_template_ignores_get_one_warning(caplog):
+    ignoring = load(template(tools=""))
+    prompt(load(template()))
+    prompt(ignoring, tools=[])
+    assert caplog.records == []
+    assert prompt(ignoring, LOOP[:1]) == prompt(ignoring, LOOP[:1]) == "[user]Go"
+    [warning] = caplog.records
+    assert warning.levelname == "WARNING" and "ignores them" in warning.message
+
+
+@pytest.mark.parametrize("parser", ["deepseek_v3", "deepseek_v31"])
+def test_deepseek_is_told_of_its_tools_in_the_system_message(parser, caplog):
+    templates = load(template(tools=""), parser)
+    alone = prompt(templates, LOOP[:1])
+    assert alone.startswith("[system]## Tools") and "### f\nDescription: Finds." in alone
+    assert CALL_PARSERS[parser].write([("tool_name", {"parameter_name": "value"})]) in alone
+    assert prompt(templates, [Turn("system", "Hi."), LOOP[0]]) == alone.replace("[system]", "[system]Hi.\n\n")
+    assert "## Tools" not in prompt(load(template(), parser)) and caplog.records == []
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "</think>"),
+        ({"reasoning_effort": "high"}, "<think>"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "<think>"),
+        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, "</think>"),
+    ],
+)
+def test_deepseeks_switch_for_reasoning_follows_the_usual_ones(options, expected):
+    assert prompt(load("{{ '<think>' if thinking else '</think>' }}"), **options) == expected
