@@ -15,8 +15,9 @@ from rankguard.supervisor.telemetry.log import LOG
 
 COMMANDS = {
     "serve": "Serve a Hugging Face model id or folder.",
+    "gateway": "Stand in front of replicas, and move their streams when one dies or leaves.",
     "plan": "Say what fits in memory, from config.json alone.",
-    "status": "Show a running server's ranks and incidents.",
+    "status": "Show a running server's ranks and incidents, or a gateway's replicas.",
     "chaos": "Inject faults under load, and judge the outcome.",
     "bench": "Load any OpenAI-compatible server, and report its speed.",
     "doctor": "Prove kernels, collectives and failover on this machine's devices.",
@@ -36,12 +37,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.configure(parser)
         return int(command.run(parser.parse_args(words[1:])))
     except SetupError as error:
-        LOG.write(" ".join(["rankguard:", *str(error).splitlines()]) + "\n")
+        LOG.complain(" ".join(["rankguard:", *str(error).splitlines()]))
         return 2
     except KeyboardInterrupt:
         return 130
     except Exception:
-        LOG.write(traceback.format_exc())  # Python would print it itself, and wait for a full pipe.
+        LOG.complain(traceback.format_exc().rstrip())  # Python would print it itself, and wait for a full pipe.
         return 1
     finally:
         LOG.finish()

@@ -1,13 +1,13 @@
-"""The flags that `serve`, `plan` and `doctor` share, and a parser whose errors are one line."""
+"""The flags that are settings, and a parser whose errors are one line."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from rankguard.spec.errors import SetupError, suggestion
 from rankguard.spec.settings.schema import Settings
 from rankguard.spec.settings.sources import KNOWN, gather_settings
-from rankguard.spec.settings.values import SETTINGS, Setting, flag_of
+from rankguard.spec.settings.values import SETTINGS, Setting, Written, flag_of
 from rankguard.spec.settings.vllm_settings import IGNORED, REFUSED, is_switch
 
 _VLLM_SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
@@ -33,21 +33,17 @@ class Parser(argparse.ArgumentParser):
                 flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings
             ]
             self.error(f"unknown flag {flags[0]}{suggestion(flags[0], listed)}")
-        if unknown and getattr(parsed, "api_key", None):
-            self.error("there is an argument too many, and --api-key takes one key")
+        if unknown and any(value for name, value in vars(parsed).items() if name.endswith("api_key")):
+            self.error("there is an argument too many, which is not repeated here since it may be a key")
         if unknown:
             self.error(f"unexpected argument {unknown[0].partition('=')[0]!r}")
         return parsed, []
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """A flag that is not given leaves no attribute, so one that is set to its default still wins over the file."""
+    """Those of `serve`, `plan` and `doctor`."""
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=SETTINGS["model"].help)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. A flag wins over it.")
-    for setting in SETTINGS.values():
-        flags = [flag_of(setting.name), *([setting.extra["short"]] if "short" in setting.extra else [])]
-        text = "The same as MODEL." if setting.name == "model" else f"{setting.help} Default: {setting.default_text}."
-        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **_form(setting))
+    add_flags(parser, SETTINGS)
     for name in IGNORED | REFUSED:
         form: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch(name) else {}
         if name in _VLLM_LISTS:
@@ -56,19 +52,32 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
 
 
+def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting]) -> None:
+    """A flag that is not given leaves no attribute, so one that is set to its default still wins over the file."""
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. A flag wins over it.")
+    for setting in settings.values():
+        flags = [flag_of(setting.name), *([setting.extra["short"]] if "short" in setting.extra else [])]
+        text = "The same as MODEL." if setting.name == "model" else f"{setting.help} Default: {setting.default_text}."
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **_form(setting))
+
+
 def read_settings(namespace: argparse.Namespace) -> Settings:
-    given = {name: value for name, value in vars(namespace).items() if name in KNOWN}
+    given = given_flags(namespace, KNOWN)
     if (model := namespace.model_argument) is not None and given.setdefault("model", model) != model:
         raise SetupError(f"two models were given: {model!r} and --model {given['model']!r}")
-    flags = {name: str(value) if isinstance(value, bool) else value for name, value in given.items()}
-    return gather_settings(flags, namespace.config)
+    return gather_settings(given, namespace.config)
+
+
+def given_flags(namespace: argparse.Namespace, known: Collection[str]) -> dict[str, Written]:
+    given = {name: value for name, value in vars(namespace).items() if name in known}
+    return {name: str(value) if isinstance(value, bool) else value for name, value in given.items()}
 
 
 def _form(setting: Setting) -> dict[str, Any]:
     if setting.is_switch:
         return {"action": argparse.BooleanOptionalAction}
     if setting.is_list:
-        return {"nargs": "+", "metavar": "ITEM"}
+        return {"nargs": "+", "metavar": "ITEM", "action": "extend" if setting.extra.get("adds_up") else "store"}
     return {"metavar": "|".join(setting.choices) or ("JSON" if setting.is_mapping else "VALUE")}
 
 

@@ -4,9 +4,6 @@ import argparse
 import asyncio
 import gc
 import logging
-import os
-import resource
-import signal
 import socket
 import sys
 import threading
@@ -23,10 +20,10 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rankguard.api.generation.backend import Backend
 from rankguard.api.http.app import create_app
 from rankguard.api.http.server import HttpServer
+from rankguard.cli.listening import listen, url_of, watch_signals
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.rpc.channel import Hub
 from rankguard.spec.checkpoint.reader import open_checkpoint
-from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.launch import open_cluster
 from rankguard.supervisor.supervisor import Supervisor
@@ -43,16 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     sys.setswitchinterval(0.001)  # How long the event loop waits for the GIL, each time, beside a busy thread.
-    with _listen(settings) as listener:
+    with listen(settings) as listener:
         uvloop.run(_serve(settings, listener))
     return 0
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
-    stop, hurry = _watch_signals()
+    stop, hurry = watch_signals()
     supervisor = Supervisor(settings)
     backend = Backend(supervisor)
     http = HttpServer(settings, create_app(settings, backend), listener)
@@ -61,7 +56,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         stack.push_async_callback(asyncio.wait, [serving])
         stack.callback(setattr, http, "should_exit", True)
         stack.callback(supervisor.close)
-        running = asyncio.create_task(_run(settings, supervisor, backend, _url(settings, listener), stack))
+        running = asyncio.create_task(_run(settings, supervisor, backend, url_of(settings, listener), stack))
         stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
@@ -77,21 +72,6 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         await asyncio.wait([running])
         if not running.cancelled():
             running.result()
-
-
-def _watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Any of them asks for a drain, and a second SIGTERM or Ctrl-C for a hurry. One hang-up may bring two SIGHUPs."""
-    loop, stop, asked, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), asyncio.Event()
-
-    def end() -> None:
-        (hurry if asked.is_set() else asked).set()
-        stop.set()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, end)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-        loop.add_signal_handler(signal.SIGHUP, stop.set)
-    return stop, hurry
 
 
 async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url: str, stack: AsyncExitStack) -> None:
@@ -147,19 +127,3 @@ async def _in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _listen(settings: Settings) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(settings.host.strip("[]") or "0.0.0.0", settings.port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv6 may be turned off.
-        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
-    except (OSError, ValueError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else error
-        raise SetupError(f"cannot listen on --host {settings.host} --port {settings.port}: {reason}") from None
-
-
-def _url(settings: Settings, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,12 +1,14 @@
-"""Show a server's ranks and incidents."""
+"""Show a server's ranks and incidents, or a gateway's replicas."""
 
 import argparse
 from datetime import datetime
+from typing import Any
 
 import uvloop
 from rich.table import Table
 from rich.text import Text
 
+from rankguard.gateway.status import GatewayStatus
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.status import Incident, Status
 from rankguard.tools import terminal
@@ -14,7 +16,7 @@ from rankguard.tools.client import Client, add_server_arguments
 from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_INCIDENTS = 10
-COLOURS = {"serving": "green", "failed": "red"}
+COLOURS = {"serving": "green", "failed": "red", "down": "red"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     status = uvloop.run(_fetch(args))
+    if isinstance(status, GatewayStatus):
+        if args.incident is not None:
+            raise SetupError("this is a gateway, and incidents are its replicas': give --url one of theirs")
+        (terminal.print_json if args.json else _print_gateway)(status)
+        return 0 if status.state == "serving" else 1
     incident = next((each for each in status.incidents if each.id == args.incident), None)
     if incident is None and args.incident is not None:
         raise SetupError(f"incident {args.incident} is not among the {len(status.incidents)} that the server remembers")
@@ -36,9 +43,31 @@ def run(args: argparse.Namespace) -> int:
     return 0 if status.state in ("serving", "recovering") else 1
 
 
-async def _fetch(args: argparse.Namespace) -> Status:
+async def _fetch(args: argparse.Namespace) -> Status | GatewayStatus:
     async with Client(args.url, args.api_key, timeout=10.0) as client:
-        return await client.get("/status", Status)
+        is_gateway = "replicas" in await client.get("/status", dict[str, Any])
+        return await (client.get("/status", GatewayStatus) if is_gateway else client.get("/status", Status))
+
+
+def _print_gateway(status: GatewayStatus) -> None:
+    console = terminal.console()
+    serving = sum(replica.state == "serving" for replica in status.replicas)
+    console.print(_state(status.state) + f": a gateway, with {serving} of {len(status.replicas)} replicas serving")
+    console.print(
+        f"{status.requests_waiting} requests waiting, {status.streams_moved} moved, {status.requests_failed} failed"
+    )
+    table = terminal.table("replica", "state", "streams", "fingerprint")
+    for replica in status.replicas:
+        fingerprint = one_line(replica.fingerprint or "-")
+        table.add_row(one_line(replica.url), _state(replica.state), str(replica.streams), fingerprint)
+    console.print("", table)
+    for replica in status.replicas:
+        if replica.reason:
+            console.print(one_line(f"{replica.url} is down: {replica.reason}"))
+
+
+def _state(state: str) -> Text:
+    return Text(state, f"bold {COLOURS.get(state, 'yellow')}")
 
 
 def _print_status(status: Status) -> None:
@@ -46,8 +75,7 @@ def _print_status(status: Status) -> None:
     size = f"{status.tensor_parallel_size} of {status.full_tensor_parallel_size} ranks"
     if 0 < status.tensor_parallel_size < status.full_tensor_parallel_size:
         size += " (degraded)"
-    state = Text(status.state, f"bold {COLOURS.get(status.state, 'yellow')}")
-    console.print(state + f": {size}, standby {status.standby}, epoch {status.epoch}")
+    console.print(_state(status.state) + f": {size}, standby {status.standby}, epoch {status.epoch}")
     if status.reason:
         console.print(one_line(status.reason))
     for fallback in status.fallbacks:

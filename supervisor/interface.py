@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
-from rankguard.scheduler.request import Output, Request
+from rankguard.scheduler.request import Output, Request, RequestError
 from rankguard.supervisor.telemetry.status import State, Status
 
 FaultName = Literal[
@@ -38,6 +38,13 @@ class Fault(Struct, forbid_unknown_fields=True):
     token_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
+class Unavailable(RequestError):
+    """The server's own state is the cause, so a gateway may take the request to another."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, retry=True)
+
+
 class Consumer(Protocol):
     """Follows one request's outputs. It runs between two steps, so it does bounded work and no I/O.
 
@@ -58,6 +65,10 @@ class Service(Protocol):
     @property
     def max_model_len(self) -> int:
         """Known once the state has left `starting`."""
+
+    @property
+    def files_checksum(self) -> int | None:
+        """Of the checkpoint's weights, as the ranks read them. Known when `max_model_len` is."""
 
     def submit(self, requests: Mapping[Request, Consumer]) -> None:
         """Takes all of them, or none and raises RequestError: 429 for a full queue, 503 when it cannot serve."""

@@ -14,7 +14,7 @@ from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster
 from rankguard.supervisor.controller import Controller
 from rankguard.supervisor.group import Context, Group
-from rankguard.supervisor.interface import Consumer, Fault
+from rankguard.supervisor.interface import Consumer, Fault, Unavailable
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
@@ -24,6 +24,7 @@ from rankguard.supervisor.telemetry.status import RankStatus, SetAsideDevice, St
 class Supervisor:
     def __init__(self, settings: Settings, wall: Callable[[], float] = time.monotonic) -> None:
         self.max_model_len = 0
+        self.files_checksum: int | None = None
         self._settings = settings
         self._clock = RunClock(wall)
         self._metrics = Metrics((settings.served_model_name or (settings.model,))[0], settings.tensor_parallel_size)
@@ -57,6 +58,7 @@ class Supervisor:
         """Leaves `starting`. The first group serves, and the HTTP layer is ready too."""
         assert self._controller
         self.max_model_len = self._controller.engine.max_model_len
+        self.files_checksum = self._controller.state.files_checksum
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuses new requests, and gives the others until --drain-timeout or `hurry` to finish."""
@@ -66,7 +68,7 @@ class Supervisor:
         engine, deadline = self._controller.engine, time.monotonic() + self._settings.drain_timeout
         while engine.consumers and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(WATCH_SECONDS)
-        engine.finish(engine.consumers, "error", RequestError(503, "the server is shutting down", retry=True))
+        engine.finish(engine.consumers, "error", Unavailable("the server is shutting down"))
 
     def close(self) -> None:
         self._incidents.close()
@@ -84,7 +86,7 @@ class Supervisor:
     def submit(self, requests: Mapping[Request, Consumer]) -> None:
         if self.state not in ("serving", "recovering") or not self._controller:
             reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
-            raise RequestError(503, reason or f"the server is {self.state}", retry=True)
+            raise Unavailable(reason or f"the server is {self.state}")
         engine, limit = self._controller.engine, self._settings.max_queued_requests
         # An empty queue takes any request, or one with more choices than the limit could never run.
         if engine.scheduler.waiting and len(engine.scheduler.waiting) + len(requests) > limit:

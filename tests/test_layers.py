@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FRONT = ["cli", "tools", "api", "supervisor", "scheduler", "rpc", "spec"]
+FRONT = ["cli", "tools", "gateway", "api", "supervisor", "scheduler", "rpc", "spec"]
 MAY_IMPORT = {layer: set(FRONT[index:]) for index, layer in enumerate(FRONT)} | {
     "runtime": {"runtime", "kernels", "rpc", "spec"},
     "kernels": {"kernels", "spec"},

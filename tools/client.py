@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import API_KEY_VARIABLES
+from rankguard.spec.settings.values import server_url
 from rankguard.tools.terminal import one_line
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class Client:
     """Use it with `async with`. `timeout` is the longest silence, in seconds, that a request puts up with."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
-        self.url = _base_url(url)
+        self.url = server_url(url)
         self._timeout = aiohttp.ClientTimeout(sock_connect=min(timeout, 10.0), sock_read=timeout)
         self._headers = {"Content-Type": "application/json"}
         if api_key := (api_key or "").strip():
@@ -221,15 +221,3 @@ async def _read_events(response: aiohttp.ClientResponse, answer: Answer) -> None
 
 def _error_message(error: object) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
-
-
-def _base_url(text: str) -> str:
-    """Takes `host:port` too, and the `/v1` that OpenAI's clients want."""
-    text = text.strip()
-    try:
-        url = URL(text if "://" in text else f"http://{text}")
-    except ValueError as error:
-        raise SetupError(one_line(f"{text!r} is not a URL: {error}")) from error
-    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment or "@" in url.authority:
-        raise SetupError("a server's URL has the form http[s]://HOST[:PORT][/PATH]")
-    return str(url).rstrip("/").removesuffix("/v1")

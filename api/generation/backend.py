@@ -1,5 +1,7 @@
 """All that the routes work with: the engine's service, and what the checkpoint says about text."""
 
+import hashlib
+import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,10 @@ from rankguard.api.text.template import ChatTemplates, read_templates
 from rankguard.api.text.tokenizer import Vocabulary, read_tokenizer, read_tokenizer_config, special_tokens
 from rankguard.api.values import convert
 from rankguard.api.work import Workers
-from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.interface import Service
+from rankguard.supervisor.interface import Service, Unavailable
 
 
 @dataclass(kw_only=True)
@@ -45,6 +46,7 @@ class Backend:
     def __init__(self, service: Service) -> None:
         self.service = service
         self._model: Model | None = None
+        self._digest = ""
         self.workers = Workers("text", 4, large_above=2**18)  # A job's size is the bytes that it reads or writes.
 
     def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
@@ -60,6 +62,7 @@ class Backend:
             defaults = convert(checkpoint.generation, GenerationConfig)
         except BadField as error:
             raise SetupError(f"the generation config has a wrong {error}") from None
+        self._digest = _digest(settings, checkpoint)
         self._model = Model(
             settings=settings,
             names=settings.served_model_name or (settings.model,),
@@ -75,5 +78,25 @@ class Backend:
     @property
     def model(self) -> Model:
         if self._model is None or self.service.state == "starting":
-            raise RequestError(503, "the server is starting", retry=True)
+            raise Unavailable("the server is starting")
         return self._model
+
+    @property
+    def fingerprint(self) -> str:
+        """A stream moves only between replicas that have the same. So every release must compute it alike."""
+        checksum = self.service.files_checksum
+        return "" if checksum is None else hashlib.sha256(f"{checksum} {self._digest}".encode()).hexdigest()[:16]
+
+
+def _digest(settings: Settings, checkpoint: Checkpoint) -> str:
+    """Of all beside the weights that gives tokens their meaning. Templates and defaults travel in a stream's record."""
+    files = [Path(checkpoint.folder, name) for name in ("config.json", "tokenizer.json")]
+    facts = [
+        [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.exists()],
+        settings.hf_overrides,
+        settings.quantization if settings.quantization != checkpoint.shape.quant_method else None,
+        settings.seed if settings.load_format == "dummy" else None,
+        settings.tool_call_parser,
+        settings.reasoning_parser,
+    ]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()

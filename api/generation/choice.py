@@ -38,7 +38,9 @@ class Choice:
         )
         self.on_news: Callable[[Choice], None] = lambda _: None  # It has a new token, or has finished.
         self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []
         self.tokens_read = 0
+        self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
         self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
 
@@ -54,7 +56,6 @@ class Choice:
         self._stopped_by: str | int | None = None
         self._parser = _Parser(record, model) if parsed else None
         self._texts: list[str] = []  # What each token let out. It may be nothing.
-        self._logprobs: list[Logprobs | None] = []
         self._prompt_logprobs: list[Logprobs | None] = [None]
         self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
         self._offset = len(prompt.echo)
@@ -65,6 +66,10 @@ class Choice:
         query = self._query
         each = 4 if query.logprobs is None else 64 * (query.logprobs + 1)
         return 128 + each * (len(self.tokens) + (self.request.prompt_length if query.echo or query.detailed else 0))
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.request.cached_tokens if self.first_cached_tokens is None else self.first_cached_tokens
 
     def consume(self, output: Output) -> bool:
         """An output with no token touches no text, so an error gets through whatever is broken."""
@@ -83,7 +88,7 @@ class Choice:
             self._texts.append(text)
             self.tokens.append(token)
             if output.logprobs is not None:
-                self._logprobs.append(output.logprobs)
+                self.logprobs.append(output.logprobs)
         if stopped or output.finish_reason:
             self.finish_reason = "stop" if stopped else output.finish_reason
             self.error = output.error or (self._grammar.failure if self._grammar else None)
@@ -135,11 +140,11 @@ class Choice:
         return [Start(prompt.tokens, echoed), *([Text(prompt.echo)] if prompt.echo else [])]
 
     def _details(self, start: int, stop: int) -> Tokens:
-        ids, logprobs = self.tokens[start:stop], self._logprobs[start:stop]
+        ids, logprobs = self.tokens[start:stop], self.logprobs[start:stop]
         if not logprobs:
             return Tokens(ids, [], [])
         *offsets, self._offset = accumulate((len(self._offsets.step(token)) for token in ids), initial=self._offset)
-        return Tokens(ids, logprobs, offsets)
+        return Tokens(ids, [*logprobs], offsets)
 
 
 class _Parser:
@@ -194,9 +199,9 @@ async def open_choices(records: list[Record], model: Model) -> list[Choice]:
 
 def usage_of(choices: list[Choice]) -> Usage:
     """Of the tokens that have been read. A prompt counts once, with what its first choice found in the cache."""
-    firsts = [choice.request for choice in choices[:: choices[0].record.query.n]]
+    firsts = choices[:: choices[0].record.query.n]
     return Usage(
-        sum(request.prompt_length for request in firsts),
+        sum(choice.request.prompt_length for choice in firsts),
         sum(choice.tokens_read for choice in choices),
-        sum(request.cached_tokens for request in firsts),
+        sum(choice.cached_tokens for choice in firsts),
     )

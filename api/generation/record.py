@@ -36,14 +36,17 @@ class Record(Struct, frozen=True):
     grammar: GrammarSource | None = None
 
 
-def make_records(query: Query, model: Model, limit: int) -> list[Record]:
-    """Blocks. `limit` is the context's length."""
+Prompts = tuple[list[Prompt], ReasoningStart]
+
+
+def make_records(query: Query, model: Model, limit: int, earlier: Prompts | None = None) -> list[Record]:
+    """Blocks. `limit` is the context's length. `earlier` is what another replica made of the same query."""
     try:
         sampling = read_sampling(query, model)
         may_choose = model.settings.enable_auto_tool_choice and model.settings.tool_call_parser
         if query.tools and query.tools.mode == "auto" and not may_choose:
             raise BadField("tool_choice", '"auto" needs a server with --enable-auto-tool-choice and --tool-call-parser')
-        prompts, reasoning = _read_prompts(query, model, limit)
+        prompts, reasoning = _read_prompts(query, model, limit, earlier)
         grammar = write_grammar(query, reasoning, model.formats, model.vocabulary.added_ids)
     except BadField as error:
         raise BadField(query.field_names.get(error.field, error.field), error.problem, error.status) from None
@@ -55,22 +58,28 @@ def make_records(query: Query, model: Model, limit: int) -> list[Record]:
     return [Record(query, index, *choice, reasoning, grammar) for index, choice in enumerate(choices)]
 
 
-def _read_prompts(query: Query, model: Model, limit: int) -> tuple[list[Prompt], ReasoningStart]:
+def _read_prompts(query: Query, model: Model, limit: int, earlier: Prompts | None) -> Prompts:
     source, parser = query.source, model.formats.reasoning
     reasoning: ReasoningStart = "past"
-    if is_chat := isinstance(source, Conversation):
+    is_chat = isinstance(source, Conversation)
+    if isinstance(source, Conversation) and earlier:  # The template may hold today's date, or may have changed.
+        source, reasoning = [""], earlier[1] if parser else "past"
+    elif isinstance(source, Conversation):
         text = model.templates.render(source)
         if parser:
             reasoning = parser.start_after(text, source.turns[-1].text if source.options.continue_final_message else "")
         source = [text]
+    if earlier and len(earlier[0]) != len(source):
+        raise BadField("record", "has other prompts than the request")
     if len(source) * query.n > limits.MAX_CHOICES:
         raise BadField("prompt", f"the number of prompts times n must be at most {limits.MAX_CHOICES}")
     if len(source) * query.n * len(query.logit_bias) > limits.MAX_BIAS_ENTRIES:
         raise BadField("logit_bias", f"its entries times the choices must be at most {limits.MAX_BIAS_ENTRIES}")
     prompts, tokens, echoed = [], 0, 0
-    for given in source:
+    for place, given in enumerate(source):
         stop_if_abandoned()
-        prompts.append(_read_prompt(given, query, model, limit, "messages" if is_chat else "prompt"))
+        field = "messages" if is_chat else "prompt"
+        prompts.append(_read_prompt(given, query, model, limit, field, earlier[0][place] if earlier else None))
         tokens += len(prompts[-1].tokens) * query.n
         echoed += len(prompts[-1].echo) * query.n
         if tokens > limits.MAX_PROMPT_TOKENS:
@@ -83,10 +92,16 @@ def _read_prompts(query: Query, model: Model, limit: int) -> tuple[list[Prompt],
     return prompts, reasoning
 
 
-def _read_prompt(given: str | list[int], query: Query, model: Model, limit: int, field: str) -> Prompt:
+def _read_prompt(
+    given: str | list[int], query: Query, model: Model, limit: int, field: str, earlier: Prompt | None
+) -> Prompt:
     vocabulary, special = model.vocabulary, query.add_special_tokens
-    tokens = vocabulary.encode_prompt(given, field, limit, add_special_tokens=special)
+    tokens = vocabulary.encode_prompt(earlier.tokens if earlier else given, field, limit, add_special_tokens=special)
+    if earlier:
+        query = replace(query, default_max_tokens=earlier.max_tokens)
     max_tokens = answer_length(query, model, len(tokens), limit, field)
+    if earlier:
+        max_tokens = min(max_tokens, earlier.max_tokens)
     if not query.echo:
         return Prompt(tokens, max_tokens)
     scored = query.logprobs is not None

@@ -27,7 +27,7 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for choice in self._choices:
             choice.on_news = self._hear
-        self._backend.service.submit({choice.request: choice for choice in self._choices})
+        self._backend.service.submit({choice.request: choice for choice in self._choices if not choice.finish_reason})
         try:
             await while_connected(receive, self._respond(scope, receive, send))
         finally:
@@ -42,6 +42,9 @@ class Answer(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         """An error that it raises before it has sent anything becomes the response."""
+        await (await self._whole())(scope, receive, send)
+
+    async def _whole(self) -> Response:
         choices, unfinished = self._choices, len(self._choices)
         while unfinished:
             await self._woken.wait()
@@ -58,8 +61,7 @@ class Answer(Response):
             return json_response(self._writer.whole(events, usage_of(choices)))
 
         size = sum(choice.answer_bytes for choice in choices)
-        response = whole() if size <= ON_LOOP_BYTES else await self._backend.workers.run(whole, size)
-        await response(scope, receive, send)
+        return whole() if size <= ON_LOOP_BYTES else await self._backend.workers.run(whole, size)
 
     def _raise_first_error(self) -> None:
         if error := next((choice.error for choice in self._news if choice.error), None):

@@ -3,22 +3,36 @@
 import ssl
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankguard.api.generation.backend import Backend
 from rankguard.api.http.guards import Guards
+from rankguard.api.http.openapi import Operation
 from rankguard.api.http.routes import Routes
+from rankguard.api.relay import WATCH_PATH
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.schema import HttpSettings, Settings
 
 
 def create_app(settings: Settings, backend: Backend) -> ASGIApp:
     routes = Routes(settings, backend)
-    router = Router([Route(each.path, each.handler, methods=[each.method]) for each in routes.operations()])
+    return guarded_app(settings, routes.operations(), Route(WATCH_PATH, routes.watch))
+
+
+def guarded_app(settings: HttpSettings, operations: list[Operation], watch: Route | None = None) -> ASGIApp:
+    """Only a replica can be watched. That route is a gateway's alone, so it is not listed."""
+
+    async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
+        offered = ", ".join(f"{each.method} {each.path.replace(':path', '')}" for each in operations)
+        raise HTTPException(404, f"there is no route {scope['path'][:100]}; this server has {offered}")
+
+    routes = [Route(each.path, each.handler, methods=[each.method]) for each in operations]
+    router = Router([*routes, watch] if watch else routes, default=not_found)
     layers = CORSMiddleware(
-        Guards(router, settings.api_key),
+        Guards(router, settings.api_key, is_replica=watch is not None),
         allow_origins=settings.allowed_origins,
         allow_methods=settings.allowed_methods,
         allow_headers=settings.allowed_headers,
@@ -34,7 +48,7 @@ def create_app(settings: Settings, backend: Backend) -> ASGIApp:
     return app
 
 
-def server_options(settings: Settings) -> dict[str, Any]:
+def server_options(settings: HttpSettings) -> dict[str, Any]:
     """Keyword arguments of uvicorn.Config. Raises SetupError for TLS files that cannot be used."""
     _check_tls(settings)
     return {
@@ -45,7 +59,7 @@ def server_options(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _check_tls(settings: Settings) -> None:
+def _check_tls(settings: HttpSettings) -> None:
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile or settings.ssl_ca_certs:
             raise SetupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")

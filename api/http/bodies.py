@@ -25,13 +25,14 @@ class Bodies:
         self._sizes: dict[asyncio.Timeout, int] = {}  # A body is refused by making its timeout expire.
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        self._check_size(int(request.headers.get("content-length", 0)))
+    async def read(self, request: Request, extra: int = 0) -> AsyncIterator[bytes]:
+        """`extra` is how many bytes may be wrapped around a client's body."""
+        self.check_size(int(request.headers.get("content-length", 0)) - extra)
         timeout = asyncio.timeout(limits.BODY_SECONDS)
         self._sizes[timeout] = 0
         try:
             async with timeout:
-                yield await self._receive(request, timeout)
+                yield await self._receive(request, timeout, extra)
         except TimeoutError:
             if timeout in self._sizes:
                 raise RequestError(408, f"the body did not arrive within {limits.BODY_SECONDS} s", retry=True) from None
@@ -39,11 +40,11 @@ class Bodies:
         finally:
             self.held_bytes -= self._sizes.pop(timeout, 0)
 
-    async def _receive(self, request: Request, timeout: asyncio.Timeout) -> bytes:
+    async def _receive(self, request: Request, timeout: asyncio.Timeout, extra: int) -> bytes:
         body = bytearray()
         async for part in request.stream():
             body += part
-            self._check_size(len(body))
+            self.check_size(len(body) - extra)
             if timeout in self._sizes:
                 self._sizes[timeout] = len(body)
                 self.held_bytes += len(part)
@@ -53,7 +54,7 @@ class Bodies:
         timeout.reschedule(None)
         return bytes(body)
 
-    def _check_size(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self._largest:
             raise RequestError(413, f"the body is larger than --max-body-bytes, {self._largest}", retry=False)
 

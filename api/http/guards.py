@@ -8,28 +8,32 @@ import time
 import uuid
 from collections.abc import Awaitable
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rankguard.api.errors import internal_error
-from rankguard.api.http.bodies import json_response
 from rankguard.api.http.dialects import dialect_of
 from rankguard.api.query import Origin
+from rankguard.api.relay import VERSION_HEADER, Refusal
 from rankguard.scheduler.request import RequestError
+from rankguard.supervisor.interface import Unavailable
 
 OPEN_PATHS = frozenset({"/health", "/live", "/metrics", "/dashboard"})
 RETRY_AFTER_SECONDS = 2
+_MAX_MESSAGE_CHARACTERS = 2000
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,256}")
 
 logger = logging.getLogger(__name__)
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], *, is_replica: bool) -> None:
+        self._is_replica = is_replica
         self._app = app
-        self._key_digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest() if api_key else None
+        self._key_digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -40,8 +44,8 @@ class Guards:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex.encode()
         scope["request_id"] = request_id.decode()
-        scope["app"] = self  # The router then raises its 404 and 405, and does not answer them itself.
-        started = False
+        scope["app"] = self  # The router then raises its 405, and does not answer it itself.
+        started, relayed = False, self._is_replica and VERSION_HEADER.encode() in headers
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal started
@@ -59,35 +63,46 @@ class Guards:
         except ClientDisconnect:
             return
         except RequestError as error:
-            response = _refusal(scope, error)
+            response = _refusal(scope["path"], error, relayed)
         except HTTPException as error:
-            response = _refusal(scope, RequestError(error.status_code, error.detail, retry=False))
+            response = _refusal(scope["path"], RequestError(error.status_code, error.detail, retry=False), relayed)
             response.headers.update(error.headers or {})
         except Exception:
             logger.exception("request %s failed", scope["request_id"])
-            response = _refusal(scope, internal_error())
+            response = _refusal(scope["path"], internal_error(), relayed)
         if not started:
             await response(scope, receive, send_with_id)
 
     def _admits(self, path: str, headers: dict[bytes, bytes]) -> bool:
-        if self._key_digest is None:
+        if not self._key_digests:
             return True
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         keys = [key] if scheme.lower() == b"bearer" else []
         if (name := dialect_of(path).key_header) and name in headers:
             keys.append(headers[name])
         # Digests have one length, so the time taken tells nothing about the key's.
-        return any(hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key_digest) for key in keys)
+        digests = [hashlib.sha256(key.strip()).digest() for key in keys]
+        return any(hmac.compare_digest(given, known) for given in digests for known in self._key_digests)
 
 
 def origin_of(request: Request) -> Origin:
     return Origin(request.scope["request_id"], int(time.time()), request.headers.get("user-agent", ""))
 
 
-def _refusal(scope: Scope, error: RequestError) -> Response:
-    response = json_response(dialect_of(scope["path"]).error_body(error), error.status)
-    if not error.retry:
+def refusal_of(path: str, error: RequestError) -> Refusal:
+    body = msgspec.json.encode(dialect_of(path).error_body(error))
+    return Refusal(str(error)[:_MAX_MESSAGE_CHARACTERS], body, error.retry, isinstance(error, Unavailable))
+
+
+def error_response(status: int, refusal: Refusal) -> Response:
+    response = Response(refusal.body, status, media_type="application/json")
+    if not refusal.retry:
         response.headers["x-should-retry"] = "false"
-    if error.status in (429, 503):
+    if status in (429, 503):
         response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
     return response
+
+
+def _refusal(path: str, error: RequestError, relayed: bool) -> Response:
+    refusal = refusal_of(path, error)
+    return Response(msgspec.msgpack.encode(refusal), error.status) if relayed else error_response(error.status, refusal)

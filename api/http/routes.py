@@ -10,24 +10,28 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from rankguard import __version__
+from rankguard.api.errors import BadField
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import open_choices
 from rankguard.api.generation.record import Record, make_records
+from rankguard.api.generation.resume import pack_resolved, read_resolved, replay
 from rankguard.api.http.answers import Answer
 from rankguard.api.http.bodies import Bodies, json_response, while_connected
 from rankguard.api.http.dialects import ROUTES, GenerationRoute, TextRoute
 from rankguard.api.http.guards import origin_of
 from rankguard.api.http.openapi import Operation, openapi_document
+from rankguard.api.http.relayed import Beats, RelayedAnswer, RelayedStream, is_relayed, read_ticket
 from rankguard.api.http.streams import SendQueue, StreamedAnswer
+from rankguard.api.relay import MAX_TICKET_EXTRA_BYTES, Ticket
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.interface import Fault
+from rankguard.supervisor.interface import Fault, Unavailable
 
 T = TypeVar("T")
 
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
@@ -56,7 +60,10 @@ class Routes:
     async def prompt(self, route: GenerationRoute | TextRoute, request: Request) -> Response:
         if isinstance(route, GenerationRoute):
             return await self._answer(route, request)
-        return await self._work_on(route, request, lambda *given: json_response(route.answer(*given)))
+        return await self._work_on(route, request, lambda _, *given: json_response(route.answer(*given)))
+
+    async def watch(self, request: Request) -> Response:
+        return Beats(self._backend)
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._backend.model.names]})
@@ -81,7 +88,7 @@ class Routes:
         return json_response(self._backend.service.status())
 
     async def metrics(self, request: Request) -> Response:
-        return Response(self._backend.service.metrics_text(), media_type=_PROMETHEUS_TEXT)
+        return Response(self._backend.service.metrics_text(), media_type=PROMETHEUS_TEXT)
 
     async def chaos(self, request: Request) -> Response:
         if not self._settings.enable_chaos:
@@ -101,28 +108,64 @@ class Routes:
         return json_response(openapi_document(self.operations()))
 
     async def _answer(self, route: GenerationRoute, request: Request) -> Answer:
-        def prepare(body: object, model: Model, limit: int) -> tuple[list[Record], Writer]:
+        backend = self._backend
+        if is_relayed(request):
+            return await self._answer_gateway(route, request)
+
+        def prepare(_: object, body: object, model: Model, limit: int) -> tuple[list[Record], Writer]:
             query, writer = route.translate(body, model, origin_of(request))
             return make_records(query, model, limit), writer
 
         records, writer = await self._work_on(route, request, prepare)
-        choices = await while_connected(request.receive, open_choices(records, self._backend.model))
+        choices = await while_connected(request.receive, open_choices(records, backend.model))
         if records[0].query.stream:
-            return StreamedAnswer(self._backend, choices, writer, self._send_queue)
-        return Answer(self._backend, choices, writer)
+            return StreamedAnswer(backend, choices, writer, self._send_queue)
+        return Answer(backend, choices, writer)
+
+    async def _answer_gateway(self, route: GenerationRoute, request: Request) -> Answer:
+        backend = self._backend
+
+        def prepare(
+            ticket: Ticket | None, body: object, model: Model, limit: int
+        ) -> tuple[list[Record], Writer, bytes, bytearray | None]:
+            assert ticket
+            if (record := ticket.record) and record.fingerprint != backend.fingerprint:
+                raise Unavailable("this replica has another model than the one that began the stream")
+            resolved = record and read_resolved(record.resolved)
+            model = resolved.applied_to(model) if resolved else model
+            query, writer = route.translate(body, model, ticket.origin)
+            if record and not query.stream:
+                raise BadField("record", "only a stream can be resumed")
+            if query.seed in (None, -1):
+                query.seed = ticket.seed
+            records = make_records(query, model, limit, resolved.unpacked(limit) if resolved else None)
+            packed = pack_resolved(records, model) if query.stream and not record else b""
+            return records, writer, packed, record.notes if record else None
+
+        records, writer, packed, notes = await self._work_on(route, request, prepare)
+        choices = await while_connected(request.receive, open_choices(records, backend.model))
+        if not records[0].query.stream:
+            return RelayedAnswer(backend, choices, writer)
+        if notes:
+            job = partial(replay, notes, choices, writer, backend.model, backend.service.max_model_len)
+            await while_connected(request.receive, backend.workers.run(job, len(notes)))
+        return RelayedStream(backend, choices, writer, self._send_queue, packed)
 
     async def _work_on(
-        self, route: GenerationRoute | TextRoute, request: Request, work: Callable[[Any, Model, int], T]
+        self, route: GenerationRoute | TextRoute, request: Request, work: Callable[[Ticket | None, Any, Model, int], T]
     ) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""
-        async with self._bodies.read(request) as data:
+        relayed = is_relayed(request)
+        async with self._bodies.read(request, MAX_TICKET_EXTRA_BYTES if relayed else 0) as data:
             model, limit = self._backend.model, self._backend.service.max_model_len
             ignored = "" if self._settings.scheduling_policy == "priority" else "priority"
-            job = self._backend.workers.run(
-                lambda: work(parse_body(data, route.body, route.dialect.refused_fields, ignored), model, limit),
-                len(data),
-            )
-            return await while_connected(request.receive, job)
+
+            def job() -> T:
+                ticket = read_ticket(data) if relayed else None
+                self._bodies.check_size(len(body := ticket.body if ticket else data))
+                return work(ticket, parse_body(body, route.body, route.dialect.refused_fields, ignored), model, limit)
+
+            return await while_connected(request.receive, self._backend.workers.run(job, len(data)))
 
     def _card(self, name: str) -> dict[str, Any]:
         return {

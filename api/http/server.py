@@ -15,10 +15,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rankguard.api import limits
 from rankguard.api.http.app import server_options
-from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.schema import HttpSettings, Settings
 
 # For the front's own files and sockets, a new zygote, and the links to the ranks of groups that come and go.
 RESERVED_DESCRIPTORS, RESERVED_FOR_EACH_RANK = 96, 16
+GATEWAY_SOCKETS_EACH = 3  # The client's, and two replicas' during a hand-over.
 LAST_WRITES_SECONDS = 2
 _SIOCOUTQNSD = 0x894B  # Asks Linux how many of a socket's bytes it has not sent.
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
@@ -27,13 +28,16 @@ _FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: clos
 class HttpServer(uvicorn.Server):
     """It accepts connections itself, since uvicorn hears of one only after its TLS handshake."""
 
-    def __init__(self, settings: Settings, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, settings: HttpSettings, app: ASGIApp, listener: socket.socket) -> None:
         options = server_options(settings)
         options["timeout_graceful_shutdown"] = LAST_WRITES_SECONDS + 1  # By then `shutdown` has dropped every client.
         super().__init__(uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False, **options))
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        reserved = RESERVED_DESCRIPTORS + RESERVED_FOR_EACH_RANK * settings.tensor_parallel_size
-        self.most_connections = min(max(descriptors - reserved, descriptors // 8), limits.MAX_CONNECTIONS)
+        if isinstance(settings, Settings):
+            room = descriptors - RESERVED_DESCRIPTORS - RESERVED_FOR_EACH_RANK * settings.tensor_parallel_size
+        else:
+            room = (descriptors - RESERVED_DESCRIPTORS) // GATEWAY_SOCKETS_EACH
+        self.most_connections = min(max(room, descriptors // 8), limits.MAX_CONNECTIONS)
         self.connections: set[Connection] = set()
         # Those that wait for their client, each with the time since when, oldest first.
         self.idle: OrderedDict[Connection, float] = OrderedDict()  # For a request's head.
@@ -42,7 +46,7 @@ class HttpServer(uvicorn.Server):
 
     @property
     def is_answering(self) -> bool:
-        return any(connection.owes_bytes for connection in self.connections)
+        return any(connection.owes_bytes and not connection.is_endless for connection in self.connections)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -60,6 +64,8 @@ class HttpServer(uvicorn.Server):
 
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
+        for connection in [connection for connection in self.connections if connection.is_endless]:
+            connection.drop()
         asyncio.get_running_loop().call_later(LAST_WRITES_SECONDS, drop_all)
         await super().shutdown([self._listener])
         drop_all()
@@ -105,6 +111,10 @@ class Connection(HttpToolsProtocol):
     def owes_bytes(self) -> bool:
         """To a client whose request is all here."""
         return not self.cycle.more_body if self._has_request else self._has_unsent_bytes
+
+    @property
+    def is_endless(self) -> bool:
+        return self._has_request and "endless" in self.cycle.scope
 
     @property
     def _has_request(self) -> bool:

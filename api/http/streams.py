@@ -9,7 +9,7 @@ from functools import partial
 from starlette.types import Receive, Scope, Send
 
 from rankguard.api.errors import internal_error
-from rankguard.api.events import Writer
+from rankguard.api.events import Usage, Writer
 from rankguard.api.generation.backend import Backend
 from rankguard.api.generation.choice import Choice, usage_of
 from rankguard.api.http.answers import Answer
@@ -17,7 +17,7 @@ from rankguard.scheduler.request import RequestError
 
 KEEP_ALIVE_SECONDS = 2.0
 BACKLOG_TOKENS = 32  # A client that is further behind gets this many in a chunk.
-_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -62,7 +62,7 @@ class StreamedAnswer(Answer):
     def __init__(self, backend: Backend, choices: list[Choice], writer: Writer, queue: SendQueue) -> None:
         super().__init__(backend, choices, writer)
         self._queue = queue
-        self._unfinished = len(choices)
+        self._unfinished = sum(not choice.finish_reason for choice in choices)  # A resumed one may have ended.
         self._ended: asyncio.Future[RequestError | None] = asyncio.Future()  # Cancelled if the client leaves.
         self._idle = False  # Its status line is out, and it is neither in the queue nor sending.
         self._silent = False
@@ -82,31 +82,31 @@ class StreamedAnswer(Answer):
         self._send: Send = scope["send_body"]
         self._tick()
         try:
-            await self._wait_for_a_group()
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            await self._open(scope, send)
             self._idle = True
-            if self._news:
+            if self._news or not self._unfinished:
                 self._wake()
             outcome = await self._ended or usage_of(self._choices)
         finally:
             self._timer.cancel()
         self._abort()
-        await send({"type": "http.response.body", "body": self._writer.ending(outcome)})
+        await send({"type": "http.response.body", "body": self._ending(outcome)})
 
-    async def _wait_for_a_group(self) -> None:
+    async def _open(self, scope: Scope, send: Send) -> None:
         """Holds the status line while no group serves: clients retry on a 503, but not on an error event."""
         while self._backend.service.state in ("recovering", "failed") and not self._news:
             await self._woken.wait()
             self._woken.clear()
         if not any(choice.tokens for choice in self._news):
             self._raise_first_error()
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
 
     async def _send_news(self) -> None:
         """Raises nothing, since its task is other streams' too."""
         news, failure = self._news, None
         try:
             if not (news or self._ended.cancelled()):
-                await self._send({"type": "http.response.body", "body": self._writer.keep_alive(), "more_body": True})
+                await self._send({"type": "http.response.body", "body": self._keep_alive(), "more_body": True})
             while news:
                 choice = next(iter(news))
                 del news[choice]
@@ -142,6 +142,12 @@ class StreamedAnswer(Answer):
 
     def _chunk(self, choice: Choice, stop: int, last: bool) -> bytes:
         return self._writer.chunk(choice.index, choice.read(stop, last))
+
+    def _keep_alive(self) -> bytes:
+        return self._writer.keep_alive()
+
+    def _ending(self, outcome: Usage | RequestError) -> bytes:
+        return self._writer.ending(outcome)
 
     def _tick(self) -> None:
         """Wakes it, with no news, once nothing has been sent for a whole period."""

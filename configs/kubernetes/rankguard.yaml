@@ -6,7 +6,7 @@ kind: Deployment
 metadata:
   name: rankguard
 spec:
-  # The front process is a single point of failure, so run two.
+  # The front process is a single point of failure, so run two. With gateway.yaml, streams move between them.
   replicas: 2
   selector:
     matchLabels: {app: rankguard}

@@ -278,3 +278,49 @@ tests:
         exp_alerts:
           - exp_labels: {job: rankguard, instance: a, model_name: m, severity: warning}
             exp_annotations: {summary: "Requests have been queueing on a for 10 minutes"}
+
+  - name: a gateway stops answering
+    interval: 1m
+    input_series:
+      - series: up{job="gateways", instance="g"}
+        values: 1 1 0 0 1
+      - series: rankguard_gateway_requests_waiting{job="gateways", instance="g"}
+        values: 0 0 stale
+    alert_rule_test:
+      - {alertname: RankguardGatewayDown, eval_time: 2m, exp_alerts: []}
+      - alertname: RankguardGatewayDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: gateways, instance: g, severity: critical}
+            exp_annotations: {summary: "The gateway g does not answer"}
+
+  - name: a gateway loses one replica, then the other, and then a request
+    interval: 1m
+    input_series:
+      - series: rankguard_gateway_replica_state{instance="g", replica="a", state="serving"}
+        values: 0x30
+      - series: rankguard_gateway_replica_state{instance="g", replica="a", state="down"}
+        values: 1x30
+      - series: rankguard_gateway_replica_state{instance="g", replica="b", state="serving"}
+        values: 1x19 0x10
+      - series: rankguard_gateway_requests_failed_total{instance="g"}
+        values: 0x24 1x5
+    alert_rule_test:
+      - {alertname: RankguardGatewayReplicaDown, eval_time: 14m, exp_alerts: []}
+      - alertname: RankguardGatewayReplicaDown
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: g, replica: a, state: down, severity: warning}
+            exp_annotations: {summary: "The gateway g cannot use a"}
+      - {alertname: RankguardGatewayHasNoReplica, eval_time: 19m, exp_alerts: []}
+      - alertname: RankguardGatewayHasNoReplica
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {instance: g, severity: critical}
+            exp_annotations: {summary: "No replica serves the gateway g"}
+      - {alertname: RankguardGatewayRequestsFailing, eval_time: 24m, exp_alerts: []}
+      - alertname: RankguardGatewayRequestsFailing
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {instance: g, severity: warning}
+            exp_annotations: {summary: "The gateway g gave requests up"}

@@ -92,3 +92,31 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests have been queueing on {{ $labels.instance }} for 10 minutes"
+
+      - alert: RankguardGatewayDown
+        expr: up == 0 and (last_over_time(rankguard_gateway_requests_waiting[1d]) or up{app="rankguard-gateway"})
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} does not answer"
+
+      - alert: RankguardGatewayHasNoReplica
+        expr: sum without (replica, state) (rankguard_gateway_replica_state{state="serving"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica serves the gateway {{ $labels.instance }}"
+
+      # An upgrade takes each replica down for as long as it loads.
+      - alert: RankguardGatewayReplicaDown
+        expr: rankguard_gateway_replica_state{state="down"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} cannot use {{ $labels.replica }}"
+
+      - alert: RankguardGatewayRequestsFailing
+        expr: increase(rankguard_gateway_requests_failed_total[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} gave requests up"

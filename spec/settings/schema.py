@@ -16,33 +16,72 @@ Seconds = Annotated[float, Meta(gt=0, le=10**7)]
 _BY_DEVICE = "0.5 on one CPU host, 2 on GPUs or on Ray"
 
 
-def _help(text: str, **extra: Any) -> Meta:
-    """`unset` says what an empty default means, `short` is a second flag, and `aliases` maps other spellings."""
+def about(text: str, **extra: Any) -> Meta:
+    """`unset` says what an empty default means, `short` is a second flag, and `aliases` maps other spellings.
+
+    A `verbatim` list's items are not split further, and a flag that `adds_up` may be given more than once.
+    """
     return Meta(description=text, extra=extra)
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, _help("A Hugging Face model id, or a folder.", unset="required")] = ""
-    revision: Annotated[str | None, _help("The model's branch, tag or commit.", unset="main")] = None
-    served_model_name: Annotated[
-        tuple[str, ...], _help("The names that the model answers to.", unset="the model as given")
+class HttpSettings(Struct, frozen=True, kw_only=True):
+    """Those that `serve` and `gateway` share."""
+
+    host: Annotated[str, about("The address to listen on. `::` is every IPv4 and IPv6 address.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on. 0 takes any free one.")] = 8000
+    api_key: Annotated[
+        tuple[str, ...],
+        about(
+            "The bearer tokens, of which clients must send one. A key is never split at a comma.",
+            unset="$" + ", else $".join(API_KEY_VARIABLES),
+            verbatim=True,
+        ),
     ] = ()
-    hf_overrides: Annotated[dict[str, Any], _help("JSON that replaces entries of the model's config.json.")] = field(
+    ssl_certfile: Annotated[str | None, about("The TLS certificate's file. With it, the server speaks HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, about("The TLS private key's file.")] = None
+    ssl_ca_certs: Annotated[str | None, about("The file of certificate authorities.")] = None
+    allowed_origins: Annotated[tuple[str, ...], about("The origins that CORS allows.")] = ("*",)
+    allowed_methods: Annotated[tuple[str, ...], about("The methods that CORS allows.")] = ("*",)
+    allowed_headers: Annotated[tuple[str, ...], about("The headers that CORS allows.")] = ("*",)
+    allow_credentials: Annotated[bool, about("Let CORS requests carry credentials.")] = False
+    idle_timeout: Annotated[
+        Seconds, about("Seconds after which an idle connection is closed. Keep it above your load balancer's.")
+    ] = 75.0
+    max_body_bytes: Annotated[Bytes, about("The largest request body. A larger one gets a 413.")] = 32 * 2**20
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=10**7), about("Seconds that running requests get to finish after a signal to stop.")
+    ] = 30.0
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        for name, value in asdict(self).items():
+            yield name, "<hidden>" if name.endswith("api_key") and value else value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+class Settings(HttpSettings, frozen=True, kw_only=True):
+    model: Annotated[str, about("A Hugging Face model id, or a folder.", unset="required")] = ""
+    revision: Annotated[str | None, about("The model's branch, tag or commit.", unset="main")] = None
+    served_model_name: Annotated[
+        tuple[str, ...], about("The names that the model answers to.", unset="the model as given")
+    ] = ()
+    hf_overrides: Annotated[dict[str, Any], about("JSON that replaces entries of the model's config.json.")] = field(
         default_factory=dict
     )
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], _help("`dummy` makes up the weights, and needs none on disk.")
+        Literal["auto", "safetensors", "dummy"], about("`dummy` makes up the weights, and needs none on disk.")
     ] = "auto"
     dtype: Annotated[
         Literal["auto"] | DType,
-        _help(
+        about(
             "The type of the weights in memory. `auto` is the checkpoint's, but bfloat16 for float32 on a GPU.",
             aliases={"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"},
         ),
     ] = "auto"
     quantization: Annotated[
         Literal["awq", "gptq", "fp8", "compressed-tensors", "modelopt"] | None,
-        _help(
+        about(
             "Refuse a checkpoint that is not quantized this way.",
             short="-q",
             unset="the checkpoint's",
@@ -57,88 +96,87 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     generation_config: Annotated[
-        Literal["auto", "vllm"], _help("`vllm` leaves out the sampling defaults in generation_config.json.")
+        Literal["auto", "vllm"], about("`vllm` leaves out the sampling defaults in generation_config.json.")
     ] = "auto"
     override_generation_config: Annotated[
-        dict[str, Any], _help("JSON that replaces those sampling defaults. Its `max_new_tokens` caps every answer.")
+        dict[str, Any], about("JSON that replaces those sampling defaults. Its `max_new_tokens` caps every answer.")
     ] = field(default_factory=dict)
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), _help("Seeds dummy weights, and requests that bring no seed.")] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("Seeds dummy weights, and requests that bring no seed.")] = 0
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _help("`auto` is cuda where there is a card.")] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("`auto` is cuda where there is a card.")] = "auto"
     device_ids: Annotated[
         tuple[Annotated[int, Meta(ge=0, lt=2**16)], ...],
-        _help(
+        about(
             "The cards to use. Extra ones are spares, and `0,0` puts two ranks on one card, for testing.",
             unset="the first cards",
         ),
     ] = ()
-    tensor_parallel_size: Annotated[Count, _help("How many ranks share the model.", short="-tp")] = 1
-    min_tensor_parallel_size: Annotated[Count, _help("The fewest ranks to shrink to when devices are lost.")] = 1
+    tensor_parallel_size: Annotated[Count, about("How many ranks share the model.", short="-tp")] = 1
+    min_tensor_parallel_size: Annotated[Count, about("The fewest ranks to shrink to when devices are lost.")] = 1
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"],
-        _help("`mp` runs the ranks on this host, and `ray` on a Ray cluster.", aliases={"uni": "mp"}),
+        about("`mp` runs the ranks on this host, and `ray` on a Ray cluster.", aliases={"uni": "mp"}),
     ] = "mp"
-    enforce_eager: Annotated[bool, _help("Use no CUDA graphs.")] = False
+    enforce_eager: Annotated[bool, about("Use no CUDA graphs.")] = False
     kernel_tuning_seconds: Annotated[
-        float, Meta(ge=0, le=3600), _help("Seconds that the first start on a kind of card may spend on timing kernels.")
+        float,
+        Meta(ge=0, le=3600),
+        about("Seconds that the first start on a kind of card may spend on timing kernels."),
     ] = 60.0
 
     max_model_len: Annotated[
         Count | None,
-        _help(
+        about(
             "The most tokens in one request, prompt and answer together.",
             unset="the model's limit, or what fits",
             aliases={"auto": None, "-1": None},
         ),
     ] = None
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), _help("The share of each card to use, the standby included.")
+        float, Meta(gt=0, le=1), about("The share of each card to use, the standby included.")
     ] = 0.9
     kv_cache_memory_bytes: Annotated[
-        Bytes | None, _help("The size of each rank's KV cache.", unset="from the free memory")
+        Bytes | None, about("The size of each rank's KV cache.", unset="from the free memory")
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "int8", "fp8"] | DType,
-        _help(
+        about(
             "The type of the KV cache. `auto` is `--dtype`. `fp8` needs sm_89 or later.", aliases={"fp8_e4m3": "fp8"}
         ),
     ] = "auto"
-    enable_prefix_caching: Annotated[bool, _help("Reuse the KV cache of prompts that begin alike.")] = True
-    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16), _help("The most requests that run at once.")] = 256
+    enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of prompts that begin alike.")] = True
+    max_num_seqs: Annotated[int, Meta(ge=1, le=2**16), about("The most requests that run at once.")] = 256
     max_num_batched_tokens: Annotated[
-        Count | None, _help("The most tokens in one step.", unset="256 on CPU, 2048 on GPU")
+        Count | None, about("The most tokens in one step.", unset="256 on CPU, 2048 on GPU")
     ] = None
     long_prefill_token_threshold: Annotated[
-        int, Meta(ge=0, lt=2**31), _help("The most tokens of one prompt in a step. 0 sets no limit.")
+        int, Meta(ge=0, lt=2**31), about("The most tokens of one prompt in a step. 0 sets no limit.")
     ] = 0
     scheduling_policy: Annotated[
-        Literal["fcfs", "priority"], _help("With `priority`, a request whose `priority` is lower goes first.")
+        Literal["fcfs", "priority"], about("With `priority`, a request whose `priority` is lower goes first.")
     ] = "fcfs"
 
-    standby: Annotated[bool, _help("Keep a second group of ranks warm, to take over after a fault.")] = True
+    standby: Annotated[bool, about("Keep a second group of ranks warm, to take over after a fault.")] = True
     stall_timeout: Annotated[
-        Seconds | None, _help("The fewest seconds without progress that count as a stall.", unset=_BY_DEVICE)
+        Seconds | None, about("The fewest seconds without progress that count as a stall.", unset=_BY_DEVICE)
     ] = None
     heartbeat_timeout: Annotated[
-        Seconds | None, _help("Seconds of silence after which a rank is unresponsive.", unset=_BY_DEVICE)
+        Seconds | None, about("Seconds of silence after which a rank is unresponsive.", unset=_BY_DEVICE)
     ] = None
     host_timeout: Annotated[
-        Seconds | None, _help("Seconds of silence after which a host is lost.", unset="--heartbeat-timeout, else 2")
+        Seconds | None, about("Seconds of silence after which a host is lost.", unset="--heartbeat-timeout, else 2")
     ] = None
     keeper_lease: Annotated[
         Seconds | None,
-        _help("Seconds that another host keeps its ranks while the front is silent.", unset="10 times --host-timeout"),
+        about("Seconds that another host keeps its ranks while the front is silent.", unset="10 times --host-timeout"),
     ] = None
-    recovery_timeout: Annotated[Seconds, _help("Seconds that requests wait for a working group.")] = 600.0
-    startup_timeout: Annotated[Seconds, _help("Seconds that a starting group may go without progress.")] = 600.0
-    drain_timeout: Annotated[
-        float, Meta(ge=0, le=10**7), _help("Seconds that running requests get to finish after a signal to stop.")
-    ] = 30.0
-    incident_dir: Annotated[str | None, _help("A folder that gets one JSON file for each incident.")] = None
-    enable_chaos: Annotated[bool, _help("Let `POST /chaos` inject faults.")] = False
+    recovery_timeout: Annotated[Seconds, about("Seconds that requests wait for a working group.")] = 600.0
+    startup_timeout: Annotated[Seconds, about("Seconds that a starting group may go without progress.")] = 600.0
+    incident_dir: Annotated[str | None, about("A folder that gets one JSON file for each incident.")] = None
+    enable_chaos: Annotated[bool, about("Let `POST /chaos` inject faults.")] = False
 
-    chat_template: Annotated[str | None, _help("A Jinja chat template, or its file.", unset="the model's")] = None
-    enable_auto_tool_choice: Annotated[bool, _help("Let the model choose whether to call a tool.")] = False
+    chat_template: Annotated[str | None, about("A Jinja chat template, or its file.", unset="the model's")] = None
+    enable_auto_tool_choice: Annotated[bool, about("Let the model choose whether to call a tool.")] = False
     tool_call_parser: Annotated[
         Literal[
             "hermes",
@@ -154,35 +192,11 @@ class Settings(Struct, frozen=True, kw_only=True):
             "kimi_k2",
         ]
         | None,
-        _help("How the model writes tool calls."),
+        about("How the model writes tool calls."),
     ] = None
     reasoning_parser: Annotated[
         Literal["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2"] | None,
-        _help("How the model marks reasoning."),
+        about("How the model marks reasoning."),
     ] = None
-    max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), _help("The most alternatives reported for a token.")] = 20
-
-    host: Annotated[str, _help("The address to listen on. `::` is every IPv4 and IPv6 address.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on. 0 takes any free one.")] = 8000
-    api_key: Annotated[
-        str | None, _help("The bearer token that clients must send.", unset="$" + ", else $".join(API_KEY_VARIABLES))
-    ] = None
-    ssl_certfile: Annotated[str | None, _help("The TLS certificate's file. With it, the server speaks HTTPS.")] = None
-    ssl_keyfile: Annotated[str | None, _help("The TLS private key's file.")] = None
-    ssl_ca_certs: Annotated[str | None, _help("The file of certificate authorities.")] = None
-    allowed_origins: Annotated[tuple[str, ...], _help("The origins that CORS allows.")] = ("*",)
-    allowed_methods: Annotated[tuple[str, ...], _help("The methods that CORS allows.")] = ("*",)
-    allowed_headers: Annotated[tuple[str, ...], _help("The headers that CORS allows.")] = ("*",)
-    allow_credentials: Annotated[bool, _help("Let CORS requests carry credentials.")] = False
-    idle_timeout: Annotated[
-        Seconds, _help("Seconds after which an idle connection is closed. Keep it above your load balancer's.")
-    ] = 75.0
-    max_queued_requests: Annotated[Count, _help("Requests that may wait. Further ones get a 429.")] = 4096
-    max_body_bytes: Annotated[Bytes, _help("The largest request body. A larger one gets a 413.")] = 32 * 2**20
-
-    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
-        for name, value in asdict(self).items():
-            yield name, "<hidden>" if name == "api_key" and value else value
-
-    def __repr__(self) -> str:
-        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+    max_logprobs: Annotated[int, Meta(ge=0, lt=2**31), about("The most alternatives reported for a token.")] = 20
+    max_queued_requests: Annotated[Count, about("Requests that may wait. Further ones get a 429.")] = 4096

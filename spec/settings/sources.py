@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from rankguard.spec.errors import SetupError, suggestion
-from rankguard.spec.settings.schema import API_KEY_VARIABLES, Settings
-from rankguard.spec.settings.values import SETTINGS, TRUTHS, Written, flag_of
+from rankguard.spec.settings.schema import API_KEY_VARIABLES, HttpSettings, Settings
+from rankguard.spec.settings.values import SETTINGS, TRUTHS, Setting, Written, flag_of
 from rankguard.spec.settings.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, is_switch
 
 log = logging.getLogger("rankguard")
@@ -19,6 +20,7 @@ MAX_CONFIG_BYTES = 2**20
 _SHORT_NAMES = {setting.extra["short"][1:]: name for name, setting in SETTINGS.items() if "short" in setting.extra}
 KNOWN = SETTINGS.keys() | IGNORED.keys() | REFUSED.keys()
 _SWITCHES = {name for name in KNOWN if (SETTINGS[name].is_switch if name in SETTINGS else is_switch(name))}
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 
@@ -28,28 +30,50 @@ class Entry(NamedTuple):
 
 
 def gather_settings(flags: dict[str, Written], config: str | None) -> Settings:
-    """A flag wins over the file, and the file over the environment."""
-    entries: dict[str, Entry] = {}
-    for variable in API_KEY_VARIABLES:
-        if variable in os.environ:
-            entries.setdefault("api_key", Entry(os.environ[variable], variable))
-    if config is not None:
-        entries |= {name: entry for name, entry in _read_config(config).items() if entry.written is not None}
-    entries |= {name: Entry(written, "MODEL" if name == "model" else flag_of(name)) for name, written in flags.items()}
-    values: dict[str, Any] = {}
+    entries = gather_entries(flags, config, KNOWN, {})
+    if "model" not in flags:
+        _take_model_from_keys(flags.get("api_key"), entries)
     for name, (written, where) in entries.items():
-        assert written is not None
-        if name in SETTINGS:
-            values[name] = SETTINGS[name].parse(written, where)
-        elif name in REFUSED and not _is_harmless(name, written):
+        if name in REFUSED and written is not None and not _is_harmless(name, written):
             raise SetupError(f"{where} is a vLLM setting that rankguard lacks: {REFUSED[name]}")
-    for name in values.keys() & {"model", "incident_dir", *_TLS_FILES}:
-        values[name] = os.path.expanduser(values[name])  # noqa: PTH111 - Path would respell a model's name.
-    settings = Settings(**values)
+    settings = Settings(**parse_entries(entries, SETTINGS))
     _check_together(settings)
+    check_http(settings)
     for name in sorted(entries.keys() & IGNORED.keys()):
         log.warning("%s is ignored: %s", entries[name].where, IGNORED[name])
     return settings
+
+
+def gather_entries(
+    flags: dict[str, Written], config: str | None, known: Collection[str], variables: Mapping[str, Sequence[str]]
+) -> dict[str, Entry]:
+    """A flag wins over the file, and the file over the environment."""
+    entries: dict[str, Entry] = {}
+    for name, candidates in {"api_key": API_KEY_VARIABLES, **variables}.items():
+        if variable := next((each for each in candidates if each in os.environ), None):
+            entries[name] = Entry(os.environ[variable], variable)
+    if config is not None:
+        entries |= {name: entry for name, entry in _read_config(config, known).items() if entry.written is not None}
+    return entries | {name: Entry(text, "MODEL" if name == "model" else flag_of(name)) for name, text in flags.items()}
+
+
+def parse_entries(entries: dict[str, Entry], settings: dict[str, Setting]) -> dict[str, Any]:
+    values = {
+        name: settings[name].parse(written, where)
+        for name, (written, where) in entries.items()
+        if name in settings and written is not None
+    }
+    for name in values.keys() & {"model", "incident_dir", *_TLS_FILES}:
+        values[name] = os.path.expanduser(values[name])  # noqa: PTH111 - Path would respell a model's name.
+    return values
+
+
+def _take_model_from_keys(words: Written | None, entries: dict[str, Entry]) -> None:
+    """`--api-key KEY MODEL`. Beside a file that has a model, the last word is one only if it looks like one."""
+    if isinstance(words, list) and len(words) > 1:
+        *keys, last = words
+        if "model" not in entries or _HUB_ID.fullmatch(last) or os.path.isdir(last):  # noqa: PTH112 - It never raises.
+            entries["api_key"], entries["model"] = Entry(keys, flag_of("api_key")), Entry(last, "MODEL")
 
 
 def _is_harmless(name: str, written: Written) -> bool:
@@ -69,7 +93,10 @@ def _check_together(settings: Settings) -> None:
         )
     if settings.enable_auto_tool_choice and not settings.tool_call_parser:
         raise SetupError("--enable-auto-tool-choice needs --tool-call-parser")
-    if settings.api_key and not (settings.api_key.isascii() and settings.api_key.isprintable()):
+
+
+def check_http(settings: HttpSettings, other_key: str | None = None) -> None:
+    if not all(key.isascii() and key.isprintable() for key in (*settings.api_key, other_key or "")):
         raise SetupError("the API key must be printable ASCII, or no client could send it in a header")
     for name in _TLS_FILES:
         path = getattr(settings, name)
@@ -79,14 +106,14 @@ def _check_together(settings: Settings) -> None:
             raise SetupError(f"{flag_of(name)}: cannot read {path!r}")
 
 
-def _read_config(path: str) -> dict[str, Entry]:
+def _read_config(path: str, known: Collection[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise SetupError(f"{path} is over 1 MiB, which is too large for a config file")
-        for name, entry in _entries(path, yaml.compose(content, yaml.SafeLoader)):
+        for name, entry in _entries(path, yaml.compose(content, yaml.SafeLoader), known):
             if name in entries:
                 raise SetupError(f"{entry.where} is set twice")
             entries[name] = entry
@@ -104,7 +131,7 @@ def _read_config(path: str) -> dict[str, Entry]:
     return entries
 
 
-def _entries(path: str, root: yaml.Node | None) -> Iterator[tuple[str, Entry]]:
+def _entries(path: str, root: yaml.Node | None, known: Collection[str]) -> Iterator[tuple[str, Entry]]:
     if root is None:
         return
     if not isinstance(root, yaml.MappingNode):
@@ -115,13 +142,14 @@ def _entries(path: str, root: yaml.Node | None) -> Iterator[tuple[str, Entry]]:
         name = _SHORT_NAMES.get(name, name)
         line = f"{path}, line {key.start_mark.line + 1}"
         where = f"{line}: {spelled}"
-        if name in KNOWN:
+        if name in known:
             yield name, Entry(_written(value, where), where)
-        elif name.startswith("no_") and name[3:] in _SWITCHES:
+        elif name.startswith("no_") and name[3:] in _SWITCHES and name[3:] in known:
             is_set = SETTINGS["standby"].parse(_written(value, where) or "", where)
             yield name[3:], Entry(str(not is_set), where)
         else:
-            near = suggestion(name.replace("_", "-"), [flag_of(known)[2:] for known in SETTINGS])
+            ours = sorted(flag_of(each)[2:] for each in known if each not in IGNORED and each not in REFUSED)
+            near = suggestion(name.replace("_", "-"), ours)
             raise SetupError(f"{line}: unknown key {spelled!r:.80}{near}")
 
 

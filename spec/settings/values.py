@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 from msgspec import inspect
+from yarl import URL
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.settings.schema import Settings
+from rankguard.spec.settings.schema import HttpSettings, Settings
 from rankguard.spec.units import parse_size
 
 Written = str | list[str] | dict[str, Any]
@@ -19,10 +20,10 @@ def flag_of(name: str) -> str:
 
 
 class Setting:
-    def __init__(self, field: msgspec.structs.FieldInfo) -> None:
+    def __init__(self, field: msgspec.structs.FieldInfo, default: Any) -> None:
         info = inspect.type_info(field.type)
         assert isinstance(info, inspect.Metadata) and info.extra_json_schema
-        self.name, self.annotation, self.default = field.name, field.type, getattr(Settings(), field.name)
+        self.name, self.annotation, self.default = field.name, field.type, default
         self.help: str = info.extra_json_schema["description"]
         self.extra: dict[str, Any] = info.extra or {}
         kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
@@ -45,10 +46,30 @@ class Setting:
         if isinstance(written, str) and written.strip().lower() in aliases:
             return aliases[written.strip().lower()]
         try:
+            if self.extra.get("verbatim"):
+                return _verbatim(written)
             return msgspec.convert(_read(written, self.kind), self.annotation)
         except (ValueError, KeyError, RecursionError, msgspec.MsgspecError):
-            found = "" if self.name == "api_key" else f", not {written!r:.80}"
+            found = "" if self.name.endswith("api_key") else f", not {written!r:.80}"
             raise SetupError(f"{where} must be {_expected(self.kind)}{found}") from None
+
+
+def server_url(text: str) -> str:
+    """Takes `host:port` too, and the `/v1` that OpenAI's clients want."""
+    text, form = text.strip(), "a server's URL has the form http[s]://HOST[:PORT][/PATH]"
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError as error:
+        raise SetupError(form if "@" in text else f"{text!r} is not a URL: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment or "@" in url.authority:
+        raise SetupError(form)
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _verbatim(written: Written) -> tuple[str, ...]:
+    if not written or isinstance(written, dict):
+        raise ValueError("the wrong form")
+    return tuple(_read(item, inspect.StrType()) for item in ([written] if isinstance(written, str) else written))
 
 
 def _read(written: Written, kind: inspect.Type) -> Any:
@@ -107,4 +128,10 @@ def _expected(kind: inspect.Type) -> str:
     return "one piece of text that is not empty"
 
 
-SETTINGS = {field.name: Setting(field) for field in msgspec.structs.fields(Settings)}
+def settings_of(kind: type[HttpSettings]) -> dict[str, Setting]:
+    """Its own come before the shared ones."""
+    fields = sorted(msgspec.structs.fields(kind), key=lambda field: field.name in HttpSettings.__struct_fields__)
+    return {field.name: Setting(field, getattr(kind(), field.name)) for field in fields}
+
+
+SETTINGS = settings_of(Settings)

@@ -1,13 +1,22 @@
 """Standard error, written by a thread. Nothing waits for a log that nobody reads: its lines are dropped and counted."""
 
+import json
+import logging
 import os
 import sys
 import threading
 from collections import deque
 from contextlib import suppress
+from datetime import UTC, datetime
 
 KEPT_LINES = 1000
 EXIT_SECONDS = 1
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        return json.dumps({"time": time, "level": record.levelname.lower(), "message": super().format(record)})
 
 
 class Log:
@@ -16,6 +25,7 @@ class Log:
     def __init__(self) -> None:
         self.dropped = 0
         self._reported = 0
+        self._formatter = logging.Formatter()
         self._lines: deque[str] = deque()  # The first is being written.
         self._changed = threading.Condition()
         self._writer = threading.Thread(target=self._write_forever, name="log", daemon=True)
@@ -30,10 +40,22 @@ class Log:
             else:
                 self.dropped += 1
 
+    def use_json(self) -> None:
+        self._formatter = _JsonFormatter()
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(self._formatter)
+
+    def complain(self, message: str) -> None:
+        """As text, it has no time or level before it."""
+        self.write(self._line(message))
+
     def finish(self) -> None:
         """Gives the last lines a moment to get out."""
         with self._changed:
             self._changed.wait_for(lambda: not self._lines, EXIT_SECONDS)
+
+    def _line(self, message: str) -> str:
+        return self._formatter.format(logging.makeLogRecord({"msg": message, "levelname": "ERROR"})) + "\n"
 
     def _write_forever(self) -> None:
         while True:
@@ -41,7 +63,7 @@ class Log:
                 self._changed.wait_for(lambda: self._lines)
             written = _write(self._lines[0])
             if written and len(self._lines) == 1 and (lost := self.dropped - self._reported):
-                notice = f"rankguard: {lost} log lines were dropped, since the log could not be written\n"
+                notice = self._line(f"rankguard: {lost} log lines were dropped, since the log could not be written")
                 self._reported += lost if _write(notice) else 0
             with self._changed:
                 self.dropped += not written

@@ -70,7 +70,6 @@ class Metrics:
         self._decode = self._vllm("request_decode_time_seconds", "From the first token to the last.", REQUEST_SECONDS)
         self._prompt_sizes = self._vllm("request_prompt_tokens", "Tokens in a prompt.", TOKEN_COUNTS)
         self._answer_sizes = self._vllm("request_generation_tokens", "Tokens in an answer.", TOKEN_COUNTS)
-        self._process = ProcessCollector(registry=None)
 
     def note_scheduled(self, requests: list[Request], now: float) -> None:
         for request in requests:
@@ -116,8 +115,7 @@ class Metrics:
         self._recovery.observe(seconds)
 
     def text(self, status: Status, totals: Totals, num_blocks: int) -> bytes:
-        families = [*self._ours(status), *self._vllms(status, totals, num_blocks), *self._process.collect()]
-        return generate_latest(_Scrape(families))
+        return scrape([*self._ours(status), *self._vllms(status, totals, num_blocks)])
 
     def _vllm(self, name: str, documentation: str, bounds: Sequence[float]) -> Histogram:
         self._histograms.append(Histogram(f"vllm:{name}", documentation, bounds))
@@ -134,7 +132,7 @@ class Metrics:
             ("tokens_recomputed_total", "Committed tokens computed again after a fault.", self.recomputed_tokens),
             ("log_lines_dropped_total", "Log lines that could not be written.", LOG.dropped),
         ):
-            yield _family(f"rankguard_{name}", documentation, [({}, value)])
+            yield family(f"rankguard_{name}", documentation, [({}, value)])
         ages = {rank.rank: rank.heartbeat_age_seconds for rank in status.ranks}
         ranks = range(status.full_tensor_parallel_size)
         for name, documentation, values in (
@@ -142,13 +140,13 @@ class Metrics:
             ("collectives_total", "Collectives in committed steps.", {r: self.collectives[r] for r in ranks}),
             ("lag_seconds_total", "Time that the others waited for it.", {r: self.lag_seconds[r] for r in ranks}),
         ):
-            yield _family(f"rankguard_rank_{name}", documentation, [({"rank": str(r)}, v) for r, v in values.items()])
+            yield family(f"rankguard_rank_{name}", documentation, [({"rank": str(r)}, v) for r, v in values.items()])
         incidents = [({"cause": cause, "rank": rank}, number) for (cause, rank), number in self._incidents.items()]
-        yield _family("rankguard_incidents_total", "Faults, by the rank at fault.", incidents)
+        yield family("rankguard_incidents_total", "Faults, by the rank at fault.", incidents)
         aside = [
             ({"host": host, "device": device}, 1) for host, device in {(d.host, d.device) for d in status.set_aside}
         ]
-        yield _family("rankguard_device_set_aside", "1 for each device that is set aside.", aside)
+        yield family("rankguard_device_set_aside", "1 for each device that is set aside.", aside)
         yield self._recovery.family({})
 
     def _vllms(self, status: Status, totals: Totals, num_blocks: int) -> Iterator[Metric]:
@@ -162,11 +160,11 @@ class Metrics:
             ("prefix_cache_hits_total", "Prompt tokens found there.", totals.prefix_hits),
             ("num_preemptions_total", "Requests sent back to the queue for want of blocks.", totals.preemptions),
         ):
-            yield _family(f"vllm:{name}", documentation, [(self._labels, value)])
+            yield family(f"vllm:{name}", documentation, [(self._labels, value)])
         config = self._labels | {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(num_blocks)}
-        yield _family("vllm:cache_config_info", "The shape of the KV cache.", [(config, 1)])
+        yield family("vllm:cache_config_info", "The shape of the KV cache.", [(config, 1)])
         finished = [(self._labels | {"finished_reason": reason}, number) for reason, number in self._finished.items()]
-        yield _family("vllm:request_success_total", "Finished requests.", finished)
+        yield family("vllm:request_success_total", "Finished requests.", finished)
         yield from (histogram.family(self._labels) for histogram in self._histograms)
 
 
@@ -178,8 +176,13 @@ class _Scrape:
         return self.families
 
 
-def _family(name: str, documentation: str, samples: Sequence[tuple[Labels, float]]) -> Metric:
-    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, documentation)
+def scrape(families: list[Metric]) -> bytes:
+    """With the process's own."""
+    return generate_latest(_Scrape([*families, *ProcessCollector(registry=None).collect()]))
+
+
+def family(name: str, documentation: str, samples: Sequence[tuple[Labels, float]]) -> Metric:
+    metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, documentation)
     for labels, value in samples:
-        family.add_sample(name, labels, value)
-    return family
+        metric.add_sample(name, labels, value)
+    return metric

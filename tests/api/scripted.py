@@ -33,6 +33,7 @@ class ScriptedService:
     """Gives each request one token of `script` in each turn of the loop. A request waits at the script's end."""
 
     max_model_len = 4096
+    files_checksum = 1
 
     def __init__(self):
         self.reset()
@@ -114,7 +115,8 @@ class ScriptedService:
 
 
 class ScriptedServer:
-    def __init__(self, folder, *, loaded=True, **settings):
+    def __init__(self, folder, *, loaded=True, api_key=(), **settings):
+        settings["api_key"] = (api_key,) if isinstance(api_key, str) else api_key
         self.settings = Settings(model=str(folder), **({"served_model_name": ("tiny",)} | settings))
         self.service = ScriptedService()
         self.backend = Backend(self.service)

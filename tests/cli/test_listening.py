@@ -2,14 +2,14 @@ import socket
 
 import pytest
 
-from rankguard.cli.serve import _listen
+from rankguard.cli.listening import listen
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 
 
 def reached_at(host):
     reached = []
-    with _listen(Settings(host=host, port=0)) as listener:
+    with listen(Settings(host=host, port=0)) as listener:
         for address, family in (("127.0.0.1", socket.AF_INET), ("::1", socket.AF_INET6)):
             with socket.socket(family) as client:
                 if client.connect_ex((address, listener.getsockname()[1])) == 0:

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from rankguard import __version__
+from rankguard.spec.settings.gateway import gather_gateway_settings
 from rankguard.spec.settings.schema import Settings
 from tests.support.installs import ROOT, attempt
 from tests.tools.support import program
@@ -17,6 +18,8 @@ BIN = Path(sys.executable).parent
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 UNIT = (ROOT / "configs/systemd/rankguard.service").read_text()
 MANIFEST = (ROOT / "configs/kubernetes/rankguard.yaml").read_text()
+GATEWAY_UNIT = (ROOT / "configs/systemd/rankguard-gateway.service").read_text()
+GATEWAY_MANIFEST = (ROOT / "configs/kubernetes/gateway.yaml").read_text()
 
 
 def problems(command, path, text):
@@ -39,6 +42,7 @@ def test_systemd_accepts_the_unit(tmp_path):
     command, path = [program("systemd-analyze"), "verify"], tmp_path / "rankguard.service"
     unit = UNIT.replace("/opt/rankguard/bin", str(BIN))
     assert problems(command, path, unit) == (0, "")  # An unknown key or value is only a warning.
+    assert problems(command, path, GATEWAY_UNIT.replace("/opt/rankguard/bin", str(BIN))) == (0, "")
     assert "mixd" in problems(command, path, unit.replace("=mixed", "=mixd"))[1]
 
 
@@ -46,8 +50,9 @@ def test_systemd_accepts_the_unit(tmp_path):
 @pytest.mark.parametrize("version", ["1.33", "1.37"])
 def test_the_manifest_fits_kubernetes_schema(tmp_path, version):
     command, path = [BIN / "kubernetes-validate", "--strict", "-k", version], tmp_path / "manifest.yaml"
-    status, output = problems(command, path, MANIFEST)
-    assert (status, output.count("INFO")) == (0, len(list(yaml.safe_load_all(MANIFEST)))), output
+    both = f"{MANIFEST}---\n{GATEWAY_MANIFEST}"
+    status, output = problems(command, path, both)
+    assert (status, output.count("INFO")) == (0, len(list(yaml.safe_load_all(both)))), output
     assert problems(command, path, MANIFEST.replace("failureThreshold", "failureTreshold"))[0] != 0
 
 
@@ -57,6 +62,21 @@ def test_systemd_lets_the_front_drain_and_outlive_a_rank():
     service = unit["Service"]
     assert (service["KillMode"], service["OOMPolicy"]) == ("mixed", "continue")
     assert int(service["TimeoutStopSec"]) > Settings().drain_timeout
+
+
+def test_a_gateway_finds_the_replicas_and_has_time_to_drain():
+    deployment, headless, *_ = yaml.safe_load_all(GATEWAY_MANIFEST)
+    pod, replicas = deployment["spec"]["template"]["spec"], next(yaml.safe_load_all(MANIFEST))["spec"]["template"]
+    [container], [replica] = pod["containers"], replicas["spec"]["containers"]
+    flags = dict(word[2:].split("=") for word in container["args"])
+    settings = gather_gateway_settings({name.replace("-", "_"): value for name, value in flags.items()}, None)
+    assert settings.replica == (f"http://{headless['metadata']['name']}:{replica['ports'][0]['containerPort']}",)
+    assert (headless["spec"]["clusterIP"], headless["spec"]["selector"]) == ("None", replicas["metadata"]["labels"])
+    assert (container["image"], container["env"]) == (replica["image"], replica["env"])
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > pause + settings.drain_timeout
+    settings = gather_gateway_settings({}, str(ROOT / "configs/systemd/gateway.yaml"))
+    assert int(re.search(r"TimeoutStopSec=(\d+)", GATEWAY_UNIT)[1]) > settings.drain_timeout
 
 
 def test_the_manifest_runs_the_dockerfiles_image_with_its_user_and_volume():

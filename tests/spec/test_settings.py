@@ -111,7 +111,7 @@ def test_a_flag_wins_even_at_its_default_and_wherever_the_file_is_named():
 
 def test_text_that_looks_like_a_number_stays_text():
     settings = read("m", file="revision: 0123456\napi-key: 1e5\nserved-model-name: 1.10\nport: 08000")
-    assert (settings.revision, settings.api_key, settings.served_model_name) == ("0123456", "1e5", ("1.10",))
+    assert (settings.revision, settings.api_key, settings.served_model_name) == ("0123456", ("1e5",), ("1.10",))
     assert settings.port == 8000
 
 
@@ -200,27 +200,50 @@ def test_a_wrong_file_is_named(file, message):
 
 def test_the_key_comes_from_the_flag_then_the_file_then_the_environment(monkeypatch):
     monkeypatch.setitem(os.environ, "VLLM_API_KEY", "vllm")
-    assert read("m").api_key == "vllm"
+    assert read("m").api_key == ("vllm",)
     monkeypatch.setitem(os.environ, "RANKGUARD_API_KEY", "environment\n")
-    assert read("m").api_key == "environment"
-    assert read("m", file="api-key: [file]").api_key == "file"
-    assert read("m", "--api-key", "flag", file="api-key: file").api_key == "flag"
+    assert read("m").api_key == ("environment",)
+    assert read("m", file="api-key: [file]").api_key == ("file",)
+    assert read("m", "--api-key", "flag", file="api-key: file").api_key == ("flag",)
 
 
 @pytest.mark.parametrize("variable", ["RANKGUARD_API_KEY", "VLLM_API_KEY"])
 def test_an_empty_variable_never_leaves_the_server_open(monkeypatch, variable):
     monkeypatch.setitem(os.environ, variable, "")
     assert refusal("m").startswith(f"{variable} must be")
-    assert read("m", "--api-key", "flag").api_key == "flag"
+    assert read("m", "--api-key", "flag").api_key == ("flag",)
+
+
+@pytest.mark.parametrize(
+    ("words", "file", "model", "keys"),
+    [
+        ("m --api-key a,b [c]", None, "m", ("a,b", "[c]")),
+        ("--api-key a m", None, "m", ("a",)),
+        ("--api-key a b m --port 1", None, "m", ("a", "b")),
+        ("--model m --api-key a org/b", None, "m", ("a", "org/b")),
+        ("--api-key a b", "model: m", "m", ("a", "b")),
+        ("--api-key a org/name", "model: m", "org/name", ("a",)),
+        ("--api-key a .", "model: m", ".", ("a",)),
+        ("m", "api-key: [a, 'b,c']", "m", ("a", "b,c")),
+    ],
+)
+def test_several_keys(words, file, model, keys):
+    settings = read(*words.split(), file=file)
+    assert (settings.model, settings.api_key) == (model, keys)
+
+
+def test_no_list_of_keys_leaves_the_server_open():
+    assert "api-key must be" in refusal("m", file="api-key: []")
+    assert "--api-key must be" in refusal("m", "--api-key", "a", "")
 
 
 def test_the_key_is_never_shown():
     settings = read("m", "--api-key", "hunter2")
     shown = [repr(settings), str(settings), pretty_repr(settings)]
     shown += [
-        refusal(*words.split()) for words in ("m --api-kye hunter2", "m --apikey=hunter2", "m --api-key a hunter2")
+        refusal(*words.split()) for words in ("m --api-kye hunter2", "m --apikey=hunter2", "m --api-key=a hunter2")
     ]
-    values = ("[hunter2, b]", "*hunter2", "hunter2é", "{hunter2: 1}", "hunter2: x", '"hunter2')
+    values = ("[hunter2, [b]]", "*hunter2", "hunter2é", "{hunter2: 1}", "hunter2: x", '"hunter2')
     shown += [refusal("m", file=f"api-key: {value}") for value in values]
     shown += [refusal("m", file="apikey: hunter2"), refusal("m", file="api-key:hunter2")]
     assert [text for text in shown if "hunter2" in text] == []

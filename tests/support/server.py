@@ -107,7 +107,7 @@ class Server:
             self._arguments, env=self._environment, stdout=self._log, stderr=self._log, cwd=self._cwd
         )
         try:
-            self.url = self._while_alive(lambda: re.search(r" on (https?://\S+)", self.log()))[1]
+            self.url = self._while_alive(lambda: re.search(r" on (https?://[^\s\"]+)", self.log()))[1]
             key = self._arguments[self._arguments.index("--api-key") + 1] if "--api-key" in self._arguments else None
             self.client = httpx.Client(
                 base_url=self.url,

@@ -11,6 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankguard.cli.options import add_settings, read_settings
+from rankguard.gateway.status import GatewayStatus, ReplicaStatus, metrics_text
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 from tests.support.installs import run
 from tests.support.server import wait_until
@@ -128,7 +129,12 @@ def test_the_promised_metrics_are_exported(families):
 
 
 def test_every_metric_that_is_named_is_exported_and_the_reverse(families):
-    ours = [family for name, family in families.items() if METRIC_NAME.match(name)]
+    replicas = [ReplicaStatus("url", "serving", 0, None, None)]
+    counts = dict.fromkeys(("requests_waiting", "streams_moved", "requests_failed", "held_bytes"), 0)
+    gateways = metrics_text(GatewayStatus(state="serving", version="", replicas=replicas, **counts)).decode()
+    ours = [
+        each for each in (*families.values(), *text_string_to_metric_families(gateways)) if METRIC_NAME.match(each.name)
+    ]
     names = {family.name + "_total" * (family.type == "counter") for family in ours}
     exported = names | {sample.name for family in ours for sample in family.samples}
     for path in [*MONITORING.iterdir(), *ROOT.glob("docs/*.md"), ROOT / "README.md"]:

@@ -42,6 +42,12 @@ def test_a_wrong_key_is_401_and_is_not_repeated(guarded, value):
     assert "sesame" not in response.text
 
 
+def test_an_unknown_route_is_told_the_known_ones(scripted):
+    response = scripted.http.post("/v1/embeddings")
+    message = response.json()["error"]["message"]
+    assert response.status_code == 404 and "no route /v1/embeddings" in message and "POST /v1/completions" in message
+
+
 def test_the_scheme_may_be_spelled_loosely(guarded):
     assert guarded.http.get("/status", headers={"authorization": f"bearer  {KEY}".encode()}).status_code == 200
 

@@ -1,0 +1,102 @@
+"""What a gateway and a replica say to each other, in MessagePack. Old and new releases meet in an upgrade.
+
+A field with a default may be added at the end of any struct. Any other change needs a new VERSION, beside the old one.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rankguard.api.query import Origin
+
+VERSION = 1
+VERSION_HEADER = "x-rankguard-protocol"  # A request that has it has a Ticket for its body.
+FRAMES_TYPE = "application/vnd.rankguard.frames"
+WATCH_PATH = "/replica"
+BEAT_SECONDS = 0.1
+MAX_RECORD_BYTES = 2**26  # A stream whose record outgrows this stays where it is.
+MAX_TICKET_EXTRA_BYTES = MAX_RECORD_BYTES + 2**17  # Beside the client's body.
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Beat(Struct):
+    """WATCH_PATH sends one every BEAT_SECONDS, from the event loop that sends the tokens."""
+
+    state: str
+    fingerprint: str  # Empty while it starts.
+    versions: list[int]
+
+
+class StreamRecord(Struct):
+    """What a stream's frames said. Only a replica reads the last two."""
+
+    fingerprint: str
+    resolved: bytes
+    notes: bytearray
+
+
+class Ticket(Struct):
+    origin: Origin
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # For a request that brings none.
+    body: bytes
+    record: StreamRecord | None = None
+
+
+class Refusal(Struct):
+    """The body of an error response."""
+
+    message: str
+    body: bytes  # What the client would have got.
+    retry: bool
+    elsewhere: bool  # The replica takes no such request now, but another may.
+
+
+class Opening(Struct, array_like=True, tag=0):
+    """The first frame. `resolved` is empty for an answer that is not streamed."""
+
+    fingerprint: str
+    resolved: bytes
+    keep_alive: bytes
+
+
+class Chunk(Struct, array_like=True, tag=1, gc=False):
+    """Tokens and the client's bytes for them. They share a frame, so neither is ever had without the other."""
+
+    note: bytes
+    text: bytes
+
+
+class Alive(Struct, array_like=True, tag=2):
+    tokens: int = 0  # So far, of an answer that is not streamed.
+
+
+class Ending(Struct, array_like=True, tag=3):
+    text: bytes  # A stream's last bytes, or a whole answer.
+
+
+class Failure(Struct, array_like=True, tag=4):
+    """Takes the place of Ending, if there is no stream to carry the error, or if another replica may go on."""
+
+    status: int
+    refusal: Refusal
+
+
+Frame = Opening | Chunk | Alive | Ending | Failure
+
+
+def framed(message: Struct) -> bytes:
+    data = _encode(message)
+    return _LENGTH.pack(len(data)) + data
+
+
+def take_frames(buffer: bytearray) -> Iterator[bytearray]:
+    """Removes the whole frames from the start of `buffer`."""
+    while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+        frame = buffer[_LENGTH.size : end]
+        del buffer[:end]
+        yield frame

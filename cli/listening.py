@@ -1,0 +1,44 @@
+"""What `serve` and `gateway` both listen to: a socket, and signals."""
+
+import asyncio
+import os
+import resource
+import signal
+import socket
+
+from rankguard.spec.errors import SetupError
+from rankguard.spec.settings.schema import HttpSettings
+
+
+def listen(settings: HttpSettings) -> socket.socket:
+    """Also takes all the descriptors that the process may have, since they limit its connections."""
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    try:
+        found = socket.getaddrinfo(settings.host.strip("[]") or "0.0.0.0", settings.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv6 may be turned off.
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise SetupError(f"cannot listen on --host {settings.host} --port {settings.port}: {reason}") from None
+
+
+def url_of(settings: HttpSettings, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Any of them asks for a drain, and a second SIGTERM or Ctrl-C for a hurry. One hang-up may bring two SIGHUPs."""
+    loop, stop, asked, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def end() -> None:
+        (hurry if asked.is_set() else asked).set()
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, end)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        loop.add_signal_handler(signal.SIGHUP, stop.set)
+    return stop, hurry

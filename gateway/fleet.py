@@ -1,0 +1,132 @@
+"""All the replicas: finding them, noticing silence, and choosing one for a request."""
+
+import asyncio
+import socket
+import time
+from itertools import count
+
+import aiohttp
+from yarl import URL
+
+from rankguard.api import relay
+from rankguard.gateway.prefixes import Prefix
+from rankguard.gateway.replica import HandOver, Link, Lost, Replica
+from rankguard.gateway.status import ReplicaStatus
+from rankguard.spec.settings.gateway import GatewaySettings
+from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
+
+LOOKUP_SECONDS = 1
+LOOKUP_TIMEOUT_SECONDS = 30
+# For one connection to a replica that still beats. An answer has a frame every 4 s, but tokenizing may have to queue.
+ANSWER_SILENCE_SECONDS, HEAD_SILENCE_SECONDS = 15, 600
+LAST_BYTES_SECONDS = 0.5  # A connection that still brings data outlasts its replica's beats.
+BUSIER_FACTOR, BUSIER_STREAMS = 1.5, 4  # How much more load than the least a prefix is worth.
+
+
+class Fleet:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.replicas: list[Replica] = []
+        self.trial = asyncio.Lock()  # Held by the one suspect that may run.
+        self._settings = settings
+        self._unresolved = dict.fromkeys(settings.replica, "it has not been looked up yet")
+        self._turns = count()
+        self._chosen_at: dict[Replica, int] = {}
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        headers = {relay.VERSION_HEADER: str(relay.VERSION)}
+        if key := self._settings.replica_api_key:
+            headers["authorization"] = f"Bearer {key}"
+        # A kept connection that had gone stale would count as a death against the next request.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        session = aiohttp.ClientSession(
+            connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
+        )
+        async with session, asyncio.TaskGroup() as tasks:
+            for url in self._settings.replica:
+                tasks.create_task(self._follow_name(url, session, tasks))
+            clock, before = RunClock(), 0.0
+            while True:
+                await asyncio.sleep(WATCH_SECONDS)
+                now = clock.now()
+                for replica in self.replicas:
+                    self._check(replica, now - before)
+                before = now
+
+    def serving(self, fingerprint: str | None = None) -> list[Replica]:
+        serving = [replica for replica in self.replicas if replica.state == "serving"]
+        return [replica for replica in serving if fingerprint in (None, replica.beat.fingerprint)]
+
+    def choose(self, prefix: Prefix, able: list[Replica]) -> Replica | None:
+        """One that is in a failover of its own comes last."""
+        if not (able := [replica for replica in able if replica.beat.state == "serving"] or able):
+            return None
+        most = BUSIER_FACTOR * min(len(replica.links) for replica in able) + BUSIER_STREAMS
+        chosen = min(
+            (replica for replica in able if len(replica.links) <= most),
+            key=lambda each: (-each.prefixes.blocks_held(prefix), len(each.links), self._chosen_at.get(each, -1)),
+        )
+        self._chosen_at[chosen] = next(self._turns)
+        chosen.prefixes.add(prefix)
+        return chosen
+
+    def status(self) -> list[ReplicaStatus]:
+        known = [
+            ReplicaStatus(each.url, each.state, len(each.links), each.beat.fingerprint or None, each.problem)
+            for each in self.replicas
+        ]
+        every = known + [ReplicaStatus(url, "down", 0, None, reason) for url, reason in self._unresolved.items()]
+        places = {url: place for place, url in enumerate(self._settings.replica)}
+        return sorted(every, key=lambda each: (places.get(each.url, len(places)), each.url))
+
+    def _check(self, replica: Replica, passed: float) -> None:
+        timeout = self._settings.replica_timeout
+        replica.silent_seconds += passed
+        if replica.watch:
+            _give_up_after(timeout, replica.watch, passed)
+        is_silent, is_leaving = replica.silent_seconds > timeout, replica.state != "serving"
+        for link in replica.links:
+            patience = ANSWER_SILENCE_SECONDS if link.is_answered else HEAD_SILENCE_SECONDS
+            _give_up_after(min(LAST_BYTES_SECONDS, timeout) if is_silent else max(patience, timeout), link, passed)
+            still_beats = replica.silent_seconds < LAST_BYTES_SECONDS
+            if is_leaving and still_beats and link.may_move_at < time.monotonic() and self.serving(link.fingerprint):
+                link.interrupt(HandOver())
+
+    async def _follow_name(self, url: str, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
+        """A lookup that fails changes nothing. An address that is gone from one drains, and is then forgotten."""
+        known: dict[str, tuple[Replica, asyncio.Task[None]]] = {}
+        addresses: set[str] = set()
+        while True:
+            try:
+                addresses = await _addresses_of(URL(url))
+                self._unresolved.pop(url, None)
+            except (OSError, UnicodeError) as error:
+                if url in self._unresolved:
+                    self._unresolved[url] = f"its name cannot be looked up: {error}"
+            for address in addresses - known.keys():
+                self.replicas.append(replica := Replica(session, url, address))
+                known[address] = replica, tasks.create_task(replica.watch_for_ever())
+            for address, (replica, watching) in list(known.items()):
+                replica.url = url if len(known) == 1 else str(URL(url).with_host(address)).rstrip("/")
+                replica.retired = address not in addresses
+                if replica.retired and not replica.links:
+                    watching.cancel()
+                    del known[address]
+                    self.replicas.remove(replica)
+                    self._chosen_at.pop(replica, None)
+            await asyncio.sleep(LOOKUP_SECONDS)
+
+
+def _give_up_after(seconds: float, link: Link, passed: float) -> None:
+    if link.is_awaited:
+        link.silent_seconds += passed
+        if link.silent_seconds > seconds:
+            link.interrupt(Lost("it has gone silent"))
+
+
+async def _addresses_of(url: URL) -> set[str]:
+    """Of one family, or a replica that has an address in each would count twice."""
+    async with asyncio.timeout(LOOKUP_TIMEOUT_SECONDS):
+        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
+    preferred = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return {str(entry[4][0]) for entry in preferred}

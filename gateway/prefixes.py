@@ -1,0 +1,62 @@
+"""Which replica is likely to have a prompt in its prefix cache. With no tokenizer, it goes by the request's bytes."""
+
+from collections import OrderedDict
+from itertools import accumulate
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import astuple
+
+BLOCK_BYTES = 64
+HASHED_BYTES = 2**17  # Of each field. Two conversations differ well before that.
+LAST_BLOCKS = 4
+REMEMBERED_BLOCKS = 2**16
+
+Prefix = list[list[int]]  # For each field, a hash of its text up to the end of each block.
+
+
+class _Fields(Struct):
+    """Those that end up in a prompt, in any dialect."""
+
+    system: Raw = Raw()
+    instructions: Raw = Raw()
+    tools: Raw = Raw()
+    messages: Raw = Raw()
+    input: Raw = Raw()
+    prompt: Raw = Raw()
+
+
+def prefix_of(body: bytes) -> Prefix:
+    try:
+        fields = astuple(msgspec.json.decode(body, type=_Fields))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return []  # A replica will say what is wrong with it.
+    prefix = []
+    for field in fields:
+        text = bytes(memoryview(field)[:HASHED_BYTES]).translate(None, b" \t\r\n")  # Clients space JSON as they like.
+        blocks = (text[end - BLOCK_BYTES : end] for end in range(BLOCK_BYTES, len(text) + 1, BLOCK_BYTES))
+        prefix.append(list(accumulate(blocks, lambda before, block: hash((before, block)), initial=0))[1:])
+    return prefix
+
+
+class PrefixMemory:
+    """What one replica was sent lately."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, prefix: Prefix) -> None:
+        """Keeps a field's last blocks, where the next turn goes on, and ever fewer of the others."""
+        for hashes in prefix:
+            spaced = [hashes[2**power - 1] for power in range(len(hashes).bit_length())]
+            for each in spaced + hashes[-LAST_BLOCKS:]:
+                self._hashes[each] = None
+                self._hashes.move_to_end(each)
+        while len(self._hashes) > REMEMBERED_BLOCKS:
+            self._hashes.popitem(last=False)
+
+    def blocks_held(self, prefix: Prefix) -> int:
+        return sum(
+            next((count for count in range(len(hashes), 0, -1) if hashes[count - 1] in self._hashes), 0)
+            for hashes in prefix
+        )

@@ -1,0 +1,174 @@
+"""One replica: its state, as its beats tell it, and the connections that carry requests to it."""
+
+import asyncio
+import io
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from rankguard.api import relay
+from rankguard.api.relay import Beat, Frame, take_frames
+from rankguard.gateway.prefixes import PrefixMemory
+from rankguard.gateway.status import ReplicaState
+
+logger = logging.getLogger("rankguard")
+
+RECONNECT_SECONDS = 0.1
+_decode_frame = msgspec.msgpack.Decoder(Frame).decode
+
+
+class Lost(Exception):
+    """A connection failed, or was given up."""
+
+
+class Unreachable(Lost):
+    """Nothing was sent."""
+
+
+class HandOver(Exception):
+    """The connection is sound, but its replica is leaving and another is there."""
+
+
+class Replica:
+    def __init__(self, session: aiohttp.ClientSession, url: str, address: str) -> None:
+        self.url = url  # As /status shows it.
+        self.beat = Beat("", "", [])  # The newest.
+        self.beats = 0
+        self.problem: str | None = "it has not answered yet"
+        self.retired = False  # Its host name no longer has its address.
+        self.links: set[Link] = set()
+        self.prefixes = PrefixMemory()
+        self.silent_seconds = 0.0
+        self.watch: Link | None = None
+        self._session = session
+        self._named = URL(url)
+        self._base = str(self._named.with_host(address)).rstrip("/")
+        self._logged: tuple[ReplicaState, str | None] | None = None
+
+    @property
+    def state(self) -> ReplicaState:
+        if self.problem:
+            return "down"
+        return "draining" if self.retired or self.beat.state == "draining" else "serving"
+
+    async def request(self, method: str, path: str, data: bytes) -> aiohttp.ClientResponse:
+        """No header of a client's is passed on."""
+        return await self._session.request(
+            method,
+            URL(self._base + path, encoded=True),
+            data=io.BytesIO(data) if data else None,
+            headers={"host": self._named.raw_authority},
+            server_hostname=self._named.raw_host if self._named.scheme == "https" else None,
+            allow_redirects=False,
+        )
+
+    async def watch_for_ever(self) -> None:
+        while True:
+            self.watch = Link(self)
+            try:
+                await self._watch(self.watch)
+            except Lost as error:
+                self._note(str(error))
+            finally:
+                self.watch.close()
+            self.prefixes = PrefixMemory()
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _watch(self, link: "Link") -> None:
+        async with link.guarded():
+            response = await link.send("GET", relay.WATCH_PATH)
+            if response.status == 401:
+                raise Lost("it refuses the gateway's key; see --replica-api-key")
+            if not link.has_frames:
+                raise Lost(f"it answers {response.status} to {relay.WATCH_PATH}, where a replica sends its beats")
+            while True:
+                for data in await link.receive():
+                    self._hear(msgspec.msgpack.decode(data, type=Beat))
+
+    def _hear(self, beat: Beat) -> None:
+        self.beat, self.beats, self.silent_seconds = beat, self.beats + 1, 0.0
+        if relay.VERSION not in beat.versions:
+            self._note(f"it does not speak version {relay.VERSION} of the gateway's protocol")
+        elif beat.state not in ("serving", "recovering", "draining"):
+            self._note(f"its state is {beat.state!r:.40}")
+        else:
+            self._note(None)
+
+    def _note(self, problem: str | None) -> None:
+        self.problem = problem
+        if self._logged != (news := (self.state, problem)):
+            self._logged = news
+            level = logging.WARNING if problem else logging.INFO
+            logger.log(level, "replica %s is %s%s", self.url, self.state, f": {problem}" if problem else "")
+
+
+class Link:
+    """One connection, for one request. Once it is closed, nothing more that it brings is read."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.frames: list[Frame] = []  # Whole, and not yet acted on.
+        self.silent_seconds = 0.0
+        self.is_awaited = False  # A wait for the client is no silence of the replica's.
+        self.is_answered = False
+        self.fingerprint: str | None = None  # That a replica must have to take its request over.
+        self.may_move_at = float("inf")
+        self._response: aiohttp.ClientResponse | None = None
+        self._buffer = bytearray()
+        self._timeout: asyncio.Timeout | None = None
+        self._interruption: Exception | None = None
+
+    @property
+    def has_frames(self) -> bool:
+        return self._response is not None and self._response.content_type == relay.FRAMES_TYPE
+
+    @asynccontextmanager
+    async def guarded(self) -> AsyncIterator[None]:
+        """Inside, any wait may end in an interruption, and whatever goes wrong with the connection is Lost."""
+        try:
+            async with asyncio.timeout(None) as self._timeout:
+                yield
+        except aiohttp.ClientConnectorError as error:
+            raise Unreachable(f"it cannot be reached: {error.os_error}") from None
+        except (aiohttp.ClientError, OSError):
+            raise self._interruption or Lost("its connection broke") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise Lost("it sent something that is no frame") from None
+        finally:
+            self._timeout, self._interruption, self.is_awaited = None, None, False
+
+    def interrupt(self, cause: Exception) -> None:
+        if self._timeout and not self._interruption:
+            self._interruption = cause
+            self._timeout.reschedule(0)
+
+    async def send(self, method: str, path: str, data: bytes = b"") -> aiohttp.ClientResponse:
+        self.is_awaited = True
+        self._response = await self.replica.request(method, path, data)
+        self.is_answered, self.silent_seconds = True, 0.0
+        return self._response
+
+    async def receive(self) -> list[bytearray]:
+        """At least one whole frame."""
+        assert self._response
+        self.is_awaited = True
+        while True:
+            if not (data := await self._response.content.readany()):
+                raise Lost("its connection ended")
+            self.silent_seconds = 0.0
+            self._buffer += data
+            if frames := list(take_frames(self._buffer)):
+                self.is_awaited = False
+                return frames
+
+    async def fill(self) -> None:
+        self.frames = list(map(_decode_frame, await self.receive()))
+
+    def close(self) -> None:
+        self.replica.links.discard(self)
+        if self._response:
+            self._response.close()

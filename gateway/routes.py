@@ -1,0 +1,75 @@
+"""The gateway's routes: a replica's, which it forwards, and its own."""
+
+from urllib.parse import quote
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rankguard import __version__
+from rankguard.api.http.bodies import Bodies, json_response
+from rankguard.api.http.dialects import ROUTES
+from rankguard.api.http.guards import origin_of
+from rankguard.api.http.openapi import Operation
+from rankguard.api.http.routes import PROMETHEUS_TEXT
+from rankguard.gateway.forwarding import Forwarding, Traffic
+from rankguard.gateway.status import GatewayStatus, ReplicaState, metrics_text
+from rankguard.scheduler.request import RequestError
+from rankguard.spec.settings.gateway import GatewaySettings
+
+
+class GatewayRoutes:
+    def __init__(self, settings: GatewaySettings, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._bodies = Bodies(settings.max_body_bytes)
+
+    def operations(self) -> list[Operation]:
+        return [
+            *(Operation("POST", route.path, self.forward, route.summary) for route in ROUTES),
+            Operation("GET", "/v1/models", self.models, "The names that the model answers to."),
+            Operation("GET", "/v1/models/{model:path}", self.models, "One of those names."),
+            Operation("GET", "/health", self.health, "200 while some replica serves."),
+            Operation("GET", "/live", self.live, "200 whenever it runs."),
+            Operation("GET", "/status", self.status, "The replicas."),
+            Operation("GET", "/metrics", self.metrics, "Prometheus metrics."),
+            Operation("GET", "/version", self.version, "The gateway's version."),
+        ]
+
+    async def forward(self, request: Request) -> Response:
+        async with self._bodies.read(request) as body:
+            return Forwarding(self._traffic, "POST", request.scope["path"], origin_of(request), body)
+
+    async def models(self, request: Request) -> Response:
+        name = quote(request.path_params.get("model", ""), safe="").replace(".", "%2E")  # It can name no other route.
+        return Forwarding(self._traffic, "GET", f"/v1/models/{name}", origin_of(request), b"")
+
+    async def health(self, request: Request) -> Response:
+        if (state := self._state()) != "serving":
+            raise RequestError(503, "no replica serves" if state == "down" else "the gateway is draining", retry=True)
+        return Response()
+
+    async def live(self, request: Request) -> Response:
+        return Response()
+
+    async def status(self, request: Request) -> Response:
+        return json_response(self._status())
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(metrics_text(self._status()), media_type=PROMETHEUS_TEXT)
+
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": __version__})
+
+    def _state(self) -> ReplicaState:
+        return "draining" if self._traffic.is_draining else "serving" if self._traffic.fleet.serving() else "down"
+
+    def _status(self) -> GatewayStatus:
+        traffic = self._traffic
+        return GatewayStatus(
+            state=self._state(),
+            version=__version__,
+            replicas=traffic.fleet.status(),
+            requests_waiting=traffic.waiting,
+            streams_moved=traffic.moved,
+            requests_failed=traffic.failed,
+            held_bytes=traffic.held_bytes,
+        )
