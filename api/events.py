@@ -46,6 +46,7 @@ class Usage(Struct, gc=False):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # Among those of the completion.
 
 
 class Finish(Struct, gc=False):

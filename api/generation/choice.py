@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
@@ -42,6 +43,7 @@ class Choice:
         self.tokens_read = 0
         self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
         self.finish_reason: FinishReason | None = None
+        self.reasoning_tokens = 0  # With their markers. It is known after the last read.
         self.error: RequestError | None = None
 
         parsed = query.tools is not None or record.reasoning != "past"
@@ -115,6 +117,8 @@ class Choice:
             events += self._details(start, stop), usage_of([self])
         if last:
             assert self.finish_reason
+            if self._parser and (characters := self._parser.reasoning_characters):
+                self.reasoning_tokens = bisect_left([0, *accumulate(map(len, self._texts[:-1]))], characters)
             events.append(Finish(self.finish_reason, self._stopped_by, bool(self._parser and self._parser.called)))
         return events
 
@@ -160,6 +164,7 @@ class _Parser:
         if tools:
             self._calls = NamedCallParser(tools) if tools.mode == "named" else calls(tools)
         self._one_call = tools is not None and not tools.parallel
+        self.reasoning_characters = 0
 
     @property
     def called(self) -> bool:
@@ -167,6 +172,7 @@ class _Parser:
 
     def feed(self, text: str, last: bool) -> list[Event]:
         thought, content = self._reasoning.feed(text, last) if self._reasoning else ("", text)
+        self.reasoning_characters += len(text) - len(content)
         events: list[Event] = [Reasoning(thought)] if thought and self._record.query.include_reasoning else []
         if self._calls is None:
             return [*events, Text(content)] if content else events
@@ -204,4 +210,5 @@ def usage_of(choices: list[Choice]) -> Usage:
         sum(choice.request.prompt_length for choice in firsts),
         sum(choice.tokens_read for choice in choices),
         sum(choice.cached_tokens for choice in firsts),
+        sum(choice.reasoning_tokens for choice in choices),
     )
