@@ -2,12 +2,26 @@
 
 from rankguard.scheduler.request import RequestError
 
+_MAX_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
+
 
 class BadField(RequestError):
     def __init__(self, field: str, problem: str, status: int = 400) -> None:
         super().__init__(status, f"{field}: {problem}", retry=False)
         self.field = field
         self.problem = problem
+
+
+def only_text(field: str, kind: str) -> BadField:
+    return BadField(field, f"a content part of the type `{kind}` is not supported: only text is served")
+
+
+def is_past_context(error: RequestError) -> bool:
+    return isinstance(error, BadField) and error.problem.startswith("this model's maximum context length")
+
+
+def message_of(error: RequestError) -> str:
+    return str(error)[:_MAX_MESSAGE_CHARACTERS]
 
 
 def internal_error() -> RequestError:

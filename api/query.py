@@ -1,6 +1,6 @@
 """What a client asks for, in the one form that every dialect is translated to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -15,6 +15,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+TypeName = Annotated[str, Meta(max_length=64)]  # Not a Literal, so that the error can say what we lack.
 ToolMode = Literal["auto", "required", "named"]
 ANY_OBJECT = {"type": "object"}
 
@@ -127,6 +128,24 @@ class Query(Options):
     logprobs: int | None = None  # How many alternatives go with each token.
     detailed: bool = False  # Text comes with its tokens and the usage so far. `logprobs` implies it.
     field_names: dict[str, str] = field(default_factory=dict)  # The dialect's own, for errors, where they differ.
+
+    def limit_within_room(self, asked: int | None, default: int | None) -> None:
+        """For clients that ask for one length whatever the prompt leaves: it shrinks to fit, as a default does."""
+        if asked == 0:
+            raise BadField("max_tokens", "must be at least 1")
+        if asked and self.min_tokens > asked:
+            raise BadField("min_tokens", f"must be at most the answer's limit, which is {asked}")
+        self.max_tokens, self.default_max_tokens = None, asked or default
+
+
+def options_of(body: Options) -> dict[str, Any]:
+    return {each.name: getattr(body, each.name) for each in fields(Options)}
+
+
+def template_tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
+    """Templates know a tool in the form of chat completions."""
+    given = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 
 
 def tool_use(functions: list[Function], mode: ToolMode, name: str | None, parallel: bool) -> ToolUse | None:

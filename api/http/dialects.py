@@ -3,11 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from rankguard.api.anthropic import schemas as anthropic_schemas
+from rankguard.api.anthropic import writer as anthropic
+from rankguard.api.anthropic.messages import count_tokens, translate_messages
+from rankguard.api.anthropic.schemas import CountTokensRequest, MessagesRequest
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Model
 from rankguard.api.openai import tokens
 from rankguard.api.openai.chat import translate_chat
 from rankguard.api.openai.completions import translate_completion
+from rankguard.api.openai.responses import schemas as responses_schemas
+from rankguard.api.openai.responses import writer as responses
+from rankguard.api.openai.responses.request import translate_response
+from rankguard.api.openai.responses.schemas import ResponsesRequest
 from rankguard.api.openai.schemas import (
     REFUSED_FIELDS,
     ChatRequest,
@@ -50,10 +58,17 @@ class TextRoute(NamedTuple):
 
 
 OPENAI = Dialect(REFUSED_FIELDS, error_body, ERROR_SCHEMA, lambda error, _: error_event(error))
+RESPONSES = OPENAI._replace(refused_fields=responses_schemas.REFUSED_FIELDS, error_event=responses.error_event)
+ANTHROPIC = Dialect(
+    anthropic_schemas.REFUSED_FIELDS, anthropic.error_body, anthropic.ERROR_SCHEMA, anthropic.error_event, b"x-api-key"
+)
 
 ROUTES: list[GenerationRoute | TextRoute] = [
     GenerationRoute("/v1/chat/completions", "Answer a conversation.", OPENAI, ChatRequest, translate_chat),
     GenerationRoute("/v1/completions", "Continue a text.", OPENAI, CompletionRequest, translate_completion),
+    GenerationRoute("/v1/responses", "Answer a list of items.", RESPONSES, ResponsesRequest, translate_response),
+    GenerationRoute("/v1/messages", "Answer in Anthropic's form.", ANTHROPIC, MessagesRequest, translate_messages),
+    TextRoute("/v1/messages/count_tokens", "Count a prompt's tokens.", ANTHROPIC, CountTokensRequest, count_tokens),
     TextRoute("/tokenize", "Text or messages to token ids.", OPENAI, TokenizeRequest, tokens.tokenize),
     TextRoute("/detokenize", "Token ids to text.", OPENAI, DetokenizeRequest, tokens.detokenize),
 ]

@@ -3,10 +3,10 @@
 from typing import Any
 
 from rankguard.api.errors import BadField
-from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Writer
+from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage, Writer
 from rankguard.api.generation.backend import Model
-from rankguard.api.openai.fields import query_of
-from rankguard.api.openai.schemas import TEXT_PART_TYPES, ChatRequest, Message, TextPart, TokenizeRequest, Tool
+from rankguard.api.openai.fields import query_of, text_of
+from rankguard.api.openai.schemas import ChatRequest, Message, TokenizeRequest, Tool
 from rankguard.api.openai.writer import EnvelopeWriter
 from rankguard.api.query import Call, Conversation, Origin, Query, ToolUse, Turn, tool_use
 from rankguard.api.values import convert
@@ -35,20 +35,10 @@ def conversation_of(body: ChatRequest | TokenizeRequest) -> Conversation:
 def _turn_of(message: Message) -> Turn:
     if message.tools:
         raise BadField("messages", "a message cannot have its own tools; use the request's `tools`")
-    content = message.content or ""
-    text = content if isinstance(content, str) else "\n".join(map(_text_of, content))
+    text = text_of(message.content, "messages")
     reasoning = message.reasoning_content if message.reasoning_content is not None else message.reasoning
     calls = [Call(call.function.name, call.function.arguments, call.id) for call in message.tool_calls or ()]
     return Turn(message.role, text, message.name, reasoning, calls, message.tool_call_id)
-
-
-def _text_of(part: str | TextPart) -> str:
-    if not isinstance(part, str) and part.type not in TEXT_PART_TYPES:
-        raise BadField("messages", f"a content part of the type `{part.type}` is not supported: only text is served")
-    text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
-    if text is None:
-        raise BadField("messages", "a content part has no text")
-    return text
 
 
 def _tool_use_of(body: ChatRequest) -> ToolUse | None:
@@ -64,6 +54,16 @@ class ChatWriter(EnvelopeWriter):
     CHUNK_OBJECT = "chat.completion.chunk"
     PLAIN_TEXT = b'"delta":{"content":%b}'
     _told_prompt = False
+
+    def chunk(self, index: int, events: list[Event]) -> bytes:
+        """The role has a chunk of its own: the SDKs' stream helpers count a first chunk's log-probabilities twice."""
+        if not events or type(start := events[0]) is not Start:
+            return super().chunk(index, events)
+        once = {type(event): event for event in events}
+        opening: list[Event] = [start, Tokens([], [], []), *([Text("")] if Text in once else [])]
+        if isinstance(usage := once.get(Usage), Usage):
+            opening.append(Usage(usage.prompt_tokens, 0, usage.cached_tokens))
+        return super().chunk(index, opening) + super().chunk(index, events[1:])
 
     def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any] | None:
         delta, fields = _delta(events, once), self._shared_fields(once)

@@ -1,22 +1,35 @@
-"""The fields that chat and completions share, as a Query."""
+"""The fields that OpenAI's routes share, as a Query."""
 
-from dataclasses import fields
 from typing import Any
 
-from rankguard.api.errors import BadField
-from rankguard.api.openai.schemas import GenerationRequest, StructuredOutputs
-from rankguard.api.query import ANY_OBJECT, Constraint, Conversation, Options, Query
+from rankguard.api.errors import BadField, only_text
+from rankguard.api.openai.schemas import TEXT_PART_TYPES, GenerationRequest, StructuredOutputs, TextPart
+from rankguard.api.query import ANY_OBJECT, Constraint, Conversation, Query, options_of
 
 
 def query_of(body: GenerationRequest, source: Conversation | list[str | list[int]], request_id: str) -> Query:
     if body.best_of not in (None, 1, body.n):
         raise BadField("best_of", "must be 1 or equal to n")
-    options = {each.name: getattr(body, each.name) for each in fields(Options)}
+    options = options_of(body)
     query = Query(id=body.request_id or request_id, source=source, constraint=_constraint_of(body), **options)
     query.detailed = body.return_token_ids or body.running_usage
     if body.max_completion_tokens:
         query.max_tokens, query.field_names["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
     return query
+
+
+def text_of(content: str | list[str | TextPart] | None, field: str, *more_types: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for part in content:
+        if not isinstance(part, str) and part.type not in (*TEXT_PART_TYPES, *more_types):
+            raise only_text(field, part.type)
+        text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
+        if text is None:
+            raise BadField(field, "a content part has no text")
+        texts.append(text)
+    return "\n".join(texts)
 
 
 def _constraint_of(body: GenerationRequest) -> Constraint | None:

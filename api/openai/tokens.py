@@ -4,14 +4,13 @@ from typing import Any
 
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
+from rankguard.api.generation.counting import tokens_of
 from rankguard.api.limits import MAX_TOKENIZED
 from rankguard.api.openai.chat import conversation_of
 from rankguard.api.openai.schemas import DetokenizeRequest, TokenizeRequest
-from rankguard.api.text.tokenizer import check_length
 
 
 def tokenize(body: TokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
-    """Counts beyond the model's context too, since clients use it to learn how much to cut."""
     vocabulary = model.vocabulary
     model.check_name(body.model)
     if (body.prompt is None) == (not body.messages):
@@ -19,10 +18,7 @@ def tokenize(body: TokenizeRequest, model: Model, limit: int) -> dict[str, Any]:
     field = "messages" if body.prompt is None else "prompt"
     text = model.templates.render(conversation_of(body)) if body.prompt is None else body.prompt
     special = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    check_length(text, field, limit)
-    tokens = vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=special)
-    if tokens is None:
-        raise BadField(field, f"has more than {max(limit, MAX_TOKENIZED)} tokens")
+    tokens = tokens_of(text, field, model, limit, add_special_tokens=special)
     names = [vocabulary.tokenizer.id_to_token(token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
 

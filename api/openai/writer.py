@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec.json import encode
 
-from rankguard.api.errors import BadField
+from rankguard.api.errors import BadField, message_of
 from rankguard.api.events import Event, Finish, Text, Tokens, Usage
 from rankguard.api.generation.backend import Model
 from rankguard.api.openai.logprobs import LogprobWriter
@@ -18,7 +18,6 @@ ERROR_SCHEMA = {
     "required": ["error"],
     "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
 }
-_MAX_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
 _TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
@@ -42,6 +41,7 @@ class EnvelopeWriter(ABC):
         self._scored, self._tool_mode = query.logprobs is not None, query.tools and query.tools.mode
         self._logprobs = LogprobWriter(model.vocabulary, body.return_tokens_as_token_ids)
         self._extras: dict[str, Any] = {}  # More top-level fields, for the whole answer or the next chunk.
+        self._keep_alive = keep_alive_for(origin)
         self._envelope = {
             "id": self.ID_PREFIX + query.id,
             "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
@@ -73,7 +73,7 @@ class EnvelopeWriter(ABC):
         return _event(self._envelope | {"choices": [choice]} | extras)
 
     def keep_alive(self) -> bytes:
-        return b"\n"
+        return self._keep_alive
 
     def ending(self, outcome: Usage | RequestError) -> bytes:
         if isinstance(outcome, RequestError):
@@ -90,10 +90,15 @@ class EnvelopeWriter(ABC):
         return fields
 
 
+def keep_alive_for(origin: Origin) -> bytes:
+    """OpenAI's Go SDK before 3.43 fails on a blank line, and the readers that people write by hand on a comment."""
+    return b":\n" if "OpenAI/Go" in origin.user_agent else b"\n"
+
+
 def error_body(error: RequestError) -> dict[str, Any]:
     return {
         "error": {
-            "message": str(error)[:_MAX_MESSAGE_CHARACTERS],
+            "message": message_of(error),
             "type": _TYPES.get(error.status, "BadRequestError" if error.status < 500 else "InternalServerError"),
             "param": error.field if isinstance(error, BadField) else None,
             "code": error.status,

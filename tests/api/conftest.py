@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from rankguard.api.text.parsers.formats import CALL_PARSERS
-from tests.api.scripted import ScriptedServer
+from tests.api.scripted import TELLING_TEMPLATE, ScriptedServer
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -44,3 +44,17 @@ def _scripted(plain_model):
 def scripted(_scripted):
     _scripted.say("Hello there")
     return _scripted
+
+
+@pytest.fixture(scope="module")
+def _for_agents(plain_model):
+    parsers = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
+    with ScriptedServer(plain_model, **parsers, chat_template=TELLING_TEMPLATE) as server:
+        yield server
+
+
+@pytest.fixture
+def for_agents(_for_agents):
+    """It has parsers, and its prompts are the JSON of all that the template was given."""
+    _for_agents.say("Hello there")
+    return _for_agents

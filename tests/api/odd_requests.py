@@ -4,6 +4,8 @@ import json
 
 from hypothesis import strategies as st
 
+from rankguard.api.anthropic.schemas import MessagesRequest
+from rankguard.api.openai.responses.schemas import ResponsesRequest
 from rankguard.api.openai.schemas import ChatRequest, CompletionRequest
 
 texts = st.text(max_size=12) | st.sampled_from(["<|im_end|>", "<think>", "</think>", "<tool_call>", "\0", "{{ x }}"])
@@ -39,6 +41,8 @@ messages = st.fixed_dictionaries(
     {"role": st.sampled_from(["system", "developer", "user", "assistant", "tool"])},
     optional={"content": texts | st.lists(st.fixed_dictionaries({"text": texts})), "tool_calls": st.lists(calls)},
 )
+names = st.sampled_from(["f", "f", "g"]) | texts
+parts = st.lists(st.fixed_dictionaries({"text": texts}), max_size=2)
 SWITCHES = (
     "stream ignore_eos skip_special_tokens include_stop_str_in_output return_token_ids return_tokens_as_token_ids "
     "add_special_tokens continue_final_message parallel_tool_calls include_reasoning"
@@ -93,8 +97,8 @@ def odd_requests(vocabulary_size):
         ("/detokenize", st.fixed_dictionaries({"tokens": st.lists(ids)})),
     ]
     fields = _fields(ids)
-    names = sorted({*CompletionRequest.__dataclass_fields__, *ChatRequest.__dataclass_fields__})
-    spoilable = [name for name in names if not name.startswith("max_")]  # Answers stay short.
+    known = sorted({*CompletionRequest.__dataclass_fields__, *ChatRequest.__dataclass_fields__})
+    spoilable = [name for name in known if not name.startswith("max_")]  # Answers stay short.
 
     @st.composite
     def requests(draw):
@@ -104,6 +108,87 @@ def odd_requests(vocabulary_size):
             body[name] = draw(fields[name])
         if draw(st.integers(0, 4)) == 4:
             body[draw(st.sampled_from(spoilable))] = draw(anything)
+        return path, json.dumps(body).encode()
+
+    return requests()
+
+
+def _typed(kind, required=None, **optional):
+    return st.fixed_dictionaries({"type": st.just(kind)} | (required or {}), optional=optional)
+
+
+def _some(values):
+    return st.lists(values, min_size=1, max_size=3)
+
+
+def _responses():
+    """The fields that a body needs, and those that may be added."""
+    roles = st.sampled_from(["system", "developer", "user", "assistant"])
+    items = (
+        _typed("message", {"role": roles}, content=texts | parts)
+        | _typed("reasoning", summary=parts, content=parts)
+        | _typed("function_call", {"name": names}, arguments=texts | schemas, call_id=texts, namespace=names)
+        | _typed("function_call_output", output=texts | parts, call_id=texts)
+    )
+    function = _typed("function", {"name": names}, parameters=schemas, strict=st.booleans(), description=texts)
+    namespace = _typed("namespace", {"name": names, "description": texts, "tools": _some(function)})
+    named = _typed("function", {"name": names})
+    allowed = _typed("allowed_tools", {"tools": _some(named), "mode": st.sampled_from(["auto", "required"])})
+    formats = _typed("json_object") | _typed("json_schema", {"name": texts, "schema": schemas})
+    return {"input": texts | _some(items), "max_output_tokens": st.integers(1, 12)}, {
+        "instructions": texts,
+        "tools": _some(function | namespace | _typed("web_search")),
+        "tool_choice": st.sampled_from(["auto", "none", "required"]) | named | allowed,
+        "text": st.fixed_dictionaries({"format": formats}),
+        "reasoning": st.fixed_dictionaries({"effort": st.sampled_from(["none", "high"])}),
+        "metadata": st.dictionaries(texts, texts, max_size=2),
+    }
+
+
+def _messages():
+    text = _typed("text", {"text": texts})
+    said = text | _typed("tool_result", tool_use_id=texts, content=texts | parts)
+    answered = text | _typed("thinking", thinking=texts) | _typed("tool_use", {"name": names}, id=texts, input=schemas)
+    turns = [
+        st.fixed_dictionaries({"role": st.just(role), "content": texts | st.lists(blocks, max_size=3)})
+        for role, blocks in [("user", said), ("assistant", answered), ("system", text)]
+    ]
+    tool = st.fixed_dictionaries({"name": names}, optional={"input_schema": schemas, "strict": st.booleans()})
+    choice = {"type": st.sampled_from(["auto", "any", "tool", "none"]), "name": names}
+    return {"messages": _some(st.one_of(turns)), "max_tokens": st.integers(1, 12)}, {
+        "system": texts | parts,
+        "tools": _some(tool),
+        "tool_choice": st.fixed_dictionaries(choice | {"disable_parallel_tool_use": st.booleans()}),
+        "thinking": _typed("adaptive") | _typed("disabled"),
+        "output_config": st.fixed_dictionaries({"format": _typed("json_schema", {"schema": schemas})}),
+        "stop_sequences": st.lists(texts, max_size=3),
+    }
+
+
+def odd_agent_requests(vocabulary_size):
+    """As `odd_requests`, for the routes of agents. Their bodies are deep, so a value at any depth may be spoiled."""
+    shared = _fields(st.integers(0, vocabulary_size - 1))
+    routes = [("/v1/responses", ResponsesRequest, *_responses()), ("/v1/messages", MessagesRequest, *_messages())]
+    routes = [*routes, *routes, ("/v1/messages/count_tokens", MessagesRequest, *_messages())]
+
+    @st.composite
+    def requests(draw):
+        path, kind, needed, own = draw(st.sampled_from(routes))
+        known = sorted(kind.__dataclass_fields__.keys() - {"max_tokens", "max_output_tokens"})  # Answers stay short.
+        fields = {name: shared[name] for name in known if name in shared and name != "n"} | own
+        body = draw(st.fixed_dictionaries(needed | {"stream": st.booleans()}))
+        for group in (own, fields):
+            for name in draw(st.lists(st.sampled_from(sorted(group)), max_size=4)):
+                body[name] = draw(fields[name])
+        body = json.loads(json.dumps(body))  # The strategies' constants are not ours to spoil.
+        if draw(st.integers(0, 2)) == 2:
+            holder, key = body, draw(st.sampled_from(known) | st.sampled_from([key for key in known if key in body]))
+            inner = body.get(key)
+            while inner and isinstance(inner, dict | list) and draw(st.integers(0, 3)):
+                keys = list(inner) if isinstance(inner, dict) else range(len(inner))
+                holder, key = inner, draw(st.sampled_from(keys))
+                inner = holder[key]
+            holder[key] = draw(anything)
         return path, json.dumps(body).encode()
 
     return requests()

@@ -17,6 +17,11 @@ from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.sampling import Logprobs
 from rankguard.spec.settings.schema import Settings
 
+TELLING_TEMPLATE = (
+    "{{ {'messages': messages, 'tools': tools, 'thinks': enable_thinking | default(none),"
+    " 'effort': reasoning_effort | default(none)} | tojson }}"
+)
+
 
 def until(predicate, seconds=20):
     deadline = time.monotonic() + seconds
@@ -150,6 +155,15 @@ class ScriptedServer:
 
     def tokens(self, text):
         return self.backend.model.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def last_prompt(self):
+        request = self.service.submitted[-1]
+        return self.backend.model.vocabulary.decode(request.tokens[: request.prompt_length])
+
+    def fail_at_the_scripts_end(self, error):
+        request = self.service.submitted[-1]
+        until(lambda: len(request.tokens) - request.prompt_length == len(self.service.script))
+        self.on_loop(self.service.finish, request, "error", error)
 
     def say(self, text):
         """The next answers are this text and an end token."""

@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 
 from rankguard.api import limits
+from rankguard.api.anthropic.schemas import MessagesRequest
+from rankguard.api.openai.responses.schemas import ResponsesRequest
 from rankguard.api.openai.schemas import REFUSED_FIELDS, ChatRequest, CompletionRequest
+from rankguard.api.query import Options
 from rankguard.spec.settings import vllm_settings
 from rankguard.spec.settings.schema import Settings
 
@@ -47,3 +50,10 @@ def test_the_api_page_has_every_route_field_and_limit(scripted):
     assert [field for field in FIELDS if not re.search(f'[`"]{field}[`":]', page)] == []
     stated = [float(limit.replace(",", "")) for _, limit in rows("api.md", "Limits") if limit[0].isdigit()]
     assert sorted(stated) == sorted(value for name, value in vars(limits).items() if name.isupper())
+
+
+def test_the_agents_page_has_every_field():
+    for heading, kind in [("Responses", ResponsesRequest), ("Messages", MessagesRequest)]:
+        documented = {name for names, _ in rows("agents.md", heading) for name in re.findall("`(.+?)`", names)}
+        shared = {*Options.__dataclass_fields__, "model", "chat_template_kwargs"}
+        assert kind.__dataclass_fields__.keys() - shared - documented == set()

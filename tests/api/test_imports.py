@@ -4,7 +4,8 @@ from graphlib import TopologicalSorter
 
 from tests.test_layers import ROOT, imports
 
-FOLDERS = ["http", "openai", "generation", "structured", "text"]  # Each may import those behind it.
+FOLDERS = ["http", "openai", "anthropic", "generation", "structured", "text"]  # Each may import those behind it.
+DIALECTS = {"openai", "anthropic"}
 FILES = {path.relative_to(ROOT / "api").with_suffix("").parts: path for path in (ROOT / "api").rglob("*.py")}
 
 
@@ -24,5 +25,5 @@ def test_imports_point_one_way_with_no_circle():
 
 
 def test_only_the_route_table_knows_a_dialect():
-    users = {module for module in FILES for other in imported_by(module) if other[0] == "openai" != module[0]}
+    users = {module for module in FILES for other in imported_by(module) if module[0] != other[0] in DIALECTS}
     assert users == {("http", "dialects")}

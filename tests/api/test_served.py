@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import event, given, settings
 
-from tests.api.odd_requests import odd_requests
+from tests.api.named_events import named_events
+from tests.api.odd_requests import odd_agent_requests, odd_requests
 from tests.api.scripted import events_of, raw_request, strict_json
 from tests.support import reference
 from tests.support.checkpoints import write_checkpoint
@@ -269,3 +270,19 @@ def test_no_request_causes_a_500_or_an_incident(server, request):
     streamed = response.headers["content-type"].startswith("text/event-stream")
     for answer in events_of(response) if streamed else [strict_json(response.text)]:
         assert answer.get("error", {"code": 200})["code"] < 500
+
+
+@settings(max_examples=int(os.environ.get("RANKGUARD_FUZZ_EXAMPLES", 100)))
+@given(request=odd_agent_requests(530))
+def test_no_request_of_an_agent_causes_a_500_or_an_incident(server, request):
+    path, body = request
+    response = server.client.post(path, content=body)
+    event(f"{path} {response.status_code}")
+    assert response.status_code in (200, 400, 404), response.text
+    if response.headers["content-type"].startswith("text/event-stream"):
+        *_, last = events = named_events(response)
+        assert last["type"] in ("response.completed", "response.incomplete", "response.failed", "message_stop", "error")
+        errors = [each["error"]["type"] for each in events if each["type"] == "error"]
+        assert errors in ([], ["BadRequestError"], ["invalid_request_error"])
+    else:
+        assert strict_json(response.text)

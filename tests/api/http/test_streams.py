@@ -187,6 +187,26 @@ def test_a_long_prefill_gets_headers_and_blank_lines(scripted, state, quick_keep
             assert (response.status, response.read(3)) == (200, b"\n\n\n")
 
 
+@pytest.mark.parametrize(
+    ("path", "client", "keep_alive"),
+    [
+        ("/v1/chat/completions", "OpenAI/Go 3.8.1", b":\n"),
+        ("/v1/responses", "OpenAI/Go 3.8.1", b":\n"),
+        ("/v1/responses", "OpenAI/Python 2.0.0", b"\n"),
+        ("/v1/messages", "Anthropic/Go 1.0.0", b'event: ping\ndata: {"type":"ping"}\n\n'),
+    ],
+)
+def test_a_keep_alive_is_one_that_its_client_skips(scripted, quick_keep_alive, path, client, keep_alive):
+    scripted.service.script = []
+    body = {"messages": [{"role": "user", "content": "a"}], "input": "a", "stream": True}
+    with (
+        raw_request(scripted.port, path, body, f"user-agent: {client}\r\n") as connection,
+        http.client.HTTPResponse(connection) as response,
+    ):
+        response.begin()
+        assert response.read(2 * len(keep_alive)) == 2 * keep_alive
+
+
 @pytest.mark.parametrize("state", ["serving", "recovering"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_is_aborted(scripted, stream, state):

@@ -5,11 +5,12 @@ import shutil
 import socket
 import struct
 
+import openai
 import pytest
 
 from rankguard.api import limits
 from rankguard.api.openai.schemas import REFUSED_FIELDS
-from tests.api.scripted import ScriptedServer
+from tests.api.scripted import ScriptedServer, events_of
 
 USER = [{"role": "user", "content": "hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -255,3 +256,14 @@ def test_odd_turns_are_answered_alone_or_in_a_chat(scripted, message):
     for messages in ([message], [*USER, message, *USER]):
         response = scripted.http.post("/v1/chat/completions", json={"messages": messages})
         assert response.json()["choices"][0]["message"]["content"] == "Hello there"
+
+
+def test_the_sdks_stream_helper_gets_each_log_probability_once(scripted):
+    request = {"model": "tiny", "messages": USER, "logprobs": True, "n": 2}
+    with openai.OpenAI(base_url=scripted.url + "/v1", api_key="none") as sdk:
+        whole = sdk.chat.completions.create(**request)
+        with sdk.chat.completions.stream(**request) as stream:
+            streamed = stream.get_final_completion()
+    assert [each.logprobs.content for each in streamed.choices] == [each.logprobs.content for each in whole.choices]
+    first = events_of(scripted.http.post("/v1/chat/completions", json={"messages": USER, "stream": True}))[0]
+    assert first["choices"][0]["delta"] == {"role": "assistant", "content": ""}

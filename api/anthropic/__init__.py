@@ -1,0 +1,1 @@
+"""Anthropic's dialect. It only translates, to a Query and from events."""

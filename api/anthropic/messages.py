@@ -1,0 +1,135 @@
+"""`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
+
+from collections.abc import Iterator
+
+from rankguard.api import limits
+from rankguard.api.anthropic.schemas import (
+    ContentBlock,
+    CountTokensRequest,
+    InputMessage,
+    MessagesRequest,
+    ResultBlock,
+    ToolDefinition,
+)
+from rankguard.api.anthropic.writer import MessageWriter
+from rankguard.api.errors import BadField, only_text
+from rankguard.api.events import Writer
+from rankguard.api.generation.backend import Model
+from rankguard.api.generation.counting import tokens_of
+from rankguard.api.generation.turns import fit_turns
+from rankguard.api.query import (
+    Call,
+    Constraint,
+    Conversation,
+    Function,
+    Origin,
+    Query,
+    Role,
+    TemplateOptions,
+    ToolMode,
+    Turn,
+    options_of,
+    template_tool,
+    tool_use,
+)
+
+_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "named"}
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def translate_messages(body: MessagesRequest, model: Model, origin: Origin) -> tuple[Query, Writer]:
+    query = Query(id=origin.id, source=_conversation_of(body, model), **options_of(body))
+    query.limit_within_room(body.max_tokens, model.defaults.max_new_tokens)
+    query.stop = body.stop_sequences or body.stop
+    query.include_reasoning = not (body.thinking and body.thinking.type == "disabled")
+    if (choice := body.tool_choice).type != "none":
+        functions = [Function(tool.name, tool.input_schema, tool.strict) for tool in _tools_of(body)]
+        query.tools = tool_use(functions, _MODES[choice.type], choice.name, not choice.disable_parallel_tool_use)
+    if format := body.output_config.format or body.output_format:
+        query.constraint = Constraint("output_config", "json", format.schema)
+    return query, MessageWriter(origin, model.names[0])
+
+
+def count_tokens(body: CountTokensRequest, model: Model, limit: int) -> dict[str, int]:
+    text = model.templates.render(_conversation_of(body, model))
+    return {"input_tokens": len(tokens_of(text, "messages", model, limit))}
+
+
+def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:
+    model.check_name(body.model)
+    if not body.messages:
+        raise BadField("messages", "must hold at least one message")
+    items = [Turn("system", system)] if (system := _system_text(body.system)) else []
+    items += (item for message in body.messages for item in _items_of(message))
+    turns = fit_turns(items, model.templates)
+    options = TemplateOptions(
+        tools=[template_tool(tool.name, tool.description, tool.input_schema) for tool in _tools_of(body)],
+        reasoning_effort=body.output_config.effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    if body.thinking and body.thinking.type == "disabled":
+        options.reasoning_effort = "none"
+    elif body.thinking:
+        options.chat_template_kwargs = {"enable_thinking": True} | body.chat_template_kwargs
+    # The assistant's text at the end is the beginning of the answer.
+    if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+        options.continue_final_message = bool(turns[-1].text)
+        turns = turns if turns[-1].text else turns[:-1]
+    return Conversation(turns, options)
+
+
+def _system_text(system: str | list[ResultBlock]) -> str:
+    """Claude Code begins with a line for Anthropic's accounts. It varies, and would defeat the prefix cache."""
+    text = _text_of(system, "system")
+    return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
+
+
+def _items_of(message: InputMessage) -> Iterator[Turn]:
+    if isinstance(message.content, str):
+        yield Turn(message.role, message.content)
+        return
+    # A template wants the results right behind their calls.
+    for block in sorted(message.content, key=lambda block: block.type != "tool_result"):
+        if block.type != "tool_addition":
+            yield _item_of(block, message.role)
+
+
+def _item_of(block: ContentBlock, role: Role) -> Turn:
+    if block.type == "tool_result":
+        return Turn("tool", _text_of(block.content or "", "messages"), call_id=block.tool_use_id)
+    if block.type not in ("tool_use", "thinking", "redacted_thinking"):
+        return Turn(role, _text_of([block], "messages"))
+    if role != "assistant":
+        raise BadField("messages", f"only the assistant's messages may hold a `{block.type}` block")
+    if block.type != "tool_use":
+        return Turn(role, "", reasoning=block.thinking)
+    if not block.name:
+        raise BadField("messages", "a `tool_use` block has no name")
+    return Turn(role, "", calls=[Call(block.name, block.input, block.id)])
+
+
+def _text_of(content: str | list[ResultBlock], field: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for block in content:
+        if block.type not in ("text", "tool_reference"):
+            raise only_text(field, block.type)
+        if (text := block.text if block.type == "text" else block.tool_name) is None:
+            raise BadField(field, f"a `{block.type}` block has no text")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _tools_of(body: CountTokensRequest) -> list[ToolDefinition]:
+    """Every tool is shown from the start, so there is nothing for a tool search to find."""
+    blocks = (block for message in body.messages if isinstance(message.content, list) for block in message.content)
+    added = [block.tool.definition for block in blocks if block.tool and block.tool.definition]
+    newest = {tool.name: tool for tool in body.tools + added}
+    tools = [tool for tool in newest.values() if not (tool.type or "").startswith("tool_search_tool")]
+    if len(tools) > limits.MAX_TOOLS:
+        raise BadField("tools", f"are more than {limits.MAX_TOOLS}, with those that the messages add")
+    for tool in tools:
+        if tool.type not in (None, "custom"):
+            raise BadField("tools", f"the type `{tool.type}` is not supported: give a tool with an `input_schema`")
+    return tools

@@ -1,0 +1,87 @@
+"""The bodies of requests. They are checked against these types, and the OpenAPI document is made from them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from rankguard.api import limits
+from rankguard.api.query import Options, StopStrings, TypeName
+
+# Fields that would change the answer and that we lack, each with the values that change nothing.
+REFUSED_FIELDS: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],), "n": (1,), "thread": ()}
+
+
+class ToolDefinition(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    type: TypeName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class AddedTool(Struct):
+    definition: ToolDefinition | None = None  # Without one, it names a tool that the request has.
+
+
+class ResultBlock(Struct):
+    """Its type is `text` or `tool_reference`."""
+
+    type: TypeName = "text"
+    text: str | None = None
+    tool_name: str | None = None
+
+
+class ContentBlock(ResultBlock):
+    """Its type is `text`, `thinking`, `redacted_thinking`, `tool_use`, `tool_result` or `tool_addition`."""
+
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: str | list[ResultBlock] | None = None
+    tool: AddedTool | None = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+@dataclass(kw_only=True)
+class CountTokensRequest:
+    model: str = ""
+    messages: list[InputMessage]
+    system: str | list[ResultBlock] = ""
+    tools: Annotated[list[ToolDefinition], Meta(max_length=limits.MAX_TOOLS)] = field(default_factory=list)
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class MessagesRequest(CountTokensRequest, Options):
+    stop_sequences: StopStrings = field(default_factory=list)
+    output_format: OutputFormat | None = None  # The older place of `output_config.format`.

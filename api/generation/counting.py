@@ -1,0 +1,15 @@
+"""Tokenizing for the routes that generate nothing."""
+
+from rankguard.api.errors import BadField
+from rankguard.api.generation.backend import Model
+from rankguard.api.limits import MAX_TOKENIZED
+from rankguard.api.text.tokenizer import check_length
+
+
+def tokens_of(text: str, field: str, model: Model, limit: int, *, add_special_tokens: bool = False) -> list[int]:
+    """Goes beyond `limit`, the model's context, since clients count to learn how much to cut."""
+    check_length(text, field, limit)
+    tokens = model.vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=add_special_tokens)
+    if tokens is None:
+        raise BadField(field, f"has more than {max(limit, MAX_TOKENIZED)} tokens")
+    return tokens

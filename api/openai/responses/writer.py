@@ -1,0 +1,155 @@
+"""An answer as a response object, or as its stream of numbered events."""
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from rankguard.api import limits
+from rankguard.api.errors import message_of
+from rankguard.api.events import Usage
+from rankguard.api.openai.responses.schemas import ResponsesRequest, TextFormat
+from rankguard.api.openai.responses.tools import Functions
+from rankguard.api.openai.writer import error_body, keep_alive_for
+from rankguard.api.parts import Json, Part, PartWriter, named_event
+from rankguard.api.query import Origin
+from rankguard.scheduler.request import RequestError
+
+_EVENTS = {
+    "text": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "call": "response.function_call_arguments",
+}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+
+
+class ResponseWriter(PartWriter):
+    def __init__(self, body: ResponsesRequest, functions: Functions, origin: Origin, model_name: str) -> None:
+        super().__init__()
+        self._origin, self._namespaced = origin, functions.namespaced
+        self._events_sent = 0
+        self._envelope: Json = {
+            "id": f"resp_{origin.id}",
+            "object": "response",
+            "created_at": origin.created,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "model": model_name,
+            "output": [],
+            "usage": None,
+            "instructions": _repeated(body.instructions, None),
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": _repeated(body.metadata, {}),
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "reasoning": _repeated(body.reasoning, None),
+            "temperature": body.temperature,
+            "text": _repeated({"format": body.text.format or TextFormat("text")}, None),
+            "tool_choice": _repeated(body.tool_choice, "auto"),
+            "tools": _repeated(functions.kept, []),
+            "top_p": body.top_p,
+            "background": False,
+            "previous_response_id": None,
+            "store": False,
+            "truncation": "disabled",
+        }
+
+    def keep_alive(self) -> bytes:
+        return keep_alive_for(self._origin)
+
+    def _write(self, said: list[Json]) -> bytes:
+        for event in said:
+            event["sequence_number"] = self._events_sent
+            self._events_sent += 1
+        return super()._write(said)
+
+    def _started(self, prompt_tokens: int) -> list[Json]:
+        return [{"type": f"response.{name}", "response": self._envelope} for name in ("created", "in_progress")]
+
+    def _opened(self, part: Part) -> list[Json]:
+        item: Json = self._item(part) | {"status": "in_progress"}
+        added = {"type": "response.output_item.added", "output_index": part.index, "item": item}
+        if part.kind == "call":
+            return [added]
+        [content], item["content"] = item["content"], []
+        return [added, self._about(part, "response.content_part.added") | {"part": content}]
+
+    def _grew(self, part: Part, text: str) -> Json:
+        return self._text_event(part, "delta", "delta", text)
+
+    def _closed(self, part: Part) -> list[Json]:
+        item = self._item(part)
+        said = [self._text_event(part, "done", "arguments" if part.kind == "call" else "text", part.text)]
+        if part.kind == "call":
+            said[0]["name"] = item["name"]
+        else:
+            said.append(self._about(part, "response.content_part.done") | {"part": item["content"][0]})
+        return [*said, {"type": "response.output_item.done", "output_index": part.index, "item": item}]
+
+    def _ended(self, outcome: Usage | RequestError) -> list[Json]:
+        if isinstance(outcome, Usage):
+            response = self._answer(outcome)
+            return [{"type": f"response.{response['status']}", "response": response}]
+        for part in self._parts[-1:]:
+            part.cut = True
+        # The SDKs raise at the first of the two events, and Codex reads only the second.
+        opening = [] if self._events_sent else self._started(0)
+        failed = {"status": "failed", "error": _problem(outcome), "output": list(map(self._item, self._parts))}
+        return [*opening, _error(outcome), {"type": "response.failed", "response": self._envelope | failed}]
+
+    def _answer(self, usage: Usage) -> Json:
+        cut = self._parts[-1].cut
+        return self._envelope | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": list(map(self._item, self._parts)),
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+    def _item(self, part: Part) -> Json:
+        item: Json = {"id": self._id_of(part), "status": "incomplete" if part.cut else "completed"}
+        if part.kind == "reasoning":
+            content = {"type": "reasoning_text", "text": part.text}
+            return item | {"type": "reasoning", "summary": [], "content": [content]}
+        if part.kind == "text":
+            text = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+            return item | {"type": "message", "role": "assistant", "content": [text]}
+        item |= {"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": part.text}
+        if part.name in self._namespaced:
+            item["namespace"], item["name"] = self._namespaced[part.name]
+        return item
+
+    def _id_of(self, part: Part) -> str:
+        return f"{_ID_PREFIXES[part.kind]}_{self._origin.id}_{part.index}"
+
+    def _about(self, part: Part, kind: str) -> Json:
+        event = {"type": kind, "item_id": self._id_of(part), "output_index": part.index}
+        return event if part.kind == "call" else event | {"content_index": 0}
+
+    def _text_event(self, part: Part, step: str, key: str, text: str) -> Json:
+        event = self._about(part, f"{_EVENTS[part.kind]}.{step}") | {key: text}
+        return event | {"logprobs": []} if part.kind == "text" else event
+
+
+def error_event(error: RequestError, events_sent: int) -> bytes:
+    return named_event(_error(error) | {"sequence_number": events_sent})
+
+
+def _error(error: RequestError) -> Json:
+    """OpenAI documents the fields at the top, and its SDKs look for those under `error`."""
+    body = error_body(error)
+    return {"type": "error", "param": body["error"]["param"]} | _problem(error) | body
+
+
+def _problem(error: RequestError) -> Json:
+    return {"code": "invalid_prompt" if error.status == 400 else "server_error", "message": message_of(error)}
+
+
+def _repeated(value: object, otherwise: object) -> object:
+    """A response repeats its request's settings. They are held until it ends, and a stream says them three times."""
+    text = encode(value)
+    return Raw(text) if len(text) <= limits.MAX_REPEATED_BYTES else otherwise
