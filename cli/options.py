@@ -4,13 +4,24 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from rankguard.spec.errors import SetupError, suggestion
+from rankguard.spec.errors import SetupError, one_error, suggestion
 from rankguard.spec.settings.schema import Settings
 from rankguard.spec.settings.sources import KNOWN, gather_settings
 from rankguard.spec.settings.values import SETTINGS, Setting, Written, flag_of
 from rankguard.spec.settings.vllm_settings import IGNORED, REFUSED, is_switch
 
-_VLLM_SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
+_VLLM_SHORT_FLAGS = {
+    "attention_config": ["-ac"],
+    "compilation_config": ["-cc"],
+    "data_parallel_size": ["-dp"],
+    "decode_context_parallel_size": ["-dcp"],
+    "enable_expert_parallel": ["-ep"],
+    "optimization_level": ["-O"],
+    "pipeline_parallel_size": ["-pp"],
+    "prefill_context_parallel_size": ["-pcp"],
+}
+# vLLM can set one key of a JSON value, as in `-cc.mode=3`. Where we do not read the value, the key makes no difference.
+_UNREAD_FLAGS = {flag for name in IGNORED | REFUSED for flag in (flag_of(name), *_VLLM_SHORT_FLAGS.get(name, []))}
 _VLLM_LISTS = {"cudagraph_capture_sizes", "cuda_graph_sizes", "lora_modules", "logits_processors"}
 
 
@@ -32,7 +43,11 @@ class Parser(argparse.ArgumentParser):
             listed = [
                 flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings
             ]
-            self.error(f"unknown flag {flags[0]}{suggestion(flags[0], listed)}")
+            problems = [f"unknown flag {flag}{suggestion(flag, listed)}" for flag in dict.fromkeys(flags)]
+            if not hasattr(parsed, "unknown_flags"):
+                raise one_error(problems)
+            parsed.unknown_flags = problems
+            return parsed, []
         if unknown and any(value for name, value in vars(parsed).items() if name.endswith("api_key")):
             self.error("there is an argument too many, which is not repeated here since it may be a key")
         if unknown:
@@ -43,6 +58,7 @@ class Parser(argparse.ArgumentParser):
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """Those of `serve`, `plan` and `doctor`."""
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=SETTINGS["model"].help)
+    parser.set_defaults(unknown_flags=[])  # `read_settings` reports them, along with all else that is wrong.
     add_flags(parser, SETTINGS)
     for name in IGNORED | REFUSED:
         form: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch(name) else {}
@@ -63,9 +79,11 @@ def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting]) -> 
 
 def read_settings(namespace: argparse.Namespace) -> Settings:
     given = given_flags(namespace, KNOWN)
-    if (model := namespace.model_argument) is not None and given.setdefault("model", model) != model:
+    model, problems = namespace.model_argument, list(namespace.unknown_flags)
+    # After an unknown flag, what was taken for the model may be that flag's value.
+    if model is not None and given.setdefault("model", model) != model and not problems:
         raise SetupError(f"two models were given: {model!r} and --model {given['model']!r}")
-    return gather_settings(given, namespace.config)
+    return gather_settings(given, namespace.config, problems)
 
 
 def given_flags(namespace: argparse.Namespace, known: Collection[str]) -> dict[str, Written]:
@@ -83,4 +101,6 @@ def _form(setting: Setting) -> dict[str, Any]:
 
 def _respell(word: str) -> str:
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else word
+    flag = flag.replace("_", "-") if flag.startswith("--") else flag
+    whole = flag.partition(".")[0]
+    return (whole if whole in _UNREAD_FLAGS else flag) + equals + value

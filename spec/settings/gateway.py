@@ -36,8 +36,9 @@ GATEWAY_SETTINGS = settings_of(GatewaySettings)
 
 
 def gather_gateway_settings(flags: dict[str, Written], config: str | None) -> GatewaySettings:
-    entries = gather_entries(flags, config, GATEWAY_SETTINGS, {"replica_api_key": [REPLICA_KEY_VARIABLE]})
-    settings = GatewaySettings(**parse_entries(entries, GATEWAY_SETTINGS))
+    problems: list[str] = []
+    entries = gather_entries(flags, config, GATEWAY_SETTINGS, {"replica_api_key": [REPLICA_KEY_VARIABLE]}, problems)
+    settings = GatewaySettings(**parse_entries(entries, GATEWAY_SETTINGS, problems))
     if not settings.replica:
         raise SetupError("no replica was given: name their URLs after --replica, or as `replica` in the config file")
     key = settings.replica_api_key or next(iter(settings.api_key), None)

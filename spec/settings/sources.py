@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from rankguard.spec.errors import SetupError, suggestion
+from rankguard.spec.errors import SetupError, one_error, suggestion
 from rankguard.spec.settings.schema import API_KEY_VARIABLES, HttpSettings, Settings
 from rankguard.spec.settings.values import SETTINGS, TRUTHS, Setting, Written, flag_of
-from rankguard.spec.settings.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, is_switch
+from rankguard.spec.settings.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, REPEATS, is_switch
 
 log = logging.getLogger("rankguard")
 
 MAX_CONFIG_BYTES = 2**20
+_MAX_PROBLEMS = 30
 _SHORT_NAMES = {setting.extra["short"][1:]: name for name, setting in SETTINGS.items() if "short" in setting.extra}
 KNOWN = SETTINGS.keys() | IGNORED.keys() | REFUSED.keys()
 _SWITCHES = {name for name in KNOWN if (SETTINGS[name].is_switch if name in SETTINGS else is_switch(name))}
@@ -29,14 +30,16 @@ class Entry(NamedTuple):
     where: str  # How an error names it.
 
 
-def gather_settings(flags: dict[str, Written], config: str | None) -> Settings:
-    entries = gather_entries(flags, config, KNOWN, {})
+def gather_settings(flags: dict[str, Written], config: str | None, problems: list[str]) -> Settings:
+    """`problems` are those of the command line so far. One error lists them and all the others."""
+    entries = gather_entries(flags, config, KNOWN, {}, problems)
     if "model" not in flags:
         _take_model_from_keys(flags.get("api_key"), entries)
+    entries = {name: entry for name, entry in entries.items() if not _only_repeats(name, entries)}
     for name, (written, where) in entries.items():
         if name in REFUSED and written is not None and not _is_harmless(name, written):
-            raise SetupError(f"{where} is a vLLM setting that rankguard lacks: {REFUSED[name]}")
-    settings = Settings(**parse_entries(entries, SETTINGS))
+            problems.append(f"{where} is a vLLM setting that rankguard lacks: {REFUSED[name]}")
+    settings = Settings(**parse_entries(entries, SETTINGS, problems))
     _check_together(settings)
     check_http(settings)
     for name in sorted(entries.keys() & IGNORED.keys()):
@@ -45,7 +48,11 @@ def gather_settings(flags: dict[str, Written], config: str | None) -> Settings:
 
 
 def gather_entries(
-    flags: dict[str, Written], config: str | None, known: Collection[str], variables: Mapping[str, Sequence[str]]
+    flags: dict[str, Written],
+    config: str | None,
+    known: Collection[str],
+    variables: Mapping[str, Sequence[str]],
+    problems: list[str],
 ) -> dict[str, Entry]:
     """A flag wins over the file, and the file over the environment."""
     entries: dict[str, Entry] = {}
@@ -53,16 +60,21 @@ def gather_entries(
         if variable := next((each for each in candidates if each in os.environ), None):
             entries[name] = Entry(os.environ[variable], variable)
     if config is not None:
-        entries |= {name: entry for name, entry in _read_config(config, known).items() if entry.written is not None}
+        in_file = _read_config(config, known, problems)
+        entries |= {name: entry for name, entry in in_file.items() if entry.written is not None}
     return entries | {name: Entry(text, "MODEL" if name == "model" else flag_of(name)) for name, text in flags.items()}
 
 
-def parse_entries(entries: dict[str, Entry], settings: dict[str, Setting]) -> dict[str, Any]:
-    values = {
-        name: settings[name].parse(written, where)
-        for name, (written, where) in entries.items()
-        if name in settings and written is not None
-    }
+def parse_entries(entries: dict[str, Entry], settings: dict[str, Setting], problems: list[str]) -> dict[str, Any]:
+    values = {}
+    for name, (written, where) in entries.items():
+        try:
+            if name in settings and written is not None:
+                values[name] = settings[name].parse(written, where)
+        except SetupError as error:
+            problems.append(str(error))
+    if problems:
+        raise one_error(problems)
     for name in values.keys() & {"model", "incident_dir", *_TLS_FILES}:
         values[name] = os.path.expanduser(values[name])  # noqa: PTH111 - Path would respell a model's name.
     return values
@@ -74,6 +86,17 @@ def _take_model_from_keys(words: Written | None, entries: dict[str, Entry]) -> N
         *keys, last = words
         if "model" not in entries or _HUB_ID.fullmatch(last) or os.path.isdir(last):  # noqa: PTH112 - It never raises.
             entries["api_key"], entries["model"] = Entry(keys, flag_of("api_key")), Entry(last, "MODEL")
+
+
+def _only_repeats(name: str, entries: dict[str, Entry]) -> bool:
+    if name not in REPEATS:
+        return False
+    given, other = entries[name].written, entries[REPEATS[name]].written if REPEATS[name] in entries else "main"
+    if not (isinstance(given, str) and isinstance(other, str)) or (
+        name in SETTINGS and given in SETTINGS[name].choices
+    ):
+        return False
+    return len({os.path.abspath(os.path.expanduser(each.strip())) for each in (given, other)}) == 1  # noqa: PTH100, PTH111
 
 
 def _is_harmless(name: str, written: Written) -> bool:
@@ -106,14 +129,14 @@ def check_http(settings: HttpSettings, other_key: str | None = None) -> None:
             raise SetupError(f"{flag_of(name)}: cannot read {path!r}")
 
 
-def _read_config(path: str, known: Collection[str]) -> dict[str, Entry]:
+def _read_config(path: str, known: Collection[str], problems: list[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise SetupError(f"{path} is over 1 MiB, which is too large for a config file")
-        for name, entry in _entries(path, yaml.compose(content, yaml.SafeLoader), known):
+        for name, entry in _entries(path, yaml.compose(content, yaml.SafeLoader), known, problems):
             if name in entries:
                 raise SetupError(f"{entry.where} is set twice")
             entries[name] = entry
@@ -131,7 +154,9 @@ def _read_config(path: str, known: Collection[str]) -> dict[str, Entry]:
     return entries
 
 
-def _entries(path: str, root: yaml.Node | None, known: Collection[str]) -> Iterator[tuple[str, Entry]]:
+def _entries(
+    path: str, root: yaml.Node | None, known: Collection[str], problems: list[str]
+) -> Iterator[tuple[str, Entry]]:
     if root is None:
         return
     if not isinstance(root, yaml.MappingNode):
@@ -150,7 +175,9 @@ def _entries(path: str, root: yaml.Node | None, known: Collection[str]) -> Itera
         else:
             ours = sorted(flag_of(each)[2:] for each in known if each not in IGNORED and each not in REFUSED)
             near = suggestion(name.replace("_", "-"), ours)
-            raise SetupError(f"{line}: unknown key {spelled!r:.80}{near}")
+            problems.append(f"{line}: unknown key {spelled!r:.80}{near}")
+            if len(problems) >= _MAX_PROBLEMS:  # It is some other file.
+                raise one_error(problems)
 
 
 def _written(node: yaml.Node, where: str) -> Written | None:

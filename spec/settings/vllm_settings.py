@@ -10,6 +10,7 @@ IGNORED = _reasons(
     {
         "it is always on": "enable_chunked_prefill async_scheduling enable_prompt_tokens_details "
         "enable_request_id_headers",
+        "--reasoning-parser is all that it takes": "enable_reasoning",
         "no code from a checkpoint is ever run": "trust_remote_code code_revision",
         "every rank holds a part of every expert": "enable_expert_parallel enable_eplb eplb_config all2all_backend "
         "expert_placement_strategy moe_backend",
@@ -86,6 +87,14 @@ HARMLESS_VALUES = {
     "chat_template_content_format": "auto",
     "logprobs_mode": "raw_logprobs",
     "response_role": "assistant",
+}
+
+# These are accepted when they only repeat another setting.
+REPEATS = {
+    "tokenizer": "model",
+    "generation_config": "model",
+    "hf_config_path": "model",
+    "tokenizer_revision": "revision",
 }
 
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "skip_", "return_", "calculate_", "async_", "language_")

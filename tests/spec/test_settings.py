@@ -139,6 +139,27 @@ def test_vllms_tuning_flags_take_a_value_only_where_they_do_in_vllm():
     assert "--lora-modules is a vLLM setting" in refusal("m", "--lora-modules", "a=b", "c=d")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--tokenizer org/m --generation-config org/m/ --hf-config-path org/m --tokenizer-revision main",
+        "-O3 --enable-reasoning -ep -dcp 1",
+        "-O 2 -cc.cudagraph_mode=NONE --compilation_config.mode 3 --limit-mm-per-prompt.image 0",
+    ],
+)
+def test_vllms_flags_that_change_nothing_are_accepted(words):
+    assert read(*words.split(), "org/m") == Settings(model="org/m")
+    assert "--tokenizer is a vLLM setting" in refusal(*words.split(), "org/m", "--tokenizer", "org/other")
+
+
+def test_one_run_lists_all_that_must_change():
+    words = "--wizard sesame --model m --enable-lora -pp 2 --dtype int4 --witch=sesame"
+    message = refusal(*words.split(), file="elf: 1\ntroll: 2\nport: x")
+    causes = ["--wizard", "--witch", "--enable-lora", "--pipeline-parallel-size", "--dtype", "'elf'", "'troll'", "port"]
+    assert [cause for cause in causes if cause not in message] == []
+    assert message.startswith("8 settings must change: (1) ") and "sesame" not in message
+
+
 def test_each_vllm_setting_has_one_fate():
     assert len(SETTINGS | IGNORED | REFUSED) == len(SETTINGS) + len(IGNORED) + len(REFUSED)
     assert HARMLESS_VALUES.keys() <= REFUSED.keys()
