@@ -84,6 +84,7 @@ class Failure(Struct, array_like=True, tag=4):
 
     status: int
     refusal: Refusal
+    text: bytes = b""  # A stream's last bytes, should no other replica go on.
 
 
 Frame = Opening | Chunk | Alive | Ending | Failure

@@ -51,10 +51,19 @@ def pause_of(fault, replicas, wires, gateway, context, streams):
     return max(late - early for each in running for early, late in itertools.pairwise(each.times) if late > began)
 
 
+def computing_time(server, arguments):
+    """The part of a pause that no gateway can save."""
+    began = time.monotonic()
+    server.complete([prompt(arguments.context, seed) for seed in range(arguments.streams)], 1)
+    return time.monotonic() - began
+
+
 def pause(arguments):
     flags = "--no-standby", "--max-model-len", 4096, "--kv-cache-memory-bytes", "1GiB", "--dtype", arguments.dtype
     with Replicas(arguments.model, *flags) as replicas, ExitStack() as stack:
         wires = [stack.enter_context(Wire(server.client.base_url.port)) for server in replicas.servers]
+        alone = [computing_time(server, arguments) for server in replicas.servers]
+        print(f"A replica computes these contexts in {min(alone):.2f} s.")
         print("| fault | the longest pause of each run, in seconds |\n| --- | --- |")
         for fault in arguments.faults:
             with GatewayProcess([wire.url for wire in wires] if fault == "cut" else replicas.urls) as gateway:
@@ -110,7 +119,7 @@ def overhead(_):
     print("| streams | tokens a second | the gateway's share of its core |\n| --- | --- | --- |")
     own_core, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    for streams, step_seconds in ((64, 0.002), (256, 0.012), (256, 0)):
+    for streams, step_seconds in ((64, 0.002), (256, 0.012)):
         with idle_server(step_seconds) as server, GatewayProcess([server.url]) as gateway, ExitStack() as stack:
             os.sched_setaffinity(gateway.process.pid, [own_core])
             selector, process = stack.enter_context(selectors.DefaultSelector()), gateway.family()[0]

@@ -15,6 +15,7 @@ from rankguard.gateway.status import ReplicaStatus
 from rankguard.spec.settings.gateway import GatewaySettings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 
+READ_AHEAD_BYTES = 2**16  # Of an answer whose client is slow.
 LOOKUP_SECONDS = 1
 LOOKUP_TIMEOUT_SECONDS = 30
 # For one connection to a replica that still beats. An answer has a frame every 4 s, but tokenizing may have to queue.
@@ -25,12 +26,16 @@ BUSIER_FACTOR, BUSIER_STREAMS = 1.5, 4  # How much more load than the least a pr
 
 class Fleet:
     def __init__(self, settings: GatewaySettings) -> None:
-        self.replicas: list[Replica] = []
         self.trial = asyncio.Lock()  # Held by the one suspect that may run.
         self._settings = settings
+        self._by_address: dict[str, dict[str, Replica]] = {url: {} for url in settings.replica}
         self._unresolved = dict.fromkeys(settings.replica, "it has not been looked up yet")
         self._turns = count()
         self._chosen_at: dict[Replica, int] = {}
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for known in self._by_address.values() for replica in known.values()]
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -40,7 +45,11 @@ class Fleet:
         # A kept connection that had gone stale would count as a death against the next request.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         session = aiohttp.ClientSession(
-            connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
+            connector=connector,
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=READ_AHEAD_BYTES,
         )
         async with session, asyncio.TaskGroup() as tasks:
             for url in self._settings.replica:
@@ -71,13 +80,14 @@ class Fleet:
         return chosen
 
     def status(self) -> list[ReplicaStatus]:
-        known = [
-            ReplicaStatus(each.url, each.state, len(each.links), each.beat.fingerprint or None, each.problem)
-            for each in self.replicas
-        ]
-        every = known + [ReplicaStatus(url, "down", 0, None, reason) for url, reason in self._unresolved.items()]
-        places = {url: place for place, url in enumerate(self._settings.replica)}
-        return sorted(every, key=lambda each: (places.get(each.url, len(places)), each.url))
+        shown = []
+        for url, known in self._by_address.items():
+            if url in self._unresolved:
+                shown.append(ReplicaStatus(url, "down", 0, None, self._unresolved[url]))
+            for each in known.values():
+                fingerprint = each.beat.fingerprint or None
+                shown.append(ReplicaStatus(each.url, each.state, len(each.links), fingerprint, each.problem))
+        return shown
 
     def _check(self, replica: Replica, passed: float) -> None:
         timeout = self._settings.replica_timeout
@@ -94,7 +104,7 @@ class Fleet:
 
     async def _follow_name(self, url: str, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
         """A lookup that fails changes nothing. An address that is gone from one drains, and is then forgotten."""
-        known: dict[str, tuple[Replica, asyncio.Task[None]]] = {}
+        known, watching = self._by_address[url], {}
         addresses: set[str] = set()
         while True:
             try:
@@ -103,16 +113,15 @@ class Fleet:
             except (OSError, UnicodeError) as error:
                 if url in self._unresolved:
                     self._unresolved[url] = f"its name cannot be looked up: {error}"
-            for address in addresses - known.keys():
-                self.replicas.append(replica := Replica(session, url, address))
-                known[address] = replica, tasks.create_task(replica.watch_for_ever())
-            for address, (replica, watching) in list(known.items()):
+            for address in sorted(addresses - known.keys()):
+                known[address] = Replica(session, url, address)
+                watching[address] = tasks.create_task(known[address].watch_for_ever())
+            for address, replica in list(known.items()):
                 replica.url = url if len(known) == 1 else str(URL(url).with_host(address)).rstrip("/")
                 replica.retired = address not in addresses
                 if replica.retired and not replica.links:
-                    watching.cancel()
+                    watching.pop(address).cancel()
                     del known[address]
-                    self.replicas.remove(replica)
                     self._chosen_at.pop(replica, None)
             await asyncio.sleep(LOOKUP_SECONDS)
 

@@ -75,6 +75,7 @@ class Forwarding(Response):
         self._held_bytes = 0
         self._was_accepted = False
         self._is_movable = True
+        self._had_second_try = False
         self._avoided: dict[Replica, float] = {}  # Until it has sent that many beats.
         self._deaths = 0  # Since the last new token.
         self._on_trial = False
@@ -110,7 +111,7 @@ class Forwarding(Response):
         if self._keeping_alive:
             if isinstance(outcome, Failure):
                 cause = RequestError(outcome.status, outcome.refusal.message, retry=outcome.refusal.retry)
-                outcome = Ending(dialect_of(self._path).error_event(cause, self._events_sent))
+                outcome = Ending(outcome.text or dialect_of(self._path).error_event(cause, self._events_sent))
             await self._send({"type": "http.response.body", "body": outcome.text})
         elif isinstance(outcome, Failure):
             await error_response(outcome.status, outcome.refusal)(scope, receive, self._send_head)
@@ -136,14 +137,23 @@ class Forwarding(Response):
             try:
                 while (outcome := await self._follow(link)) is None:
                     link = await self._hand_over(link)
-                if not (isinstance(outcome, Failure) and outcome.refusal.elsewhere):
+                if not (isinstance(outcome, Failure) and self._may_go_on(outcome, link.replica)):
                     return outcome
-                self._avoid(link.replica, FRESH_BEATS)
             except Lost:
                 self._count_death(link.replica)
             finally:
                 link.close()
         return link
+
+    def _may_go_on(self, failure: Failure, replica: Replica) -> bool:
+        """A 503 that is about the request, as when a replica has shrunk below its length, is worth one other try."""
+        self._avoid(replica, FRESH_BEATS)
+        if failure.refusal.elsewhere:
+            return True
+        if failure.status != 503 or self._had_second_try:
+            return False
+        self._had_second_try = True
+        return bool(self._able())
 
     async def _connect(self) -> Link | Ending | Failure:
         """A link whose replica has accepted the request, or else the whole answer."""

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 BLOCK_BYTES = 64
 HASHED_BYTES = 2**17  # Of each field. Two conversations differ well before that.
+PARSED_BYTES = 2**22  # A larger body counts as one field, since parsing it would hold up every stream.
 LAST_BLOCKS = 4
 REMEMBERED_BLOCKS = 2**16
 
@@ -28,7 +29,7 @@ class _Fields(Struct):
 
 def prefix_of(body: bytes) -> Prefix:
     try:
-        fields = astuple(msgspec.json.decode(body, type=_Fields))
+        fields = astuple(msgspec.json.decode(body, type=_Fields)) if len(body) <= PARSED_BYTES else (body,)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []  # A replica will say what is wrong with it.
     prefix = []

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from rankguard.api import relay
@@ -73,6 +74,10 @@ class Replica:
                 await self._watch(self.watch)
             except Lost as error:
                 self._note(str(error))
+            except Exception:  # It would end the gateway, and every other replica's streams.
+                logger.exception("replica %s cannot be watched", self.url)
+                self._note("it cannot be watched; the gateway's log has the details")
+                await asyncio.sleep(100 * RECONNECT_SECONDS)
             finally:
                 self.watch.close()
             self.prefixes = PrefixMemory()
@@ -133,8 +138,8 @@ class Link:
             async with asyncio.timeout(None) as self._timeout:
                 yield
         except aiohttp.ClientConnectorError as error:
-            raise Unreachable(f"it cannot be reached: {error.os_error}") from None
-        except (aiohttp.ClientError, OSError):
+            raise Unreachable(f"it cannot be reached: {error.__cause__ or error}") from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError):
             raise self._interruption or Lost("its connection broke") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise Lost("it sent something that is no frame") from None

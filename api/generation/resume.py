@@ -13,7 +13,7 @@ from rankguard.api.events import Writer
 from rankguard.api.generation.backend import GenerationConfig, Model
 from rankguard.api.generation.choice import Choice
 from rankguard.api.generation.record import Prompt, Prompts, Record
-from rankguard.api.query import Count
+from rankguard.api.query import Count, Query
 from rankguard.api.relay import framed, take_frames
 from rankguard.api.text.parsers.reasoning import ReasoningStart
 from rankguard.api.work import stop_if_abandoned
@@ -39,10 +39,11 @@ class Resolved(Struct):
         defaults = replace(self.defaults, max_new_tokens=model.defaults.max_new_tokens)  # It may be an operator's cap.
         return replace(model, names=(self.name, *model.names), defaults=defaults)
 
-    def unpacked(self, limit: int) -> Prompts:
+    def unpacked(self, query: Query, limit: int) -> Prompts:
         if any(len(packed) % 4 for packed, _ in self.prompts):
             raise _damaged("a prompt ends in half a token")
-        if any(len(packed) // 4 > limit for packed, _ in self.prompts):
+        needed = 1 if query.max_tokens is None else query.max_tokens
+        if any(len(packed) // 4 + needed > limit for packed, _ in self.prompts):
             raise _no_room()
         if sum(len(packed) // 4 for packed, _ in self.prompts) > limits.MAX_PROMPT_TOKENS:
             raise _damaged("its prompts are too long")

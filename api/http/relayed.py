@@ -67,10 +67,10 @@ class RelayedAnswer(Answer):
         try:
             last = Ending(bytes((await self._whole()).body))
         except RequestError as error:
-            last = Failure(error.status, refusal_of(scope["path"], error))
+            last = _failure(self._backend, scope["path"], error)
         except Exception:
             logger.exception("request %s failed", scope["request_id"])
-            last = Failure(500, refusal_of(scope["path"], internal_error()))
+            last = _failure(self._backend, scope["path"], internal_error())
         finally:
             telling.cancel()
         await send({"type": "http.response.body", "body": framed(last)})
@@ -103,9 +103,16 @@ class RelayedStream(StreamedAnswer):
         return framed(Alive())
 
     def _ending(self, outcome: Usage | RequestError) -> bytes:
-        if isinstance(outcome, Unavailable):
-            return framed(Failure(outcome.status, refusal_of(self._path, outcome)))
-        return framed(Ending(super()._ending(outcome)))
+        text = super()._ending(outcome)
+        if isinstance(outcome, RequestError) and outcome.status == 503:
+            return framed(_failure(self._backend, self._path, outcome, text))
+        return framed(Ending(text))
+
+
+def _failure(backend: Backend, path: str, error: RequestError, text: bytes = b"") -> Failure:
+    refusal = refusal_of(path, error)
+    refusal.elsewhere |= error.status == 503 and backend.service.state == "failed"
+    return Failure(error.status, refusal, text)
 
 
 def _start() -> Message:

@@ -138,7 +138,7 @@ class Routes:
                 raise BadField("record", "only a stream can be resumed")
             if query.seed in (None, -1):
                 query.seed = ticket.seed
-            records = make_records(query, model, limit, resolved.unpacked(limit) if resolved else None)
+            records = make_records(query, model, limit, resolved.unpacked(query, limit) if resolved else None)
             packed = pack_resolved(records, model) if query.stream and not record else b""
             return records, writer, packed, record.notes if record else None
 

@@ -24,7 +24,7 @@ class GatewaySettings(HttpSettings, frozen=True, kw_only=True):
     ] = None
     replica_timeout: Annotated[
         float, Meta(ge=0.5, le=10**7), about("Seconds of silence after which a replica is down.")
-    ] = 2.0
+    ] = 1.5
     recovery_timeout: Annotated[Seconds, about("Seconds that a request waits for a replica.")] = 600.0
     log_format: Annotated[Literal["text", "json"], about("With `json`, each line of the log is an object.")] = "text"
     log_level: Annotated[

@@ -79,6 +79,24 @@ def test_a_stream_whose_replica_ends_its_drain_waits_for_another(replicas):
         assert (stream.finish(), stream.error) == (SCRIPT, None)
 
 
+@pytest.mark.parametrize("state", ["serving", "failed"])
+def test_a_replicas_503_in_mid_stream_gets_one_other_try_unless_the_replica_has_failed(replicas, state):
+    def fail(service):
+        service.state = state
+        service.finish(service.running[0], "error", RequestError(503, "no room", retry=True))
+
+    first, second = replicas
+    with open_gateway(*replicas) as gateway:
+        stream = half_way(gateway, replicas)
+        second.service.script = SCRIPT[:8]
+        first.on_loop(fail, first.service)
+        stream.wait_for_tokens(8)
+        first.service.script, first.service.state = SCRIPT, "serving"
+        second.on_loop(fail, second.service)
+        outcome = stream.finish(), stream.error and stream.error["message"]
+    assert outcome == ((SCRIPT, None) if state == "failed" else (SCRIPT[:8], "no room"))
+
+
 def test_a_failover_is_waited_for_and_silence_is_not(replicas, wires):
     with open_gateway(*wires, replica_timeout=0.3) as gateway:
         stream = half_way(gateway, replicas)
@@ -250,6 +268,28 @@ def test_guards_hold_and_neither_keys_nor_tickets_pass(replicas, wires, caplog):
         assert gateway.http.post("/tokenize", json={"prompt": "a"}).json()["count"] == 1
     assert not any(b"-key" in post for post in wires[0].posts)
     assert REPLICA_KEY not in caplog.text + "".join(f"{each.text}{each.headers}" for each in answers)
+
+
+def test_each_dialect_gets_its_own_key_header_and_error_forms(replicas, wires):
+    def last_events(path, body):
+        replicas[0].service.script = SCRIPT[:5]
+        with gateway.http.stream("POST", path, json=body | {"stream": True}) as response:
+            lines = response.iter_lines()
+            next(line for line in lines if "delta" in line)
+            replicas[0].service.files_checksum += 1
+            wires[0].reset()
+            return [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 99}
+    with open_gateway(wires[0], api_key=("key",), recovery_timeout=0.2) as gateway:
+        right, wrong = (
+            gateway.http.post("/v1/messages/count_tokens", json=chat, headers={"authorization": "", "x-api-key": key})
+            for key in ("key", "other")
+        )
+        assert right.json()["input_tokens"] > 0 and wrong.json()["error"]["type"] == "authentication_error"
+        assert "no replica" in last_events("/v1/messages", chat)[-1]["error"]["message"]
+        *_, before, error = last_events("/v1/responses", {"input": "hi"})
+        assert "no replica" in str(error) and error["sequence_number"] == before["sequence_number"] + 1
 
 
 def test_status_says_why_a_replica_is_down(replicas):

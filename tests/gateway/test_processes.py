@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.api.scripted import ScriptedServer
 from tests.gateway.support import GatewayProcess, Replicas, restart_in_turns
 from tests.support.checkpoints import write_checkpoint
+from tests.support.installs import run
 from tests.support.server import wait_until
-from tests.tools.support import rankguard
+from tests.tools.support import program, rankguard
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]  # Completions.
 
@@ -141,6 +143,20 @@ def test_a_single_replica_comes_back_and_other_weights_do_not_stand_in(replicas,
         gateway.process.terminate()
         assert gateway.process.wait(30) == 0
         assert {json.loads(line)["level"] for line in gateway.log().splitlines()} == {"info", "warning"}
+
+
+def test_tls_on_both_sides(tiny_model, tmp_path):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=DNS:localhost"]
+    run(program("openssl"), *command.split(), *names, "-keyout", key, "-out", certificate)
+    with ScriptedServer(tiny_model, ssl_certfile=certificate, ssl_keyfile=key) as replica:
+        urls = [f"https://{host}:{replica.port}" for host in ("localhost", "127.0.0.1")]
+        tls = "--ssl-certfile", certificate, "--ssl-keyfile", key
+        with GatewayProcess(urls, *tls, env={"SSL_CERT_FILE": certificate}) as gateway:
+            replica.service.script = [7, 8, 9]
+            assert gateway.url.startswith("https:") and gateway.stream([5], 3).finish() == [7, 8, 9]
+            gateway.wait_for_status(lambda status: "certificate verify failed" in status["replicas"][1]["reason"])
 
 
 def test_rolling_restarts_fail_no_request(replicas, gateway):

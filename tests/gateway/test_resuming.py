@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rankguard.api import relay
 from rankguard.api.generation.resume import Note, read_resolved
+from rankguard.api.http.dialects import ROUTES, GenerationRoute
 from rankguard.api.query import Origin
 from rankguard.api.relay import Chunk, Ending, Frame, Refusal, StreamRecord, Ticket, framed, take_frames
 from rankguard.spec.sampling import Logprobs
@@ -23,11 +24,14 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 CALLS = '<think>Hm 𠜎</think>So.<tool_call>\n{"name": "f", "arguments": {"x": "世界"}}\n</tool_call>'
 USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+MESSAGES = {"model": "tiny", "messages": USER, "max_tokens": 999, "tools": [{"name": "f", "input_schema": SCHEMA}]}
 KINDS = {
     "tool calls": (CHAT, {"messages": USER, "tools": TOOLS, "n": 2}, CALLS),
     "scored chat": (CHAT, {"messages": USER, "logprobs": True, "top_logprobs": 2} | USAGE, "<think>a</think>🙂🙂 é"),
     "grammar": (CHAT, {"messages": USER, "guided_json": SCHEMA, "return_token_ids": True}, '{"x": "a 世 b"}'),
     "stop strings": (TEXT, {"prompt": ["a", "b c"], "n": 2, "stop": "XYZ", "max_tokens": 99}, "XY 𠜎 XXY XYZ no"),
+    "responses": ("/v1/responses", {"input": "hi", "tools": [{"type": "function", **TOOLS[0]["function"]}]}, CALLS),
+    "messages": ("/v1/messages", MESSAGES | {"thinking": {"type": "adaptive"}}, CALLS),
     "echo": (TEXT, {"prompt": "a b", "echo": True, "logprobs": 1, "max_tokens": 12} | USAGE, "🙂 世界 and so on"),
 }
 
@@ -57,6 +61,12 @@ def test_a_stream_that_is_cut_at_any_byte_goes_on_the_same(replicas, wires, kind
             assert by_choice(gateway.http.post(path, **request)) in calm
         assert gateway.status()["streams_moved"] >= 5 and wires[0].cuts + wires[1].cuts > 5
     assert replicas[0].service.forbidden == replicas[1].service.forbidden == []
+
+
+def test_every_generation_route_is_among_those_kinds():
+    assert {route.path for route in ROUTES if isinstance(route, GenerationRoute)} == {
+        kind[0] for kind in KINDS.values()
+    }
 
 
 def send(replica, ticket, path=CHAT, version=relay.VERSION):
@@ -139,7 +149,7 @@ def test_a_bad_record_is_refused_before_it_reaches_the_engine(replicas):
         ],
         "must not be empty": [changed(prompts=[(b"", 8)])],
         "other prompts": [changed(prompts=resolved.prompts * 2)],
-        "no room": [noted(Note(0, [9] * 8)), noted(Note(0, [9] * 9)), changed(prompts=[(bytes(4 * 4097), 8)])],
+        "no room": [noted(Note(0, [9] * 8)), noted(Note(0, [9] * 9)), changed(prompts=[(bytes(4 * 4090), 8)])],
         "another model": [with_record(ticket, fingerprint="other")],
         "only a stream": [replace(ticket, body=msgspec.json.encode({"messages": USER}))],
         "temperature": [replace(ticket, body=msgspec.json.encode({"messages": USER, "temperature": -1}))],
