@@ -53,7 +53,7 @@ class Backend:
         """Blocks. Raises SetupError."""
         folder = Path(checkpoint.folder)
         config = read_tokenizer_config(folder)
-        tokenizer = read_tokenizer(folder, config, required=settings.load_format != "dummy")
+        tokenizer = read_tokenizer(folder, config, settings.model, required=settings.load_format != "dummy")
         formats = formats_of(settings)
         vocabulary = Vocabulary(tokenizer, checkpoint.shape.vocab, formats.markers)
         ends = {*checkpoint.end_token_ids, tokenizer.token_to_id(special_tokens(config).get("eos_token", ""))}

@@ -3,21 +3,24 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
+from rankguard.api.text.lark import literal
 from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.errors import SetupError
 
 REPLACEMENT = "\ufffd"
 _CHARACTERS_PER_TOKEN = 8  # Twice the usual, so that a prompt that fits is nearly always tokenized once.
 _CUT_SLACK = 64  # Cutting a text changes the few tokens before the cut.
+_MOST_LISTED_IDS = 2**16  # Beyond those of tokenizer.json.
 
 # Byte-level tokenizers write a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -131,24 +134,58 @@ def special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
-def read_tokenizer(folder: Path, config: dict[str, Any], *, required: bool) -> Tokenizer:
+def read_tokenizer(folder: Path, config: dict[str, Any], model: str = "", *, required: bool) -> Tokenizer:
     """One that is missing and not required is empty: prompts must then be token ids."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would take cores from the ranks.
     path = folder / "tokenizer.json"
     if not path.is_file():
         if required:
-            raise SetupError(f"the model has no tokenizer.json in {folder}")
+            raise SetupError(
+                f"the model has no tokenizer.json in {folder}. {_recipe(path, config, model or str(folder))}"
+            )
         return Tokenizer(models.BPE())
     try:
         tokenizer = Tokenizer.from_file(str(path))
-        for id, token in sorted((int(id), token) for id, token in config.get("added_tokens_decoder", {}).items()):
-            if tokenizer.id_to_token(id) is None:
-                tokenizer.add_tokens([AddedToken(**token)])
+        _add_listed_tokens(tokenizer, {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()})
+        if config.get("legacy") is False:
+            _mark_only_the_first_word(tokenizer)
     except Exception as error:  # The library raises no narrower type.
         raise SetupError(f"cannot read {path}: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, dict[str, Any]]) -> None:
+    """A new token gets the next free id, so the gaps in the list are filled. Kimi's has some."""
+    first = tokenizer.get_vocab_size()
+    ids = range(first, min(max(listed, default=0) + 1, first + _MOST_LISTED_IDS))
+    fields = (listed.get(id, {"content": f"<|reserved_token_{id}|>", "special": True}) for id in ids)
+    tokenizer.add_tokens([AddedToken(**each) for each in fields])
+
+
+def _mark_only_the_first_word(tokenizer: Tokenizer) -> None:
+    """Llama 2's file puts a space behind every special token, which transformers undoes under `legacy: false`."""
+    if (
+        tokenizer.pre_tokenizer is None
+        and tokenizer.normalizer
+        and tokenizer.normalizer.normalize_str("a") == "\u2581a"
+    ):
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+
+
+def _recipe(path: Path, config: dict[str, Any], model: str) -> str:
+    """How the user can make the file. A checkpoint's code is never run here."""
+    load = f"from transformers import AutoTokenizer; t = AutoTokenizer.from_pretrained({literal(model)}"
+    said, needs = "If it has another kind of tokenizer", "sentencepiece protobuf"
+    code = f"{load}); t.backend_tokenizer"
+    if "tiktoken" in str(config.get("tokenizer_class")).lower():
+        said, needs = "Its tokenizer is Python code, which rankguard never runs. If you trust that code", "tiktoken"
+        convert = "from transformers.convert_slow_tokenizer import TikTokenConverter"
+        code = f"{load}, trust_remote_code=True); {convert}; TikTokenConverter(t.vocab_file, t.pat_str).converted()"
+    script = shlex.quote(f"{code}.save({literal(str(path))})")
+    return f"{said}, make the file once, with: pip install transformers {needs} && python -c {script}"
 
 
 def read_object(path: Path) -> dict[str, Any]:
