@@ -27,6 +27,7 @@ MAX_SALT_CHARACTERS = 1024
 MAX_TOOLS = 1024
 MAX_TOOL_NAME_CHARACTERS = 1024  # In /v1/responses, where a namespace's name may join each of its functions'.
 MAX_REPEATED_BYTES = 2**18  # Of a setting that /v1/responses repeats in its answer.
+MAX_SCHEMA_WIDTH = 2048
 MAX_GRAMMAR_BYTES = 2**20
 MASK_SECONDS = 0.25  # Of processor time, for a grammar's verdicts on the next token of all choices.
 MASK_SECONDS_PER_CHOICE = 0.002  # On top of that.

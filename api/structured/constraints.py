@@ -16,7 +16,8 @@ def write_grammar(
 ) -> GrammarSource | None:
     constraint, tools = query.constraint, query.tools
     forced = tools is not None and tools.mode != "auto"
-    rules = Rules("tools" if forced or constraint is None else constraint.field, added_ids)
+    choices = query.n * (len(query.source) if isinstance(query.source, list) else 1)
+    rules = Rules("tools" if forced or constraint is None else constraint.field, added_ids, choices)
     if tools and tools.mode == "named":
         answer = rules.arguments(tools.functions[0])
     elif tools and forced:

@@ -98,7 +98,9 @@ class GrammarCompiler:
             if self._tokenizer is None:
                 self._tokenizer = _TokenTable(self._vocabulary, self._end_token_ids).indexed()
         stop_if_abandoned()
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # The defaults end an answer at an object with 500 optional properties.
+        bounds = LLParserLimits(max_items_in_row=2**15, step_max_items=2**21, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=bounds)
         first_mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise BadField(field, f"cannot be compiled: {matcher.get_error()}")

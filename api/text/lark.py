@@ -8,6 +8,7 @@ import msgspec
 from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.query import ANY_OBJECT, Function
+from rankguard.api.text.json_schema import Schema, make_enforceable
 
 # Room for a line break and deep indentation, but not for padding without end.
 JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
@@ -19,9 +20,10 @@ ANY_TEXT = "/(?s:.*)/"
 class Rules:
     """Each method adds the rules that it needs, and returns an expression in Lark's syntax. Errors name `field`."""
 
-    def __init__(self, field: str, added_ids: Mapping[str, int]) -> None:
+    def __init__(self, field: str, added_ids: Mapping[str, int], choices: int = 1) -> None:
         self.field = field
         self.added_ids = added_ids
+        self._choices = choices
         self._rules: list[str] = []
         self._parts: list[msgspec.Raw] = []
         self._size = 0  # So far. A schema's references can make a grammar far larger than the request.
@@ -31,8 +33,7 @@ class Rules:
         return self.bounded(msgspec.json.encode({"grammars": [main, *self._parts]}).decode())
 
     def arguments(self, function: Function) -> str:
-        no_arguments = ANY_OBJECT | {"additionalProperties": False}
-        return self.json((function.parameters or no_arguments) | ANY_OBJECT)
+        return self.json(schema_of(function), loose=not function.strict)
 
     def marker(self, text: str) -> str:
         """A marker is a token of its own in the models that were trained on it, and plain text in the others."""
@@ -42,15 +43,28 @@ class Rules:
         return self.rule("TEXT", f"({text}) & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT})")
 
     def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
+        return self.text_ending(self.text_without(marker, text=text) if marker in self.added_ids else text, marker)
+
+    def text_ending(self, text: str, marker: str) -> str:
+        """For a text that cannot hold the marker."""
         if marker in self.added_ids:
-            return f"{self.text_without(marker, text=text)} {self.marker(marker)}"
+            return f"{self.rule('TEXT', text)} {self.marker(marker)}"
         return self.rule("until", f"({text}) {literal(marker)}", "[lazy]")
 
-    def json(self, schema: object, *, compact: bool = False) -> str:
+    def json(self, schema: object, *, compact: bool = False, loose: bool = False) -> str:
+        """If `loose`, what cannot be enforced is left out, and not refused."""
         if not isinstance(schema, dict):
             raise BadField(self.field, "the schema must be a JSON object")
-        options = {"whitespace_flexible": False} if compact else {"whitespace_pattern": JSON_WHITESPACE}
-        return self.part(json_schema=schema | {"x-guidance": options})
+        options: Schema = {"whitespace_flexible": False} if compact else {"whitespace_pattern": JSON_WHITESPACE}
+        options |= {"coerce_one_of": True, "lenient": loose}
+        return self.part(json_schema=self.enforceable(schema, loose) | {"x-guidance": options})
+
+    def enforceable(self, schema: Schema, loose: bool) -> Schema:
+        self._check_size(len(text := msgspec.json.encode(schema)))
+        try:
+            return make_enforceable(msgspec.json.decode(text), loose, self._choices)
+        except ValueError as error:
+            raise BadField(self.field, str(error)) from None
 
     def bounded(self, text: str) -> str:
         self._check_size(len(text.encode()))
@@ -76,6 +90,13 @@ class Rules:
     def _check_size(self, size: int) -> None:
         if size > limits.MAX_GRAMMAR_BYTES:
             raise BadField(self.field, f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes")
+
+
+def schema_of(function: Function) -> Schema:
+    """One that lists no parameters takes none, unless it says otherwise."""
+    schema = function.parameters or {"properties": {}}
+    is_empty = schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    return ({"additionalProperties": False} if is_empty and not schema.get("required") else {}) | schema | ANY_OBJECT
 
 
 def literal(text: str) -> str:

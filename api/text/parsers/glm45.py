@@ -57,7 +57,7 @@ def _rest_of_call(rules: Rules, tools: ToolUse) -> str:
         return f"{BREAK} {before} {name} {behind} {BREAK} {rules.marker(VALUE)} {value}"
 
     calls = (
-        f"{literal(each.name)} {parameters_of(each, tools).grammar(rules, argument, Calls.VALUE_ENDS)}"
+        f"{literal(each.name)} {parameters_of(rules, each, tools).grammar(rules, argument, Calls.VALUE_ENDS)}"
         for each in tools.functions
     )
     return f"{rules.rule('call', ' | '.join(calls))} {BREAK} {rules.marker(CLOSE)}"

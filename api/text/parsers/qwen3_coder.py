@@ -53,7 +53,7 @@ def _rest_of_call(rules: Rules, tools: ToolUse) -> str:
         return rf'"\n{PARAMETER}" {name} ">\n" {value}'
 
     calls = (
-        f"{literal(each.name + '>')} {parameters_of(each, tools).grammar(rules, argument, Calls.VALUE_ENDS)}"
+        f"{literal(each.name + '>')} {parameters_of(rules, each, tools).grammar(rules, argument, Calls.VALUE_ENDS)}"
         for each in tools.functions
     )
     return rf'"\n{FUNCTION}" {rules.rule("call", " | ".join(calls))} "\n</function>\n" {rules.marker(CLOSE)}'

@@ -1,0 +1,200 @@
+"""Rewrites a JSON schema, as pydantic, zod or a person wrote it, in the keywords that llguidance can enforce.
+
+What is left that it cannot enforce makes it refuse the schema, before the answer begins.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from rankguard.api import limits
+from rankguard.api.text.patterns import has_assertions, split_lookaheads, without_assertions
+from rankguard.api.work import stop_if_abandoned
+
+Schema = dict[str, Any]
+_COMBINING = ("allOf", "anyOf", "oneOf")
+_HOLD_SCHEMAS = (*_COMBINING, "items", "prefixItems", "additionalItems", "additionalProperties")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_PATTERNS = {"uuid": _UUID % "[1-8]"} | {f"uuid{version}": _UUID % version for version in range(1, 9)}
+_NOTES = {"title", "description", "type", "default", "examples"}  # Of a key, which is a string whatever they say.
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_LARGEST = 922 * 10**16  # llguidance holds a bound as a float, and then as an int64.
+
+
+def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
+    """In place. It then allows no new value, except where `loose` drops a pattern's assertions.
+
+    Raises ValueError for one that llguidance would accept, and that would then fail in the middle of an answer.
+    """
+    nodes = list(_below([root]))
+    merged = set(map(id, _below([node for node in nodes if _is_merged(node)], root)))
+    for node in nodes:
+        stop_if_abandoned()
+        _fix_type(node)
+        _fix_keys(node, root)
+        _fix_string(node, loose)
+        _fix_bounds(node)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+        if node.get("not") in ({}, True):  # zod's way to say that nothing fits.
+            del node["not"]
+            node["enum"] = []
+        if id(node) not in merged and _lists_all_keys(node):
+            node.setdefault("additionalProperties", False)  # Or a model makes up keys until its tokens run out.
+        _require_tag(node, root)
+    if (width := max(map(_width, nodes))) ** 2 * choices > limits.MAX_SCHEMA_WIDTH**2:
+        most = int(limits.MAX_SCHEMA_WIDTH / choices**0.5)
+        raise ValueError(f"has too many optional properties or alternatives in one place: {width}, where {most} fit")
+    if _has_endless(nodes, root):
+        raise ValueError("has a `$ref` that always leads back to itself, so no answer could end")
+    return root
+
+
+def field(schema: Schema, key: str, kind: type) -> Any:
+    """A schema may hold anything anywhere."""
+    return value if isinstance(value := schema.get(key), kind) else kind()
+
+
+def target(root: Schema, reference: str) -> object:
+    found: Any = root
+    for key in unquote(reference).split("/")[1:]:
+        if isinstance(found, list):
+            found = found[int(key)] if key.isdecimal() and len(key) < 9 and int(key) < len(found) else None
+        else:
+            found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found if reference.partition("/")[0] == "#" else None
+
+
+def _below(starts: list[Any], root: Schema | None = None) -> Iterator[Schema]:
+    """Each schema in these, once. With `root`, also those that they refer to."""
+    seen = set()
+    while starts:
+        if isinstance(node := starts.pop(), list):
+            starts += node
+        elif isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            starts += [node[key] for key in _HOLD_SCHEMAS if key in node]
+            starts += [each for key in _NAME_SCHEMAS if key in node for each in field(node, key, dict).values()]
+            if root and (reference := field(node, "$ref", str)):
+                starts.append(target(root, reference))
+
+
+def _is_merged(node: Schema) -> bool:
+    """Whether several schemas describe one value, so that none of them knows all of its keys."""
+    own = any(key in node for key in ("properties", "required", "items"))
+    return own + len(field(node, "allOf", list)) + sum(key in node for key in ("anyOf", "oneOf", "$ref")) > 1
+
+
+def _lists_all_keys(node: Schema) -> bool:
+    listed = field(node, "properties", dict)
+    has_required = all(isinstance(key, str) and key in listed for key in field(node, "required", list))
+    return bool(listed) != bool(node.get("patternProperties")) and has_required and "minProperties" not in node
+
+
+def _fix_type(node: Schema) -> None:
+    """Google's SDKs write types in capitals, and OpenAPI has `nullable`."""
+    if isinstance(name := node.get("type"), str):
+        node["type"] = [name.lower(), "null"] if node.get("nullable") is True else name.lower()
+
+
+def _fix_keys(node: Schema, root: Schema) -> None:
+    names = node.get("propertyNames")
+    if isinstance(names, dict) and names.keys() == {"$ref"}:
+        names = target(root, field(names, "$ref", str))
+    if not isinstance(names := {} if names is True else names, dict):
+        return
+    demands = {key: value for key, value in names.items() if key not in _NOTES}
+    values = node.get("additionalProperties", True)
+    if demands and (node.get("properties") or node.get("patternProperties")):
+        return
+    if demands.keys() in ({"enum"}, {"const"}):
+        keys = field(demands, "enum", list) or [demands.get("const")]
+        keys = [key if isinstance(key, str) else msgspec.json.encode(key).decode() for key in keys]
+        node |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+    elif pattern := _key_pattern(demands):
+        node |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+    elif demands and demands.keys() != {"format"}:
+        return
+    del node["propertyNames"]
+
+
+def _key_pattern(demands: Schema) -> str:
+    if demands and demands.keys() <= {"minLength", "maxLength"}:
+        return f"^.{{{demands.get('minLength', 0)},{demands.get('maxLength', '')}}}$"
+    if demands.keys() <= {"pattern", "format"}:
+        return str(field(demands, "pattern", str) or _PATTERNS.get(field(demands, "format", str), ""))
+    return ""
+
+
+def _fix_string(node: Schema, loose: bool) -> None:
+    has_format = node.get("format") in _FORMATS
+    if not has_format and (name := node.pop("format", None)) and str(name) in _PATTERNS:
+        node.setdefault("pattern", _PATTERNS[name])
+    if not has_assertions(pattern := field(node, "pattern", str)):
+        return
+    del node["pattern"]
+    # zod gives a format and its own pattern for it. There the format says what the assertions do.
+    patterns = [pattern] if has_format else split_lookaheads(pattern)
+    patterns = [without_assertions(each) if has_format or loose else each for each in patterns]
+    node["allOf"] = [*field(node, "allOf", list), *({"pattern": each} for each in patterns)]
+
+
+def _fix_bounds(node: Schema) -> None:
+    """Moves each inwards, to one that llguidance can hold. It also needs one on both sides of a number of 19 digits."""
+    for keys, others, sign in ((_LOWER, _UPPER, -1), (_UPPER, _LOWER, 1)):
+        for key in keys:
+            if isinstance(bound := node.get(key), int | float) and abs(bound) > 2**53 and sign * bound > -_LARGEST:
+                node[key] = sign * (int(min(sign * bound, _LARGEST)) // 10**4 * 10**4)
+                if sign * bound < 0 and not node.keys() & others:
+                    node[others[0]] = -sign * _LARGEST
+
+
+def _require_tag(node: Schema, root: Schema) -> None:
+    """pydantic needs the tag to tell the members of a union apart, even where each has it as a default."""
+    if tag := field(field(node, "discriminator", dict), "propertyName", str):
+        for each in field(node, "oneOf", list):
+            member = target(root, field(each, "$ref", str)) if isinstance(each, dict) and "$ref" in each else each
+            if isinstance(member, dict) and tag in field(member, "properties", dict):
+                required = field(member, "required", list)
+                member["required"] = required if tag in required else [*required, tag]
+
+
+def _width(node: Schema) -> int:
+    """How many ways there are to go on. llguidance's time for a token grows with the square of it."""
+    listed = len(field(node, "properties", dict))
+    keys = listed - len(field(node, "required", list)) if node.get("additionalProperties") is False else 3 * listed
+    return max(keys, *(len(field(node, key, list)) // 4 for key in _COMBINING))
+
+
+def _has_endless(nodes: list[Schema], root: Schema) -> bool:
+    """Whether one of them has no finite value. A schema is finite once all of its needs are, and a need once any is."""
+    unmet, needed_by = {}, defaultdict(list)
+    for node in nodes:
+        unmet[id(node)] = needs = dict(enumerate(_needs(node, root)))
+        for number, need in needs.items():
+            for option in need:
+                needed_by[id(option)].append((id(node), number))
+    finite = [key for key in needed_by if not unmet.get(key)]
+    while finite:
+        for key, number in needed_by[finite.pop()]:
+            if unmet[key].pop(number, None) and not unmet[key]:
+                finite.append(key)
+    return any(unmet.values())
+
+
+def _needs(node: Schema, root: Schema) -> list[list[object]]:
+    parts = list(field(node, "allOf", list))
+    if reference := field(node, "$ref", str):
+        parts.append(target(root, reference))
+    if node.get("type") == "object":
+        listed = field(node, "properties", dict)
+        parts += [listed.get(key) for key in field(node, "required", list) if isinstance(key, str)]
+    if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
+        parts.append(node.get("items"))
+    return [*([part] for part in parts), *filter(None, (field(node, key, list) for key in ("anyOf", "oneOf")))]

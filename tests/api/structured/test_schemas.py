@@ -1,0 +1,199 @@
+"""Schemas as pydantic and zod generate them, against a model that writes at random."""
+
+import json
+import random
+import uuid
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from jsonschema import Draft202012Validator
+from pydantic import BaseModel, Field
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rankguard.api.errors import BadField
+from rankguard.api.events import Arguments
+from rankguard.api.query import Constraint, Function, Query, ToolUse
+from rankguard.api.structured.constraints import write_grammar
+from rankguard.api.structured.grammar import Grammar, GrammarCompiler
+from rankguard.api.text.parsers.formats import CALL_PARSERS, Formats
+from rankguard.api.text.tokenizer import Vocabulary
+from tests.api.scripted import allows
+
+LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
+TOKENIZER = Tokenizer(models.BPE({letter: id for id, letter in enumerate(LETTERS)}, []))
+TOKENIZER.pre_tokenizer, TOKENIZER.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+TOKENIZER.add_special_tokens(["<end>"])
+TOKENIZER.add_tokens(["\n</parameter>", "</arg_value>"])
+END = 256
+COMPILER = GrammarCompiler(Vocabulary(TOKENIZER, 259, ["</arg_value>"]), frozenset([END]))
+CLOSERS = [*TOKENIZER.encode('"}]\n</parameter></arg_value>').ids, END]
+PRINTABLE = TOKENIZER.encode("".join(map(chr, range(32, 127))) + "\n").ids
+STYLES = [None, "hermes", "qwen3_coder", "glm45"]  # None is `response_format`.
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    friends: list["Dog"] = []
+
+
+def holding(value):
+    return {"type": "object", "properties": {"v": value}, "required": ["v"]}
+
+
+def text(**keywords):
+    return {"type": "string", **keywords}
+
+
+def record(**names):
+    return {"type": "object", "propertyNames": text(**names), "additionalProperties": {"type": "boolean"}}
+
+
+def compiled(schema, style, strict=True, n=1):
+    query = Query(id="", source=[""], n=n)
+    if style:
+        query.tools = ToolUse("required", [Function("f", schema, strict)], parallel=False)
+    else:
+        query.constraint = Constraint("response_format", "json", schema)
+    source = write_grammar(query, "past", Formats(CALL_PARSERS[style or "hermes"], None), {"</arg_value>": 258})
+    return COMPILER._compile(*source)
+
+
+def answers(schema, style, strict=True):
+    shared = compiled(schema, style, strict)
+    for seed in range(3):
+        grammar, tokens, chance = Grammar(shared), [], random.Random(seed)
+        while END not in tokens:
+            mask = grammar.allowed()
+            assert not grammar.failure and len(tokens) < 2000, TOKENIZER.decode(tokens)
+            kinds = [CLOSERS] * (chance.random() < 0.3) + [PRINTABLE, range(259)]
+            allowed = next(filter(None, ([token for token in kind if allows(mask, token)] for kind in kinds)))
+            tokens.append(chance.choice(allowed))
+            grammar.accept(tokens[-1])
+        answer = TOKENIZER.decode(tokens)
+        if style:
+            events = CALL_PARSERS[style](ToolUse("required", [Function("f", schema)])).feed(answer, True)
+            answer = "".join(event.text for event in events if isinstance(event, Arguments))
+        yield answer
+
+
+def takes(schema, style, value):
+    grammar = Grammar(compiled(schema, style))
+    for token in [
+        *TOKENIZER.encode(CALL_PARSERS[style].write([("f", value)]) if style else json.dumps(value)).ids,
+        END,
+    ]:
+        if not allows(grammar.allowed(), token):
+            return False
+        grammar.accept(token)
+    return not grammar.failure
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_pydantic_takes_what_its_schema_allows(style):
+    kinds = [
+        Path,
+        pydantic.UUID4,
+        pydantic.SecretStr,
+        Annotated[int, Field(ge=-(2**63), le=2**63 - 1)],
+        Annotated[int, Field(ge=10**18 + 1)],
+        Annotated[float, Field(ge=-1.5, le=1e308)],
+        dict[Literal["a", "b"], bool],
+        dict[uuid.UUID, bool],
+        Annotated[Cat | Dog, Field(discriminator="kind")],
+        Annotated[str, Field(min_length=1, max_length=3)],
+    ]
+    for kind in kinds:
+        model = pydantic.create_model("Model", v=(kind, ...))
+        for answer in answers(model.model_json_schema(), style):
+            model.model_validate_json(answer, extra="forbid")
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "value",
+    [
+        record(),
+        record(enum=["a", "b"]) | {"required": ["a", "b"]},
+        record(pattern="^[a-z]+$"),
+        record(minLength=1, maxLength=2),
+        {"type": "array", "items": {"anyOf": [{"not": {}}, text()]}, "uniqueItems": False},
+        text(format="starts_with", pattern="^a\\.b"),
+        text(pattern="^(?=.*[0-9])(?=a)[a-c0-9]{4}$"),
+        text(pattern="^(?!^[-+.]*$)[+-]?0*\\d*\\.?\\d*$"),
+        {"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38},
+        {"allOf": [holding({"type": "null"}), {"properties": {"w": {"const": 1}}, "required": ["w"]}]},
+        holding({"type": "null"}) | {"required": ["v", "unlisted"]},
+    ],
+    ids=lambda value: json.dumps(value)[:60],
+)
+def test_what_zod_generates_is_enforced(style, value):
+    for answer in answers(holding(value), style):
+        Draft202012Validator(holding(value)).validate(json.loads(answer))
+
+
+CITY = {"type": "object", "properties": {"city": text()}}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (CITY, {"city": "Oslo"}, {"city": "Oslo", "made_up": 1}),
+        (holding(CITY), {"v": {"city": "Oslo"}}, {"v": {"made_up": 1}}),
+        (holding(CITY | {"additionalProperties": True}), {"v": {"other": 1}}, {"v": 1}),
+        (holding({"oneOf": [{"type": "integer"}, {"type": "number"}]}), {"v": 1}, {"v": []}),
+        (holding({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), {"v": 2**62}, {"v": 2**63}),
+        (holding({"type": "INTEGER", "nullable": True}), {"v": None}, {"v": []}),
+        (holding(text(maxLength=12)), {"v": "<a></pa></a>"}, {"v": "a" * 13}),
+        ({"properties": {"format": text(), "not": {}}}, {"format": "a", "not": 1}, {"other": 1}),
+    ],
+)
+def test_what_a_schema_allows(style, schema, good, bad):
+    assert takes(schema, style, good) and not takes(schema, style, bad)
+
+
+@pytest.mark.parametrize("style", STYLES[1:])
+def test_a_tool_that_lists_no_parameters_takes_none(style):
+    assert all(json.loads(answer) == {} for answer in answers({"type": "object", "properties": {}}, style))
+
+
+@pytest.mark.parametrize("style", STYLES[1:])
+@pytest.mark.parametrize("value", [{"type": "array", "uniqueItems": True}, text(pattern=r"^\b(?!b)[ab]$")])
+def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(style, value):
+    assert all(json.loads(answer).keys() == {"v"} for answer in answers(holding(value), style, strict=False))
+    with pytest.raises(BadField, match="cannot be compiled"):
+        compiled(holding(value), style)
+
+
+def optional(count):
+    return {"type": "object", "properties": {f"k{number}": {"type": "null"} for number in range(count)}}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("schema", "n", "said"),
+    [
+        (holding({"$ref": "#"}), 1, "back to itself"),
+        (holding({"anyOf": [{"$ref": "#/properties/v"}]}), 1, "back to itself"),
+        (holding(text(pattern="^a{5}$", maxLength=3)), 1, "Unsatisfiable"),
+        (optional(2049), 1, "2049, where 2048 fit"),
+        (optional(200), 128, "200, where 181 fit"),
+    ],
+)
+def test_what_would_fail_in_mid_answer_is_refused_at_once(style, schema, n, said):
+    with pytest.raises(BadField, match=said):
+        compiled(schema, style, n=n)
+
+
+def test_an_object_with_many_optional_properties_is_answered_to_its_end():
+    assert takes(optional(600), None, {"k0": None, "k599": None})
+
+
+def test_a_bare_string_with_a_limit_of_length_goes_past_the_start_of_a_closing_tag():
+    assert takes(holding(text(maxLength=4000)), "qwen3_coder", {"v": "a\n</parameter " * 3})
