@@ -114,7 +114,7 @@ def decode_attention(card, run, cache_dtype):
     qkv = torch.randn(run.batch, heads + 2 * kv_heads, head_dim, device=card.device).bfloat16()
     rounds = []
     for tile in attention.DECODE_TILES:
-        step = attention.AttentionPass(batch, run.batch, heads // kv_heads, 0, qkv[:, :heads].contiguous())
+        step = attention.AttentionPass.of(deployment, 0, batch)
         with suppress(OutOfResources):
             rounds.append(seconds_in_a_graph(card, partial(attention.decode, tile, qkv, pages, step, 0), run.repeats))
     return min(rounds), len(cache) - deployment.block_bytes(0)

@@ -30,6 +30,7 @@ class RankReport(Struct):
     working_bytes: int
     standby_bytes: int
     cache_bytes: int
+    state_bytes: int  # The part of the cache that holds the states of linear attention.
 
 
 class OneDeviceFewer(Struct):
@@ -56,6 +57,8 @@ class Report(Struct, kw_only=True):
     notes: list[str]
     standby: bool
     kv_cache_tokens: int
+    states: int
+    max_num_seqs: int
     longest_request: int
     concurrent_requests: int  # At max_model_len.
     ranks: list[RankReport]
@@ -156,6 +159,8 @@ def _report(planner: Planner) -> Report:
         notes=list(plan.notes),
         standby=deployment.standby,
         kv_cache_tokens=request_blocks * BLOCK_TOKENS,
+        states=max(deployment.num_states - 1, 0),
+        max_num_seqs=deployment.max_num_seqs,
         longest_request=plan.longest_request,
         concurrent_requests=min(request_blocks // deployment.blocks_per_row, deployment.max_num_seqs) if fits else 0,
         ranks=[_rank_report(deployment, rank) for rank in range(planner.ranks)],
@@ -165,10 +170,8 @@ def _report(planner: Planner) -> Report:
 
 def _rank_report(deployment: Deployment, rank: int) -> RankReport:
     shard, needs = deployment.shards[rank], footprint(deployment, rank)
-    cache = deployment.num_blocks * deployment.block_bytes(rank)
-    return RankReport(
-        rank, shard.heads.size, shard.kv_heads.size, needs.weight_bytes, needs.working_bytes, needs.standby_bytes, cache
-    )
+    sizes = needs.weight_bytes, needs.working_bytes, needs.standby_bytes, deployment.cache_bytes(rank)
+    return RankReport(rank, shard.heads.size, shard.kv_heads.size, *sizes, deployment.cache_bytes(rank, blocks=0))
 
 
 def _one_device_fewer(planner: Planner, length: int, longest_now: int) -> OneDeviceFewer:
@@ -198,6 +201,9 @@ def _show(report: Report) -> None:
     print(f"Usable memory: {memory} on {'each card' if report.device == 'cuda' else 'the host'}\n", flush=True)
     terminal.console().print(ranks)
     print(f"\nKV capacity: {report.kv_cache_tokens:,} tokens")
+    if report.states:
+        share = format_bytes(max(rank.state_bytes for rank in report.ranks))
+        print(f"States of linear attention: {report.states:,}, which take {share} of a rank's cache")
     print(f"Longest request possible: {report.longest_request:,} tokens")
     print(f"Requests of {report.max_model_len:,} tokens at once: {report.concurrent_requests:,}")
     print(f"With one device fewer: {report.one_device_fewer.summary}")

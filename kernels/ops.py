@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.model_shape import Mixture
 
@@ -35,13 +36,13 @@ class MatrixValues(NamedTuple):
 @dataclass(frozen=True)
 class Matrix:
     form: MatrixForm
-    parts: dict[str, Tensor]  # As its `Packing` laid them out. Experts add a first dimension.
+    parts: dict[str, Tensor]  # As its `Packing` laid them out. Experts and heads add a first dimension.
 
     def expert(self, index: int) -> "Matrix":
-        """A plain matrix is its own expert 0."""
-        if not self.form.experts:
+        """Or head. A plain matrix is its own expert 0."""
+        if not self.form.stacked:
             return self
-        return Matrix(self.form._replace(experts=0), {name: part[index] for name, part in self.parts.items()})
+        return Matrix(self.form._replace(experts=0, heads=0), {name: part[index] for name, part in self.parts.items()})
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,18 @@ class Heads:
     rope: Tensor  # float32 [max_model_len, n]: cosines, then sines, for a head's first n. i pairs with i + n / 2.
     window: int  # 0 sees every earlier position.
     query_norm: Tensor | None = None
-    key_norm: Tensor | None = None
+    key_norm: Tensor | None = None  # In latent attention, the latent's.
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The small weights of one linear attention, in float32."""
+
+    state_layer: int  # Which part of a request's state is its own.
+    convolution: Tensor  # [taps * channels]. The last tap is the token's own.
+    log_decay: Tensor  # [value heads]
+    step_bias: Tensor  # [value heads]
+    head_norm: Tensor  # [value_dim]
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,8 @@ class Batch:
     token_rows: Tensor  # [tokens]: each token's row of `block_tables`.
     segment_starts: Tensor  # [segments + 1]: segment p is tokens[segment_starts[p] : segment_starts[p + 1]].
     logit_tokens: Tensor  # Ascending indices of the tokens whose logits are wanted.
+    # [2 * segments]: the slot that a segment's state is read from, unless it starts at 0, and another to write it to.
+    state_slots: Tensor
     block_tables: Tensor  # [max_num_seqs + 1, blocks_per_row]. The same tensor in every step.
     longest_segment: int
 
@@ -90,6 +104,12 @@ class SamplingBatch:
 
     sampling_params: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top_k (0 is off), top_p, min_p.
     keys: Tensor  # int64 [rows, 2]: the request's seed, and the position of the token to sample.
+
+
+def split_cache(deployment: Deployment, rank: int, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The states as float32 [slots, linear layers, floats], and the blocks' bytes."""
+    size, slots, layers = deployment.cache_bytes(rank, blocks=0), deployment.num_states, deployment.shape.linear_layers
+    return cache[:size].view(torch.float32).view(slots, layers, -1 if size else 0), cache[size:]
 
 
 class Packing(Protocol):
@@ -110,11 +130,17 @@ class Operations(Protocol[Activations]):
     ) -> Activations:
         """Adds `delta` to the residual in place, and gives its RMSNorm, for all tokens or for `logit_tokens`."""
 
+    def norm(self, x: Activations, weight: Tensor, eps: float) -> Activations:
+        """The RMSNorm of as many of the first columns as there are weights."""
+
     def product(self, x: Activations, matrix: Matrix) -> Activations:
         """With the matrix's bias. It may overwrite `x`, unless the matrix's encoding is float32."""
 
     def gated_product(self, x: Activations, matrix: Matrix) -> Activations:
         """The same for a gated matrix, followed by the model's activation of the gate, times the other half."""
+
+    def product_by_head(self, x: Activations, matrix: Matrix) -> Activations:
+        """Each of a dense matrix's heads takes its share of the first columns."""
 
     def run_experts(self, x: Activations, scores: Activations, experts: Experts) -> Activations:
         """Routes each token by its row of `scores`, and gives the weighted sum of what its experts make of it.
@@ -125,11 +151,20 @@ class Operations(Protocol[Activations]):
     def add(self, total: Activations, other: Activations) -> Activations:
         """In place."""
 
+    def gate(self, values: Activations, gates: Activations) -> Activations:
+        """In place, times the sigmoids of the last columns of `gates`: one for each column, or its only one for all."""
+
     def rotate_and_store(self, qkv: Activations, heads: Heads) -> Activations:
         """Norms and rotates queries and keys, and caches keys and values. It gives the queries, for `attend` alone."""
 
+    def rotate_and_store_latent(self, queries: Activations, down: Activations, heads: Heads) -> Activations:
+        """The same where a row of `down` ends with a latent and a key. A head is cached as the key, then the latent."""
+
     def attend(self, queries: Activations, heads: Heads) -> Activations:
         """Each token over the cached positions of its request, up to its own."""
+
+    def delta_rule(self, qkvz: Activations, rates: Activations, recurrence: Recurrence) -> Activations:
+        """Gated DeltaNet, from its convolution to its gated norm. It never writes the state that it starts from."""
 
 
 class Collectives(Protocol[Activations]):

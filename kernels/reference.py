@@ -17,12 +17,14 @@ from rankguard.kernels.ops import (
     Matrix,
     MatrixValues,
     Model,
+    Recurrence,
     SamplingBatch,
     Update,
+    split_cache,
 )
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
 from rankguard.spec.matrix_form import BAND, MatrixForm
-from rankguard.spec.model_shape import Activation, DType, Mixture
+from rankguard.spec.model_shape import Activation, DeltaNet, DType, Latent, Mixture
 
 INT8_LIMIT = 127.0
 FP8_LIMIT = 448.0  # Of float8_e4m3fn.
@@ -33,6 +35,7 @@ GELU_SLOPE, GELU_CUBIC = (
     0.044715,
 )  # With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
 TINY_SUM = 1e-20  # Sigmoids may all be 0.
+UNIT_LENGTH_EPS = 1e-6  # Added to the squared length of a query or key of linear attention.
 
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
@@ -144,6 +147,66 @@ def norm_and_rotate(qkv: Tensor, kv_heads: int, positions: Tensor, heads: Heads,
     return rotate(queries, angles), torch.cat([rotate(keys, angles), values], 1)
 
 
+def rotate_latent(
+    queries: Tensor, down: Tensor, positions: Tensor, heads: Heads, latent: Latent
+) -> tuple[Tensor, Tensor]:
+    """Like `norm_and_rotate`. Queries are [tokens, heads, head_dim], and already paired as `Heads.rope` has it."""
+    assert heads.key_norm is not None
+    compressed, key = torch.split(down[:, -queries.shape[2] :], [latent.rank, latent.rope_dim], 1)
+    if latent.interleaved:
+        key = torch.cat([key[:, ::2], key[:, 1::2]], 1)
+    cached, angles = torch.cat([key, rms_norm(compressed, heads.key_norm, latent.norm_eps)], 1), heads.rope[positions]
+    return rotate(queries, angles), rotate(cached[:, None], angles)
+
+
+def keys_and_values(cached: Tensor, value_dim: int, kv_head_of: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of each query head, from [tokens, cached heads, head_dim]. A latent's value is the end of its key."""
+    if value_dim < cached.shape[2]:
+        keys = cached.expand(-1, len(kv_head_of), -1)
+        return keys, keys[..., -value_dim:]
+    keys, values = cached.chunk(2, 1)
+    return keys[:, kv_head_of], values[:, kv_head_of]
+
+
+def gate(values: Tensor, gates: Tensor) -> Tensor:
+    return values.mul_(gates[:, -values.shape[1] :].float().sigmoid())
+
+
+def delta_rule(
+    qkvz: Tensor, rates: Tensor, states: Tensor, batch: Batch, recurrence: Recurrence, net: DeltaNet, eps: float
+) -> Tensor:
+    """`states` is [slots, floats]. Tokens outside every segment get zeros."""
+    heads, slots, positions = len(recurrence.log_decay), batch.state_slots.tolist(), batch.positions.tolist()
+    mixed, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
+    for segment, (start, stop) in enumerate(pairwise(batch.segment_starts.tolist())):
+        if start < stop:
+            state = states[slots[2 * segment]].clone() if positions[start] else torch.zeros_like(states[0])
+            mixed[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, recurrence, net)
+            states[slots[2 * segment + 1]] = state
+    gates = functional.silu(qkvz[:, channels:].float())
+    return (rms_norm(mixed, recurrence.head_norm, eps).flatten(1) * gates).to(qkvz.dtype)
+
+
+def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence, net: DeltaNet) -> Tensor:
+    """One segment. It advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
+    (count, channels), heads = qkv.shape, len(recurrence.log_decay)
+    memory, tail = state.tensor_split([heads * net.key_dim * net.value_dim])
+    memory, inputs = memory.view(heads, net.key_dim, -1), torch.cat([tail.view(-1, channels), qkv])
+    tail.copy_(inputs[count:].flatten())
+    convolved = functional.silu((inputs.unfold(0, net.taps, 1) * recurrence.convolution.view(-1, channels).T).sum(2))
+    pairs, values = convolved.tensor_split([channels - heads * net.value_dim], 1)
+    pairs = pairs.reshape(count, 2, -1, net.key_dim).repeat_interleave(net.group, 2)
+    queries, keys = (pairs * torch.rsqrt(pairs.square().sum(3, keepdim=True) + UNIT_LENGTH_EPS)).unbind(1)
+    strengths, steps = rates[:, :heads].sigmoid(), functional.softplus(rates[:, heads:] + recurrence.step_bias)
+    decays, mixed = torch.exp(-recurrence.log_decay.exp() * steps), []
+    for query, key, value, strength, decay in zip(queries, keys, values, strengths, decays, strict=True):
+        memory *= decay[:, None, None]
+        surprise = value.view(heads, 1, -1) - key[:, None] @ memory
+        memory += key[..., None] * surprise * strength[:, None, None]
+        mixed.append((query[:, None] @ memory)[:, 0] * net.key_dim**-0.5)
+    return torch.stack(mixed)
+
+
 def dense(matrix: Matrix) -> Tensor:
     """The float32 [outputs, inputs] that a matrix in `ReferencePacking` stands for."""
     form, parts = matrix.form, matrix.parts
@@ -177,6 +240,14 @@ def from_e2m1(codes: Tensor) -> Tensor:
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(x, dense(matrix), matrix.parts["bias"].float() if matrix.form.biased else None)
+
+
+def product_by_head(x: Tensor, matrix: Matrix) -> Tensor:
+    form, weight = matrix.form, matrix.parts["weight"].to(x.dtype)
+    heads = torch.unflatten(x[:, : form.heads * form.inputs], 1, (form.heads, -1))
+    out = x.new_empty(len(x), form.heads, form.outputs)
+    torch.bmm(heads.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
+    return out.flatten(1)
 
 
 def encode_heads(heads: Tensor, cache_dtype: CacheDType) -> Tensor:
@@ -235,13 +306,16 @@ class ReferencePacking:
 
 class ReferenceBackend:
     product = staticmethod(linear)
+    product_by_head = staticmethod(product_by_head)
+    gate = staticmethod(gate)
     sample = staticmethod(sample)
 
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._shape, self._shard = shape, shard = deployment.shape, deployment.shards[rank]
         self._model, self._cache_dtype = model, deployment.cache_dtype
+        self._states, cache = split_cache(deployment, rank, cache)
         blocks = len(cache) // deployment.block_bytes(rank)
-        self._cache = cache.view(blocks, shape.cache_slots, BLOCK_TOKENS, 2 * shard.kv_heads.size, -1)
+        self._cache = cache.view(blocks, shape.cache_slots, BLOCK_TOKENS, deployment.cached_heads(rank), -1)
         self._kv_head_of = (torch.arange(shard.heads.size) + shard.head_offset) // shape.queries_per_kv
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
@@ -259,6 +333,9 @@ class ReferenceBackend:
         normed = rms_norm(residual.add_(updated(delta, update, eps)), weight, eps)
         return normed[self._batch.logit_tokens] if logit_rows_only else normed
 
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x[:, : len(weight)], weight, eps)
+
     def gated_product(self, x: Tensor, matrix: Matrix) -> Tensor:
         return activate(linear(x, matrix), self._shape.activation)
 
@@ -272,20 +349,34 @@ class ReferenceBackend:
         return total.add_(other)
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
-        batch, qkv = self._batch, torch.unflatten(qkv, 1, (-1, self._shape.head_dim))
-        queries, cached = norm_and_rotate(qkv, self._shard.kv_heads.size, batch.positions, heads, self._shape.norm_eps)
-        self._cache[self._places(heads, batch.token_rows, batch.positions)] = encode_heads(cached, self._cache_dtype)
-        return queries
+        shape, kv_heads = self._shape, self._shard.kv_heads.size
+        qkv = torch.unflatten(qkv, 1, (-1, shape.head_dim))[:, : self._shard.heads.size + 2 * kv_heads]
+        return self._store(heads, *norm_and_rotate(qkv, kv_heads, self._batch.positions, heads, shape.norm_eps))
+
+    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, heads: Heads) -> Tensor:
+        assert self._shape.latent
+        queries = torch.unflatten(queries, 1, (-1, self._shape.head_dim))
+        return self._store(heads, *rotate_latent(queries, down, self._batch.positions, heads, self._shape.latent))
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
         mixed = []
         for start, stop in pairwise(self._batch.segment_starts.tolist()):
             positions = self._batch.positions[start:stop]
             context = self._places(heads, self._batch.token_rows[start], torch.arange(int(positions[-1]) + 1))
-            halves = decode_heads(self._cache[context], self._cache_dtype).chunk(2, 1)
-            keys, values = (half[:, self._kv_head_of] for half in halves)
+            cached = decode_heads(self._cache[context], self._cache_dtype)
+            keys, values = keys_and_values(cached, self._shape.value_dim, self._kv_head_of)
             mixed.append(attend(queries[start:stop], keys, values, positions, heads.window, self._shape.score_scale))
         return torch.cat(mixed).flatten(1)
+
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+        shape, states = self._shape, self._states[:, recurrence.state_layer]
+        assert shape.delta_net
+        return delta_rule(qkvz, rates, states, self._batch, recurrence, shape.delta_net, shape.norm_eps)
+
+    def _store(self, heads: Heads, queries: Tensor, cached: Tensor) -> Tensor:
+        batch = self._batch
+        self._cache[self._places(heads, batch.token_rows, batch.positions)] = encode_heads(cached, self._cache_dtype)
+        return queries
 
     def _places(self, heads: Heads, rows: Tensor, positions: Tensor) -> tuple[Tensor, int, Tensor]:
         return self._batch.block_tables[rows, positions // BLOCK_TOKENS], heads.cache_slot, positions % BLOCK_TOKENS

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rankguard.spec.deployment import Deployment
+from rankguard.spec.deployment import SCRATCH_STATE, Deployment
 from rankguard.spec.sampling import Logprobs, Sampling
 
 
@@ -64,6 +64,8 @@ class Segment(Struct, array_like=True, gc=False):
     new_blocks: list[int] | None = None  # Appended to the row's block table.
     scores: bool = False  # The prompt's log-probabilities after each of these tokens are wanted.
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
+    reads_state: int = SCRATCH_STATE  # The slot of linear attention's state at `start`, and of that at `stop`.
+    writes_state: int = SCRATCH_STATE
 
     @property
     def logit_rows(self) -> int:

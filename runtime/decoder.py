@@ -8,18 +8,53 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rankguard.kernels.ops import Activations, Collectives, Experts, Heads, Matrix, Operations, Update
+from rankguard.kernels.ops import Activations, Collectives, Experts, Heads, Matrix, Operations, Recurrence, Update
 
 
 @dataclass(frozen=True)
 class Attention:
-    qkv: Matrix  # This rank's query heads, then its key heads, then its value heads.
+    qkv: Matrix  # This rank's query heads, then its key heads, then its value heads, then any gates.
     heads: Heads
+    output: Matrix
+    gated: bool = False
+
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
+        qkv = ops.product(x, self.qkv)
+        mixed = ops.attend(ops.rotate_and_store(qkv, self.heads), self.heads)
+        return ops.product(ops.gate(mixed, qkv) if self.gated else mixed, self.output)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Every rank caches the whole latent, and its own heads attend to that directly."""
+
+    down: Matrix  # The queries' latent or this rank's queries, then the latent to cache, then the key to rotate.
+    keys: Matrix  # By head: from a query to one of the cache's form.
+    heads: Heads
+    values: Matrix  # By head: from a mean of latents to the mean of their values.
+    output: Matrix
+    norm_eps: float
+    query_norm: Tensor | None = None
+    queries: Matrix | None = None
+
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
+        queries = down = ops.product(x, self.down)
+        if self.queries and self.query_norm is not None:
+            queries = ops.product(ops.norm(down, self.query_norm, self.norm_eps), self.queries)
+        queries = ops.rotate_and_store_latent(ops.product_by_head(queries, self.keys), down, self.heads)
+        return ops.product(ops.product_by_head(ops.attend(queries, self.heads), self.values), self.output)
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    rates: Matrix  # How strongly each value head writes to its state, then how fast each forgets.
+    qkvz: Matrix  # This rank's queries, keys and values, then the gates of the results.
+    recurrence: Recurrence
     output: Matrix
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
-        queries = ops.rotate_and_store(ops.product(x, self.qkv), self.heads)
-        return ops.product(ops.attend(queries, self.heads), self.output)
+        rates = ops.product(x, self.rates)
+        return ops.product(ops.delta_rule(ops.product(x, self.qkvz), rates, self.recurrence), self.output)
 
 
 @dataclass(frozen=True)
@@ -36,16 +71,21 @@ class MixtureOfExperts:
     router: Matrix
     experts: Experts
     shared: Mlp | None
+    shared_gate: Matrix | None = None
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         routed = ops.run_experts(x, ops.product(x, self.router), self.experts)
-        return ops.add(routed, self.shared.forward(ops, x)) if self.shared else routed
+        if not self.shared:
+            return routed
+        gates = ops.product(x, self.shared_gate) if self.shared_gate else None
+        shared = self.shared.forward(ops, x)
+        return ops.add(routed, shared if gates is None else ops.gate(shared, gates))
 
 
 @dataclass(frozen=True)
 class Sublayer:
     norm: Tensor
-    block: Attention | Mlp | MixtureOfExperts
+    block: Attention | LatentAttention | LinearAttention | Mlp | MixtureOfExperts
     update: Update
 
 

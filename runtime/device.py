@@ -68,7 +68,7 @@ class Device(Protocol):
     def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region: ...
 
     def backend(self, model: Model, cache: Tensor) -> Backend:
-        """The cache holds a whole number of blocks, and its size says how many."""
+        """After its states the cache holds a whole number of blocks, and its size says how many."""
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         """How many blocks the cache gets, the same on every rank and at most the deployment's."""

@@ -21,6 +21,7 @@ from rankguard.spec.sharding import split
 Segments = Sequence[tuple[int, int, int]]  # (row, start, stop)
 
 _SCATTERING = 2_654_435_761  # A prime, so that neighbouring places get tokens far apart.
+_SLOTS_PER_ROW = 11  # A state's slot follows from its row and position, so no segment may be a multiple of this long.
 HOST = torch.device("cpu")
 # Prefill across blocks, then a mixed step whose chunk starts inside a block, then decode.
 STEPS: Sequence[Segments] = (
@@ -64,6 +65,7 @@ def make_deployment(
         max_num_seqs=max_num_seqs,
         max_step_tokens=max_step_tokens,
         num_blocks=1 + max_num_seqs * blocks_for(max_model_len),
+        num_states=1 + max_num_seqs * _SLOTS_PER_ROW if shape.linear_layers else 0,
         dummy_weights=True,
     )
 
@@ -135,7 +137,7 @@ def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: 
 
 def nan_cache(deployment: Deployment, rank: int, device: torch.device = HOST) -> Tensor:
     """Bytes of all ones, which are NaN in every float type."""
-    return torch.full((deployment.num_blocks * deployment.block_bytes(rank),), 0xFF, dtype=torch.uint8, device=device)
+    return torch.full((deployment.cache_bytes(rank),), 0xFF, dtype=torch.uint8, device=device)
 
 
 def shuffled_block_tables(deployment: Deployment, device: torch.device = HOST) -> Tensor:
@@ -150,8 +152,15 @@ def make_batch(deployment: Deployment, segments: Segments, block_tables: Tensor)
     """Tokens from the whole vocabulary that depend on row and position alone. Each segment's last one gets logits."""
     places = torch.arange(len(block_tables) * deployment.max_model_len).view(len(block_tables), -1)
     tokens = (places * _SCATTERING % deployment.shape.vocab).to(block_tables)
-    sampled = [Segment(row, start, stop, samples=True) for row, start, stop in segments]
+    sampled = [
+        Segment(row, start, stop, True, reads_state=state_slot(row, start), writes_state=state_slot(row, stop))
+        for row, start, stop in segments
+    ]
     return rows.make_batch(sampled, tokens, block_tables, block_tables.new_tensor)
+
+
+def state_slot(row: int, position: int) -> int:
+    return 1 + row * _SLOTS_PER_ROW + position % _SLOTS_PER_ROW
 
 
 class Tap:

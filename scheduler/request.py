@@ -56,6 +56,10 @@ class Request:
     row: int = field(default=-1, init=False)
     blocks: list[int] = field(default_factory=list, init=False)
     block_keys: list[bytes] = field(default_factory=list, init=False)
+    # For linear attention: the slot of its committed state, and then one for each step in flight.
+    states: list[int] = field(default_factory=list, init=False)
+    landmarks: list[int] = field(default_factory=list, init=False)  # Where its steps end, to leave a snapshot.
+    last_snapshot: int = field(default=0, init=False)  # The position of one that its next will supersede.
 
     # What the steps in flight add to it. A roll-back forgets this.
     planned: int = field(default=0, init=False)

@@ -1,9 +1,9 @@
 """Continuous batching with three verbs: plan a step, commit the oldest, roll back to the last commit.
 
 Invariants:
-- A step writes only slots beyond a request's `computed`, so dropping it harms nothing.
-- A block enters the prefix cache only at commit.
-- A request keeps its row and blocks while any step in flight uses them.
+- A step writes only the cache beyond a request's `computed`, and a fresh state, so dropping it harms nothing.
+- A block or a snapshot enters the prefix cache only at commit.
+- A request keeps its row, blocks and states while any step in flight uses them.
 """
 
 from collections import OrderedDict
@@ -11,17 +11,26 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.request import Output, Request
+from rankguard.scheduler.states import StatePool
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
 
 # After a failover every request is sent again, and one huge message would look like a stall.
 MOST_ADMITTED_BYTES = 2**22
+SHORTEST_ROUNDED = 4 * BLOCK_TOKENS  # A shorter segment would lose too much by ending with a block.
+
+
+class Capacity(NamedTuple):
+    num_blocks: int
+    max_num_seqs: int
+    max_logit_rows: int
+    num_states: int = 0
 
 
 class StepRule(Struct, frozen=True):
@@ -45,6 +54,7 @@ class Plan:
     tokens: int = 0
     logit_rows: int = 0
     admitted_bytes: int = 0
+    closed: bool = False  # What is left of its tokens stays unused.
     attended: int = 0  # About twice the pairs of a token and an earlier one.
     constrained: bool = False  # A grammar must see this step's token before it can allow the next.
     started_at: float = 0.0  # When it was sent, or when the step before it was committed.
@@ -60,25 +70,16 @@ class Totals:
 
 class Scheduler:
     def __init__(
-        self,
-        *,
-        num_blocks: int,
-        max_num_seqs: int,
-        max_logit_rows: int,
-        prefix_caching: bool,
-        longest_segment: int = 0,
-        by_priority: bool = False,
+        self, capacity: Capacity, *, prefix_caching: bool, longest_segment: int = 0, by_priority: bool = False
     ) -> None:
-        self.pool = BlockPool(num_blocks)
+        self._use_empty_cache(capacity)
         self.totals = Totals()
         self.in_flight: dict[int, Plan] = {}  # By id, oldest first.
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
         self._leaving: dict[Request, None] = {}  # Finished or preempted, but still in a step in flight.
-        self._free_rows = list(reversed(range(max_num_seqs)))
         self._step_ids = count()
-        self._max_logit_rows = max_logit_rows
         self._prefix_caching = prefix_caching
         self._longest_segment = longest_segment
         self._by_priority = by_priority
@@ -137,6 +138,10 @@ class Scheduler:
                     request.furthest = segment.stop
                 if self._prefix_caching and segment.start // BLOCK_TOKENS != segment.stop // BLOCK_TOKENS:
                     self.pool.publish(request, segment.start, segment.stop)
+                if self.states:
+                    self.states.commit(request)
+                    if self._prefix_caching and not segment.stop % BLOCK_TOKENS:
+                        self.states.publish(request)
                 if output := self._append(request, segment, result, index):
                     outputs.append(output)
             request.steps_in_flight -= 1
@@ -152,6 +157,8 @@ class Scheduler:
             self._release(request)
         for request in self.running:
             request.forget_plans()
+            if self.states:
+                self.states.roll_back(request)
         return lost
 
     def replay(self, requests: Collection[Request]) -> int:
@@ -161,17 +168,25 @@ class Scheduler:
             lost += request.computed
             self._evict(request)
         self.pool.forget_prefixes()
+        if self.states:
+            self.states.forget_prefixes()
         return lost
 
-    def resize(self, num_blocks: int) -> int:
+    def resize(self, capacity: Capacity) -> int:
         """After a roll-back, moves to an empty cache. Returns the tokens thrown away."""
         lost = self.replay(self.running)
-        self.pool = BlockPool(num_blocks)
+        self._use_empty_cache(capacity)
         return lost
+
+    def _use_empty_cache(self, capacity: Capacity) -> None:
+        self.pool = BlockPool(capacity.num_blocks)
+        self.states = StatePool(capacity.num_states) if capacity.num_states else None
+        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+        self._max_logit_rows = capacity.max_logit_rows
 
     def _has_room(self, plan: Plan) -> bool:
         fits = plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
-        return fits and plan.admitted_bytes < MOST_ADMITTED_BYTES
+        return fits and plan.admitted_bytes < MOST_ADMITTED_BYTES and not plan.closed
 
     def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
         return sorted(requests, key=lambda request: request.priority) if self._by_priority else list(requests)
@@ -186,7 +201,7 @@ class Scheduler:
             if request in self.running:
                 return request.priority, request.unplanned
             if request.uncached is None:
-                request.uncached = len(request.tokens) - BLOCK_TOKENS * len(self._find_prefix(request))
+                request.uncached = len(request.tokens) - BLOCK_TOKENS * len(self._find_prefix(request)[0])
             return request.priority, request.uncached
 
         first, room = prefilling[0], plan.rule.tokens - plan.tokens
@@ -211,9 +226,21 @@ class Scheduler:
             length = min(length, plan.rule.stop_at[request] - start)
         if scores:
             length = min(length, self._max_logit_rows - plan.logit_rows)
+        if self.states and self._prefix_caching:
+            length = self._end_for_a_snapshot(plan, request, length)
         if length > 0:
             samples = length == unplanned and request.max_tokens > 0
             self._add_segment(plan, request, Segment(request.row, start, start + length, samples, scores=scores))
+
+    def _end_for_a_snapshot(self, plan: Plan, request: Request, length: int) -> int:
+        """A state is known only where a segment ends, and of use to others only at the end of a block."""
+        start, stop = request.planned, request.planned + length
+        if landmark := next((position for position in request.landmarks if start < position < stop), None):
+            return landmark - start
+        if not SHORTEST_ROUNDED <= length < request.unplanned:
+            return length
+        plan.closed = plan.tokens + length == plan.rule.tokens  # Or a copy would slip in, and not wait for the prefix.
+        return length - stop % BLOCK_TOKENS
 
     def _add_segment(self, plan: Plan, request: Request, segment: Segment) -> None:
         length = segment.stop - segment.start
@@ -223,6 +250,8 @@ class Scheduler:
         if request.blocks_sent < len(request.blocks):
             segment.new_blocks = request.blocks[request.blocks_sent :]
             request.blocks_sent = len(request.blocks)
+        if self.states:
+            self.states.plan(request, segment)
         if segment.samples and request.constrained:
             plan.constrained = True
         request.planned += length
@@ -259,16 +288,18 @@ class Scheduler:
             if not self._has_room(plan):
                 return
 
-    def _find_prefix(self, request: Request) -> list[int]:
+    def _find_prefix(self, request: Request) -> tuple[list[int], int]:
+        """The blocks that it can skip, and how many it could if it needed no state."""
         # The last token is always computed, for its logits, and so never lies in a shared block.
         reusable = request.scored if request.needs_scores else len(request.tokens) - 1
-        return self.pool.find_prefix(request, reusable) if self._prefix_caching else []
+        known = self.pool.find_prefix(request, reusable) if self._prefix_caching else []
+        return known[: self.states.longest_snapshot(request, len(known))] if self.states else known, len(known)
 
     def _admit(self, request: Request, headroom: int) -> bool:
         """Takes the blocks of all known tokens at once, so that two long prompts never evict each other half-way."""
         if not self._free_rows:
             return False
-        prefix = self._find_prefix(request)
+        prefix, known_blocks = self._find_prefix(request)
         fresh = blocks_for(len(request.tokens)) - len(prefix)
         if fresh + self.pool.count_idle(prefix) + headroom > self.pool.free:
             return False
@@ -276,6 +307,9 @@ class Scheduler:
         request.blocks = prefix + [self.pool.take() for _ in range(fresh)]
         request.row = self._free_rows.pop()
         request.computed = request.planned = len(prefix) * BLOCK_TOKENS
+        if self.states:
+            self.states.admit(request)
+            self.states.choose_landmarks(request, known_blocks)
         if not request.was_admitted and self._prefix_caching:
             request.cached_tokens = request.computed
             self.totals.prefix_queries += request.prompt_length
@@ -314,6 +348,8 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         del self._leaving[request]
         self.pool.release(request.blocks)
+        if self.states:
+            self.states.leave(request)
         self._free_rows.append(request.row)
         request.blocks, request.computed, request.uncached = [], 0, None
         request.forget_plans()

@@ -10,6 +10,8 @@ from rankguard.spec.sharding import Shard
 
 BLOCK_TOKENS = 32
 SCRATCH_BLOCK = 0  # Padding and warm-up write here. No request owns it.
+SCRATCH_STATE = 0  # Likewise, among the slots for the states of linear attention.
+STATES_PER_REQUEST = 3  # The committed one, and one for each step in flight.
 MIN_LOGIT_ROWS = 64
 
 DeviceKind = Literal["cpu", "cuda"]
@@ -42,6 +44,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_step_tokens: int
     num_blocks: int  # The scratch block included.
+    num_states: int = 0  # Slots, the scratch one included. Only a model with linear attention has any.
     standby: bool = True
     dummy_weights: bool = False
     enforce_eager: bool = False
@@ -69,7 +72,21 @@ class Deployment(Struct, frozen=True, kw_only=True):
         """Keys and values of one block in all layers. An 8-bit head has a float32 scale for each token."""
         item = ITEM_BYTES[self.cache_dtype]
         head = self.shape.head_dim * item + (4 if item == 1 else 0)
-        return 2 * self.shape.cache_slots * self.shards[rank].kv_heads.size * BLOCK_TOKENS * head
+        return self.shape.cache_slots * self.cached_heads(rank) * BLOCK_TOKENS * head
+
+    def cached_heads(self, rank: int) -> int:
+        """Key heads and value heads. A latent is both."""
+        return 1 if self.shape.latent else 2 * self.shards[rank].kv_heads.size
+
+    def state_bytes(self, rank: int) -> int:
+        """One slot: a request's float32 states in all the layers of linear attention."""
+        shape, heads = self.shape, self.shards[rank].linear_heads.size
+        return 4 * shape.linear_layers * shape.delta_net.state_floats(heads) if shape.delta_net else 0
+
+    def cache_bytes(self, rank: int, blocks: int | None = None) -> int:
+        """A rank's cache is its slots for states, and then its blocks."""
+        blocks = self.num_blocks if blocks is None else blocks
+        return self.num_states * self.state_bytes(rank) + blocks * self.block_bytes(rank)
 
 
 def blocks_for(tokens: int) -> int:

@@ -43,6 +43,7 @@ class KernelChoices(Struct, frozen=True, kw_only=True):
 _GRAPHS_THAT_NEED = {
     ALL_KERNELS: (DECODE_GRAPHS, MIXED_GRAPHS),
     "decode attention": (DECODE_GRAPHS, MIXED_GRAPHS),
+    "linear attention": (DECODE_GRAPHS, MIXED_GRAPHS),
     EXPERTS_OF_FEW: (DECODE_GRAPHS, MIXED_GRAPHS),
     EXPERTS_OF_MANY: (DECODE_GRAPHS, MIXED_GRAPHS),
     "prefill attention": (MIXED_GRAPHS,),

@@ -22,6 +22,11 @@ class MatrixForm(NamedTuple):
     biased: bool = False
     gated: bool = False  # The first half of the outputs is the gate, and the second what it multiplies.
     experts: int = 0  # So many such matrices lie one after another. 0 is a plain one.
+    heads: int = 0  # Likewise, but each multiplies its own part of every row.
+
+    @property
+    def stacked(self) -> int:
+        return self.experts or self.heads
 
     @property
     def quantized(self) -> bool:
@@ -42,4 +47,4 @@ class MatrixForm(NamedTuple):
             "fp8_blocks": weights + 4 * groups // BAND,
             "nvfp4": weights // 2 + groups + per_output,
         }
-        return (sizes[self.encoding] + per_output * self.biased) * (self.experts or 1)
+        return (sizes[self.encoding] + per_output * self.biased) * (self.stacked or 1)

@@ -35,12 +35,51 @@ class Mixture(Struct, frozen=True, kw_only=True):
     chosen: int  # By each token.
     width: int  # An expert's columns.
     shared_width: int = 0  # Those of an MLP that every token passes besides.
+    gates_shared: bool = False  # That MLP's result is multiplied by a sigmoid, one for each token.
     # By default the weights are a softmax. DeepSeek's router takes sigmoids, and adds a bias only to choose.
     sigmoid: bool = False
     groups: int = 1  # It keeps to the `chosen_groups` whose best two experts score the most.
     chosen_groups: int = 1
     normalized: bool = True  # The chosen weights add up to `scale`, and are otherwise multiplied by it.
     scale: float = 1.0
+
+
+class DeltaNet(Struct, frozen=True, kw_only=True):
+    """The heads of linear attention. Each value head has a state of [key_dim, value_dim], whatever the context."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # Of the convolution that queries, keys and values pass first.
+
+    @property
+    def group(self) -> int:
+        """Value heads that share a key head."""
+        return self.value_heads // self.key_heads
+
+    def channels(self, key_heads: int) -> int:
+        """The queries, keys and values of so many key heads."""
+        return key_heads * (2 * self.key_dim + self.group * self.value_dim)
+
+    def state_floats(self, key_heads: int) -> int:
+        """A request's in one layer: the heads' states, and the convolution's last inputs."""
+        return key_heads * self.group * self.key_dim * self.value_dim + (self.taps - 1) * self.channels(key_heads)
+
+
+class Latent(Struct, frozen=True, kw_only=True):
+    """Latent attention caches one rotated key and one latent for a token, which together are the model's one KV head.
+
+    A head's keys and values are linear in the latent. Those two matrices multiply its query and its result instead.
+    """
+
+    rank: int  # The latent's size.
+    rope_dim: int
+    plain_dim: int  # The part of a query that is not rotated.
+    value_dim: int
+    query_rank: int = 0  # Queries come from a latent of their own, of this size, or with 0 directly.
+    interleaved: bool = True  # The checkpoint's RoPE pairs neighbours.
+    norm_eps: float = 1e-6  # Of both latents' norms, whatever the model's other norms have.
 
 
 # Tensors are named without their `.weight`, and by default as Llama names them.
@@ -68,6 +107,18 @@ class AttentionSpec(_SublayerSpec, frozen=True):
     output_bias: bool = False
     window: int = 0  # A token sees this many positions, itself included. 0 is all.
     rope: Rope | None = None  # If not the model's.
+    gated: bool = False  # Each query head is followed by as many outputs, whose sigmoids multiply that head's result.
+
+
+class LatentAttentionSpec(_SublayerSpec, frozen=True):
+    norm: str = "input_layernorm"
+    block: str = "self_attn"
+
+
+class LinearAttentionSpec(_SublayerSpec, frozen=True):
+    norm: str = "input_layernorm"
+    block: str = "linear_attn"
+    by_key_head: bool = False  # Its projections are fused, with all of one key head's outputs together.
 
 
 class MlpSpec(_SublayerSpec, frozen=True):
@@ -85,10 +136,12 @@ class ExpertsSpec(_SublayerSpec, frozen=True):
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     fused: tuple[str, str] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # Where all are in two tensors.
     shared: str = "mlp.shared_experts"
+    shared_gate: str = "mlp.shared_expert_gate"
 
 
-SublayerSpec = AttentionSpec | MlpSpec | ExpertsSpec
-Layer = tuple[AttentionSpec, MlpSpec | ExpertsSpec]  # One sublayer that mixes tokens, then one that treats each alone.
+MixerSpec = AttentionSpec | LatentAttentionSpec | LinearAttentionSpec
+SublayerSpec = MixerSpec | MlpSpec | ExpertsSpec
+Layer = tuple[MixerSpec, MlpSpec | ExpertsSpec]  # One sublayer that mixes tokens, then one that treats each alone.
 
 
 def shortest_pattern(layers: Sequence[Layer]) -> tuple[Layer, ...]:
@@ -113,6 +166,8 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     names: TensorNames = TensorNames()
     layer_pattern: tuple[Layer, ...] = ((AttentionSpec(), MlpSpec()),)  # It repeats until there are `layers`.
     mixture: Mixture | None = None
+    delta_net: DeltaNet | None = None
+    latent: Latent | None = None
     activation: Activation = "silu"
     norm_offset: float = 0.0  # Added to every norm's weight.
     embedding_scale: float = 1.0
@@ -132,8 +187,12 @@ class ModelShape(Struct, frozen=True, kw_only=True):
         return {layer: layers.index(layer) for layer in dict.fromkeys(layers)}
 
     @property
-    def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(attention.rope or self.rope for attention, _ in self.layer_pattern))
+    def ropes(self) -> dict[Rope, int]:
+        """Each, and how much of a head it rotates."""
+        if self.latent:
+            return {self.rope: self.latent.rope_dim}
+        ropes = (spec.rope or self.rope for spec, _ in self.layer_pattern if isinstance(spec, AttentionSpec))
+        return {rope: rope.width(self.head_dim) for rope in ropes}
 
     @property
     def score_scale(self) -> float:
@@ -141,8 +200,18 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_slots(self) -> int:
-        """A cache block has a slot for each attention's keys and values."""
-        return self.layers
+        """A cache block has a slot for the keys and values of each attention that is not linear."""
+        return self.layers - self.linear_layers
+
+    @property
+    def linear_layers(self) -> int:
+        layers = range(self.layers if self.delta_net else 0)
+        return sum(isinstance(self.layer(index)[0], LinearAttentionSpec) for index in layers)
+
+    @property
+    def value_dim(self) -> int:
+        """Of what attention gives for each head."""
+        return self.latent.rank if self.latent else self.head_dim
 
     @property
     def queries_per_kv(self) -> int:

@@ -39,13 +39,15 @@ class Shard(Struct, frozen=True):
     vocab: Span
     expert_columns: Span
     shared_columns: Span
+    linear_heads: Span  # Key heads of linear attention, each with its value heads.
 
 
 def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
     has_mlp, mixture = any(isinstance(mlp, MlpSpec) for _, mlp in shape.layer_pattern), shape.mixture
     widths = shape.intermediate * has_mlp, mixture.width if mixture else 0, mixture.shared_width if mixture else 0
     finest = 1 if isinstance(shape.weight_format, Dense) else BAND
-    most = min(shape.heads, shape.vocab, *(-(-width // finest) for width in widths if width))
+    linear_heads = shape.delta_net.key_heads if shape.delta_net else 0
+    most = min(shape.heads, linear_heads or shape.heads, shape.vocab, *(-(-size // finest) for size in widths if size))
     if ranks > most:
         raise SetupError(f"--tensor-parallel-size {ranks} is more than the {most} parts that this model splits into")
     group = shape.queries_per_kv
@@ -55,10 +57,8 @@ def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
     heads = min(choices, key=lambda spans: (max(_kv_heads(s, group).size for s in spans), max(s.size for s in spans)))
     columns, experts, shared = (_columns(width, ranks, shape.weight_format.group_size, finest) for width in widths)
     vocab = _spans(shape.vocab, ranks, COLUMN_UNIT if shape.vocab >= ranks * COLUMN_UNIT else 1)
-    return tuple(
-        Shard(span, _kv_heads(span, group), span.start % group, columns[rank], vocab[rank], experts[rank], shared[rank])
-        for rank, span in enumerate(heads)
-    )
+    parts = zip(heads, columns, vocab, experts, shared, _spans(linear_heads, ranks, 1), strict=True)
+    return tuple(Shard(span, _kv_heads(span, group), span.start % group, *rest) for span, *rest in parts)
 
 
 def _columns(width: int, ranks: int, group_size: int, finest: int) -> list[Span]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rankguard.rpc.messages import Activate, Result, Step
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
-from rankguard.scheduler.scheduler import Plan, Scheduler, StepRule
+from rankguard.scheduler.scheduler import Capacity, Plan, Scheduler, StepRule
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
 from rankguard.supervisor.control import control_request
 from rankguard.supervisor.detection import Verdict, judge_result, judge_step
@@ -21,7 +21,7 @@ from rankguard.supervisor.telemetry.metrics import Metrics
 
 logger = logging.getLogger("rankguard")
 
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = 2  # STATES_PER_REQUEST counts on it.
 
 
 class Engine:
@@ -34,9 +34,7 @@ class Engine:
         notify: Callable[[Event], None],
     ) -> None:
         self.scheduler = Scheduler(
-            num_blocks=deployment.num_blocks,
-            max_num_seqs=deployment.max_num_seqs,
-            max_logit_rows=deployment.max_logit_rows,
+            _capacity(deployment),
             prefix_caching=context.settings.enable_prefix_caching,
             longest_segment=context.settings.long_prefill_token_threshold,
             by_priority=context.settings.scheduling_policy == "priority",
@@ -86,7 +84,7 @@ class Engine:
 
     def use_empty_cache(self, deployment: Deployment) -> int:
         """Returns the tokens to recompute. A request that the new cache could never hold ends."""
-        recomputed = self.scheduler.resize(deployment.num_blocks)
+        recomputed = self.scheduler.resize(_capacity(deployment))
         self.max_model_len = min(deployment.max_model_len, (deployment.num_blocks - 1) * BLOCK_TOKENS)
         for request in list(self.consumers):
             if error := self._fit(request):
@@ -193,6 +191,10 @@ class Engine:
             self.scheduler.finish(request)
             del self.consumers[request]
             self._metrics.note_finish(request, reason)
+
+
+def _capacity(deployment: Deployment) -> Capacity:
+    return Capacity(deployment.num_blocks, deployment.max_num_seqs, deployment.max_logit_rows, deployment.num_states)
 
 
 def _internal_error(request: Request) -> RequestError:

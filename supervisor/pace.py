@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.checkpoint.weight_plan import sublayer_plan
 from rankguard.spec.deployment import Deployment
-from rankguard.spec.model_shape import Layer, ModelShape
+from rankguard.spec.model_shape import Layer, LinearAttentionSpec, ModelShape
 from rankguard.spec.sharding import split
 
 ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying this many rows by it.
@@ -40,10 +40,10 @@ class Pace:
         shape, tokens = self._shape, plan.tokens
         picks = tokens * (shape.mixture.chosen if shape.mixture else 0)
         work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden]
-        for plain, one_expert, experts in self._layers:
+        for plain, one_expert, experts, attending in self._layers:
             products = (tokens + ROWS_PER_WEIGHT_READ) * plain
             products += (picks + ROWS_PER_WEIGHT_READ * min(picks, experts)) * one_expert
-            work.append(products + 2 * shape.heads * shape.head_dim * plan.attended)
+            work.append(products + attending * plan.attended)
         return work
 
 
@@ -53,12 +53,17 @@ class _Weights(NamedTuple):
     plain: int
     one_expert: int
     experts: int
+    attending: int  # The multiply-adds for each token and each earlier one.
 
 
 def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
     (whole,) = split(shape, 1)
     forms = [matrix.form for spec in layer for matrix in sublayer_plan(shape, whole, 0, spec)[0].values()]
     plain, one_expert = (
-        sum(f.outputs * f.inputs for f in forms if bool(f.experts) == routed) for routed in (False, True)
+        sum(f.outputs * f.inputs * (f.heads or 1) for f in forms if bool(f.experts) == routed)
+        for routed in (False, True)
     )
-    return _Weights(plain, one_expert, max(form.experts for form in forms))
+    attending = 2 * shape.heads * shape.head_dim
+    if (net := shape.delta_net) and isinstance(layer[0], LinearAttentionSpec):  # A token meets its state three times.
+        plain, attending = plain + 3 * net.state_floats(net.key_heads), 0
+    return _Weights(plain, one_expert, max(form.experts for form in forms), attending)

@@ -84,7 +84,7 @@ class Placer:
         assert self._first
         deployment = replace(
             self._first, shape=TINY_SHAPE, shards=split(TINY_SHAPE, 1), dummy_weights=True, enforce_eager=True,
-            max_model_len=BLOCK_TOKENS, max_step_tokens=BLOCK_TOKENS, max_num_seqs=1, num_blocks=2,
+            max_model_len=BLOCK_TOKENS, max_step_tokens=BLOCK_TOKENS, max_num_seqs=1, num_blocks=2, num_states=0,
         )  # fmt: skip
         return Placement(None, (slot,), deployment, lasting_memory=False, memory_share=0)
 

@@ -10,11 +10,11 @@ from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.bfloat16 import native_bfloat16
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.library import library
-from rankguard.kernels.cpu.recorder import RUN_ROWS, Recorder
+from rankguard.kernels.cpu.recorder import RUN_ROWS, Recorder, heads_together
 from rankguard.kernels.cpu.structs import FORMATS, HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
 from rankguard.kernels.cpu.threads import Phase, Program, Team
 from rankguard.kernels.ops import Batch, Collectives, Model, SamplingBatch
-from rankguard.spec.deployment import Deployment
+from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
 from rankguard.spec.errors import SetupError
 
 
@@ -37,9 +37,9 @@ class CpuBackend:
         self._pass = Program(*self._recording.phases)
         self._choice, self._sampled = structs.Choice(), structs.Rows()
         self._sample = Program(Phase("choose_tokens", self._choice, self._sampled, (self._sampled, "count")))
-        # A thread's scratch floats serve a product, attention, routing and sampling in turn.
+        # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
         row = 2 * shape.head_dim + structs.SCORE_STRIDE + 2 * structs.WIDEST_VECTOR
-        attention = PANEL + max(RUN_ROWS, shape.queries_per_kv) * row
+        attention = PANEL + max(RUN_ROWS, heads_together(shape)) * row + BLOCK_TOKENS * PANEL
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
         product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
         scratch = max(product, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
@@ -82,7 +82,7 @@ class CpuBackend:
         step.positions = batch.positions.data_ptr()
         step.token_rows = batch.token_rows.data_ptr()
         step.segment_starts, step.segments = batch.segment_starts.data_ptr(), batch.segment_starts.numel() - 1
-        step.logit_tokens = batch.logit_tokens.data_ptr()
+        step.logit_tokens, step.state_slots = batch.logit_tokens.data_ptr(), batch.state_slots.data_ptr()
         step.block_tables, step.table_stride = batch.block_tables.data_ptr(), batch.block_tables.stride(0)
         for rows, count in ((recording.tokens, tokens), (recording.logit_rows, logit_rows)):
             rows.count, rows.groups, rows.blocks = count, -(-count // ROW_GROUP), -(-count // ROW_BLOCK)

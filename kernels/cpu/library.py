@@ -43,6 +43,7 @@ def fingerprint() -> str:
         noise,
         reference.WORST_MERIT,
         reference.TINY_SUM,
+        reference.UNIT_LENGTH_EPS,
         reference.GELU_SLOPE,
         reference.GELU_CUBIC,
     )

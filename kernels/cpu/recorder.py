@@ -10,13 +10,20 @@ from rankguard.kernels.cpu import bfloat16, structs
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
-from rankguard.kernels.ops import Experts, Heads, Matrix, Model, Update
+from rankguard.kernels.ops import Experts, Heads, Matrix, Model, Recurrence, Update, split_cache
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
+from rankguard.spec.model_shape import ModelShape
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
+LATENT_HEADS = 32  # All heads read the one latent. So many do it together, which leaves tasks for several threads.
 INPUTS_IN_CACHE = 2048
 ONCE = structs.Rows(count=1), "count"
 NO_BIAS = np.zeros(PANEL, np.float32)
+
+
+def heads_together(shape: ModelShape) -> int:
+    """The query heads in one task of attention."""
+    return min(shape.heads, LATENT_HEADS) if shape.latent else shape.queries_per_kv
 
 
 @dataclass(eq=False)
@@ -36,10 +43,10 @@ class Value:
 class Recorder:
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._deployment, self._shape, self._shard = deployment, deployment.shape, deployment.shards[rank]
-        self._model, self._cache = model, cache  # The phases point into both.
+        self._model, (self._states, self._cache) = model, split_cache(deployment, rank, cache)  # Phases point into all.
         self._block_bytes = deployment.block_bytes(rank)
         self._run_starts = np.empty(deployment.max_step_tokens + 1, np.int32)
-        run_tokens = max(1, RUN_ROWS // self._shape.queries_per_kv)
+        run_tokens = max(1, RUN_ROWS // heads_together(self._shape))
         self.step = structs.Step(run_starts=address_of(self._run_starts), run_tokens=run_tokens)
         self.tokens, self.logit_rows = structs.Rows(), structs.Rows()
         # The tables of `structs.Routing`, which every layer uses in turn.
@@ -69,6 +76,11 @@ class Recorder:
         self._append(phase, residual=residual, delta=delta, result=result)
         return result
 
+    def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
+        result, norm = Value(x.rows, len(weight)), structs.Norm(weight.data_ptr(), eps, len(weight), pitch=x.width)
+        self._append(Phase("normalize_rows", norm, x.rows, (x.rows, "groups")), delta=x, result=result)
+        return result
+
     def product(self, x: Value, matrix: Matrix) -> Value:
         form, packed = matrix.form, self._packed(matrix)
         rows = self._picks if form.experts else x.rows
@@ -91,6 +103,14 @@ class Recorder:
 
     gated_product = product  # A gated matrix is packed so that the same kernel applies the activation.
 
+    def product_by_head(self, x: Value, matrix: Matrix) -> Value:
+        form, packed = matrix.form, self._packed(matrix)
+        result = Value(x.rows, form.heads * form.outputs)
+        product = structs.Product(packed, width=result.width, pitch=x.width, outputs=form.outputs)
+        phase = Phase("multiply_heads", product, x.rows, (x.rows, "blocks"), form.heads * packed.panel_count)
+        self._append(phase, source=x, result=result)
+        return result
+
     def run_experts(self, x: Value, scores: Value, experts: Experts) -> Value:
         def append(function: str, repeats: tuple[Struct, str] = (x.rows, "groups"), **pointers: Value) -> None:
             self._append(Phase(function, self._routing(experts), x.rows, repeats), **pointers)
@@ -106,17 +126,49 @@ class Recorder:
         self._append(phase, total=total, other=other)
         return total
 
+    def gate(self, values: Value, gates: Value) -> Value:
+        gate = structs.Gate(width=values.width, pitch=gates.width)
+        self._append(Phase("gate_rows", gate, values.rows, (values.rows, "groups")), values=values, gates=gates)
+        return values
+
     def rotate_and_store(self, qkv: Value, heads: Heads) -> Value:
         """The queries are left for `attend`, which rotates them as it loads them."""
-        attention = self._attention(heads)
+        attention = self._attention(heads, qkv)
         self._append(Phase("write_pages", attention, qkv.rows, (qkv.rows, "groups"), attention.kv_heads), qkv=qkv)
         return qkv
 
+    def rotate_and_store_latent(self, queries: Value, down: Value, heads: Heads) -> Value:
+        self._append(Phase("write_latents", self._attention(heads, down), down.rows, (down.rows, "groups")), qkv=down)
+        return queries
+
     def attend(self, queries: Value, heads: Heads) -> Value:
-        attention = self._attention(heads)
-        result = Value(self.tokens, attention.heads * attention.head_dim)
+        attention = self._attention(heads, queries)
+        result = Value(self.tokens, attention.heads * attention.value_dim)
         phase = Phase("attend", attention, self.tokens, (self.step, "runs"), attention.kv_heads, uneven=True)
         self._append(phase, qkv=queries, result=result)
+        return result
+
+    def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence) -> Value:
+        net, heads = self._shape.delta_net, len(recurrence.log_decay)
+        assert net
+        rule = structs.DeltaRule(
+            convolution=recurrence.convolution.data_ptr(),
+            log_decay=recurrence.log_decay.data_ptr(),
+            step_bias=recurrence.step_bias.data_ptr(),
+            head_norm=recurrence.head_norm.data_ptr(),
+            epsilon=self._shape.norm_eps,
+            heads=heads,
+            group=net.group,
+            key_dim=net.key_dim,
+            value_dim=net.value_dim,
+            taps=net.taps,
+            channels=net.channels(heads // net.group),
+            states=self._states[0, recurrence.state_layer].data_ptr(),
+            slot_floats=self._states.stride(0),
+        )
+        result = Value(self.tokens, heads * net.value_dim)
+        phase = Phase("apply_delta_rule", rule, self.tokens, (self.step, "segments"), heads, uneven=True)
+        self._append(phase, qkvz=qkvz, rates=rates, result=result)
         return result
 
     def all_reduce(self, partial: Value) -> Value:
@@ -199,11 +251,12 @@ class Recorder:
             blocks=address_of(self._blocks),
         )
 
-    def _attention(self, heads: Heads) -> Struct:
+    def _attention(self, heads: Heads, source: Value) -> Struct:
         shape, shard, cache_dtype = self._shape, self._shard, self._deployment.cache_dtype
         slot_bytes, format = self._block_bytes // shape.cache_slots, structs.FORMATS[cache_dtype]
-        value_width = HALF_PANEL if shape.head_dim % PANEL else PANEL
-        return structs.Attention(
+        value_width = HALF_PANEL if shape.value_dim % PANEL else PANEL
+        attention = structs.Attention(
+            pitch=source.width,
             rope=heads.rope.data_ptr(),
             rope_width=heads.rope.shape[1],
             score_scale=shape.score_scale,
@@ -224,7 +277,14 @@ class Recorder:
             value_width=value_width,
             multiply_keys=library().address(structs.page_product(format, PANEL)),
             multiply_values=library().address(structs.page_product(format, value_width)),
+            value_dim=shape.value_dim,
         )
+        if latent := shape.latent:  # Groups of heads stand for KV heads, which all have the same page.
+            attention.queries_per_kv = together = heads_together(shape)
+            attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shard.heads.size // together), 0, 0
+            attention.epsilon, attention.interleaved = latent.norm_eps, latent.interleaved
+            attention.multiply_values = library().address(structs.page_product(structs.FLOAT32, value_width))
+        return attention
 
 
 def _pointer(tensor: Tensor | None) -> int:

@@ -67,6 +67,7 @@ class Step(ctypes.Structure):
     token_rows: Int32Pointer
     segment_starts: Int32Pointer
     logit_tokens: Int32Pointer
+    state_slots: Int32Pointer
     block_tables: Int32Pointer
     table_stride: Int
     segments: Int
@@ -136,6 +137,8 @@ class Product(ctypes.Structure):
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
     tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
     paired: Int  # Such rows are rounded to pairs of bfloat16 as they are gathered.
+    pitch: Int  # Of the source's rows.
+    outputs: Int  # Of each head, in a product by head.
 
 
 @record
@@ -169,6 +172,14 @@ class Sum(ctypes.Structure):
 
 
 @record
+class Gate(ctypes.Structure):
+    values: FloatPointer
+    gates: FloatPointer
+    width: Int
+    pitch: Int  # Of the gates' rows.
+
+
+@record
 class Lookup(ctypes.Structure):
     matrix: Packed
     first_id: Int
@@ -188,6 +199,7 @@ class Norm(ctypes.Structure):
     residual: FloatPointer
     delta: FloatPointer
     result: FloatPointer
+    pitch: Int  # Of the rows of `delta`, where only that is normalized.
 
 
 @record
@@ -199,6 +211,7 @@ class Reduction(ctypes.Structure):
 @record
 class Attention(ctypes.Structure):
     qkv: FloatPointer
+    pitch: Int  # Of its rows.
     result: FloatPointer
     rope: FloatPointer
     rope_width: Int
@@ -220,6 +233,28 @@ class Attention(ctypes.Structure):
     value_width: Int
     multiply_keys: Int
     multiply_values: Int
+    value_dim: Int  # Less than `head_dim` only in latent attention, whose values are the ends of its keys.
+    interleaved: Int
+
+
+@record
+class DeltaRule(ctypes.Structure):
+    qkvz: FloatPointer
+    rates: FloatPointer
+    result: FloatPointer
+    convolution: FloatPointer
+    log_decay: FloatPointer
+    step_bias: FloatPointer
+    head_norm: FloatPointer
+    epsilon: Double
+    heads: Int  # Value heads.
+    group: Int
+    key_dim: Int
+    value_dim: Int
+    taps: Int
+    channels: Int
+    states: FloatPointer  # This layer's part of slot 0.
+    slot_floats: Int
 
 
 @record

@@ -4,6 +4,9 @@
 Once in a pass, a kernel cuts the segments into work items: a lone token's context into splits, which another kernel
 merges, and a longer segment into tiles of queries. So the host needs no segment's length, and one CUDA graph serves
 every batch of its size. Splits are equally long throughout a batch, so a long context does not hold up the rest.
+
+In latent attention, groups of query heads stand for KV heads that all have the same page. A key there is the part that
+RoPE rotates followed by the value, so one load serves both products.
 """
 
 import math
@@ -18,6 +21,7 @@ from rankguard.kernels.cuda.cache import PAGE_TOKENS
 from rankguard.kernels.cuda.target import Tile, multiprocessors, operand_type, power_of_two, tiles
 from rankguard.kernels.ops import Batch
 from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT
+from rankguard.spec.deployment import Deployment
 
 # Keys are found through the block table, so it takes five stages to have two tiles of them on their way.
 DECODE_TILES = (
@@ -33,6 +37,7 @@ PREFILL_TILES = (
     Tile(128, 128, warps=8, stages=3),
 )
 _USUAL_HEAD_BYTES = 256  # Tiles are stated for it, and shrink for wider heads.
+_LATENT_GROUP = 16  # More heads' sums would not fit the registers.
 _SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(128), tl.constexpr(256)
 _MERGED_ELEMENTS, _MERGED_SPLITS = 4096, 16
 _SPARE_PROGRAMS = 8  # For the partial tile that ends each segment. With more segments, programs take a second tile.
@@ -49,8 +54,15 @@ class AttentionPass:
     group: int  # Query heads that read each KV head.
     head_offset: int
     scale: float  # Of the scores.
-    out: Tensor  # [tokens, heads, head_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
-    work: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    out: Tensor  # [tokens, heads, value_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
+    work: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(deployment: Deployment, rank: int, batch: Batch) -> "AttentionPass":
+        shape, shard, dtype = deployment.shape, deployment.shards[rank], getattr(torch, deployment.dtype)
+        out = batch.tokens.new_zeros((len(batch.tokens), shard.heads.size, shape.value_dim), dtype=dtype)
+        groups = (_LATENT_GROUP, 0) if shape.latent else (shape.queries_per_kv, shard.head_offset)
+        return AttentionPass(batch, deployment.max_logit_rows, *groups, shape.score_scale, out)
 
 
 @dataclass(frozen=True)
@@ -61,9 +73,13 @@ class Sizes:
     kv_heads: int
     group: int
     head_offset: int
-    head_dim: int
+    head_dim: int  # Of a value.
     dims: int  # `head_dim`, rounded up to a power of two.
-    page: int
+    rope_dim: int  # What a latent's key has before its value, and otherwise 0.
+    rope_dims: int
+    pitch: int  # Of the tokens in `qkv`.
+    page: int  # From one KV head's to the next.
+    block: int
     largest_code: float  # Of an 8-bit cache, and otherwise 1.
     window: int
     scale: float
@@ -88,7 +104,7 @@ def decode(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: 
 def prefill(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> None:
     """For the longer segments."""
     sizes, tables = _sizes(tile, qkv, pages, step, window), step.batch.block_tables
-    rows, segments = _shrunk(tile.rows, qkv), len(step.batch.segment_starts) - 1
+    rows, segments = _shrunk(tile.rows, step.out), len(step.batch.segment_starts) - 1
     whole = tiles(len(qkv) * sizes.group, rows)
     items, ends = _work("prefill", step, whole + segments, 0, rows)
     grid = sizes.kv_heads, whole + min(segments, _SPARE_PROGRAMS)
@@ -97,27 +113,32 @@ def prefill(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window:
 
 def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> Sizes:
     _, heads, head_dim = step.out.shape
+    rope_dim = qkv.shape[2] - head_dim
     return Sizes(
         heads=heads,
-        kv_heads=pages.shape[1] // 2,
+        kv_heads=tiles(step.head_offset + heads, step.group),
         group=step.group,
         head_offset=step.head_offset,
         head_dim=head_dim,
         dims=power_of_two(head_dim),
-        page=pages.shape[2],
+        rope_dim=rope_dim,
+        rope_dims=power_of_two(rope_dim),
+        pitch=qkv.stride(0),
+        page=0 if rope_dim else pages.shape[2],
+        block=pages.stride(0),
         largest_code={torch.int8: INT8_LIMIT, torch.float8_e4m3fn: FP8_LIMIT}.get(pages.dtype, 1.0),
         window=window,
         scale=step.scale * math.log2(math.e),
         operand=operand_type(qkv.dtype),
-        keys=_shrunk(tile.columns, qkv),
+        keys=_shrunk(tile.columns, step.out),
     )
 
 
-def _shrunk(size: int, qkv: Tensor) -> int:
-    return max(16, min(size, size * _USUAL_HEAD_BYTES // (power_of_two(qkv.shape[2]) * qkv.element_size())))
+def _shrunk(size: int, out: Tensor) -> int:
+    return max(16, min(size, size * _USUAL_HEAD_BYTES // (power_of_two(out.shape[2]) * out.element_size())))
 
 
-def _work(kind: str, step: AttentionPass, most_items: int, splits: int, rows: int) -> tuple[Tensor, Tensor]:
+def _work(kind: str, step: AttentionPass, most_items: int, splits: int, rows: int) -> tuple[Tensor, ...]:
     """The items; and their number, followed by where each segment's end."""
     if kind not in step.work:
         batch, most = step.batch, power_of_two(step.most_segments)
@@ -182,9 +203,22 @@ def _empty_sums(ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _load_queries(heads: tl.tensor, held: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The parts that meet a value's size of a key, and a latent's rotated part. With no such part, the first twice."""
+    dim = tl.arange(0, S.dims)[None, :]
+    queries = tl.load(heads[:, None] + S.rope_dim + dim, held[:, None] & (dim < S.head_dim), other=0.0).to(S.operand)
+    if S.rope_dim:
+        rope = tl.arange(0, S.rope_dims)[None, :]
+        rotated = tl.load(heads[:, None] + rope, held[:, None] & (rope < S.rope_dim), other=0.0).to(S.operand)
+    else:
+        rotated = queries
+    return queries, rotated
+
+
+@triton.jit
 def _scan(
     sums: tl.tuple,
-    queries: tl.tensor,
+    both_parts: tl.tuple,
     query_positions: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -195,16 +229,23 @@ def _scan(
 ) -> tl.tuple:
     """Online softmax over positions [start, stop). With no `query_positions`, every query sees all of them."""
     mixed, weight_sum, highest = sums
+    queries, rotated = both_parts
     dim = tl.arange(0, S.dims)[None, :]
     for first in range(start, stop, S.keys):
         position = first + tl.arange(0, S.keys)
         written = tl.full([S.keys], 1, tl.int1) if query_positions is None else position < stop
         block = tl.load(table + position // PAGE_TOKENS, written, other=0).to(tl.int64)
-        page, slot = key_pages + block * (2 * S.kv_heads * S.page), position % PAGE_TOKENS
-        elements, inside = (page + slot * S.head_dim)[:, None] + dim, written[:, None] & (dim < S.head_dim)
-        keys = tl.load(elements, inside, other=0.0).to(queries.dtype)
-        values = tl.load(elements + S.kv_heads * S.page, inside, other=0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * S.scale
+        page, slot = key_pages + block * S.block, position % PAGE_TOKENS
+        lines, inside = (page + slot * (S.rope_dim + S.head_dim))[:, None], written[:, None] & (dim < S.head_dim)
+        keys = tl.load(lines + S.rope_dim + dim, inside, other=0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if S.rope_dim:
+            rope, values = tl.arange(0, S.rope_dims)[None, :], keys
+            rest = tl.load(lines + rope, written[:, None] & (rope < S.rope_dim), other=0.0).to(queries.dtype)
+            scores = tl.dot(rotated, tl.trans(rest), scores, input_precision="ieee")
+        else:
+            values = tl.load(lines + S.kv_heads * S.page + dim, inside, other=0.0).to(queries.dtype)
+        scores *= S.scale
         if S.largest_code > 1:
             scales = (page + PAGE_TOKENS * S.head_dim).to(tl.pointer_type(tl.float32)) + slot
             scores *= tl.load(scales, written, other=0.0)[None, :]
@@ -249,13 +290,13 @@ def _prefill(
         first_token, base, table_row, number, length = _read_item(items, index)
         row = number * ROWS + tl.arange(0, ROWS)
         offset, head = tl.minimum(row // S.group, length - 1), kv_head * S.group + row % S.group - S.head_offset
-        inside = ((row < length * S.group) & (head >= 0) & (head < S.heads))[:, None] & (dim < S.head_dim)
-        own = qkv + first_token * ((S.heads + 2 * S.kv_heads) * S.head_dim)
-        queries = tl.load(own + (offset * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.head_dim + dim, inside, 0.0)
+        held = (row < length * S.group) & (head >= 0) & (head < S.heads)
+        own = qkv + first_token * S.pitch
+        queries = _load_queries(own + (offset * S.pitch + head * (S.rope_dim + S.head_dim)), held, S)
 
         seen_by_first = base + number * ROWS // S.group + 1
         stop = base + tl.minimum((number * ROWS + ROWS - 1) // S.group + 1, length)
-        queries, sums = queries.to(S.operand), _empty_sums(ROWS, S)
+        sums = _empty_sums(ROWS, S)
         table = block_tables + table_row.to(tl.int64) * table_width
         if S.window:
             start = tl.maximum(seen_by_first - S.window, 0)
@@ -263,7 +304,7 @@ def _prefill(
             start = seen_by_first // S.keys * S.keys
             sums = _scan(sums, queries, None, 0, start, key_pages, table, S, 0)
         sums = _scan(sums, queries, base + offset, start, stop, key_pages, table, S, S.window)
-        target = out + first_token * (S.heads * S.head_dim)
+        target, inside = out + first_token * (S.heads * S.head_dim), held[:, None] & (dim < S.head_dim)
         tl.store(target + (offset * S.heads + head)[:, None] * S.head_dim + dim, _mean(sums, S), inside)
 
 
@@ -298,12 +339,12 @@ def _decode(
     head = kv_head * S.group + row - S.head_offset
     held = (row < S.group) & (head >= 0) & (head < S.heads)
     inside = held[:, None] & (dim < S.head_dim)
-    queries = tl.load(qkv + (token * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.head_dim + dim, inside, other=0.0)
+    queries = _load_queries(qkv + token * S.pitch + head * (S.rope_dim + S.head_dim), held, S)
 
     start = position + 1 - seen + split * share
     stop = tl.minimum(start + share, position + 1)
     table, at = block_tables + table_row.to(tl.int64) * table_width, tl.full([ROWS], position, tl.int32)
-    sums = _scan(_empty_sums(ROWS, S), queries.to(S.operand), at, start, stop, pages + kv_head * S.page, table, S, 0)
+    sums = _scan(_empty_sums(ROWS, S), queries, at, start, stop, pages + kv_head * S.page, table, S, 0)
     part = index * S.heads + head
     tl.store(parts + part[:, None] * S.head_dim + dim, _mean(sums, S), inside)
     tl.store(log_sums + part, sums[2] + tl.log2(sums[1]), held)

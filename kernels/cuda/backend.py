@@ -1,37 +1,49 @@
 """The operations on a GPU. Each launches its kernels and waits for none, so a pass can be captured in a graph."""
 
 from copy import copy
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rankguard.kernels import reference
 from rankguard.kernels.cuda.attention import AttentionPass
 from rankguard.kernels.cuda.cache import slot_pages
 from rankguard.kernels.cuda.catalog import chosen_kernels, experts_name, product_name
 from rankguard.kernels.cuda.progress import Ticker
-from rankguard.kernels.ops import Batch, Collectives, Experts, Heads, Matrix, Model, SamplingBatch, Update
+from rankguard.kernels.ops import (
+    Batch,
+    Collectives,
+    Experts,
+    Heads,
+    Matrix,
+    Model,
+    Recurrence,
+    SamplingBatch,
+    Update,
+    split_cache,
+)
 from rankguard.spec.deployment import Deployment
 
 
 class CudaBackend:
     """Its batches may be padded: with tokens outside every segment, segment starts of 0, and logit tokens of -1."""
 
+    product_by_head = staticmethod(reference.product_by_head)
+
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor, ticker: Ticker) -> None:
         self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
-        self._most_segments, self._dtype = deployment.max_logit_rows, getattr(torch, deployment.dtype)
+        self._begin_pass = partial(AttentionPass.of, deployment, rank)
         self._pages = slot_pages(deployment, rank, cache)
+        self._states = split_cache(deployment, rank, cache)[0].unbind(1)
         self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         return self.logits(self.hidden_states(batch, collectives), collectives)
 
     def hidden_states(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        shape, shard = self._shape, self._shard
-        out = batch.tokens.new_zeros((len(batch.tokens), shard.heads.size, shape.head_dim), dtype=self._dtype)
-        self._step = AttentionPass(
-            batch, self._most_segments, shape.queries_per_kv, shard.head_offset, shape.score_scale, out
-        )
+        self._step = self._begin_pass(batch)
         self._ticker.starts_pass = True
         try:
             return self._model.hidden_states(self, collectives)
@@ -62,6 +74,9 @@ class CudaBackend:
             "add and norm", self._ticker.take(), delta, residual, update, weight, self._shape.norm_eps, picks
         )
 
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._run("norm", x, weight, eps)
+
     def product(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.form.quantized:
             return self._run(product_name(len(x)), x, matrix)
@@ -78,10 +93,18 @@ class CudaBackend:
     def add(self, total: Tensor, other: Tensor) -> Tensor:
         return total.add_(other)
 
+    def gate(self, values: Tensor, gates: Tensor) -> Tensor:
+        return self._run("gate", values, gates)
+
     def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
-        qkv = qkv.view(len(qkv), -1, self._shape.head_dim)
+        qkv = qkv.view(len(qkv), -1, self._shape.head_dim)[:, : self._shard.heads.size + 2 * self._shard.kv_heads.size]
         self._run("rotate and store", qkv, self._pages[heads.cache_slot], self._step.batch, heads, self._shape.norm_eps)
         return qkv
+
+    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, heads: Heads) -> Tensor:
+        queries, pages = queries.view(len(queries), -1, self._shape.head_dim), self._pages[heads.cache_slot]
+        self._run("rotate and store latents", queries, down, pages, self._step.batch, heads, self._shape.latent)
+        return queries
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
         arguments = queries, self._pages[heads.cache_slot], self._step, heads.window
@@ -89,6 +112,12 @@ class CudaBackend:
         if self._step.batch.longest_segment > 1:
             self._run("prefill attention", *arguments)
         return self._step.out.flatten(1)
+
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+        shape, states = self._shape, self._states[recurrence.state_layer]
+        return self._run(
+            "linear attention", qkvz, rates, states, self._step, recurrence, shape.delta_net, shape.norm_eps
+        )
 
     def _run(self, kernel: str, *arguments: object) -> Tensor:
         result: Tensor = self._kernels[kernel](*arguments)

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-decorators
-"""The KV cache's layout, and the kernel that fills it.
+"""The KV cache's layout, and the kernels that fill it.
 
-The cache is [slots, blocks, key heads then value heads, page]. A page is [BLOCK_TOKENS, head_dim], and in an 8-bit
-cache a float32 scale for each token follows it.
+The blocks are [slots, blocks, key heads then value heads, page], or have one head in latent attention. A page is
+[BLOCK_TOKENS, head_dim], and in an 8-bit cache a float32 scale for each token follows it.
 """
 
 import torch
@@ -12,20 +12,23 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda.target import Tile, power_of_two, tiles
-from rankguard.kernels.ops import Batch, Heads
+from rankguard.kernels.ops import Batch, Heads, split_cache
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+from rankguard.spec.model_shape import Latent
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _INT8_LIMIT = tl.constexpr(reference.INT8_LIMIT)
 _FP8_LIMIT = tl.constexpr(reference.FP8_LIMIT)
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 TILES = (Tile(columns=1024), Tile(columns=256, warps=2), Tile(columns=512))
+LATENT_TILES = (Tile(rows=16), Tile(rows=16, warps=2))
 
 
 def slot_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
     dtype = torch.float8_e4m3fn if deployment.cache_dtype == "fp8" else getattr(torch, deployment.cache_dtype)
-    blocks, kv_heads = len(cache) // deployment.block_bytes(rank), deployment.shards[rank].kv_heads.size
-    return list(cache.view(dtype).view(deployment.shape.cache_slots, blocks, 2 * kv_heads, -1))
+    _, cache = split_cache(deployment, rank, cache)
+    blocks = len(cache) // deployment.block_bytes(rank)
+    return list(cache.view(dtype).view(deployment.shape.cache_slots, blocks, deployment.cached_heads(rank), -1))
 
 
 def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
@@ -48,12 +51,97 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads
         HEADS=all_heads - pages.shape[1],
         KV_HEADS=pages.shape[1] // 2,
         HEAD_DIM=head_dim,
+        PITCH=qkv.stride(0),
         ROTATED=heads.rope.shape[1],
         PAGE=pages.shape[2],
         ROWS=rows,
         PAIRS=pairs,
         **tile.options,
     )
+
+
+def rotate_and_store_latent(
+    tile: Tile, queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, heads: Heads, latent: Latent
+) -> None:
+    """Rotates [tokens, heads, head_dim] in place, and caches the latent and the key that end each row of `down`."""
+    _rotate_and_store_latent[len(queries), tiles(queries.shape[1], tile.rows)](
+        queries,
+        down,
+        pages,
+        batch.positions,
+        batch.token_rows,
+        batch.block_tables,
+        heads.rope,
+        heads.key_norm,
+        batch.block_tables.shape[1],
+        EPS=latent.norm_eps,
+        HEADS=queries.shape[1],
+        PITCH=down.shape[1],
+        RANK=latent.rank,
+        RANKS=power_of_two(latent.rank),
+        HALF=latent.rope_dim // 2,
+        PAIRS=power_of_two(latent.rope_dim // 2),
+        INTERLEAVED=latent.interleaved,
+        ROWS=tile.rows,
+        **tile.options,
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "table_width"])
+def _rotate_and_store_latent(
+    queries: tl.tensor,
+    down: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    token_rows: tl.tensor,
+    block_tables: tl.tensor,
+    rope: tl.tensor,
+    weight: tl.tensor,
+    table_width: tl.int32,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    PITCH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program has some heads of one token. That of the first heads also fills the cache."""
+    HEAD_DIM: tl.constexpr = 2 * HALF + RANK
+    token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)[None, :]
+    head, position = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.load(positions + token)
+    angles = rope + position.to(tl.int64) * (2 * HALF) + pair
+    cosine, sine = tl.load(angles, pair < HALF, other=0.0), tl.load(angles + HALF, pair < HALF, other=0.0)
+    own = queries + (token * HEADS + head) * HEAD_DIM + pair
+    _turn(own, own + HALF, cosine, sine, own, (head < HEADS) & (pair < HALF), HALF)
+    if tl.program_id(1) == 0:
+        table = block_tables + tl.load(token_rows + token).to(tl.int64) * table_width
+        block = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
+        source = down + (token + 1) * PITCH - HEAD_DIM
+        line = pages + (block * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM
+        low = source + RANK + (2 * pair if INTERLEAVED else pair)
+        _turn(low, low + (1 if INTERLEAVED else HALF), cosine, sine, line + pair, pair < HALF, HALF)
+        dim = tl.arange(0, RANKS)
+        latent = tl.load(source + dim, dim < RANK, other=0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent, 0) / RANK + EPS) * tl.load(weight + dim, dim < RANK, other=0.0)
+        tl.store(line + 2 * HALF + dim, latent, dim < RANK)
+
+
+@triton.jit
+def _turn(
+    low: tl.tensor,
+    high: tl.tensor,
+    cosine: tl.tensor,
+    sine: tl.tensor,
+    target: tl.tensor,
+    inside: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    first, second = tl.load(low, inside, other=0.0).to(tl.float32), tl.load(high, inside, other=0.0).to(tl.float32)
+    tl.store(target, first * cosine - second * sine, inside)
+    tl.store(target + HALF, second * cosine + first * sine, inside)
 
 
 @triton.jit(do_not_specialize=["positions", "token_rows", "block_tables", "count", "table_width"])
@@ -72,6 +160,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PITCH: tl.constexpr,
     ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -89,7 +178,7 @@ def _rotate_and_store(
     if ROTATED < HEAD_DIM:
         low = tl.where(pair < ROTATED // 2, pair, pair + ROTATED // 2)
         high = tl.where(pair < ROTATED // 2, pair + ROTATED // 2, high)
-    source = qkv + row.to(tl.int64) * HEAD_DIM
+    source = qkv + token.to(tl.int64) * PITCH + head * HEAD_DIM
     first = tl.load(source + low, inside, other=0.0).to(tl.float32)
     second = tl.load(source + high, inside, other=0.0).to(tl.float32)
 

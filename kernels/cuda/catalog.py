@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda import attention, cache, experts, matrices, progress, rowwise, sampling, twins
+from rankguard.kernels.cuda import attention, cache, delta_rule, experts, matrices, progress, rowwise, sampling, twins
 from rankguard.kernels.cuda.target import Tile
 from rankguard.spec.kernel_choices import ALL_KERNELS, EXPERTS_OF_FEW, EXPERTS_OF_MANY, KernelChoices
 from rankguard.spec.model_shape import Mixture
@@ -35,6 +35,7 @@ def experts_name(tokens: int, mixture: Mixture) -> str:
 CATALOG = {
     "decode attention": Entry(attention.decode, partial(twins.attend, lone_tokens=True), attention.DECODE_TILES),
     "prefill attention": Entry(attention.prefill, partial(twins.attend, lone_tokens=False), attention.PREFILL_TILES),
+    "linear attention": Entry(delta_rule.run, twins.delta_rule, delta_rule.TILES),
     EXPERTS_OF_FEW: Entry(experts.run, twins.run_experts, experts.FEW_TOKEN_TILES),
     EXPERTS_OF_MANY: Entry(experts.run, twins.run_experts, experts.MANY_TOKEN_TILES),
     **{
@@ -44,6 +45,9 @@ CATALOG = {
     "sampler": Entry(sampling.sample, reference.sample, sampling.TILES),
     "add and norm": Entry(rowwise.add_and_norm, twins.add_and_norm, rowwise.NORM_TILES),
     "rotate and store": Entry(cache.rotate_and_store, twins.rotate_and_store, cache.TILES),
+    "rotate and store latents": Entry(cache.rotate_and_store_latent, twins.rotate_and_store_latent, cache.LATENT_TILES),
+    "norm": Entry(rowwise.norm, twins.norm, rowwise.NORM_TILES),
+    "gate": Entry(rowwise.gate, reference.gate, rowwise.ELEMENT_TILES),
     "router": Entry(experts.route, twins.route, experts.ROUTER_TILES),
     "activation": Entry(rowwise.activate, twins.activate, rowwise.ELEMENT_TILES),
     "embedding": Entry(rowwise.embed, reference.embed, rowwise.ELEMENT_TILES),

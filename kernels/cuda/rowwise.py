@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Kernels that treat each token's row alone: the embedding, the residual and its norm, activations and logits."""
+"""Kernels that treat each token's row alone: the embedding, the residual, norms, activations, gates and logits."""
 
 from functools import cache
 
@@ -46,6 +46,19 @@ def add_and_norm(
     arguments = *ticks, delta, residual, update.norm, weight, picks, out, count, update.scale
     _add_and_norm[grid](*arguments, eps, width, rows, columns, **tile.options)
     return out
+
+
+def norm(tile: Tile, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, columns = x.new_empty(len(x), len(weight)), power_of_two(len(weight))
+    rows = max(1, tile.columns // columns)
+    _norm[(tiles(len(x), rows),)](x, weight, out, len(x), eps, x.shape[1], len(weight), rows, columns, **tile.options)
+    return out
+
+
+def gate(tile: Tile, values: Tensor, gates: Tensor) -> Tensor:
+    grid = (tiles(values.numel(), tile.columns),)
+    _gate[grid](values, gates, len(values), values.shape[1], gates.shape[1], tile.columns, **tile.options)
+    return values
 
 
 def activate(tile: Tile, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -119,6 +132,35 @@ def _add_and_norm(
     total = tl.load(residual + source, inside, other=0.0) + change * delta_scale
     tl.store(residual + source, total, inside)
     tl.store(out + row * WIDTH + column, _normed(total, weight, column, EPS, WIDTH), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    EPS: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count) & (column < WIDTH)
+    rows = tl.load(x + row * PITCH + column, inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, _normed(rows, weight, column, EPS, WIDTH), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(
+    values: tl.tensor, gates: tl.tensor, count: tl.int32, WIDTH: tl.constexpr, PITCH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    row = index // WIDTH
+    own = row if PITCH == 1 else index + (row + 1) * (PITCH - WIDTH)
+    share = 1 / (1 + tl.exp(-tl.load(gates + own, row < count, other=0.0).to(tl.float32)))
+    tl.store(values + index, tl.load(values + index, row < count, other=0.0).to(tl.float32) * share, row < count)
 
 
 @triton.jit

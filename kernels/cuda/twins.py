@@ -14,10 +14,10 @@ from rankguard.kernels import reference
 from rankguard.kernels.cuda.attention import AttentionPass
 from rankguard.kernels.cuda.matrices import BY_GROUP, linear_in_parts
 from rankguard.kernels.cuda.progress import Ticks
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Experts, Heads, Matrix, Update
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Experts, Heads, Matrix, Recurrence, Update
 from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType
 from rankguard.spec.matrix_form import BAND
-from rankguard.spec.model_shape import Activation, Mixture
+from rankguard.spec.model_shape import Activation, DeltaNet, Latent, Mixture
 
 _QUERIES_AT_ONCE = 64  # Bounds the scores.
 
@@ -28,6 +28,10 @@ def add_and_norm(
     _tick(ticks)
     residual += reference.updated(delta.float(), update, eps)
     return reference.rms_norm(residual if picks is None else residual[picks], weight, eps).to(delta.dtype)
+
+
+def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return reference.rms_norm(x[:, : len(weight)].float(), weight, eps).to(x.dtype)
 
 
 def activate(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -68,8 +72,20 @@ def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps
     kv_heads = pages.shape[1] // 2
     queries, cached = reference.norm_and_rotate(qkv.float(), kv_heads, batch.positions, heads, eps)
     qkv[:, : queries.shape[1]] = queries
-    blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
-    write_cache(pages, blocks, batch.positions % BLOCK_TOKENS, cached)
+    _store(pages, batch, cached)
+
+
+def rotate_and_store_latent(
+    queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, heads: Heads, latent: Latent
+) -> None:
+    queries[:], cached = reference.rotate_latent(queries.float(), down.float(), batch.positions, heads, latent)
+    _store(pages, batch, cached)
+
+
+def delta_rule(
+    qkvz: Tensor, rates: Tensor, states: Tensor, step: AttentionPass, recurrence: Recurrence, net: DeltaNet, eps: float
+) -> Tensor:
+    return reference.delta_rule(qkvz, rates, states, step.batch, recurrence, net, eps)
 
 
 def write_cache(pages: Tensor, blocks: Tensor, slots: Tensor, cached: Tensor) -> None:
@@ -85,7 +101,7 @@ def read_cache(pages: Tensor, head_dim: int, blocks: Tensor, slots: Tensor) -> T
 
 
 def attend(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, *, lone_tokens: bool) -> None:
-    batch, (_, heads, head_dim) = step.batch, step.out.shape
+    batch, (_, heads, value_dim) = step.batch, step.out.shape
     kv_head_of = (torch.arange(heads, device=qkv.device) + step.head_offset) // step.group
     positions, rows = batch.positions.tolist(), batch.token_rows.tolist()
     for start, stop in pairwise(batch.segment_starts.tolist()):
@@ -93,12 +109,17 @@ def attend(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, *, lone
             continue
         context = torch.arange(positions[stop - 1] + 1, device=qkv.device)
         blocks = batch.block_tables[rows[start], context // BLOCK_TOKENS]
-        halves = read_cache(pages, head_dim, blocks, context % BLOCK_TOKENS).chunk(2, 1)
-        keys, values = (half[:, kv_head_of] for half in halves)
+        cached = read_cache(pages, qkv.shape[2], blocks, context % BLOCK_TOKENS)
+        keys, values = reference.keys_and_values(cached, value_dim, kv_head_of)
         for first in range(start, stop, _QUERIES_AT_ONCE):
             some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
             queries = qkv[some, :heads].float()
             step.out[some] = reference.attend(queries, keys, values, batch.positions[some], window, step.scale)
+
+
+def _store(pages: Tensor, batch: Batch, cached: Tensor) -> None:
+    blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
+    write_cache(pages, blocks, batch.positions % BLOCK_TOKENS, cached)
 
 
 def _dense_rows(matrix: Matrix, first: int, stop: int) -> Tensor:

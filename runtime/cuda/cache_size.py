@@ -24,7 +24,7 @@ class Profile:
     total: int
     opened: int
     connected: int
-    at_peak: int  # With the weights loaded, and the largest step's working memory still held.
+    at_peak: int  # With the weights loaded, and the largest step's working memory and all states still held.
 
 
 def blocks_that_fit(launch: Launch, profile: Profile) -> int:
@@ -57,6 +57,8 @@ def graph_bytes(launch: Launch) -> int:
     sizes = buckets(deployment, DECODE_GRAPHS) + buckets(deployment, MIXED_GRAPHS)
     results = sum(min(size, deployment.max_logit_rows) for size in sizes) * shape.hidden
     for_a_token = 6 * shape.hidden + 4 * shard.heads.size * shape.head_dim + 3 * shard.columns.size
+    if net := shape.delta_net:  # Its own results are float32.
+        for_a_token += 6 * net.channels(shard.linear_heads.size)
     working = max(sizes) * for_a_token
     if shape.weight_format != Dense():  # A fused product sums in float32, and the other kind has its scratch.
         working = 3 * working + SCRATCH_WEIGHTS

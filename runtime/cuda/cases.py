@@ -25,15 +25,18 @@ from rankguard.kernels.ops import (
     Experts,
     Heads,
     Matrix,
+    Recurrence,
     SamplingBatch,
     Update,
 )
+from rankguard.rpc.messages import Segment
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.card import AnyCard
+from rankguard.runtime.step.rows import make_batch
 from rankguard.spec.checkpoint.weight_plan import distinct_forms, sublayer_plan
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, blocks_for
 from rankguard.spec.matrix_form import MatrixForm
-from rankguard.spec.model_shape import ExpertsSpec, Mixture
+from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, LinearAttentionSpec, Mixture, ModelShape
 
 TOKENS = 37  # No multiple of any tile.
 # The keys that decode attention is timed on are more than a card's L2 cache holds.
@@ -61,22 +64,37 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
         "decode attention": partial(Cases.attention, has_prompts=False),
         "prefill attention": partial(Cases.attention, has_prompts=True),
     }
+    shape = deployment.shape
+    if shape.delta_net:
+        needed["linear attention"] = Cases.linear_attention
     for name, (fewest, most) in token_ranges(deployment).items():
         cases = Cases.products if name == product_name(fewest) else Cases.experts
         needed[name] = partial(cases, counts=[fewest] if INTERPRETED else [fewest, most])
     needed |= {
         "sampler": Cases.sampler,
         "add and norm": Cases.add_and_norm,
-        "rotate and store": Cases.rotate_and_store,
+        **(
+            {"rotate and store latents": Cases.latents}
+            if shape.latent
+            else {"rotate and store": Cases.rotate_and_store}
+        ),
         "embedding": Cases.embedding,
         "joining logits": Cases.joining_logits,
     }
-    forms = distinct_forms(deployment.shape, deployment.shards[0])
+    if shape.latent and shape.latent.query_rank:
+        needed["norm"] = Cases.norm
+    if any(spec.gated for spec in _attentions(shape)) or (shape.mixture and shape.mixture.gates_shared):
+        needed["gate"] = Cases.gate
+    forms = distinct_forms(shape, deployment.shards[0])
     if any(form.experts for form in forms):
         needed["router"] = Cases.router
     if any(form.gated and not form.experts for form in forms):
         needed["activation"] = Cases.activation
     return needed | ({"entering a collective": Cases.entering} if len(deployment.shards) > 1 else {})
+
+
+def _attentions(shape: ModelShape) -> list[AttentionSpec]:
+    return [spec for spec, _ in shape.distinct_layers if isinstance(spec, AttentionSpec)]
 
 
 def token_ranges(deployment: Deployment) -> dict[str, tuple[int, int]]:
@@ -102,7 +120,7 @@ class Cases:
 
     def attention(self, *, has_prompts: bool) -> Iterator[Case]:
         usual = _KEY_ELEMENTS // (_REQUESTS * self._shard.kv_heads.size * self._shape.head_dim)
-        for window in {attention.window for attention, _ in self._shape.layer_pattern}:
+        for window in {attention.window for attention in _attentions(self._shape)} or {0}:
             context = min(max(usual, _SHORTEST_CONTEXT, window + _PROMPT_TOKENS), _LONGEST_CONTEXT)
             requests = max(3, min(_REQUESTS, _REQUESTS * usual // context))
             pages, batch_of = self._cache(requests, context)
@@ -117,10 +135,16 @@ class Cases:
     def rotate_and_store(self) -> Iterator[Case]:
         head_dim, (pages, batch_of) = self._shape.head_dim, self._cache(2, 2 * TOKENS)
         batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
-        qkv, specs = self._qkv(batch), [attention for attention, _ in self._shape.distinct_layers]
+        qkv, specs = self._qkv(batch), _attentions(self._shape)
 
         def arguments(heads: Heads) -> tuple[Any, ...]:
-            return qkv.clone(), pages.clone(), batch, heads, self._shape.norm_eps
+            return (
+                qkv.new_empty_strided(qkv.shape, qkv.stride()).copy_(qkv),
+                pages.clone(),
+                batch,
+                heads,
+                self._shape.norm_eps,
+            )
 
         def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
             return [qkv[:, : self._shard.heads.size], twins.read_cache(pages, head_dim, *self._all_places(pages))]
@@ -133,6 +157,34 @@ class Cases:
             # A value half-way between two codes may go to either.
             step = {"int8": 1 / 127, "fp8": 1 / 14}.get(self._deployment.cache_dtype, 0.0)
             yield Case(partial(arguments, heads), outcome, step)
+
+    def latents(self) -> Iterator[Case]:
+        shape, (pages, batch_of) = self._shape, self._cache(2, 2 * TOKENS)
+        assert shape.latent
+        batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
+        rope, weight = self._random(2 * TOKENS, shape.latent.rope_dim).float(), self._random(shape.latent.rank).float()
+        queries, down, heads = self._qkv(batch), self._latents(), Heads(0, rope, 0, key_norm=weight)
+
+        def outcome(_: None, queries: Tensor, down: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
+            return [queries, twins.read_cache(pages, shape.head_dim, *self._all_places(pages))]
+
+        yield Case(lambda: (queries.clone(), down, pages.clone(), batch, heads, shape.latent), outcome)
+
+    def linear_attention(self) -> Iterator[Case]:
+        lone = [(7 * row, 7 * row + 1) for row in range(_REQUESTS)]
+        yield self._linear_case(lone)
+        yield self._linear_case([(40, 42), (0, 2), *lone[:2], (0, TOKENS), (9, 9 + _PROMPT_TOKENS)])
+
+    def norm(self) -> Iterator[Case]:
+        latent = self._shape.latent
+        assert latent
+        yield _pure(self._latents(), self._random(latent.query_rank).float(), latent.norm_eps)
+
+    def gate(self) -> Iterator[Case]:
+        shape, shard = self._shape, self._shard
+        qkv = self._random(TOKENS, 2 * (shard.heads.size + shard.kv_heads.size) * shape.head_dim)
+        for width, gates in ((shard.heads.size * shape.head_dim, qkv), (shape.hidden, self._random(TOKENS, 1).float())):
+            yield Case(partial(lambda values, gates: (values.clone(), gates), self._random(TOKENS, width), gates))
 
     def products(self, counts: list[int]) -> Iterator[Case]:
         for form in distinct_forms(self._shape, self._shard):
@@ -233,24 +285,37 @@ class Cases:
         return scores, torch.where(tokens == max(1, count - 1), -1, tokens), mixture, bias
 
     def _attention_case(self, pages: Tensor, batch: Batch, window: int) -> Case:
-        qkv, shard = self._qkv(batch), self._shard
+        qkv, begin = self._qkv(batch), partial(AttentionPass.of, self._deployment, self._rank, batch)
+        return Case(lambda: (qkv, pages, begin(), window), lambda _, qkv, pages, step, window: [step.out])
+
+    def _linear_case(self, spans: list[tuple[int, int]]) -> Case:
+        net, key_heads = self._shape.delta_net, self._shard.linear_heads.size
+        assert net
+        segments = [
+            Segment(0, *span, samples=True, reads_state=2 * index, writes_state=2 * index + 1)
+            for index, span in enumerate(spans)
+        ]
+        zeros = torch.zeros(1, max(stop for _, stop in spans), dtype=torch.int32, device=self._device)
+        batch, heads = make_batch(segments, zeros, zeros, zeros.new_tensor), key_heads * net.group
+        qkvz = self._random(len(batch.tokens), net.channels(key_heads) + heads * net.value_dim)
+        rates, states = self._random(len(qkvz), 2 * heads), self._random(2 * len(spans), net.state_floats(key_heads))
+        sizes = net.taps * net.channels(key_heads), heads, heads, net.value_dim
+        convolution, log_decay, step_bias, norm = (self._random(size).float() for size in sizes)
+        rest = Recurrence(0, convolution, log_decay - 2, step_bias, norm), net, self._shape.norm_eps
 
         def arguments() -> tuple[Any, ...]:
-            out = qkv.new_zeros(len(qkv), shard.heads.size, self._shape.head_dim)
-            most, group = self._deployment.max_logit_rows, self._shape.queries_per_kv
-            return (
-                qkv,
-                pages,
-                AttentionPass(batch, most, group, shard.head_offset, self._shape.score_scale, out),
-                window,
-            )
+            step = AttentionPass.of(self._deployment, self._rank, batch)
+            return qkvz, rates.float(), states.to(torch.float32, copy=True), step, *rest
 
-        return Case(arguments, lambda _, qkv, pages, step, window: [step.out])
+        # The chunked form multiplies in TF32.
+        return Case(arguments, lambda out, _, rates, states, *rest: [out, states], 1e-2 * (self._dtype.itemsize == 2))
 
     def _cache(self, requests: int, context: int) -> tuple[Tensor, Callable[[trial.Segments], Batch]]:
         """One layer's pages, full of random keys and values, and what makes a batch over them."""
         sizes = {"max_num_seqs": requests, "max_model_len": context, "num_blocks": 1 + requests * blocks_for(context)}
-        small = structs.replace(self._deployment, shape=structs.replace(self._shape, layers=1), **sizes)
+        layer = next(each for each in self._shape.layer_pattern if not isinstance(each[0], LinearAttentionSpec))
+        shape = structs.replace(self._shape, layers=1, layer_pattern=(layer,))
+        small = structs.replace(self._deployment, shape=shape, **sizes)
         (pages,) = slot_pages(small, self._rank, trial.nan_cache(small, self._rank, self._device))
         values = self._random(len(pages) * BLOCK_TOKENS, pages.shape[1], self._shape.head_dim)
         twins.write_cache(pages, *self._all_places(pages), values.float())
@@ -261,8 +326,15 @@ class Cases:
         return places // BLOCK_TOKENS, places % BLOCK_TOKENS
 
     def _qkv(self, batch: Batch) -> Tensor:
-        heads = self._shard.heads.size + 2 * self._shard.kv_heads.size
-        return self._random(len(batch.tokens), heads, self._shape.head_dim)
+        """With the strides that it has in a step."""
+        shape, queries = self._shape, self._shard.heads.size
+        heads = queries + (0 if shape.latent else 2 * self._shard.kv_heads.size)
+        gates = queries * any(spec.gated for spec in _attentions(shape))
+        return self._random(len(batch.tokens), heads + gates, shape.head_dim)[:, :heads]
+
+    def _latents(self) -> Tensor:
+        matrices, _ = sublayer_plan(self._shape, self._shard, 0, self._shape.layer(0)[0])
+        return self._random(TOKENS, matrices["down"].form.outputs)
 
     def _ticks(self) -> Ticks:
         ticker = Ticker(self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64)), self._device)

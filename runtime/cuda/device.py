@@ -71,6 +71,7 @@ class CudaDevice:
             run_largest_step()
         opened = self._opened
         profile = Profile(opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes())
+        self._card.release_spare_memory()  # That step had states of its own, where the real ones will be.
         return self._communicator.least(blocks_that_fit(self._launch, profile))
 
     def accelerate(

@@ -16,7 +16,7 @@ from rankguard.runtime.cuda.cases import relative_errors
 from rankguard.runtime.device import Forward
 from rankguard.runtime.step.rows import make_batch
 from rankguard.runtime.trial import TOLERANCES
-from rankguard.spec.deployment import SCRATCH_BLOCK, Deployment, blocks_for
+from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment, blocks_for
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 
 Work = Callable[[], Tensor]
@@ -24,6 +24,7 @@ Capture = Callable[[Work, Work], Work]  # From the work and its rehearsal, to it
 
 MOST_DECODES = MOST_PROMPT_TOKENS = 512
 NO_TOKEN = -1  # Outside every rank's vocabulary, and outside every batch.
+_MADE_UP_STATE = SCRATCH_STATE + 1
 _SLACK = 5  # NCCL may add in another order in a graph, and the rounding then grows through all the layers.
 
 
@@ -42,18 +43,19 @@ class PaddedBatch:
 
     def __init__(self, deployment: Deployment, block_tables: Tensor, tokens: int, *, has_prompts: bool) -> None:
         rows = min(tokens, deployment.max_logit_rows)
-        sizes, values = [tokens, tokens, tokens, rows + 1, rows], [NO_TOKEN, 0, deployment.scratch_row, 0, NO_TOKEN]
+        sizes = [tokens, tokens, tokens, rows + 1, rows, 2 * rows]
+        values = [NO_TOKEN, 0, deployment.scratch_row, 0, NO_TOKEN, SCRATCH_STATE]
         self._padding = [block_tables.new_full((size,), value) for size, value in zip(sizes, values, strict=True)]
         self._whole = torch.cat(self._padding)
-        ids, positions, token_rows, starts, picks = self._whole.split_with_sizes(sizes)
-        self.batch = Batch(
-            ids, positions, token_rows, starts, picks, block_tables, max(2, tokens) if has_prompts else 1
-        )
+        ids, positions, token_rows, starts, picks, slots = self._whole.split_with_sizes(sizes)
+        longest = max(2, tokens) if has_prompts else 1
+        self.batch = Batch(ids, positions, token_rows, starts, picks, slots, block_tables, longest)
 
     def fill(self, batch: Batch) -> None:
         """In one launch."""
         fields = batch.tokens, batch.positions, batch.token_rows, batch.segment_starts, batch.logit_tokens
-        pairs = ((field, padding[len(field) :]) for field, padding in zip(fields, self._padding, strict=True))
+        padded = zip((*fields, batch.state_slots), self._padding, strict=True)
+        pairs = ((field, padding[len(field) :]) for field, padding in padded)
         torch.cat([part for pair in pairs for part in pair], out=self._whole)
 
 
@@ -86,6 +88,9 @@ class Graphs:
         deployment, tables = self._deployment, self._block_tables
         blocks = blocks_for(min(self._sizes[family][-1], deployment.max_model_len))
         tables[0, :blocks] = torch.arange(SCRATCH_BLOCK + 1, SCRATCH_BLOCK + 1 + blocks, device=tables.device)
+        if deployment.num_states:  # Every made-up segment starts from this state, and writes to the scratch one.
+            first = Segment(0, 0, 1, samples=True, writes_state=_MADE_UP_STATE)
+            self._eager(make_batch([first], tables.new_zeros(1, 1), tables, tables.new_tensor))
         for size in self._sizes[family]:
             padded, replay = self._graphs[family, size]
             batch = self._made_up_batch(family, size)
@@ -107,4 +112,5 @@ class Graphs:
         spans = [(start, start + 1) for start in range(lone)] + [(lone, count)] * (lone < count)
         generator = torch.Generator().manual_seed(2 * size + (family == MIXED_GRAPHS))
         tokens = torch.randint(deployment.shape.vocab, (1, count), generator=generator).to(tables)
-        return make_batch([Segment(0, *span, samples=True) for span in spans], tokens, tables, tables.new_tensor)
+        segments = [Segment(0, *span, samples=True, reads_state=_MADE_UP_STATE) for span in spans]
+        return make_batch(segments, tokens, tables, tables.new_tensor)

@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from rankguard.kernels.ops import TICKS, Collectives, Model
+from rankguard.kernels.ops import TICKS, Collectives, Model, split_cache
 from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper import STOP_SIGNALS, Descriptors, Keep
@@ -94,7 +94,9 @@ class Rank:
         self._hand_over("cache", cache)
         runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
         runner.warm_up(lambda part: self._line.send(Proving(launch.epoch, launch.rank, part)))
-        blocks = cache.data.numel() // launch.deployment.block_bytes(launch.rank)
+        blocks = len(split_cache(launch.deployment, launch.rank, cache.data)[1]) // launch.deployment.block_bytes(
+            launch.rank
+        )
         kept_cache, sizes = "cache" in self._descriptors, (len(weights.data), len(cache.data))
         self._line.send(Ready(launch.epoch, launch.rank, blocks, kept_cache, *sizes, self._checksums.files_checksum))
         return runner, collectives, Faults(launch, device, weights)
@@ -103,19 +105,16 @@ class Rank:
         self._loaded = share
 
     def _open_cache(self, device: Device, decoder: Model, collectives: Collectives[Tensor]) -> Region:
-        launch = self._launch
-        block_bytes = launch.deployment.block_bytes(launch.rank)
+        launch, deployment = self._launch, self._launch.deployment
         if "cache" in self._descriptors:
-            return device.map_region(
-                self._descriptors["cache"], launch.deployment.num_blocks * block_bytes, writable=True
-            )
+            return device.map_region(self._descriptors["cache"], deployment.cache_bytes(launch.rank), writable=True)
 
         def run_largest_step() -> None:
-            scratch = torch.zeros(block_bytes, dtype=torch.uint8, device=device.torch_device)
+            scratch = torch.zeros(deployment.cache_bytes(launch.rank, 1), dtype=torch.uint8, device=device.torch_device)
             Runner(launch, device, device.backend(decoder, scratch), collectives).run_largest_step()
 
-        blocks = device.fit_blocks(run_largest_step) if launch.memory_share else launch.deployment.num_blocks
-        return device.create_region(blocks * block_bytes)
+        blocks = device.fit_blocks(run_largest_step) if launch.memory_share else deployment.num_blocks
+        return device.create_region(deployment.cache_bytes(launch.rank, blocks))
 
     def _hand_over(self, name: str, region: Region) -> None:
         """Waits for the keeper's answer, so that no later group can start without this memory."""

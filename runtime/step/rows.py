@@ -82,17 +82,21 @@ def make_batch(segments: list[Segment], tokens: Tensor, block_tables: Tensor, up
     positions: list[int] = []
     token_rows: list[int] = []
     logit_tokens: list[int] = []
+    slots: list[int] = []
     for segment, length, end in zip(segments, lengths, starts[1:], strict=True):
         positions += range(segment.start, segment.stop)
         token_rows += [segment.row] * length
         logit_tokens += range(end - segment.logit_rows, end)
-    at, rows, segment_starts, wanted = _upload_together(upload, positions, token_rows, starts, logit_tokens)
+        slots += segment.reads_state, segment.writes_state
+    lists = positions, token_rows, starts, logit_tokens, slots
+    at, rows, segment_starts, wanted, state_slots = _upload_together(upload, *lists)
     return Batch(
         tokens=tokens[rows, at],
         positions=at,
         token_rows=rows,
         segment_starts=segment_starts,
         logit_tokens=wanted,
+        state_slots=state_slots,
         block_tables=block_tables,
         longest_segment=max(lengths),
     )

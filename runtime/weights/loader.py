@@ -4,22 +4,43 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from rankguard.kernels.ops import Experts, Heads, Matrix, MatrixValues, Packing, Update
+from rankguard.kernels import reference
+from rankguard.kernels.ops import Experts, Heads, Matrix, MatrixValues, Packing, Recurrence, Update
 from rankguard.runtime.cpu.cores import cores_of
-from rankguard.runtime.decoder import Attention, Decoder, MixtureOfExperts, Mlp, Sublayer
+from rankguard.runtime.decoder import (
+    Attention,
+    Decoder,
+    LatentAttention,
+    LinearAttention,
+    MixtureOfExperts,
+    Mlp,
+    Sublayer,
+)
 from rankguard.runtime.device import Device, Region
 from rankguard.runtime.weights.checksums import Checksums, checksum_files, with_room_for_checksums
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.runtime.weights.sources import CheckpointWeights, DummyWeights
 from rankguard.spec.checkpoint.weight_plan import MatrixPlan, VectorPlan, final_norm, sublayer_plan, vocabulary_matrix
 from rankguard.spec.deployment import Deployment
+from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.memory.host import host_report
-from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, MlpSpec, SublayerSpec
+from rankguard.spec.model_shape import (
+    AttentionSpec,
+    ExpertsSpec,
+    Latent,
+    LatentAttentionSpec,
+    LinearAttentionSpec,
+    MlpSpec,
+    SublayerSpec,
+)
+from rankguard.spec.weight_formats import Projection
 
 ALIGNMENT = 256
 COPIED_BYTES_PER_WEIGHT = 3  # While a matrix is unpacked, stacked and packed.
@@ -49,14 +70,12 @@ def load_weights(
     for rope, table in arrangement.ropes.items():
         fill_rope_table(table, rope)
     for plan, vector in arrangement.vectors:
-        vector.copy_((source.vector(plan).float() + plan.offset) * plan.factor)
+        stored = source.vector(plan).float()
+        vector.copy_((torch.cat([stored[rows] for rows in plan.held]).T.flatten() + plan.offset) * plan.factor)
 
     @torch.inference_mode()
     def fill(plan: MatrixPlan, matrix: Matrix) -> int:
-        parts = [source.matrix(projection, rows, plan.inputs) for projection, rows in plan.slices]
-        bias = _stacked(*(source.bias(*part) for part in plan.slices)) if plan.form.biased else None
-        values = {field: _stacked(*(part[field] for part in parts)) for field in parts[0]}
-        device.packing.pack(MatrixValues(**values, bias=bias), matrix)
+        device.packing.pack(_read(source, plan, deployment.shape.latent), matrix)
         return plan.form.outputs * plan.form.inputs
 
     plans, matrices = zip(*arrangement.single_matrices(), strict=True)
@@ -71,6 +90,31 @@ def load_weights(
     return arrangement.decoder, replace(region, data=region.data[:size])
 
 
+def _read(source: CheckpointWeights | DummyWeights, plan: MatrixPlan, latent: Latent | None) -> MatrixValues:
+    if plan.held_as:
+        weight = _stacked(*(_multiplied_out(source, *part, plan.inputs) for part in plan.slices))
+        return MatrixValues(_absorbing(weight, latent) if latent and plan.absorbs_keys else weight)
+    parts = [source.matrix(projection, rows, plan.inputs) for projection, rows in plan.slices]
+    bias = _stacked(*(source.bias(*part) for part in plan.slices)) if plan.form.biased else None
+    return MatrixValues(**{field: _stacked(*(part[field] for part in parts)) for field in parts[0]}, bias=bias)
+
+
+def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection, rows: slice, inputs: slice) -> Tensor:
+    """A quantized format is read in whole bands."""
+    first, stop = rows.start // BAND * BAND, min(-(-rows.stop // BAND) * BAND, whole.outputs)
+    form = MatrixForm(stop - first, inputs.stop - inputs.start, *whole.format.packed(inputs))
+    weight = reference.dense(Matrix(form, source.matrix(whole, slice(first, stop), inputs)))
+    return weight[rows.start - first : rows.stop - first]
+
+
+def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
+    """From a head's [plain_dim, rank]. A query's part for RoPE is only moved: to the front, and into two halves."""
+    passing = torch.eye(latent.rope_dim)
+    if latent.interleaved:
+        passing = torch.cat([passing[::2], passing[1::2]])
+    return torch.cat([functional.pad(passing, (latent.plain_dim, 0)), functional.pad(keys.T, (0, latent.rope_dim))])
+
+
 class Arrangement:
     """A decoder whose weights are views of `data`, in the same order in every process. With none, just their size."""
 
@@ -81,9 +125,9 @@ class Arrangement:
         self.matrices: list[tuple[MatrixPlan, Matrix]] = []
         self.vectors: list[tuple[VectorPlan, Tensor]] = []
         self.ropes = {
-            rope: self._tensor((deployment.max_model_len, rope.width(shape.head_dim)), torch.float32)
-            for rope in shape.ropes
+            rope: self._tensor((deployment.max_model_len, width), torch.float32) for rope, width in shape.ropes.items()
         }
+        self._cache_slots, self._state_layers = count(), count()
         embedding = self._matrix(vocabulary_matrix(shape.names.embedding, shape, shard))
         self.decoder = Decoder(
             embedding,
@@ -94,9 +138,9 @@ class Arrangement:
         )
 
     def single_matrices(self) -> Iterator[tuple[MatrixPlan, Matrix]]:
-        """Each expert by itself."""
+        """Each expert or head by itself."""
         for plan, matrix in self.matrices:
-            yield from ((plan.expert(index), matrix.expert(index)) for index in range(plan.experts or 1))
+            yield from ((plan.expert(index), matrix.expert(index)) for index in range(plan.form.stacked or 1))
 
     def _sublayer(self, layer: int, spec: SublayerSpec) -> Sublayer:
         shape = self._shape
@@ -106,25 +150,35 @@ class Arrangement:
         norm, update = vectors.pop("norm"), Update(shape.residual_scale, vectors.pop("result_norm", None))
         match spec:
             case AttentionSpec():
-                heads = Heads(layer, self.ropes[spec.rope or shape.rope], spec.window, **vectors)
-                return Sublayer(norm, Attention(heads=heads, **held), update)
+                heads = Heads(next(self._cache_slots), self.ropes[spec.rope or shape.rope], spec.window, **vectors)
+                return Sublayer(norm, Attention(heads=heads, gated=spec.gated, **held), update)
+            case LatentAttentionSpec():
+                assert shape.latent
+                heads = Heads(next(self._cache_slots), self.ropes[shape.rope], 0, key_norm=vectors["latent_norm"])
+                eps, query_norm = shape.latent.norm_eps, vectors.get("query_norm")
+                return Sublayer(norm, LatentAttention(heads=heads, norm_eps=eps, query_norm=query_norm, **held), update)
+            case LinearAttentionSpec():
+                recurrence = Recurrence(next(self._state_layers), **vectors)
+                return Sublayer(norm, LinearAttention(recurrence=recurrence, **held), update)
             case MlpSpec():
                 return Sublayer(norm, Mlp(**held), update)
             case ExpertsSpec():
                 assert shape.mixture
                 experts = Experts(shape.mixture, held["gate_up"], held["down"], **vectors)
                 shared = Mlp(held["shared_gate_up"], held["shared_down"]) if shape.mixture.shared_width else None
-                return Sublayer(norm, MixtureOfExperts(held["router"], experts, shared), update)
+                return Sublayer(
+                    norm, MixtureOfExperts(held["router"], experts, shared, held.get("shared_gate")), update
+                )
 
     def _matrix(self, plan: MatrixPlan) -> Matrix:
-        form, experts = plan.form, (plan.experts,) if plan.experts else ()
-        layout = self._packing.layout(form).items()
-        matrix = Matrix(form, {name: self._tensor((*experts, *size), dtype) for name, (size, dtype) in layout})
+        form = plan.form
+        stack, layout = (form.stacked,) if form.stacked else (), self._packing.layout(form).items()
+        matrix = Matrix(form, {name: self._tensor((*stack, *size), dtype) for name, (size, dtype) in layout})
         self.matrices.append((plan, matrix))
         return matrix
 
     def _vector(self, plan: VectorPlan) -> Tensor:
-        vector = self._tensor((plan.size,), torch.float32)
+        vector = self._tensor((plan.floats,), torch.float32)
         self.vectors.append((plan, vector))
         return vector
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rankguard.spec.checkpoint.tensor_index import index_tensors
-from rankguard.spec.checkpoint.weight_plan import VectorPlan
+from rankguard.spec.checkpoint.weight_plan import VectorPlan, sublayer_plan
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import BAND
@@ -95,14 +95,15 @@ class DummyWeights:
     _OFFSETS = 2**16
 
     def __init__(self, deployment: Deployment) -> None:
-        shape = deployment.shape
-        mixed = (mixture.experts, mixture.width, mixture.shared_width) if (mixture := shape.mixture) else ()
-        widest = max(shape.vocab, shape.intermediate, shape.hidden, shape.heads * shape.head_dim, *mixed)
+        shape, shard = deployment.shape, deployment.shards[0]
+        plans = (sublayer_plan(shape, shard, 0, spec)[0] for layer in shape.distinct_layers for spec in layer)
+        wholes = [whole for plan in plans for matrix in plan.values() for whole, _ in matrix.slices]
+        widest = max(shape.vocab, *(max(whole.outputs, whole.inputs) for whole in wholes))
         size = self._OFFSETS + widest * (self._ROW_STEP + 1)
         self._pool = torch.rand(size, generator=torch.Generator().manual_seed(deployment.seed)) * 2 - 1
 
     def vector(self, plan: VectorPlan) -> Tensor:
-        return torch.ones(plan.size) - plan.offset
+        return torch.ones(plan.size, plan.taps) - plan.offset
 
     def bias(self, projection: Projection, rows: slice) -> Tensor:
         return self._noise(f"{projection.name}.bias", rows, slice(0, 1))[:: self._ROW_STEP] / 16

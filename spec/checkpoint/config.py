@@ -1,7 +1,7 @@
 """Reads a config.json, in the spelling of transformers 4 or 5, as a ModelShape."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -28,6 +28,7 @@ class Config(Struct, kw_only=True):
     names: ClassVar[TensorNames] = TensorNames()
     other_types: ClassVar[tuple[str, ...]] = ()  # Its `model_type` inside multimodal models that give it a new one.
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    kinds_of_layers: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     has_partial_rope: ClassVar[bool] = False
 
     num_hidden_layers: Layers
@@ -44,7 +45,7 @@ class Config(Struct, kw_only=True):
     dtype: DType | None = None
     torch_dtype: DType | None = None
     sliding_window: Window | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -79,13 +80,14 @@ class Config(Struct, kw_only=True):
         head_dim, rope = self.head_dim or self.hidden_size // heads, read_rope(self)
         if self.hidden_act not in self.activations:
             raise unsupported(f"hidden_act {self.hidden_act!r}", self.activations[0])
+        if unknown := [kind for kind in self.layer_types or () if kind not in self.kinds_of_layers]:
+            raise unsupported(f"{unknown[0]!r} in layer_types", ", ".join(self.kinds_of_layers))
         for key in ("dual_chunk_attention_config", "rope_interleaved"):
             if getattr(self, key):
                 raise unsupported(key)
         if heads % kv_heads:
             raise SetupError(f"config.json: num_key_value_heads {kv_heads} does not divide {heads} heads")
-        if head_dim % SIZE_UNIT or not head_dim:
-            raise unsupported(f"head_dim {head_dim}", f"multiples of {SIZE_UNIT}")
+        require_whole_tiles(head_dim=head_dim)
         if rope.share != 1 and (not self.has_partial_rope or not (width := rope.width(head_dim)) or width % 2):
             raise unsupported(f"partial_rotary_factor {rope.share}")
         layers = tuple(map(self.layer, range(self.num_hidden_layers)))
@@ -137,7 +139,19 @@ def unsupported(what: str, supported: str = "") -> SetupError:
     return SetupError(f"config.json: {what} is not supported" + (f" (supported: {supported})" if supported else ""))
 
 
+def require_whole_tiles(**sizes: int) -> None:
+    for key, size in sizes.items():
+        if size % SIZE_UNIT or not size:
+            raise unsupported(f"{key} {size}", f"multiples of {SIZE_UNIT}")
+
+
 def read_rope(config: Config) -> Rope:
+    given = rope_entries(config)
+    original = config.original_max_position_embeddings or given.original_max_position_embeddings
+    return replace(_scaled_rope(given, original or config.max_position_embeddings), share=given.partial_rotary_factor)
+
+
+def rope_entries(config: Config) -> _RopeConfig:
     """A `rope_scaling` block replaces the scaling in `rope_parameters`, and keeps its theta."""
     parameters = without_nulls(config.rope_parameters or {})
     if any(isinstance(value, dict) for value in parameters.values()):
@@ -146,9 +160,7 @@ def read_rope(config: Config) -> Rope:
         kept = {key: parameters[key] for key in parameters.keys() & KEPT_FROM_ROPE}
         parameters = kept | without_nulls(config.rope_scaling)
     outer = without_nulls({"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor})
-    given = convert(outer | parameters, _RopeConfig, "config.json's RoPE")
-    original = config.original_max_position_embeddings or given.original_max_position_embeddings
-    return replace(_scaled_rope(given, original or config.max_position_embeddings), share=given.partial_rotary_factor)
+    return convert(outer | parameters, _RopeConfig, "config.json's RoPE")
 
 
 def _scaled_rope(given: _RopeConfig, original: int) -> Rope:

@@ -98,12 +98,12 @@ def _expected_tensors(index: Index, shape: ModelShape) -> Iterator[tuple[str, Ex
     for layer in range(shape.layers):
         for spec in shape.layer(layer):
             matrices, vectors = sublayer_plan(shape, whole, layer, spec)
-            yield from ((vector.name, ((vector.size,), FLOATS)) for vector in vectors.values())
+            yield from ((vector.name, ((vector.size, vector.taps), FLOATS)) for vector in vectors.values())
             for plan in (matrix.expert(each) for matrix in matrices.values() for each in range(matrix.experts or 1)):
-                for projection, _ in plan.slices:
+                for projection in dict(plan.slices):
                     _refuse_shared_blocks(index, projection)
                     yield from _tensors_of(projection)
-    yield final_norm(shape).name, ((shape.hidden,), FLOATS)
+    yield final_norm(shape).name, ((shape.hidden, 1), FLOATS)
 
 
 def _tensors_of(projection: Projection) -> Iterator[tuple[str, Expected]]:

@@ -9,6 +9,7 @@ from rankguard.spec.checkpoint.quantization import quantized
 from rankguard.spec.model_shape import ModelShape
 
 _TYPE_KEYS = ("dtype", "torch_dtype")
+_WITH_AN_INDEXER = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa")  # Even where config.json leaves it to the defaults.
 
 
 def families() -> dict[str, type[Config]]:
@@ -46,9 +47,13 @@ def _with_outer_entries(inner: dict[str, Any], outer: dict[str, Any]) -> dict[st
 def read_shape(entries: dict[str, Any]) -> ModelShape:
     entries = text_entries(entries)
     known, model_type, architectures = families(), str(entries.get("model_type")), entries.get("architectures")
+    if entries.get("index_topk") or model_type in _WITH_AN_INDEXER:
+        raise unsupported(
+            f"model_type {model_type!r} with an indexer (sparse attention, as in DeepSeek V3.2 and GLM-5)"
+        )
     if model_type in known and architectures in (None, [], [known[model_type].architecture]):
         config = convert(entries, known[model_type], "config.json")
         return quantized(config.shape(), config.quantization_config) if config.quantization_config else config.shape()
     named = ", ".join(map(str, architectures)) if isinstance(architectures, list) else architectures
-    supported = ", ".join(family.architecture for family in known.values())
+    supported = ", ".join(dict.fromkeys(family.architecture for family in known.values()))
     raise unsupported(f"the architecture {named!r} with model_type {model_type!r}", supported)

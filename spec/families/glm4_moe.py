@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
@@ -8,7 +8,7 @@ from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, Layer, Mixtur
 
 class Family(Config, kw_only=True):
     architecture = "Glm4MoeForCausalLM"
-    other_types = ("glm4v_moe_text", "Glm4vMoe_text")
+    other_types: ClassVar[tuple[str, ...]] = ("glm4v_moe_text", "Glm4vMoe_text")
     has_partial_rope = True
     max_position_embeddings: Size = 131072
     num_key_value_heads: Size | None = 8

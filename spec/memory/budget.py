@@ -1,4 +1,4 @@
-"""How much KV cache a deployment's devices have room for."""
+"""How much KV cache, and how many states of linear attention, a deployment's devices have room for."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rankguard.spec.deployment import Deployment, DeviceReport
+from rankguard.spec.deployment import STATES_PER_REQUEST, Deployment, DeviceReport
 from rankguard.spec.memory.footprint import footprint
 from rankguard.spec.units import format_bytes
 
-CPU_CACHE_BYTES = 4 * 2**30
+CPU_CACHE_BYTES = 4 * 2**30  # For the blocks, and again for the states.
+_SLOTS_PER_REQUEST = STATES_PER_REQUEST + 1  # And a snapshot for its next turn.
+_SPARE_SNAPSHOTS = 32
+FEWEST_STATES = 1 + _SLOTS_PER_REQUEST
 
 
 class Shortfall(NamedTuple):
@@ -25,6 +28,22 @@ def fewest_blocks(deployment: Deployment) -> int:
 
 def largest_block(deployment: Deployment) -> int:
     return max(map(deployment.block_bytes, range(len(deployment.shards))))
+
+
+def largest_state(deployment: Deployment) -> int:
+    return max(map(deployment.state_bytes, range(len(deployment.shards))))
+
+
+def smallest_cache(deployment: Deployment) -> int:
+    return fewest_blocks(deployment) * largest_block(deployment) + deployment.num_states * largest_state(deployment)
+
+
+class _Room(NamedTuple):
+    """The bytes that a device has left for blocks, and those that a block and a state take there."""
+
+    left: int
+    block: int
+    state: int
 
 
 @dataclass(frozen=True)
@@ -42,28 +61,47 @@ class Budget:
             return self.device.free_bytes
         return min(self.device.free_bytes, int(self.device.total_bytes * self.utilization))
 
+    def with_states(self, deployment: Deployment) -> Deployment:
+        """States get up to half of what one request leaves of the cache, and that bounds the requests at once."""
+        if not deployment.num_states:
+            return deployment
+        devices, blocks = self._devices(deployment), fewest_blocks(deployment)
+        spare = min((left - blocks * block) // state for left, block, state in devices)
+        if self.stated_cache_bytes:
+            spare = min(spare, (self.stated_cache_bytes - smallest_cache(deployment)) // largest_state(deployment))
+        elif self.device.kind == "cpu":
+            spare = min(spare // 2, 2 * CPU_CACHE_BYTES // max(device.state for device in devices))
+        wanted = 1 + _SLOTS_PER_REQUEST * deployment.max_num_seqs + _SPARE_SNAPSHOTS
+        states = min(wanted, deployment.num_states + max(0, spare) // 2)
+        requests = min(deployment.max_num_seqs, (states - 1) // _SLOTS_PER_REQUEST)
+        return replace(deployment, num_states=states, max_num_seqs=requests)
+
     def blocks(self, deployment: Deployment) -> int:
         devices = self._devices(deployment)
-        room = max(0, min(left // block for left, block in devices))
+        room = max(0, min(left // block for left, block, _ in devices))
         if self.stated_cache_bytes:
-            stated = self.stated_cache_bytes // largest_block(deployment)
+            states = deployment.num_states * largest_state(deployment)
+            stated = max(0, self.stated_cache_bytes - states) // largest_block(deployment)
             return min(stated, room) if self.trims_stated_cache else stated
         if self.device.kind == "cuda":
             return room
-        modest = min(room // 2, CPU_CACHE_BYTES // max(block for _, block in devices))  # The host is not ours alone.
+        modest = min(room // 2, CPU_CACHE_BYTES // max(each.block for each in devices))  # The host is not ours alone.
         all_requests = deployment.max_num_seqs * deployment.blocks_per_row + 1
         return min(room, all_requests, max(modest, fewest_blocks(deployment)))
 
     def shortfall(self, deployment: Deployment) -> Shortfall:
         request = f"one request of {deployment.max_model_len:,} tokens (--max-model-len)"
-        stated, smallest = self.stated_cache_bytes, fewest_blocks(deployment) * largest_block(deployment)
+        stated, smallest = self.stated_cache_bytes, smallest_cache(deployment)
         if stated and stated < smallest:
             missing = smallest - stated
             return Shortfall(
                 missing, f"--kv-cache-memory-bytes {stated} is {format_bytes(missing)} too small for {request}"
             )
         blocks = max(fewest_blocks(deployment), self.blocks(deployment))
-        missing, cache = max((blocks * block - left, blocks * block) for left, block in self._devices(deployment))
+        missing, cache = max(
+            (blocks * block - left, blocks * block + deployment.num_states * state)
+            for left, block, state in self._devices(deployment)
+        )
         if missing <= 0:
             return Shortfall()
         return Shortfall(
@@ -83,11 +121,11 @@ class Budget:
         limit = deployment.shape.max_positions
         return bisect_left(range(1, limit + 1), True, key=is_too_long) if is_too_long(limit) else limit
 
-    def _devices(self, deployment: Deployment) -> list[tuple[int, int]]:
-        """The bytes left for the cache, and those of one block, for each run of ranks that may share a device."""
+    def _devices(self, deployment: Deployment) -> list[_Room]:
+        """For each run of ranks that may share a device."""
         ranks = range(len(deployment.shards))
-        fixed = [footprint(deployment, rank).total for rank in ranks]
-        blocks = [deployment.block_bytes(rank) for rank in ranks]
+        fixed = [footprint(deployment, rank).total + deployment.cache_bytes(rank, blocks=0) for rank in ranks]
+        blocks, states = list(map(deployment.block_bytes, ranks)), list(map(deployment.state_bytes, ranks))
         together = min(self.ranks_per_device, len(ranks))
         runs = [slice(first, first + together) for first in range(len(ranks) - together + 1)]
-        return [(self.usable_bytes - sum(fixed[run]), sum(blocks[run])) for run in runs]
+        return [_Room(self.usable_bytes - sum(fixed[run]), sum(blocks[run]), sum(states[run])) for run in runs]

@@ -23,9 +23,9 @@ class Footprint(Struct, frozen=True):
 
 
 def footprint(deployment: Deployment, rank: int) -> Footprint:
-    """All but the KV cache."""
+    """All but the cache."""
     shape, shard, item = deployment.shape, deployment.shards[rank], ITEM_BYTES[deployment.dtype]
-    rope_tables = 4 * deployment.max_model_len * sum(rope.width(shape.head_dim) for rope in shape.ropes)
+    rope_tables = 4 * deployment.max_model_len * sum(shape.ropes.values())
     weights = shard.vocab.size * shape.hidden * item * (1 if shape.tied else 2) + 4 * shape.hidden + rope_tables
     chosen = shape.mixture.chosen if shape.mixture else 1
     widest_layer = 0  # In floats for each token.
@@ -33,8 +33,8 @@ def footprint(deployment: Deployment, rank: int) -> Footprint:
         plans = [sublayer_plan(shape, shard, 0, spec) for spec in layer]
         forms = [matrix.form for matrices, _ in plans for matrix in matrices.values()]
         weights += count * sum(form.packed_bytes(item) for form in forms)
-        weights += count * sum(4 * vector.size for _, vectors in plans for vector in vectors.values())
-        floats = sum((form.inputs + form.outputs) * (chosen if form.experts else 1) for form in forms)
+        weights += count * sum(4 * vector.floats for _, vectors in plans for vector in vectors.values())
+        floats = sum((form.inputs + form.outputs) * (chosen if form.experts else form.heads or 1) for form in forms)
         widest_layer = max(widest_layer, floats)
     activations = 4 * deployment.max_step_tokens * widest_layer
     logits = 4 * _LOGIT_COPIES * deployment.max_logit_rows * shape.vocab

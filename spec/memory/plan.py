@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import ITEM_BYTES, CacheDType, Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
-from rankguard.spec.memory.budget import Budget, Shortfall, fewest_blocks, largest_block
+from rankguard.spec.memory.budget import FEWEST_STATES, Budget, Shortfall, largest_state, smallest_cache
 from rankguard.spec.model_shape import DType
 from rankguard.spec.settings.schema import Settings
 from rankguard.spec.sharding import split
+from rankguard.spec.units import format_bytes
 
 log = logging.getLogger("rankguard")
 
@@ -70,7 +71,7 @@ class Planner:
 
     def plan(self) -> MemoryPlan:
         budget, wanted = self.budget, self._wanted()
-        chosen = self._acceptable(wanted)
+        chosen = budget.with_states(self._acceptable(wanted))
         longest = budget.longest_request(chosen)
         if self._may_shorten and longest:
             chosen = replace(chosen, max_model_len=min(wanted.max_model_len, longest))
@@ -86,9 +87,9 @@ class Planner:
     def cures(self) -> Iterator[str]:
         """For a plan that does not fit, changes of one setting that are each enough."""
         plan = self.plan()
-        smallest_cache = fewest_blocks(plan.deployment) * largest_block(plan.deployment)
-        if self.settings.kv_cache_memory_bytes and self._fits_with(kv_cache_memory_bytes=smallest_cache):
-            yield f"--kv-cache-memory-bytes {smallest_cache}"
+        smallest = smallest_cache(plan.deployment)
+        if self.settings.kv_cache_memory_bytes and self._fits_with(kv_cache_memory_bytes=smallest):
+            yield f"--kv-cache-memory-bytes {smallest}"
         if self._fits_with(kv_cache_dtype="int8"):
             yield "--kv-cache-dtype int8"
         if plan.deployment.dtype == "float32" and self._fits_with(dtype="bfloat16"):
@@ -135,6 +136,7 @@ class Planner:
             max_num_seqs=min(settings.max_num_seqs, step_tokens),  # Each running request has a token in every step.
             max_step_tokens=step_tokens,
             num_blocks=0,
+            num_states=FEWEST_STATES if shape.linear_layers else 0,
             standby=settings.standby,
             dummy_weights=settings.load_format == "dummy",
             enforce_eager=settings.enforce_eager,
@@ -145,6 +147,8 @@ class Planner:
         asked = self.settings.kv_cache_dtype
         if asked == "auto":
             return dtype
+        if ITEM_BYTES[asked] == 1 and self.checkpoint.shape.latent:
+            raise SetupError(f"--kv-cache-dtype {asked} is not supported with latent attention; leave it at auto")
         if asked == "fp8" and not self.device.has_fp8:
             raise SetupError(f"--kv-cache-dtype fp8 needs a card of sm_89 or later; on {self.device.name}, use int8")
         if ITEM_BYTES[asked] > 1 and asked != dtype:
@@ -157,3 +161,6 @@ def _concessions(wanted: Deployment, chosen: Deployment) -> Iterator[str]:
         yield "the standby is off, since the model would not fit beside it; a failover will have to start new ranks"
     if chosen.max_model_len != wanted.max_model_len:
         yield f"requests are limited to {chosen.max_model_len:,} tokens, which is all that the KV cache holds"
+    if chosen.max_num_seqs != wanted.max_num_seqs:
+        states = f"{chosen.num_states:,} states of linear attention ({format_bytes(largest_state(chosen))} a rank each)"
+        yield f"--max-num-seqs is lowered to {chosen.max_num_seqs}, since the cache holds {states}"

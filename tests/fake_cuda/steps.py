@@ -64,7 +64,7 @@ def start(ranks, model):
     device = CudaDevice(launch, None)
     collectives = device.connect()
     weights = device.create_region(Arrangement(deployment, 0, device.packing, None).size)
-    cache = device.create_region(launch.deployment.num_blocks * deployment.block_bytes(0))
+    cache = device.create_region(launch.deployment.cache_bytes(0))
     backend = device.backend(Arrangement(deployment, 0, device.packing, weights.data).decoder, cache.data)
     runner = Runner(launch, device, backend, collectives)
     torch.cuda.empty_cache()

@@ -122,6 +122,26 @@ def test_experts_run_in_graphs_and_need_no_kernel_after_the_start(model, environ
         assert log.of("kernel", standby) == warmed
 
 
+@pytest.mark.parametrize(
+    ("overrides", "kernel"),
+    [
+        ({"model_type": "qwen3_next", "full_attention_interval": 2, "num_experts": 16}, "_advance_chunks"),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 2}, "_rotate_and_store_latent"),
+    ],
+    ids=["linear", "latent"],
+)
+def test_other_attentions_run_in_graphs_and_need_no_kernel_after_the_start(model, environment, log, overrides, kernel):
+    overrides = json.dumps(overrides | {"architectures": None})
+    with Server(model, *FLAGS, *UNTUNED, "-tp", 2, "--hf-overrides", overrides, env=environment) as server:
+        status = server.wait_for_standby()
+        warmed = log.of("kernel", standby := status["standby_pids"][0])
+        assert kernel in {line.split()[0] for line in warmed} and not status["fallbacks"]
+        assert len(log.of("graph", standby)) == 4 + 14
+        outlives_a_kill(server)
+        server.complete([2] * 3000, 2)
+        assert log.of("kernel", standby) == warmed
+
+
 def test_a_4_bit_model_with_an_8_bit_cache_needs_no_kernel_after_its_start(model, environment, log):
     quantized = json.dumps({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}})
     with Server(

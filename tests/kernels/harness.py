@@ -18,14 +18,26 @@ from rankguard.runtime.trial import (
     tolerance,
     wrong_samples,
 )
-from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, Mixture, MlpSpec, Rope
+from rankguard.spec.model_shape import (
+    AttentionSpec,
+    DeltaNet,
+    ExpertsSpec,
+    Latent,
+    LatentAttentionSpec,
+    LinearAttentionSpec,
+    Mixture,
+    MlpSpec,
+    Rope,
+)
 
 __all__ = [
     "STEPS",
     "Tap",
     "assert_matches_twin",
     "assert_samples_like_twin",
+    "latent_of",
     "layers_of",
+    "linear_of",
     "make_batch",
     "make_deployment",
     "mixture_of",
@@ -52,6 +64,20 @@ def mixture_of(**fields):
     return {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
 
 
+def linear_of(mlp=MlpSpec(), **fields):  # noqa: B008
+    """Keywords for `make_deployment`: linear attention, and then a gated one."""
+    net = DeltaNet(**{"key_heads": 2, "value_heads": 4, "key_dim": 16, "value_dim": 32, "taps": 4} | fields)
+    pattern = (LinearAttentionSpec(), mlp), (AttentionSpec(gated=True, head_norms=("q", "k")), mlp)
+    return {"layers": 2, "layer_pattern": pattern, "delta_net": net}
+
+
+def latent_of(mlp=MlpSpec(), **fields):  # noqa: B008
+    latent = Latent(**{"rank": 64, "rope_dim": 16, "plain_dim": 32, "value_dim": 16, "query_rank": 48} | fields)
+    pattern = ((LatentAttentionSpec(), mlp),)
+    return {"layer_pattern": pattern, "latent": latent, "kv_heads": 1, "head_dim": latent.rank + latent.rope_dim}
+
+
+GATED_EXPERTS = mixture_of(shared_width=32, gates_shared=True) | linear_of(ExpertsSpec())
 GROUPED_ROUTER = {"experts": 24, "chosen": 5, "sigmoid": True, "groups": 6, "chosen_groups": 2, "scale": 2.5}
 # What Gemma, Granite and GLM add to a dense layer.
 ODD_LAYERS = {

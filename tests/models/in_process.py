@@ -13,6 +13,7 @@ from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
 from rankguard.rpc.messages import Segment
 from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.step.rows import make_batch
+from rankguard.runtime.trial import nan_cache
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
@@ -92,11 +93,14 @@ def logits(deployment, ids, stops, kernels="cpu"):
     packing, make_backend = backend(kernels, deployment.dtype)
     group = []
     for rank in range(len(deployment.shards)):
-        cache = torch.zeros(deployment.num_blocks * deployment.block_bytes(rank), dtype=torch.uint8)
+        cache = nan_cache(deployment, rank)
         group.append(make_backend(deployment, rank, load(deployment, rank, packing)[0], cache))
     tables = torch.zeros((2, deployment.blocks_per_row), dtype=torch.int32)
     tables[0] = torch.arange(deployment.blocks_per_row, 0, -1)
-    segments = [Segment(0, start, stop, samples=False, scores=True) for start, stop in pairwise([0, *stops])]
+    segments = [
+        Segment(0, start, stop, samples=False, scores=True, reads_state=1 + step % 2, writes_state=2 - step % 2)
+        for step, (start, stop) in enumerate(pairwise([0, *stops]))
+    ]
     batches = [make_batch([segment], tables.new_tensor([ids]), tables, tables.new_tensor) for segment in segments]
 
     def run(own, collectives):

@@ -32,6 +32,9 @@ CUT_GROUPS = {
     "group_size": 64,
 }
 SMALL = {key: value for key, value in CUT_GROUPS.items() if key != "intermediate_size"}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+TWO_LAYERS |= {"linear_value_head_dim": 16}
 
 # Between them these have every feature, since each one costs seconds in Triton's interpreter.
 MODELS = {
@@ -56,8 +59,61 @@ FAMILIES_AND_FORMATS = {
     "granitemoe": {"family": "granitemoe", "tie_word_embeddings": True, **SMALL},
     "granite fp8 tensor": {"family": "granite", "quantization": "fp8 tensor", "attention_bias": True, **SMALL},
     "gemma3 compressed nvfp4": {"family": "gemma3_text", "quantization": "compressed nvfp4", **SMALL},
+    "qwen3_5 bfloat16": {
+        "family": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        **SMALL,
+        **TWO_LAYERS,
+    },
+    "qwen3_5_moe fp8 block": {"family": "qwen3_5_moe_text", "quantization": "fp8 block", **SMALL, **TWO_LAYERS},
+    "deepseek_v3 fp8 block": {
+        "family": "deepseek_v3",
+        "quantization": "fp8 block",
+        "rope_scaling": DEEPSEEK_YARN,
+        "num_hidden_layers": 1,
+        "hidden_size": 64,
+    },
+}
+# The other families and formats with linear or latent attention. They need no kernel that those above do not.
+MORE_ATTENTIONS = {
+    "qwen3_5 fp8 block": {"family": "qwen3_5_text", "quantization": "fp8 block", **SMALL, **TWO_LAYERS},
+    "qwen3_5_moe bfloat16": {"family": "qwen3_5_moe_text", "dtype": "bfloat16", "fused": True, **SMALL, **TWO_LAYERS},
+    "qwen3_next bfloat16": {
+        "family": "qwen3_next",
+        "dtype": "bfloat16",
+        "norm_topk_prob": False,
+        **SMALL,
+        **TWO_LAYERS,
+    },
+    "qwen3_next fp8 block": {
+        "family": "qwen3_next",
+        "quantization": "fp8 block",
+        "mlp_only_layers": [1],
+        **SMALL,
+        **TWO_LAYERS,
+    },
+    "deepseek_v3 bfloat16": {"family": "deepseek_v3", "dtype": "bfloat16", "q_lora_rank": None, "hidden_size": 64},
 }
 MORE_MODELS = {
+    "qwen3_5 odd": {
+        "family": "qwen3_5_text",
+        "attention_bias": True,
+        "linear_num_value_heads": 3,
+        "linear_key_head_dim": 48,
+        "linear_conv_kernel_dim": 2,
+    },
+    "qwen3_next awq": {"family": "qwen3_next", "quantization": "awq"},
+    "deepseek_v3 halves": {
+        "family": "deepseek_v3",
+        "rope_interleave": False,
+        "kv_lora_rank": 48,
+        "v_head_dim": 48,
+        "first_k_dense_replace": 2,
+    },
+    "deepseek_v3 plain router": {"family": "deepseek_v3", "n_group": 1, "topk_group": 1},
+    "deepseek_v3 many heads": {"family": "deepseek_v3", "num_attention_heads": 70, "num_key_value_heads": 70},
+    "deepseek_v3 int4": {"family": "deepseek_v3", "quantization": "compressed int4", "group_size": 16},
     "llama": {},
     "llama biases": {"attention_bias": True, "mlp_bias": True, "shard_size": "200KB"},
     "llama odd sizes": {"vocab_size": 517, "intermediate_size": 203, "num_key_value_heads": 9},
@@ -89,7 +145,7 @@ MORE_MODELS = {
     "granitemoe unfused": {"family": "granitemoe", "quantization": "compressed int4 asymmetric"},
     "compressed fp8 block": {"quantization": "compressed fp8 block", "group_size": 128, "unquantized": ["layers.1"]},
 }
-ALL_MODELS = MODELS | FAMILIES_AND_FORMATS | MORE_MODELS
+ALL_MODELS = MODELS | FAMILIES_AND_FORMATS | MORE_ATTENTIONS | MORE_MODELS
 IDS = random.Random(0).choices(range(512), k=41)
 STOPS = [40, 41]  # A prefill across two blocks, and a decode.
 
@@ -131,6 +187,24 @@ def test_triton_kernels(checkpoints, interpreter, name, ranks):
     assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), checkpoints[name])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE_ATTENTIONS)
+def test_more_attentions_in_triton_kernels(checkpoints, interpreter, name):
+    test_triton_kernels(checkpoints, interpreter, name, 1 + list(MORE_ATTENTIONS).index(name) % 3)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "twin", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["qwen3_5 bfloat16", "deepseek_v3 halves"])
+def test_however_a_prompt_is_cut(checkpoints, request, name, kernels):
+    """Into steps that are shorter than the convolution, and longer than a chunk."""
+    arguments = in_process.deployment_of(checkpoints[name], 1), IDS, [1, 3, 4, 7, 24, 41], kernels
+    if kernels == "triton":
+        actual = request.getfixturevalue("interpreter").submit(in_process.logits, *arguments).result()
+    else:
+        actual = in_process.logits(*arguments)
+    assert_matches(actual, checkpoints[name])
+
+
 @pytest.mark.parametrize("name", MODELS | FAMILIES_AND_FORMATS)
 def test_the_twin(checkpoints, name):
     deployment = in_process.deployment_of(checkpoints[name], 2)
@@ -154,6 +228,9 @@ def test_more_ranks_than_kv_heads(checkpoints, name):
         ("mixtral", {"num_experts_per_tok": 3}),
         ("glm4_moe", {"topk_group": 3}),
         ("glm4_moe", {"partial_rotary_factor": 1}),
+        ("deepseek_v3 fp8 block", {"rope_scaling": YARN}),
+        ("deepseek_v3 halves", {"rope_interleave": True}),
+        ("qwen3_next bfloat16", {"norm_topk_prob": True}),
         ("granite", {"logits_scaling": 1}),
         ("gemma3_text", {"rope_local_base_freq": 400}),
     ],
@@ -173,6 +250,12 @@ def test_a_checkpoint_that_transformers_wrote(tmp_path, family, original_names):
     model.save_pretrained(tmp_path / "saved", max_shard_size="300KB", save_original_format=original_names)
     deployment = in_process.deployment_of(tmp_path / "saved", 2)
     assert_matches(in_process.logits(deployment, IDS, STOPS), source)
+
+
+def test_kimi_k2_is_deepseek_under_another_name(checkpoints):
+    folder = checkpoints["deepseek_v3 plain router"]
+    deployment = in_process.deployment_of(folder, 2, hf_overrides={"model_type": "kimi_k2"})
+    assert_matches(in_process.logits(deployment, IDS, STOPS), folder)
 
 
 def test_a_draft_head_is_passed_over(checkpoints, tmp_path):

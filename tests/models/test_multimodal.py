@@ -22,6 +22,9 @@ MODELS = {
     "qwen2_5_vl": (SECTIONS, QWEN_VISION),
     "qwen3_vl": (SECTIONS, QWEN_VISION),
     "qwen3_vl_moe": (SECTIONS | FAMILY_CONFIGS["qwen3_moe"], QWEN_VISION),
+    "qwen3_5": (FAMILY_CONFIGS["qwen3_5_text"] | HALF_SECTIONS | {"partial_rotary_factor": 0.5}, QWEN_VISION),
+    "qwen3_5_moe": (FAMILY_CONFIGS["qwen3_5_moe_text"] | HALF_SECTIONS | {"partial_rotary_factor": 0.5}, QWEN_VISION),
+    "kimi_k25": (FAMILY_CONFIGS["deepseek_v3"] | {"model_type": "kimi_k2"}, VISION),
     "glm4v_moe": (HALF_SECTIONS | FAMILY_CONFIGS["glm4_moe"] | {"use_qk_norm": False}, QWEN_VISION),
 }
 

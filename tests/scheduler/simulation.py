@@ -4,8 +4,8 @@ import zlib
 
 from rankguard.rpc.messages import Result
 from rankguard.scheduler.request import Request
-from rankguard.scheduler.scheduler import Scheduler, StepRule
-from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
+from rankguard.scheduler.scheduler import Capacity, Scheduler, StepRule
+from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK, SCRATCH_STATE
 from rankguard.spec.sampling import Logprobs, Sampling
 
 
@@ -24,15 +24,13 @@ def request(prompt, max_tokens, **fields):
     return Request("id", list(prompt), max_tokens, fields.pop("sampling", Sampling()), **fields)
 
 
-def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True, **options):
-    return Scheduler(
-        num_blocks=num_blocks, max_num_seqs=max_num_seqs, max_logit_rows=8, prefix_caching=prefix_caching, **options
-    )
+def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True, num_states=0, **options):
+    return Scheduler(Capacity(num_blocks, max_num_seqs, 8, num_states), prefix_caching=prefix_caching, **options)
 
 
 class Ranks:
     def __init__(self):
-        self.cache, self.rows = {}, {}
+        self.cache, self.rows = {}, {}  # A state is in the cache too, as all the tokens that went into it.
 
     def replace_group(self):
         self.rows = {}
@@ -41,13 +39,19 @@ class Ranks:
         """What a step that is cut off may leave behind."""
         for slots, segment in zip(self._slots(plan), plan.segments, strict=True):
             self.cache |= dict.fromkeys(slots[segment.start :], 255)
+            self.cache[segment.writes_state] = [255]
 
     def run(self, plan):
         sampled, scores = [], {}
         for index, (slots, segment) in enumerate(zip(self._slots(plan), plan.segments, strict=True)):
             tokens, _, prompt_length = self.rows[segment.row]
             self.cache |= zip(slots[segment.start :], tokens[segment.start : segment.stop], strict=True)
-            sampled.append(next_token([self.cache[slot] for slot in slots]))
+            context = [self.cache[slot] for slot in slots]
+            if segment.writes_state != SCRATCH_STATE:
+                before = self.cache[segment.reads_state] if segment.start else []
+                state = self.cache[segment.writes_state] = before + context[segment.start :]
+                context = context if state == context else state + context
+            sampled.append(next_token(context))
             if segment.samples:
                 tokens[segment.stop :] = sampled[-1:]
             if segment.scores:
@@ -63,6 +67,13 @@ class Ranks:
             blocks += segment.new_blocks or []
             assert SCRATCH_BLOCK not in blocks
             yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(segment.stop)]
+
+
+def plan_in_place(pool, request, segment):
+    """A planted bug for `StatePool.plan`."""
+    segment.reads_state = segment.writes_state = request.states[-1]
+    pool.share(request.states[-1:])
+    request.states.append(segment.writes_state)
 
 
 def oldest(scheduler):

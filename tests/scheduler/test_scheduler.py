@@ -3,22 +3,26 @@ import random
 import pytest
 
 from rankguard.scheduler.scheduler import StepRule
+from rankguard.scheduler.states import StatePool
+from rankguard.spec.deployment import STATES_PER_REQUEST
 from rankguard.spec.sampling import Sampling
-from tests.scheduler.simulation import Ranks, answer, oldest, request, run_to_the_end, scheduler
+from tests.scheduler.simulation import Ranks, answer, oldest, plan_in_place, request, run_to_the_end, scheduler
 
 
+@pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("seed", range(150))
-def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed):
+def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, has_states):
     rng = random.Random(seed)
-    options = {"by_priority": seed % 3 == 0, "longest_segment": rng.choice([0, 0, 5])}
-    under_test = scheduler(rng.choice([7, 9, 30]), rng.choice([1, 3, 6]), seed % 4 > 0, **options)
+    options, rows = {"by_priority": seed % 3 == 0, "longest_segment": rng.choice([0, 0, 5])}, rng.choice([1, 3, 6])
+    options["num_states"] = has_states * (1 + STATES_PER_REQUEST * rows + rng.choice([0, 2, 20]))
+    under_test = scheduler(rng.choice([9, 11, 30]), rows, seed % 4 > 0, **options)
     ranks, requests = Ranks(), []
     outputs, aborted = [], set()
-    stem = [rng.randrange(200) for _ in range(100)]
+    stem = [rng.randrange(200) for _ in range(160)]
     for _ in range(400):
         event = rng.choices(["add", "plan", "commit", "abort", "fault", "replay"], [2, 30, 30, 0.5, 1, 0.3])[0]
         if event == "add":
-            prompt = stem[: rng.randrange(100)] + [rng.randrange(200) for _ in range(rng.randint(1, 20))]
+            prompt = stem[: rng.randrange(160)] + [rng.randrange(200) for _ in range(rng.randint(1, 20))]
             requests.append(request(prompt, rng.choice([0, 1, 5, 70]), score_prompt=rng.random() < 0.2))
             requests[-1].priority = rng.randrange(3)
             under_test.add(requests[-1])
@@ -52,7 +56,14 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
         if each.score_prompt and each not in aborted:
             scores = [entry.chosen for output in heard for entry in output.prompt_logprobs]
             assert scores == list(range(1, each.prompt_length))
-    assert under_test.pool.free == under_test.pool.capacity
+    assert all(pool.free == pool.capacity for pool in (under_test.pool, under_test.states) if pool)
+
+
+def test_a_state_that_is_written_in_place_would_be_caught(monkeypatch):
+    monkeypatch.setattr(StatePool, "plan", plan_in_place)
+    with pytest.raises(AssertionError, match="At index"):
+        for seed in range(0, 40, 4):  # With no prefix cache, so that only the faults do harm.
+            test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, has_states=True)
 
 
 def cached_tokens_of_second(first, second):

@@ -1,12 +1,19 @@
 """A model that costs almost nothing, with a real paged cache: a wrong block or position changes its answer."""
 
+from msgspec.structs import replace
+
 from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
-from rankguard.spec.model_shape import ModelShape, Rope
+from rankguard.spec.model_shape import AttentionSpec, DeltaNet, LinearAttentionSpec, MlpSpec, ModelShape, Rope
 
 SHAPE = ModelShape(
     layers=2, hidden=96, heads=6, kv_heads=6, head_dim=16, intermediate=192, vocab=512,
     max_positions=65536, rope=Rope(1e4), dtype="float32",
 )  # fmt: skip
+LINEAR_SHAPE = replace(
+    SHAPE,
+    layer_pattern=((LinearAttentionSpec(), MlpSpec()), (AttentionSpec(), MlpSpec())),
+    delta_net=DeltaNet(key_heads=6, value_heads=6, key_dim=16, value_dim=16, taps=4),
+)
 POISON = 500  # The model never samples it.
 
 
@@ -43,15 +50,18 @@ class Rows:
     def scribble(self, step):
         """What a step that is cut off may leave behind."""
         for segment in step.segments:
-            blocks = self._rows[segment.row][1]
+            blocks, self._cache[segment.writes_state] = self._rows[segment.row][1], -1
             for at in range(segment.start, segment.stop):
                 self._cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = -1
 
     def compute(self, segment):
         (tokens, blocks, sampling), cache, before = self._rows[segment.row], self._cache, segment.start - 1
         state = cache.get((blocks[before // BLOCK_TOKENS], before % BLOCK_TOKENS), -1) if segment.start else 0
+        if segment.writes_state and segment.start and cache.get(segment.reads_state) != state:
+            state = -1  # With linear attention, a slot must hold the same.
         for at in range(segment.start, segment.stop):
             state = cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = hash((state, tokens[at]))
+        cache[segment.writes_state] = state
         if not segment.samples:
             return 0
         full_blocks = blocks[: (segment.stop - 1) // BLOCK_TOKENS]

@@ -6,10 +6,12 @@ from collections import Counter
 import pytest
 
 from rankguard.scheduler.scheduler import Scheduler
+from rankguard.scheduler.states import StatePool
 from rankguard.supervisor import controller, engine, recovery
 from rankguard.supervisor.events import Replay
+from tests.scheduler.simulation import plan_in_place
 from tests.simulator.machines import FAULTS
-from tests.simulator.model import POISON
+from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE
 from tests.simulator.world import on_virtual_time, simulated
 
 LASTING = ("device_lost", "host_lost", "will_not_die", "out_of_memory", "bit_flip")  # Each slows all that follows it.
@@ -22,7 +24,8 @@ async def soak(seed, faults):
     sizes = {"tensor_parallel_size": 1 + seed % 3, "max_num_seqs": (2, 8)[seed % 2], "max_num_batched_tokens": 64}
     # The cache is small enough to force preemptions.
     cache = {"max_model_len": 256, "kv_cache_memory_bytes": 12 * 2 * 2 * 6 * 32 * 16 * 4, "recovery_timeout": 2000}
-    async with simulated(seed, standby=seed % 7 > 0, enable_prefix_caching=seed % 5 > 0, **sizes, **cache) as world:
+    cache |= {"enable_prefix_caching": seed % 5 > 0, "shape": LINEAR_SHAPE if seed % 4 > 1 else SHAPE}
+    async with simulated(seed, standby=seed % 7 > 0, **sizes, **cache) as world:
         machines, rng, stem = world.machines, world.rng, world.prompt(100)
         scheduled, poisons = machines.fired_as_scheduled, 0
 
@@ -101,6 +104,10 @@ def publish_blocks_before_the_commit(monkeypatch):
     monkeypatch.setattr(Scheduler, "_add_segment", add_segment)
 
 
+def write_states_in_place(monkeypatch):
+    monkeypatch.setattr(StatePool, "plan", plan_in_place)
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -108,6 +115,7 @@ def publish_blocks_before_the_commit(monkeypatch):
         (activate_without_a_fence, "could still write"),
         (commit_whatever_the_ranks_say, "wrong tokens"),
         (publish_blocks_before_the_commit, "wrong tokens"),
+        (write_states_in_place, "wrong tokens"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):

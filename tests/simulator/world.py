@@ -82,12 +82,12 @@ class World:
 
 
 @asynccontextmanager
-async def simulated(seed=0, failing_graphs=(), **settings):
+async def simulated(seed=0, failing_graphs=(), shape=SHAPE, **settings):
     settings, rng, loop = Settings(**DEFAULTS | settings), random.Random(seed), asyncio.get_running_loop()
     machines = Machines(len(settings.device_ids) or settings.tensor_parallel_size, rng)
     machines.failing_graphs += failing_graphs
     supervisor = Supervisor(settings, loop.time)
-    checkpoint = Checkpoint(folder="", shape=SHAPE, generation={}, end_token_ids=frozenset())
+    checkpoint = Checkpoint(folder="", shape=shape, generation={}, end_token_ids=frozenset())
     try:
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(supervisor.run(machines, machines, checkpoint))

@@ -120,6 +120,6 @@ def test_a_plan_stays_within_memory_or_each_of_its_cures_works(kind, gibibytes, 
             assert planner(replace(asked, **{name: SETTINGS[name].parse(value, flag)})).plan().shortfall.problem is None
         return
     chosen = plan.deployment
-    used = [footprint(chosen, rank).total + chosen.num_blocks * chosen.block_bytes(rank) for rank in range(ranks)]
+    used = [footprint(chosen, rank).total + chosen.cache_bytes(rank) for rank in range(ranks)]
     assert (sum if kind == "cpu" else max)(used) <= gibibytes * GIB * (0.9 if kind == "cuda" and not cache else 1)
     assert (chosen.num_blocks - 1) * 32 >= chosen.max_model_len == (length or chosen.max_model_len)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ from rankguard.cli.options import Parser
 from rankguard.cli.plan import configure, run
 from rankguard.spec.errors import SetupError
 from tests.support.shapes import (
+    DEEPSEEK_R1,
     GEMMA_27B,
     GLM_4_5_AIR,
     LLAMA_70B_FP8,
+    QWEN3_5_0_8B,
+    QWEN3_5_397B_FP8,
     QWEN3_235B_FP8,
     QWEN_32B_AWQ,
     QWEN_72B,
@@ -46,6 +50,19 @@ def long_prompts(tmp_path):
     return write_config(tmp_path / "b", QWEN_32B_AWQ), "--config", CONFIGS / "qwen2.5-32b-awq-a100.yaml"
 
 
+def weighed_by_transformers(config):
+    """Its parameters, and their bytes."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    text = deepcopy(config.get("text_config", config))
+    text.pop("quantization_config", None)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
+    is_fp8 = "quantization_config" in config
+    size = sum(each.numel() * (1 if is_fp8 and "_proj" in name else 2) for name, each in model.named_parameters())
+    return model.num_parameters(), size
+
+
 def test_long_chats_fits_and_would_on_seven_cards(plan, long_chats):
     report = plan(*long_chats, "--device-memory", "45GiB")
     assert report["fits"] and report["standby"] and report["concurrent_requests"] >= 5
@@ -64,13 +81,7 @@ def test_long_chats_fits_and_would_on_seven_cards(plan, long_chats):
     ids=["qwen3 235b", "glm 4.5 air", "llama 70b", "gemma 27b"],
 )
 def test_large_models_weigh_what_transformers_counts(plan, tmp_path, config, ranks, kv_bytes_per_token):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    text = dict(config.get("text_config", config))
-    is_fp8 = bool(text.pop("quantization_config", None))
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
-    size = sum(each.numel() * (1 if is_fp8 and "_proj" in name else 2) for name, each in model.named_parameters())
+    _, size = weighed_by_transformers(config)
     flags = write_config(tmp_path, config), "--device-memory", "80GiB", "--max-model-len", 32768
     assert plan(*flags)["ranks"][0]["weight_bytes"] == pytest.approx(size, rel=0.003)
     report = plan(*flags, "-tp", ranks)
@@ -78,6 +89,67 @@ def test_large_models_weigh_what_transformers_counts(plan, tmp_path, config, ran
         rank["weight_bytes"] == pytest.approx(size / ranks, rel=0.015) for rank in report["ranks"]
     )
     assert report["ranks"][0]["cache_bytes"] == (report["kv_cache_tokens"] + 32) * kv_bytes_per_token
+
+
+@pytest.mark.parametrize(
+    ("config", "card", "parameters", "copied", "kv_bytes_per_token", "state_bytes"),
+    [
+        # A router in float32 on every card, and each of the two KV heads on four.
+        (QWEN3_5_397B_FP8, "80GiB", 396e9, 60 * 512 * 4096 * 4, 15 * 1024, 45 * 4 * (8 * 128 * 128 + 3 * 12 * 128)),
+        # Every card has the router, and the two matrices that make the latents.
+        (DEEPSEEK_R1, "140GiB", 671e9, 58 * 256 * 7168 * 4 + 61 * (1536 + 576) * 7168, 61 * 576 * 2, 0),
+    ],
+    ids=["qwen3.5 397b", "deepseek r1"],
+)
+def test_states_and_latents_on_8_cards(
+    plan, tmp_path, config, card, parameters, copied, kv_bytes_per_token, state_bytes
+):
+    counted, size = weighed_by_transformers(config)
+    assert counted == pytest.approx(parameters, rel=0.002)
+    report = plan(write_config(tmp_path, config), "--device-memory", card, "-tp", 8)
+    assert report["fits"] and report["max_model_len"] == config.get("text_config", config)["max_position_embeddings"]
+    for rank in report["ranks"]:
+        scales = size / 512  # A float32 for each 16 rows of a block.
+        assert rank["weight_bytes"] == pytest.approx((size + scales) / 8 + copied, rel=0.002)
+        assert rank["state_bytes"] == (report["states"] + 1) * state_bytes
+        assert rank["cache_bytes"] == rank["state_bytes"] + (report["kv_cache_tokens"] + 32) * kv_bytes_per_token
+    assert report["states"] >= 4 * report["max_num_seqs"] * bool(state_bytes)
+
+
+@pytest.mark.parametrize("flags", ["--device-memory 6GiB", "--device-memory 80GiB --kv-cache-memory-bytes 1GiB"])
+def test_the_requests_at_once_fit_the_states_that_there_is_room_for(plan, tmp_path, flags):
+    report = plan(write_config(tmp_path, QWEN3_5_0_8B), *flags.split())
+    assert report["fits"] and 1 < report["max_num_seqs"] == report["states"] // 4 < 256
+    assert f"--max-num-seqs is lowered to {report['max_num_seqs']}," in report["notes"][-1]
+    (rank,) = report["ranks"]
+    assert 0.25 < rank["state_bytes"] / rank["cache_bytes"] < 0.6
+    assert sum(rank[f"{part}_bytes"] for part in ("weight", "working", "standby", "cache")) <= report["usable_bytes"]
+    assert rank["cache_bytes"] <= GIB or "cache" not in flags
+
+
+def test_a_cache_too_small_for_one_requests_states_has_a_cure(plan, tmp_path):
+    flags = write_config(tmp_path, QWEN3_5_0_8B), "--device-memory", "80GiB", "--max-model-len", 1024
+    report = plan(*flags, "--kv-cache-memory-bytes", "50MiB")
+    assert not report["fits"] and plan(*flags, *report["cures"][0].split())["max_num_seqs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        (DEEPSEEK_R1 | {"model_type": "deepseek_v32"}, "", "'deepseek_v32' with an indexer"),
+        (DEEPSEEK_R1 | {"model_type": "glm_moe_dsa"}, "", "'glm_moe_dsa' with an indexer"),
+        (DEEPSEEK_R1 | {"index_topk": 2048}, "", "with an indexer"),
+        (DEEPSEEK_R1 | {"scoring_func": "softmax"}, "", "scoring_func 'softmax'"),
+        (DEEPSEEK_R1, "--kv-cache-dtype fp8", "not supported with latent attention"),
+        (QWEN3_5_0_8B | {"num_hidden_layers": 3}, "", "no layer of full attention"),
+        (QWEN3_5_0_8B | {"layer_types": ["sliding_attention"] * 24}, "", "'sliding_attention' in layer_types"),
+        (QWEN3_5_0_8B | {"linear_num_value_heads": 24}, "", "does not divide 24"),
+        (QWEN3_5_397B_FP8, "-tp 32", "more than the 16 parts"),
+    ],
+)
+def test_what_these_attentions_lack_is_refused_by_name(plan, tmp_path, config, flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        plan(write_config(tmp_path, config), "--device-memory", "140GiB", *flags.split())
 
 
 @pytest.mark.parametrize(

@@ -24,26 +24,49 @@ ARCHITECTURES = {
     "granite": "GraniteForCausalLM",
     "granitemoe": "GraniteMoeForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
 }
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 1.5}
 _SIX_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+_LINEAR = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+_GATED_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 48,
+}
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 96,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {"q_lora_rank": 48, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16}
 FAMILY_CONFIGS = {
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": _LINEAR | _GATED_EXPERTS,
+    "qwen3_next": _LINEAR | _GATED_EXPERTS,
+    "deepseek_v3": _GROUPED_EXPERTS | _LATENT | {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16},
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
     "mixtral": _SIX_EXPERTS,
-    "glm4_moe": {
-        "n_routed_experts": 8,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
-        "n_shared_experts": 1,
-        "moe_intermediate_size": 96,
-        "first_k_dense_replace": 1,
-        "routed_scaling_factor": 2.5,
-        "partial_rotary_factor": 0.5,
-        "attention_bias": True,
-        "use_qk_norm": True,
-    },
+    "glm4_moe": _GROUPED_EXPERTS | {"partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _SIX_EXPERTS,
     "gemma3_text": {
@@ -156,14 +179,14 @@ def _random_tensors(config, generator):
         return torch.randn(size, generator=generator) * deviation
 
     def norm(size, gain=1.0):
-        return gain * (1 + normal(size, deviation=0.2)) - int(family == "gemma3_text")
+        return gain * (1 + normal(size, deviation=0.2)) - int(family == "gemma3_text" or is_hybrid)
 
     family, hidden, head_dim = config["model_type"], config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
     vocab, attention_bias = config["vocab_size"], config.get("attention_bias", False)
-    qkv_bias = attention_bias or family == "qwen2"
+    qkv_bias, is_hybrid = attention_bias or family == "qwen2", "linear_num_key_heads" in config
     projections = {
-        "self_attn.q_proj": (queries, hidden, 1.7, qkv_bias),
+        "self_attn.q_proj": (queries * (1 + is_hybrid), hidden, 1.7, qkv_bias),
         "self_attn.k_proj": (keys, hidden, 1.7, qkv_bias),
         "self_attn.v_proj": (keys, hidden, 1.0, qkv_bias),
         "self_attn.o_proj": (hidden, queries, 1.0, attention_bias and family != "glm4_moe"),
@@ -176,12 +199,21 @@ def _random_tensors(config, generator):
         if family == "gemma3_text":
             yield f"{prefix}.pre_feedforward_layernorm.weight", norm(hidden)
             yield f"{prefix}.post_feedforward_layernorm.weight", norm(hidden)
-        if family == "glm4_moe" and layer >= config["first_k_dense_replace"]:
+        if "n_group" in config and layer >= config["first_k_dense_replace"]:
             yield f"{prefix}.mlp.gate.e_score_correction_bias", normal(config["n_routed_experts"], deviation=0.2)
-        if family in ("qwen3", "qwen3_moe", "gemma3_text") or config.get("use_qk_norm"):
+        mixer = projections
+        if is_hybrid and config["layer_types"][layer] == "linear_attention":
+            mixer, vectors = _linear_attention(config, normal)
+            yield from ((f"{prefix}.linear_attn.{name}", vector) for name, vector in vectors.items())
+        elif "kv_lora_rank" in config:
+            mixer = _latent_projections(config)
+            yield f"{prefix}.self_attn.kv_a_layernorm.weight", norm(config["kv_lora_rank"])
+            if config["q_lora_rank"]:
+                yield f"{prefix}.self_attn.q_a_layernorm.weight", norm(config["q_lora_rank"])
+        elif family in ("qwen3", "qwen3_moe", "gemma3_text") or is_hybrid or config.get("use_qk_norm"):
             yield f"{prefix}.self_attn.q_norm.weight", norm(head_dim, 1.7)
             yield f"{prefix}.self_attn.k_norm.weight", norm(head_dim, 1.7)
-        for name, (outputs, inputs, gain, biased) in (projections | _mlp_projections(config, layer)).items():
+        for name, (outputs, inputs, gain, biased) in (mixer | _mlp_projections(config, layer)).items():
             yield f"{prefix}.{name}.weight", normal(outputs, inputs, deviation=gain * inputs**-0.5)
             if biased:
                 yield f"{prefix}.{name}.bias", normal(outputs, deviation=0.1)
@@ -190,6 +222,37 @@ def _random_tensors(config, generator):
         head = normal(vocab, hidden, deviation=2 * hidden**-0.5)
         head[: len(SPECIAL_TOKENS)] = 0  # No greedy answer ends by chance.
         yield "lm_head.weight", head
+
+
+def _linear_attention(config, normal):
+    """Its projections and its other tensors. Some heads forget in a few tokens, and others remember hundreds."""
+    hidden, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    outputs = {"qkv": channels, "z": heads * size, "b": heads, "a": heads}
+    if config["model_type"] == "qwen3_next":
+        outputs = {"qkvz": channels + heads * size, "ba": 2 * heads}
+    projections = {f"linear_attn.in_proj_{name}": (count, hidden, 1.0, False) for name, count in outputs.items()}
+    return projections | {"linear_attn.out_proj": (hidden, heads * size, 1.0, False)}, {
+        "conv1d.weight": normal(channels, 1, config["linear_conv_kernel_dim"], deviation=0.6),
+        "A_log": normal(heads, deviation=2.0) - 3,
+        "dt_bias": normal(heads, deviation=1.0),
+        "norm.weight": 1 + normal(size, deviation=0.2),
+    }
+
+
+def _latent_projections(config):
+    hidden, heads, rank, query_rank = map(
+        config.get, ("hidden_size", "num_attention_heads", "kv_lora_rank", "q_lora_rank")
+    )
+    plain, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    sizes = {
+        "q_b_proj" if query_rank else "q_proj": (heads * (plain + rope), query_rank or hidden, 2.5),
+        "kv_a_proj_with_mqa": (rank + rope, hidden, 1.0),
+        "kv_b_proj": (heads * (plain + value), rank, 1.0),
+        "o_proj": (hidden, heads * value, 1.0),
+    }
+    sizes |= {"q_a_proj": (query_rank, hidden, 1.0)} if query_rank else {}
+    return {f"self_attn.{name}": (*size, False) for name, size in sizes.items()}
 
 
 def _mlp_projections(config, layer):
@@ -208,6 +271,8 @@ def _mlp_projections(config, layer):
     projections = {f"{block}.{'router.layer' if family == 'granitemoe' else 'gate'}": (experts, hidden, 1.5, False)}
     for expert in range(experts):
         projections |= mlp(f"{block}.experts.{expert}", columns, *names * (family == "mixtral"))
+    if shared := config.get("shared_expert_intermediate_size"):
+        return projections | mlp("mlp.shared_expert", shared) | {"mlp.shared_expert_gate": (1, hidden, 1.0, False)}
     shared = config.get("n_shared_experts", 0) * columns
     return projections | (mlp("mlp.shared_experts", shared) if shared else {})
 

@@ -46,6 +46,7 @@ def quantize(tensors, method, group_size, unquantized, generator):
     packed, twin = {}, {}
     for name, tensor in tensors.items():
         is_projection = name.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight"))
+        is_projection |= name.endswith(("_with_mqa.weight", "_qkv.weight", "_z.weight", "_qkvz.weight"))
         if not is_projection or any(module in name for module in unquantized):
             packed[name], twin[name] = tensor, tensor.float()
             continue

@@ -126,6 +126,80 @@ GEMMA_27B = {
     },
     "vision_config": {"model_type": "siglip_vision_model", "hidden_size": 1152},
 }
+_QWEN3_5 = {
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "full_attention_interval": 4,
+    "attn_output_gate": True,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "dtype": "bfloat16",
+}
+QWEN3_5_0_8B = _QWEN3_5 | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 24,
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 16,
+    "intermediate_size": 3584,
+    "tie_word_embeddings": True,
+}
+QWEN3_5_397B_FP8 = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe",
+    "text_config": _QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 60,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "linear_num_value_heads": 64,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+    },
+    "quantization_config": quantization_config("fp8 block", 128, ["in_proj_a", "in_proj_b", "shared_expert_gate"]),
+}
+DEEPSEEK_R1 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "vocab_size": 129280,
+    "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "torch_dtype": "bfloat16",
+    "quantization_config": quantization_config("fp8 block", 128),
+}
 
 
 def write_config(folder, config):

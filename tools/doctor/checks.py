@@ -17,7 +17,17 @@ from rankguard.runtime.process.rank import open_device
 from rankguard.spec.deployment import Deployment, DeviceKind
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.host import host_report
-from rankguard.spec.model_shape import AttentionSpec, DType, ExpertsSpec, Mixture, MlpSpec
+from rankguard.spec.model_shape import (
+    AttentionSpec,
+    DeltaNet,
+    DType,
+    ExpertsSpec,
+    Latent,
+    LatentAttentionSpec,
+    LinearAttentionSpec,
+    Mixture,
+    MlpSpec,
+)
 from rankguard.spec.units import format_bytes
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from rankguard.tools.doctor.messages import Finding, Group
@@ -30,6 +40,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "FP8 weights": {"weight_format": Fp8(128, 128)},
     "NVFP4 weights": {"weight_format": Nvfp4()},
     "int8 cache, window": {"cache_dtype": "int8", "layer_pattern": ((WINDOWED, MlpSpec()),)},
+    "linear attention": {
+        "layers": 2,
+        "layer_pattern": ((LinearAttentionSpec(), MlpSpec()), (AttentionSpec(gated=True), MlpSpec())),
+        "delta_net": DeltaNet(key_heads=1, value_heads=2, key_dim=128, value_dim=128, taps=4),
+    },
+    "latent attention": {
+        "layer_pattern": ((LatentAttentionSpec(), MlpSpec()),),
+        "latent": Latent(rank=512, rope_dim=64, plain_dim=128, value_dim=128, query_rank=256),
+        "kv_heads": 1,
+        "head_dim": 576,
+    },
 }
 REDUCED_WIDTH = 4096
 READ_BYTES = {"cpu": 2**28, "cuda": 2**30}

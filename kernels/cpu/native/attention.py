@@ -12,6 +12,7 @@ from numba.core import types
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import CACHE_LINE, Emitter
+from rankguard.kernels.cpu.native.formats import place_of, read_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase, primitive
 from rankguard.kernels.cpu.native.pages import head_of, page_of, rotate, scales_of, table_of, values_of
 from rankguard.kernels.cpu.native.products import multiply
@@ -19,10 +20,12 @@ from rankguard.kernels.cpu.native.vectors import (
     LANES,
     LOG2_E,
     exp2,
+    fill,
     first_lane,
     larger,
     largest_of,
     load,
+    scale_all,
     spread,
     store,
     sum_of,
@@ -78,7 +81,10 @@ def attend(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scra
             low, high = max(start, span), min(end, span + KEY_SPAN)
             _score(attn, run, span, low, high)
             _weigh(attn, run, span, low, high)
-            _add_values(attn, run, span, low, high)
+            if attn.value_dim < attn.head_dim:
+                _add_latents(attn, run, span, high)
+            else:
+                _add_values(attn, run, span, low, high)
         _finish(attn, run, token, head)
 
 
@@ -111,28 +117,16 @@ def _prefetch_keys(attn: Struct, run: Run, low: int, high: int) -> None:
 
 
 @inlined
-def _fill(values: Pointer, start: int, stop: int, value: float) -> None:
-    for index in range(start, stop):
-        values[index] = value
-
-
-@inlined
-def _scale(values: Pointer, count: int, factor: Any) -> None:
-    for index in range(0, count, LANES):
-        store(values + index, load(values + index) * factor)
-
-
-@inlined
 def _begin(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
     size, scale = attn.head_dim, LOG2_E * attn.score_scale
     for row in range(run.rows):
         token, head = row // run.heads, row % run.heads
         query = head_of(attn, first_token + token, first_head + head)
         rotate(attn, query, attn.query_norm, run.position + token, scale, run.queries + row * size)
-    _fill(run.zeros, 0, PANEL, 0.0)
-    _fill(run.sums, 0, run.rows * size, 0.0)
-    _fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
-    _fill(run.totals, 0, run.rows * LANES, 0.0)
+    fill(run.zeros, 0, PANEL, 0.0)
+    fill(run.sums, 0, run.rows * size, 0.0)
+    fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
+    fill(run.totals, 0, run.rows * LANES, 0.0)
 
 
 @inlined
@@ -164,8 +158,8 @@ def _weigh(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
         position = run.position + token
         first_seen, first_unseen = min(_first_seen(attn, position) - span, stop), max(position + 1 - span, start)
         for row in range(token * run.heads, (token + 1) * run.heads):
-            _fill(run.scores + row * SCORE_STRIDE, start, first_seen, -math.inf)
-            _fill(run.scores + row * SCORE_STRIDE, first_unseen, stop, -math.inf)
+            fill(run.scores + row * SCORE_STRIDE, start, first_seen, -math.inf)
+            fill(run.scores + row * SCORE_STRIDE, first_unseen, stop, -math.inf)
     for row in range(run.rows):
         _raise_peak(attn, run, row, start, stop)
     for row in range(run.rows):
@@ -189,8 +183,8 @@ def _raise_peak(attn: Struct, run: Run, row: int, start: int, stop: int) -> None
     if peak > first_lane(old):
         store(run.peaks + row * LANES, spread(peak))
         shrink = exp2(old - peak)
-        _scale(run.totals + row * LANES, LANES, shrink)
-        _scale(run.sums + row * attn.head_dim, attn.head_dim, shrink)
+        scale_all(run.totals + row * LANES, LANES, shrink)
+        scale_all(run.sums + row * attn.head_dim, attn.head_dim, shrink)
 
 
 @inlined
@@ -214,10 +208,28 @@ def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
 
 
 @inlined
+def _add_latents(attn: Struct, run: Run, span: int, high: int) -> None:
+    """Values are panels of the keys, turned. That costs little beside the work of so many heads."""
+    size, width, format, turned = attn.head_dim, attn.value_width, attn.format, run.totals + run.rows * LANES
+    for block in range(span, high, BLOCK_TOKENS):
+        page, slots = page_of(attn, run.table, 0, block), min(high - block, BLOCK_TOKENS)
+        for panel in range(attn.value_dim // width):
+            first = panel * width
+            for slot in range(slots):
+                item = (attn.rope_width + first) * BLOCK_TOKENS + place_of(slot, BLOCK_TOKENS, format)
+                for column in range(width):
+                    turned[slot * width + column] = read_item(page, item + column * BLOCK_TOKENS, format)
+            multiply(
+                attn.multiply_values, run.scores + (block - span), SCORE_STRIDE, run.rows, turned, slots, 0,
+                run.sums + first, size, run.sums + first, size, turned,
+            )  # fmt: skip
+
+
+@inlined
 def _finish(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
-    size = attn.head_dim
+    size = attn.value_dim
     for row in range(run.rows):
         token, head = first_token + row // run.heads, first_head + row % run.heads
         result, share = attn.result + (token * attn.heads + head) * size, 1.0 / sum_of(load(run.totals + row * LANES))
         for index in range(0, size, LANES):
-            store(result + index, load(run.sums + (row * size + index)) * share)
+            store(result + index, load(run.sums + (row * attn.head_dim + index)) * share)

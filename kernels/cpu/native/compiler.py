@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import cfunc
 
-from rankguard.kernels.cpu.native import attention, exchange, experts, sampling, team, tiles  # noqa: F401  (For EXPORTS.)
+from rankguard.kernels.cpu.native import attention, delta_rule, exchange, experts, sampling, team, tiles  # noqa: F401
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
 from rankguard.kernels.cpu.target import TARGET
 
@@ -20,7 +20,7 @@ def compile_kernels() -> bytes:
 
 def linked_module() -> Any:
     machine, module = TARGET.machine(), tile_module()
-    for name, (function, signature) in EXPORTS.items():
+    for name, (function, signature) in EXPORTS.items():  # Filled by the imports above.
         module.link_in(c_function(name, function, signature, machine))
     # LLVM ends the process on a symbol that it cannot find, so this is checked where it can still be explained.
     needed = {function.name for function in module.functions if function.is_declaration}

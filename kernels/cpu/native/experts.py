@@ -9,7 +9,7 @@ import numpy as np
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.language import Pointer, Struct, as_int32s, inlined, phase, view_as
-from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, larger, load, store
+from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, load, sigmoid, store
 from rankguard.kernels.cpu.structs import ROW_BLOCK, ROW_GROUP, WIDEST_VECTOR
 from rankguard.kernels.reference import TINY_SUM, WORST_MERIT
 
@@ -44,7 +44,7 @@ def _score(routing: Struct, scores: Pointer, shares: Pointer, merits: Pointer) -
         shares[expert], peak = scores[expert], max(peak, scores[expert])
     for expert in range(0, count, LANES):
         if routing.sigmoid:
-            store(shares + expert, 1.0 / (exp2(0.0 - larger(load(shares + expert) * LOG2_E, -126.0)) + 1.0))
+            store(shares + expert, sigmoid(load(shares + expert)))
         else:
             store(shares + expert, exp2((load(shares + expert) - peak) * LOG2_E))
     for expert in range(count):

@@ -1,4 +1,4 @@
-"""Sums of rows, and RMSNorm."""
+"""Sums of rows, gates, and RMSNorm."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, is_null, phase
-from rankguard.kernels.cpu.native.vectors import LANES, fma, load, spread, store, sum_of
+from rankguard.kernels.cpu.native.vectors import LANES, first_lane, fma, load, sigmoid, spread, store, sum_of
 from rankguard.kernels.cpu.structs import ROW_GROUP
 
 
@@ -22,6 +22,29 @@ def add_and_normalize(norm: Struct, step: Struct, rows: Struct, first: int, stop
         for index in range(width):
             residual[index] += delta[index] * scale
         normalize(residual, norm.weight, width, norm.epsilon, norm.result + row * width)
+
+
+@phase(structs.Norm)
+def normalize_rows(norm: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of rows."""
+    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
+        normalize(norm.delta + row * norm.pitch, norm.weight, norm.width, norm.epsilon, norm.result + row * norm.width)
+
+
+@phase(structs.Gate)
+def gate_rows(gate: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of rows. Those with a gate for each column are whole heads, and so whole vectors."""
+    width = gate.width
+    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
+        values = gate.values + row * width
+        if gate.pitch == 1:
+            share = first_lane(sigmoid(spread(gate.gates[row])))
+            for index in range(width):
+                values[index] *= share
+        else:
+            gates = gate.gates + ((row + 1) * gate.pitch - width)
+            for index in range(0, width, LANES):
+                store(values + index, load(values + index) * sigmoid(load(gates + index)))
 
 
 @phase(structs.Sum)

@@ -5,6 +5,8 @@ A block holds a page for each cache slot and KV head. A page is laid out as the 
     keys    [head_dim, 32 tokens]
     values  [head_dim / value_width, 32 tokens, value_width]
     scales  float32 [2, 32 tokens], for int8 only: the keys', then the values'
+
+A page of latent attention has only the keys.
 """
 
 import numpy as np
@@ -34,9 +36,22 @@ def write_pages(attn: Struct, step: Struct, rows: Struct, first: int, stop: int,
             _write_slot(attn, page, slot, key, value)
 
 
+@phase(structs.Attention)
+def write_latents(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is a group of tokens."""
+    size, half, head, key = attn.head_dim, attn.rope_width // 2, scratch, scratch + attn.head_dim
+    for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
+        latent, position = attn.qkv + ((token + 1) * attn.pitch - size), step.positions[token]
+        for index in range(attn.rope_width):
+            head[index // 2 + index % 2 * half if attn.interleaved else index] = latent[attn.value_dim + index]
+        normalize(latent, attn.key_norm, attn.value_dim, attn.epsilon, head + attn.rope_width)
+        rotate(attn, head, attn.query_norm, position, 1.0, key)  # That norm is null.
+        _write_key(attn, page_of(attn, table_of(step, token), 0, position), position % BLOCK_TOKENS, key)
+
+
 @inlined
 def head_of(attn: Struct, token: int, head: int) -> Pointer:
-    return attn.qkv + (token * (attn.heads + 2 * attn.kv_heads) + head) * attn.head_dim
+    return attn.qkv + (token * attn.pitch + head * attn.head_dim)
 
 
 @inlined
@@ -87,11 +102,17 @@ def _scale_to_int8(head: Pointer, size: int) -> np.float32:
 
 
 @inlined
-def _write_slot(attn: Struct, page: Pointer, slot: int, key: Pointer, value: Pointer) -> None:
-    format, width, values = attn.format, attn.value_width, values_of(attn, page)
+def _write_key(attn: Struct, page: Pointer, slot: int, key: Pointer) -> None:
+    format = attn.format
     place = place_of(slot, BLOCK_TOKENS, format)
     for index in range(attn.head_dim):
         write_item(page, index * BLOCK_TOKENS + place, format, key[index])
+
+
+@inlined
+def _write_slot(attn: Struct, page: Pointer, slot: int, key: Pointer, value: Pointer) -> None:
+    format, width, values = attn.format, attn.value_width, values_of(attn, page)
+    _write_key(attn, page, slot, key)
     for panel in range(attn.head_dim // width):
         line = (panel * BLOCK_TOKENS + slot) * width
         for column in range(width):

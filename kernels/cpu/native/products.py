@@ -51,6 +51,25 @@ def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, sto
                 _finish(product, scratch + row * PANEL, result + (row * width + panel * columns), kept)
 
 
+@phase(structs.Product)
+def multiply_heads(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is one block of rows times one panel of one head."""
+    matrix, outputs = product.matrix, product.outputs
+    panels = product.width // outputs * matrix.panel_count
+    for task in range(first, stop):
+        first_row, head, panel = (
+            task // panels * ROW_BLOCK,
+            task % panels // matrix.panel_count,
+            task % matrix.panel_count,
+        )
+        count, source = min(ROW_BLOCK, rows.count - first_row), product.source + first_row * product.pitch
+        _multiply_panel(matrix, head, panel, source + head * matrix.inputs, product.pitch, count, scratch, PANEL)
+        for row in range(count):
+            result = product.result + ((first_row + row) * product.width + head * outputs + panel * PANEL)
+            for column in range(min(PANEL, outputs - panel * PANEL)):
+                result[column] = scratch[row * PANEL + column]
+
+
 @inlined
 def _gather(product: Struct, tokens: Pointer, rows: int, result: Pointer, stride: int) -> None:
     """A thread copies a block's rows just before it multiplies them, so the copy never leaves its cache."""

@@ -10,7 +10,7 @@ from numba.core.types.misc import CPointer
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
 from rankguard.kernels.cpu.native.emit import F32, I32, Emitter
-from rankguard.kernels.cpu.native.language import Function, declare, inlined, primitive
+from rankguard.kernels.cpu.native.language import Function, Pointer, declare, inlined, primitive
 from rankguard.kernels.cpu.target import TARGET
 
 LANES = TARGET.lanes
@@ -113,6 +113,23 @@ def exp2(builder: Any, power: Any) -> Any:
         value = e.fma(value, fraction, e.spread(F32(coefficient)))
     exponent = builder.shl(builder.bitcast(rounded, e.words), e.spread(I32(MANTISSA_BITS)))
     return builder.fmul(value, builder.bitcast(exponent, e.floats))
+
+
+@inlined
+def sigmoid(value: Vector) -> Vector:
+    return 1.0 / (exp2(0.0 - larger(value * LOG2_E, -126.0)) + 1.0)
+
+
+@inlined
+def fill(values: Pointer, start: int, stop: int, value: float) -> None:
+    for index in range(start, stop):
+        values[index] = value
+
+
+@inlined
+def scale_all(values: Pointer, count: int, factor: Any) -> None:
+    for index in range(0, count, LANES):
+        store(values + index, load(values + index) * factor)
 
 
 SQRT_HALF_BITS = 0x3F3504F3

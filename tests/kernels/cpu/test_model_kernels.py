@@ -13,16 +13,21 @@ import torch
 
 from rankguard.kernels.cpu.backend import CpuBackend, preload
 from rankguard.kernels.cpu.packing import CpuPacking
+from rankguard.kernels.ops import split_cache
+from rankguard.runtime.trial import state_slot
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.harness import (
+    GATED_EXPERTS,
     GROUPED_ROUTER,
     ODD_LAYERS,
     Tap,
     assert_matches_twin,
+    latent_of,
     layers_of,
+    linear_of,
     make_batch,
     make_deployment,
     mixture_of,
@@ -66,6 +71,11 @@ MODELS = {
     "experts in groups": mixture_of(**GROUPED_ROUTER) | {"weight_format": Fp8(32, 32)},
     "experts that are all chosen": mixture_of(chosen=6) | {"weight_format": Nvfp4()},
     "experts in 4 bits": mixture_of(sigmoid=True, normalized=False) | {"weight_format": Awq(32)},
+    "linear": GATED_EXPERTS | {"hidden": 77},
+    "linear in bfloat16": linear_of(key_dim=48, value_heads=2, taps=2) | {"dtype": "bfloat16", "cache_dtype": "int8"},
+    "latent": latent_of(rank=48, query_rank=0, interleaved=False) | {"heads": 35},
+    "latent in bfloat16": latent_of() | {"dtype": "bfloat16"},
+    "latent in float16": latent_of() | {"dtype": "float16", "weight_format": Fp8(32, 32)},
 }
 
 
@@ -112,7 +122,8 @@ def test_a_token_gets_the_same_bits_in_any_batch(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["float32", "float16", "bfloat16", "int8 cache", "4 bits", "experts", "experts in groups"]
+    "name",
+    ["float32", "float16", "bfloat16", "int8 cache", "4 bits", "experts", "experts in groups", "linear", "latent"],
 )
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
@@ -122,6 +133,16 @@ def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
     for logits in (now, later):
         assert np.isnan(logits[0]).all()
         assert np.isfinite(logits[1]).all()
+
+
+def test_a_step_leaves_the_state_that_it_starts_from():
+    model = Model(make_deployment(**MODELS["linear"]))
+    states, _ = split_cache(model.deployment, 0, model.cache)
+    model.logits([(0, 0, 40)])
+    before = states.clone()
+    model.logits([(0, 40, 42)])
+    changed = (states.view(torch.int32) != before.view(torch.int32)).flatten(1).any(1)
+    assert changed.nonzero().flatten().tolist() == [state_slot(0, 42)]
 
 
 def test_blocks_past_two_to_the_31_elements():

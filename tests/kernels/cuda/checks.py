@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from rankguard.kernels import reference
 from rankguard.kernels.cuda import matrices, sampling, twins
 from rankguard.kernels.cuda.backend import CudaBackend
+from rankguard.kernels.cuda.cache import slot_pages
 from rankguard.kernels.cuda.catalog import CATALOG
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import Tile
-from rankguard.kernels.ops import SamplingBatch
+from rankguard.kernels.ops import SamplingBatch, split_cache
 from rankguard.runtime.cuda.card import open_card
-from rankguard.runtime.cuda.cases import needed_kernels
+from rankguard.runtime.cuda.cases import Cases, needed_kernels
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
@@ -35,10 +36,11 @@ from rankguard.spec.kernel_choices import (
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels import harness
-from tests.kernels.harness import GROUPED_ROUTER, ODD_LAYERS, layers_of, mixture_of
+from tests.kernels.harness import GATED_EXPERTS, GROUPED_ROUTER, ODD_LAYERS, latent_of, layers_of, linear_of, mixture_of
 
 SMALL = {"layers": 1, "heads": 4, "kv_heads": 2}
 BIASED = layers_of(biased=True)
+ONE_LINEAR_HEAD = linear_of(key_heads=1, value_heads=1, value_dim=16)
 LONG = [[(1, 0, 290), (0, 0, 127)], [(0, 127, 128), (1, 290, 291)], [(0, 128, 129), (1, 291, 300)]]
 TWIN_CASES = {
     "float32": {},
@@ -59,6 +61,8 @@ TWIN_CASES = {
     "experts in groups": SMALL | mixture_of(**GROUPED_ROUTER, width=48) | {"weight_format": Fp8(32, 32)},
     # In 16 bits a near tie would go another way in the twin, so all are chosen.
     "experts in float16": SMALL | mixture_of(experts=3, chosen=3) | {"weight_format": Nvfp4(), "dtype": "float16"},
+    "linear": SMALL | linear_of(key_heads=1, value_heads=2, key_dim=48) | {"dtype": "float16"},
+    "latent": latent_of(rank=48, rope_dim=48) | {"layers": 1, "heads": 19, "dtype": "bfloat16"},
     "more segments than spare programs": SMALL
     | {"max_num_seqs": 14, "steps": [[(r, 0, 1 + r % 3 * r) for r in range(14)]]},
 }
@@ -117,6 +121,18 @@ def reads_only_chosen_experts(device):
     torch.testing.assert_close(CATALOG[EXPERTS_OF_FEW].bound(0)(*arguments), expected, atol=1e-4, rtol=0)
 
 
+def solves_for_repeated_keys(device):
+    """The chunked form's hardest case: every token has the same key, writes in full, and forgets nothing."""
+    deployment = harness.make_deployment(device="cuda", **SMALL | ONE_LINEAR_HEAD)
+    _, case = Cases(deployment, 0, open_card(0)).linear_attention()
+    outcomes = []
+    for kernel in (CATALOG["linear attention"].twin, *map(CATALOG["linear attention"].bound, range(4))):
+        qkvz, rates, *rest = case.arguments()
+        qkvz[:, :32], rates[:, 0], rates[:, 1] = qkvz[0, :32].clone(), 20, -20
+        outcomes.append(case.outcome(kernel(qkvz, rates, *rest), qkvz, rates, *rest))
+        torch.testing.assert_close(outcomes[-1], outcomes[0], atol=2e-3, rtol=1e-3)
+
+
 def samples_like_twin(device, vocab):
     deployment = harness.make_deployment()
     backend = cuda_backend(deployment, 0, None, harness.nan_cache(deployment, 0, device))
@@ -142,9 +158,9 @@ def merges_many_splits(device):
         matches_twin(device, SMALL | {"heads": 2, "kv_heads": 1, "max_model_len": 2400, "steps": steps}, twin_prefill)
 
 
-def passes_the_proof(device, options, every_tile):
+def passes_the_proof(device, options, every_tile, names=None):
     deployment = harness.make_deployment(device="cuda", max_step_tokens=400, **options)
-    for name in needed_kernels(deployment):
+    for name in names or needed_kernels(deployment):
         for tile in range(len(CATALOG[name].tiles) if every_tile else 1):
             answer = try_tile(open_card(0), deployment, len(deployment.shards) - 1, name, tile, timed=False)
             assert answer == 0, (name, tile, answer)
@@ -219,22 +235,23 @@ def graphs_pad_on_the_scratch_row(device, options):
         backend = rank.backend(harness.random_decoder(deployment, 0, rank.packing, device), cache)
         collectives = rank.connect()
         forward = rank.accelerate(backend, collectives, tables, lambda part: None)
-        owned = cache[deployment.block_bytes(0) :].view(torch.float32)
-        assert owned.isnan().all()
+        states, _ = split_cache(deployment, 0, cache)
+        owned = states[1:].flatten(), *(pages[1:].flatten() for pages in slot_pages(deployment, 0, cache))
+        assert all(part.isnan().all() for part in owned)
         ticks = int(rank.progress[0])
         logits = [forward(harness.make_batch(deployment, segments, tables)).clone() for segments in steps]
         assert rank.tally()[:3].tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
-        outcomes.append((torch.cat(logits), owned))
+        outcomes.append((torch.cat(logits), torch.cat(owned)))
     assert outcomes[0][0].isfinite().all()
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
-def a_graph_with_stale_inputs_fails_its_proof(device):
+def a_graph_with_stale_inputs_fails_its_proof(device, options):
     def capture_once(card, work, rehearsal):
         result = work()
         return lambda: result
 
-    deployment = harness.make_deployment(device="cuda", max_step_tokens=8, **SMALL)
+    deployment = harness.make_deployment(device="cuda", max_step_tokens=8, **options)
     rank, announced = CudaDevice(standalone_launch(deployment), None), []
     decoder, cache = (
         harness.random_decoder(deployment, 0, rank.packing, device),
@@ -297,5 +314,20 @@ CASES = {
     "staging": (uploads_stay_apart,),
     "graphs": (graphs_pad_on_the_scratch_row, SMALL),
     "graphs of experts": (graphs_pad_on_the_scratch_row, SMALL | mixture_of(shared_width=32)),
-    "proof of graphs": (a_graph_with_stale_inputs_fails_its_proof,),
+    "graphs of states": (graphs_pad_on_the_scratch_row, SMALL | ONE_LINEAR_HEAD),
+    "proof of graphs": (a_graph_with_stale_inputs_fails_its_proof, SMALL | ONE_LINEAR_HEAD),
+    "proof, linear": (
+        passes_the_proof,
+        SMALL | ONE_LINEAR_HEAD | {"dtype": "bfloat16"},
+        False,
+        ["linear attention", "rotate and store"],
+    ),
+    "proof of the gate": (passes_the_proof, SMALL | GATED_EXPERTS, True, ["gate"]),
+    "proof, latent": (
+        passes_the_proof,
+        SMALL | latent_of() | {"ranks": 2},
+        True,
+        ["decode attention", "rotate and store latents", "norm"],
+    ),
+    "repeated keys": (solves_for_repeated_keys,),
 }

@@ -9,7 +9,7 @@ from rankguard.spec.model_shape import AttentionSpec, MlpSpec
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.cuda.offline import compile_for, triton_file
 from tests.kernels.cuda.workers import start_workers
-from tests.kernels.harness import ODD_LAYERS, layers_of, mixture_of
+from tests.kernels.harness import ODD_LAYERS, latent_of, layers_of, linear_of, mixture_of
 from tests.support.installs import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -37,6 +37,10 @@ GLM = QWEN_235B | mixture_of(
     experts=160, chosen=8, width=1536, shared_width=1536, sigmoid=True, groups=8, chosen_groups=4
 )
 FP8_BLOCKS = {"weight_format": Fp8(128, 128)}
+QWEN3_5 = SQUARE | {"ranks": 8, "heads": 32, "kv_heads": 2, "head_dim": 256}
+QWEN3_5 |= linear_of(key_heads=16, value_heads=64, key_dim=128, value_dim=128)
+DEEPSEEK = SQUARE | {"ranks": 8, "heads": 128}
+DEEPSEEK |= latent_of(rank=512, rope_dim=64, plain_dim=128, value_dim=128, query_rank=1536)
 # By Triton's version, architecture and type. The installed Triton is the one in constraints.txt.
 CASES = {
     ("installed", 80, "float16"): MAIN | {"cache_dtype": "int8"},
@@ -55,15 +59,21 @@ CASES = {
     ("oldest", 80, "bfloat16", "nvfp4 experts"): GLM | {"weight_format": Nvfp4()},
     ("newest", 90, "bfloat16", "fp8 experts"): QWEN_235B | FP8_BLOCKS,
     ("oldest", 80, "float16"): MAIN,
+    ("installed", 89, "bfloat16", "linear"): QWEN3_5,
+    ("installed", 90, "bfloat16", "latent"): DEEPSEEK,
+    ("oldest", 90, "bfloat16", "linear"): QWEN3_5,
+    ("newest", 100, "bfloat16", "linear"): QWEN3_5,
+    ("oldest", 80, "bfloat16", "latent"): DEEPSEEK,
     ("oldest", 90, "bfloat16"): QWEN_72B | {"ranks": 8},
     ("oldest", 100, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
     ("oldest", 120, "bfloat16"): QWEN_32B,
     ("newest", 89, "float16"): QWEN_32B | {"cache_dtype": "int8"},
     ("newest", 90, "bfloat16"): MAIN,
-    ("newest", 100, "bfloat16"): QWEN_72B | {"ranks": 8},
+    ("newest", 100, "bfloat16"): DEEPSEEK,
     ("newest", 120, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
 }
-EVERY_PASS = {"_embed", "_add_and_norm", "_rotate_and_store", "_prefill", "_decode", "_merge", "_sample"}
+EVERY_PASS = {"_embed", "_add_and_norm", "_prefill", "_decode", "_merge", "_sample"}
+LINEAR = {"_convolve", "_advance_token", "_advance_chunks", "_gated_norm", "_gate"}
 ROUTING = {"_route", "_list_picks", "_multiply_picks", "_add_picks"}
 
 
@@ -96,11 +106,14 @@ def compiled(request, tmp_path_factory):
 def test_warm_up_compiles_all_that_steps_need(compiled, key):
     arch, (kernels, compiled_later) = key[1], compiled[key].result()
     assert not compiled_later
-    assert {kernel.name for kernel in kernels} >= EVERY_PASS | (ROUTING if "mixture" in CASES[key] else {"_activate"})
+    names, case = {kernel.name for kernel in kernels}, CASES[key]
+    assert names >= EVERY_PASS | (ROUTING if "mixture" in case else {"_activate"})
+    assert names >= ({"_rotate_and_store_latent", "_norm"} if "latent" in case else {"_rotate_and_store"})
+    assert names >= LINEAR or "delta_net" not in case
     for kernel in kernels:
         assert f".target sm_{arch}" in kernel.ptx
         assert kernel.shared_bytes <= SHARED_BYTES[arch], kernel.name
-        assert kernel.spilled_bytes <= (0 if CASES[key]["head_dim"] == 128 else 256), kernel.name
+        assert kernel.spilled_bytes <= (0 if case["head_dim"] == 128 else 256), kernel.name
         if kernel.name in ("_prefill", "_decode", "_multiply", "_multiply_picks"):
             assert "mma" in kernel.ptx, f"{kernel.name} uses no tensor cores"
             assert "cp.async.cg" in kernel.ptx, f"{kernel.name} does not prefetch 16 bytes at a time"

@@ -1,0 +1,299 @@
+# mypy: allow-untyped-decorators
+"""Gated DeltaNet: a convolution, the recurrence, and a gated norm. A state is laid out as in kernels/reference.py.
+
+A lone token advances its state directly. A longer segment takes the chunked form, in which tensor cores do the work.
+Each program finds its own segment's length, so one CUDA graph serves every batch of its size.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.target import Tile, power_of_two, tiles
+from rankguard.kernels.ops import Recurrence
+from rankguard.kernels.reference import UNIT_LENGTH_EPS
+from rankguard.spec.model_shape import DeltaNet
+
+# The tokens in a chunk, and the columns of a state that one program holds.
+TILES = (Tile(16, 16, warps=8), Tile(16, 32, warps=8), Tile(32, 16, warps=8), Tile(32, 32, warps=8))
+_CONVOLVED_TOKENS, _CONVOLVED_CHANNELS, _NORMED_ELEMENTS, _MARKED_TOKENS = 4, 128, 1024, 256
+_UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the kernels are compiled for, as their constant `S`."""
+
+    heads: int  # Value heads.
+    group: int
+    key_dim: int
+    key_dims: int  # Rounded up to a power of two.
+    value_dim: int
+    taps: int
+    channels: int
+    pitch: int  # Of the rows of `qkvz`.
+    slot: int  # The floats from one slot to the next.
+    query_scale: float
+    precision: str
+
+
+def run(
+    tile: Tile,
+    qkvz: Tensor,
+    rates: Tensor,
+    states: Tensor,
+    step: AttentionPass,
+    recurrence: Recurrence,
+    net: DeltaNet,
+    eps: float,
+) -> Tensor:
+    batch, count, heads = step.batch, len(qkvz), len(recurrence.log_decay)
+    sizes = Sizes(
+        heads=heads,
+        group=net.group,
+        key_dim=net.key_dim,
+        key_dims=power_of_two(net.key_dim),
+        value_dim=net.value_dim,
+        taps=net.taps,
+        channels=net.channels(heads // net.group),
+        pitch=qkvz.shape[1],
+        slot=states.stride(0),
+        query_scale=net.key_dim**-0.5,
+        precision="ieee" if qkvz.dtype == torch.float32 else "tf32",
+    )
+    owners, tables = _owners(step), (batch.positions, batch.segment_starts, batch.state_slots)
+    qkv, mixed = rates.new_empty(count, sizes.channels), rates.new_empty(count, heads * net.value_dim)
+    shape = _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
+    grid: tuple[int, ...] = tiles(count, shape[0]), tiles(sizes.channels, shape[1])
+    _convolve[grid](qkvz, recurrence.convolution, states, qkv, owners, *tables, count, sizes, *shape)
+
+    grid = len(batch.segment_starts) - 1, heads, tiles(net.value_dim, tile.columns)
+    arguments = qkv, rates, recurrence.log_decay, recurrence.step_bias, states, mixed, *tables, sizes, tile.columns
+    _advance_token[grid](*arguments)
+    if batch.longest_segment > 1:
+        _advance_chunks[grid](*arguments, tile.rows, tile.rows.bit_length() - 1, **tile.options)
+
+    out, dims = torch.empty_like(mixed, dtype=qkvz.dtype), power_of_two(net.value_dim)
+    rows = _NORMED_ELEMENTS // dims
+    _gated_norm[(tiles(count * heads, rows),)](
+        mixed, qkvz, recurrence.head_norm, owners, out, count, sizes, eps, rows, dims
+    )
+    return out
+
+
+def _owners(step: AttentionPass) -> Tensor:
+    """Each token's segment, or -1."""
+    if "owners" not in step.work:
+        starts, owners = step.batch.segment_starts, torch.full_like(step.batch.positions, -1)
+        _mark_owners[(len(starts) - 1,)](starts, owners, _MARKED_TOKENS)
+        step.work["owners"] = (owners,)
+    return step.work["owners"][0]
+
+
+@triton.jit(do_not_specialize=["segment_starts"])
+def _mark_owners(segment_starts: tl.tensor, owners: tl.tensor, TOKENS: tl.constexpr) -> None:
+    segment = tl.program_id(0)
+    stop = tl.load(segment_starts + segment + 1)
+    for first in range(tl.load(segment_starts + segment), stop, TOKENS):
+        token = first + tl.arange(0, TOKENS)
+        tl.store(owners + token, segment, token < stop)
+
+
+@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots", "count"])
+def _convolve(
+    qkvz: tl.tensor,
+    weights: tl.tensor,
+    states: tl.tensor,
+    qkv: tl.tensor,
+    owners: tl.tensor,
+    positions: tl.tensor,
+    segment_starts: tl.tensor,
+    state_slots: tl.tensor,
+    count: tl.int32,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """What a segment's last token sees, less the oldest input, is the new state's tail."""
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    segment = tl.load(owners + token, token < count, other=-1)
+    live = segment >= 0
+    index = token - tl.load(segment_starts + segment, live, other=0)
+    is_last = token + 1 == tl.load(segment_starts + segment + 1, live, other=0)
+    position, inside = tl.load(positions + token, live, other=0), live & (channel < S.channels)
+    tails = states + S.heads * S.key_dim * S.value_dim + channel
+    old = tails + tl.load(state_slots + 2 * segment, live, other=0).to(tl.int64) * S.slot
+    new = tails + tl.load(state_slots + 2 * segment + 1, live, other=0).to(tl.int64) * S.slot
+    total = tl.full([TOKENS, CHANNELS], 0.0, tl.float32)
+    TAPS: tl.constexpr = S.taps
+    for tap in tl.static_range(TAPS):
+        back = S.taps - 1 - tap
+        value = tl.load(qkvz + (token - back) * S.pitch + channel, inside & (index >= back), other=0.0).to(tl.float32)
+        value += tl.load(old + (index + tap) * S.channels, inside & (index < back) & (position >= back), other=0.0)
+        total += value * tl.load(weights + tap * S.channels + channel, channel < S.channels, other=0.0)
+        if tap > 0:
+            tl.store(new + (tap - 1) * S.channels, value, inside & is_last)
+    tl.store(qkv + token * S.channels + channel, _silu(total), inside)
+
+
+@triton.jit
+def _silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _open_state(
+    states: tl.tensor, state_slots: tl.tensor, position: tl.tensor, S: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """This program's columns of the old state, where they go in the new one, and which of them exist."""
+    row, column = tl.arange(0, S.key_dims)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cells, slots = (
+        states + (tl.program_id(1) * S.key_dim + row) * S.value_dim + column,
+        state_slots + 2 * tl.program_id(0),
+    )
+    inside = (row < S.key_dim) & (column < S.value_dim)
+    state = tl.load(cells + tl.load(slots).to(tl.int64) * S.slot, inside & (position > 0), other=0.0)
+    return state, cells + tl.load(slots + 1).to(tl.int64) * S.slot, inside
+
+
+@triton.jit
+def _unit_rows(qkv: tl.tensor, token: tl.tensor, live: tl.tensor, S: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
+    """The head's queries or, with PART 1, its keys: for one token, or for a column of them."""
+    dim, head = tl.arange(0, S.key_dims), (PART * S.heads + tl.program_id(1)) // S.group
+    rows = tl.load(qkv + token * S.channels + head * S.key_dim + dim, live & (dim < S.key_dim), other=0.0)
+    return rows * tl.rsqrt(tl.sum(rows * rows, -1, keep_dims=True) + _UNIT_LENGTH_EPS)
+
+
+@triton.jit
+def _rates(
+    rates: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor, token: tl.tensor, live: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """The strengths of writing, and the logarithms of the decays. Both are 0 for a token that is not there."""
+    head = tl.program_id(1)
+    own = rates + token * (2 * S.heads) + head
+    strength = 1 / (1 + tl.exp(-tl.load(own, live, other=0.0)))
+    step = tl.load(own + S.heads, live, other=0.0) + tl.load(step_bias + head)
+    softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+    return tl.where(live, strength, 0.0), tl.where(live, -tl.exp(tl.load(log_decay + head)) * softplus, 0.0)
+
+
+@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots"])
+def _advance_token(
+    qkv: tl.tensor,
+    rates: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    states: tl.tensor,
+    mixed: tl.tensor,
+    positions: tl.tensor,
+    segment_starts: tl.tensor,
+    state_slots: tl.tensor,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    start = tl.load(segment_starts + tl.program_id(0))
+    if tl.load(segment_starts + tl.program_id(0) + 1) != start + 1:
+        return
+    state, target, inside = _open_state(states, state_slots, tl.load(positions + start), S, COLUMNS)
+    token, live = start.to(tl.int64), start >= 0
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    own, held = tl.program_id(1) * S.value_dim + column, column < S.value_dim
+    query, key = _unit_rows(qkv, token, live, S, 0)[:, None], _unit_rows(qkv, token, live, S, 1)[:, None]
+    value = tl.load(qkv + (token + 1) * S.channels - S.heads * S.value_dim + own, held, other=0.0)
+    strength, decay = _rates(rates, log_decay, step_bias, token, live, S)
+    state *= tl.exp(decay)
+    state += key * ((value - tl.sum(key * state, 0)[None, :]) * strength)
+    tl.store(target, state, inside)
+    tl.store(mixed + token * (S.heads * S.value_dim) + own, tl.sum(query * state, 0)[None, :] * S.query_scale, held)
+
+
+@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots"])
+def _advance_chunks(
+    qkv: tl.tensor,
+    rates: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    states: tl.tensor,
+    mixed: tl.tensor,
+    positions: tl.tensor,
+    segment_starts: tl.tensor,
+    state_slots: tl.tensor,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """What each token writes depends linearly on what the chunk's earlier ones wrote, so one solve gives them all."""
+    start, stop = tl.load(segment_starts + tl.program_id(0)), tl.load(segment_starts + tl.program_id(0) + 1)
+    if stop <= start + 1:
+        return
+    state, target, inside = _open_state(states, state_slots, tl.load(positions + start), S, COLUMNS)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    own, later, earlier = tl.program_id(1) * S.value_dim + column, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)
+    for first in range(start, stop, CHUNK):
+        token = (first + later).to(tl.int64)
+        live = token < stop
+        held = live & (column < S.value_dim)
+        strength, decay = _rates(rates, log_decay, step_bias, first + earlier, first + earlier < stop, S)
+        decayed, total = tl.cumsum(decay, 0), tl.sum(decay, 0)
+        between = tl.where(later >= earlier[None, :], tl.exp(tl.minimum(decayed[:, None] - decayed[None, :], 0.0)), 0.0)
+        kept, keys = tl.exp(decayed)[:, None], _unit_rows(qkv, token, live, S, 1)
+
+        values = tl.load(qkv + (token + 1) * S.channels - S.heads * S.value_dim + own, held, other=0.0)
+        surprises = (values - kept * _dot(keys, state, S)) * strength[:, None]
+        overlaps = _dot(keys, tl.trans(keys), S) * between * strength[:, None]
+        changes = _dot(_invert(overlaps, S, CHUNK, LEVELS), surprises, S)
+
+        queries = _unit_rows(qkv, token, live, S, 0) * S.query_scale
+        result = kept * _dot(queries, state, S) + _dot(_dot(queries, tl.trans(keys), S) * between, changes, S)
+        tl.store(mixed + token * (S.heads * S.value_dim) + own, result, held)
+        state = state * tl.exp(total) + _dot(tl.trans(keys), changes * tl.exp(total - decayed)[:, None], S)
+    tl.store(target, state, inside)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.dot(left, right, input_precision=S.precision)
+
+
+@triton.jit
+def _invert(matrix: tl.tensor, S: tl.constexpr, SIZE: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
+    """Of the identity plus what lies below the diagonal. Each level joins the inverses of blocks in pairs.
+
+    A series of powers would take no more products, but its terms grow huge and cancel when keys repeat.
+    """
+    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    apart = tl.where(row > column, row ^ column, 0)
+    inverse = tl.where(row == column, 1.0, tl.where(apart == 1, -matrix, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        inverse -= _dot(_dot(inverse, tl.where(apart >> level == 1, matrix, 0.0), S), inverse, S)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gated_norm(
+    mixed: tl.tensor,
+    qkvz: tl.tensor,
+    weight: tl.tensor,
+    owners: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    S: tl.constexpr,
+    EPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """A row of the tile is one head of one token. Padding gets zeros."""
+    row, dim = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+    token = row // S.heads
+    inside = (tl.load(owners + token, token < count, other=-1) >= 0) & (dim < S.value_dim)
+    heads = tl.load(mixed + row * S.value_dim + dim, inside, other=0.0)
+    gates = tl.load(qkvz + (token + 1) * S.channels + row * S.value_dim + dim, inside, other=0.0).to(tl.float32)
+    heads *= tl.rsqrt(tl.sum(heads * heads, 1) / S.value_dim + EPS)[:, None] * _silu(gates)
+    heads *= tl.load(weight + dim, dim < S.value_dim, other=0.0)
+    tl.store(out + row * S.value_dim + dim, heads, (token < count) & (dim < S.value_dim))

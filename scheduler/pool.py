@@ -1,0 +1,74 @@
+"""Numbered places in the cache: who holds them, and which ones remember a prefix."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import sha256
+
+from rankguard.scheduler.request import Request
+from rankguard.spec.deployment import BLOCK_TOKENS
+
+
+class Pool:
+    """Each place is held by requests, or idle with a prefix in it, or blank. Place 0 is the scratch one."""
+
+    def __init__(self, size: int) -> None:
+        self.capacity = size - 1
+        # A stack, so that memory which was touched before is used first.
+        self._blank = list(range(size - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._holders: dict[int, int] = {}
+        self._place_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self) -> int:
+        if self._blank:
+            place = self._blank.pop()
+        else:
+            place, _ = self._idle.popitem(last=False)
+            del self._place_of[self._key_of.pop(place)]
+        self._holders[place] = 1
+        return place
+
+    def share(self, places: list[int]) -> None:
+        for place in places:
+            self._idle.pop(place, None)
+            self._holders[place] = self._holders.get(place, 0) + 1
+
+    def release(self, places: list[int]) -> None:
+        # The end of a prefix is evicted before its start, which more requests share.
+        for place in reversed(places):
+            self._holders[place] -= 1
+            if self._holders[place]:
+                continue
+            del self._holders[place]
+            if place in self._key_of:
+                self._idle[place] = None
+            else:
+                self._blank.append(place)
+
+    def forget_prefixes(self) -> None:
+        self._blank.extend(self._idle)
+        self._idle.clear()
+        self._place_of.clear()
+        self._key_of.clear()
+
+    def _offer(self, key: bytes, place: int) -> bool:
+        """Whether it is the first with this prefix."""
+        if key in self._place_of:
+            return False
+        self._place_of[key], self._key_of[place] = place, key
+        return True
+
+
+def prefix_key(request: Request, index: int) -> bytes:
+    """Stands for the salt and every token up to the end of a block. A collision would hand out another user's cache."""
+    keys = request.block_keys
+    while len(keys) <= index:
+        start = len(keys) * BLOCK_TOKENS
+        parent = keys[-1] if keys else sha256(b"salt:" + request.cache_salt.encode(errors="surrogatepass")).digest()
+        keys.append(sha256(parent + array("i", request.tokens[start : start + BLOCK_TOKENS]).tobytes()).digest())
+    return keys[index]
