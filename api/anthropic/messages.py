@@ -1,6 +1,7 @@
 """`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from rankguard.api import limits
 from rankguard.api.anthropic.schemas import (
@@ -59,9 +60,8 @@ def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:
     model.check_name(body.model)
     if not body.messages:
         raise BadField("messages", "must hold at least one message")
-    items = [Turn("system", system)] if (system := _system_text(body.system)) else []
-    items += (item for message in body.messages for item in _items_of(message))
-    turns = fit_turns(items, model.templates)
+    first = [Turn("system", system)] if (system := _system_text(body.system)) else []
+    turns = fit_turns(chain(first, chain.from_iterable(map(_items_of, body.messages))), model.templates)
     options = TemplateOptions(
         tools=[template_tool(tool.name, tool.description, tool.input_schema) for tool in _tools_of(body)],
         reasoning_effort=body.output_config.effort,

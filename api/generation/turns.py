@@ -1,5 +1,6 @@
 """From the loose row of items that agents send, to turns that the model's chat template takes."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from rankguard.api.errors import BadField
 from rankguard.api.query import Call, Conversation, Role, TemplateOptions, Turn
 from rankguard.api.text.template import ChatTemplates
+from rankguard.api.work import stop_if_abandoned
 
 _EARLY, _LATE = "RANKGUARD_EARLY", "RANKGUARD_LATE"
 
 
-def fit_turns(items: list[Turn], templates: ChatTemplates) -> list[Turn]:
+def fit_turns(items: Iterable[Turn], templates: ChatTemplates) -> list[Turn]:
     """Neighbours of one role become one turn, as do the instructions at the start.
 
     Many templates take instructions only at the start, and some no user right after a tool. Such a text joins the turn
@@ -20,6 +22,7 @@ def fit_turns(items: list[Turn], templates: ChatTemplates) -> list[Turn]:
     """
     runs: list[list[Turn]] = []
     for item in items:
+        stop_if_abandoned()
         role, before = item.role, runs[-1][0].role if runs else None
         if role in ("system", "developer"):
             leads = before is None or (len(runs), before) == (1, "system")
@@ -43,7 +46,9 @@ def _shows(templates: ChatTemplates, role: Role) -> bool:
     turns = [Turn("user", _EARLY)]
     if role == "user":
         turns += Turn("assistant", "", calls=[Call("f", {}, "c")]), Turn("tool", "d", call_id="c")
+    # Mistral's count turns, so they take a late system message and then refuse the answer behind it.
+    turns += Turn(role, _LATE), Turn("assistant", "a"), Turn("user", "b")
     with suppress(BadField):
-        text = templates.render(Conversation([*turns, Turn(role, _LATE)], TemplateOptions()))
+        text = templates.render(Conversation(turns, TemplateOptions()))
         return _LATE in text.partition(_EARLY)[2]
     return False

@@ -31,6 +31,14 @@ def post(server, path="/v1/completions", **fields):
     return server.http.post(path, json={"prompt": "a"} | fields)
 
 
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens"])
+def test_an_agents_8_mb_of_spaces_are_refused_before_any_tokenizing(scripted, monkeypatch, path):
+    monkeypatch.delattr(Vocabulary, "encode")
+    field = "input" if "responses" in path else "messages"
+    response = scripted.http.post(path, json={field: [{"role": "user", "content": " " * 8_000_000}]})
+    assert response.status_code == 400 and f"{field}: this model's maximum context length" in response.text
+
+
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/tokenize"])
 def test_8_mb_of_spaces_are_refused_before_any_tokenizing(scripted, monkeypatch, path):
     monkeypatch.delattr(Vocabulary, "encode")

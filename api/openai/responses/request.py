@@ -1,5 +1,7 @@
 """From the body to a Query."""
 
+from itertools import chain
+
 from rankguard.api.errors import BadField
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Model
@@ -50,11 +52,9 @@ def _refuse_what_we_lack(body: ResponsesRequest) -> None:
 
 
 def _conversation_of(body: ResponsesRequest, functions: Functions, model: Model) -> Conversation:
-    items = [Turn("system", body.instructions)] if body.instructions else []
-    if isinstance(body.input, str):
-        items.append(Turn("user", body.input))
-    else:
-        items += (_turn_of(item, functions) for item in body.input)
+    first = [Turn("system", body.instructions)] if body.instructions else []
+    given = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    items = chain(first, (_turn_of(item, functions) for item in given))
     options = TemplateOptions(
         tools=[template_tool(name, tool.description, tool.parameters) for name, tool in functions.by_name.items()],
         reasoning_effort=body.reasoning.effort,

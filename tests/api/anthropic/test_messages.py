@@ -182,13 +182,14 @@ def test_every_guard_answers_in_anthropics_form(plain_model):
         return caught.value.status_code, caught.value.body["error"]["type"]
 
     with (
-        ScriptedServer(plain_model, api_key="sesame", max_body_bytes=2000) as server,
+        ScriptedServer(plain_model, api_key=("sesame",), max_body_bytes=2000) as server,
         connect(server, "sesame") as sdk,
         connect(server, "wrong") as stranger,
     ):
         assert sdk.messages.count_tokens(model="tiny", messages=USER).input_tokens > 0
         assert refusal(stranger.messages.count_tokens) == (401, "authentication_error")
         assert refusal(stranger.messages.create, max_tokens=1) == (401, "authentication_error")
+        assert refusal(lambda **_: sdk.messages.batches.list()) == (404, "not_found_error")
         assert refusal(sdk.messages.count_tokens, model="other") == (404, "not_found_error")
         assert refusal(sdk.messages.create, max_tokens=1, system="a" * 2000) == (413, "request_too_large")
         for status, kind in [(429, "rate_limit_error"), (500, "api_error"), (503, "overloaded_error")]:

@@ -6,12 +6,16 @@ from rankguard.api.text.parsers.hermes import Calls
 from rankguard.api.text.template import ChatTemplates
 
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}"
-ANY_ORDER = LOOP % "{{ m.content }}"
+ANY_ORDER = LOOP % "{{ m.content }}{{ m.tool_calls }}"
 DROPS_LATE_SYSTEM = LOOP % "{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}"
 MOVES_SYSTEM = LOOP % "{% if m.role == 'system' %}{{ m.content }}{% endif %}" + DROPS_LATE_SYSTEM
 STRICT = LOOP % (
     "{% if not loop.first and (m.role == 'system' or (loop.previtem.role, m.role) == ('tool', 'user')) %}"
     "{{ raise_exception('out of order') }}{% endif %}{{ m.content }}"
+)
+ALTERNATES = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('out of turn') if (m.role == 'user') != (loop.index0 is even) }}{% endfor %}"
 )
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
 
@@ -27,6 +31,7 @@ def fitted(letters, template):
         (ANY_ORDER, "s:dsd u:uu s:s a:aa t:t t:t u:u d:d a:a s:s"),
         (DROPS_LATE_SYSTEM, "s:dsd u:uus a:aa t:t t:t u:ud a:a u:s"),
         (MOVES_SYSTEM, "s:dsd u:uus a:aa t:t t:t u:ud a:a u:s"),
+        (ALTERNATES + ANY_ORDER, "s:dsd u:uus a:aa t:t t:tud a:a u:s"),
         (STRICT, "s:dsd u:uus a:aa t:t t:tud a:a u:s"),
     ],
 )
