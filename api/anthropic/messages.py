@@ -12,7 +12,7 @@ from rankguard.api.anthropic.schemas import (
     ResultBlock,
     ToolDefinition,
 )
-from rankguard.api.anthropic.writer import MessageWriter
+from rankguard.api.anthropic.writer import MessageWriter, NoThread
 from rankguard.api.errors import BadField, only_text
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Model
@@ -35,6 +35,7 @@ from rankguard.api.query import (
 )
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "named"}
+_SEARCH = "tool_search_tool"
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
@@ -58,6 +59,8 @@ def count_tokens(body: CountTokensRequest, model: Model, limit: int) -> dict[str
 
 def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:
     model.check_name(body.model)
+    if body.thread and body.thread.type == "continue":
+        raise NoThread
     if not body.messages:
         raise BadField("messages", "must hold at least one message")
     first = [Turn("system", system)] if (system := _system_text(body.system)) else []
@@ -90,7 +93,7 @@ def _items_of(message: InputMessage) -> Iterator[Turn]:
         return
     # A template wants the results right behind their calls.
     for block in sorted(message.content, key=lambda block: block.type != "tool_result"):
-        if block.type != "tool_addition":
+        if block.type not in ("tool_addition", "tool_removal"):
             yield _item_of(block, message.role)
 
 
@@ -123,10 +126,14 @@ def _text_of(content: str | list[ResultBlock], field: str) -> str:
 
 def _tools_of(body: CountTokensRequest) -> list[ToolDefinition]:
     """Every tool is shown from the start, so there is nothing for a tool search to find."""
-    blocks = (block for message in body.messages if isinstance(message.content, list) for block in message.content)
-    added = [block.tool.definition for block in blocks if block.tool and block.tool.definition]
-    newest = {tool.name: tool for tool in body.tools + added}
-    tools = [tool for tool in newest.values() if not (tool.type or "").startswith("tool_search_tool")]
+    known = {tool.name: tool for tool in body.tools}
+    removed: dict[str | None, bool] = {}
+    for block in chain.from_iterable(each.content for each in body.messages if isinstance(each.content, list)):
+        if block.tool:
+            if added := block.tool.definition:
+                known[added.name] = added
+            removed[added.name if added else block.tool.name] = block.type == "tool_removal"
+    tools = [tool for tool in known.values() if not (removed.get(tool.name) or (tool.type or "").startswith(_SEARCH))]
     if len(tools) > limits.MAX_TOOLS:
         raise BadField("tools", f"are more than {limits.MAX_TOOLS}, with those that the messages add")
     for tool in tools:

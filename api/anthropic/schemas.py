@@ -9,7 +9,7 @@ from rankguard.api import limits
 from rankguard.api.query import Options, StopStrings, TypeName
 
 # Fields that would change the answer and that we lack, each with the values that change nothing.
-REFUSED_FIELDS: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],), "n": (1,), "thread": ()}
+REFUSED_FIELDS: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],), "n": (1,)}
 
 
 class ToolDefinition(Struct):
@@ -20,8 +20,11 @@ class ToolDefinition(Struct):
     strict: bool | None = None
 
 
-class AddedTool(Struct):
-    definition: ToolDefinition | None = None  # Without one, it names a tool that the request has.
+class ChangedTool(Struct):
+    """A new one, or one of the request's by its name."""
+
+    definition: ToolDefinition | None = None
+    name: str | None = None
 
 
 class ResultBlock(Struct):
@@ -33,7 +36,8 @@ class ResultBlock(Struct):
 
 
 class ContentBlock(ResultBlock):
-    """Its type is `text`, `thinking`, `redacted_thinking`, `tool_use`, `tool_result` or `tool_addition`."""
+    """Its type is `text`, `thinking`, `redacted_thinking`, `tool_use`, `tool_result`, `tool_addition` or
+    `tool_removal`."""
 
     thinking: str | None = None
     id: str | None = None
@@ -41,7 +45,7 @@ class ContentBlock(ResultBlock):
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: str | list[ResultBlock] | None = None
-    tool: AddedTool | None = None
+    tool: ChangedTool | None = None
 
 
 class InputMessage(Struct):
@@ -57,6 +61,10 @@ class ToolChoice(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class Thread(Struct):
+    type: Literal["create", "continue"]
 
 
 class OutputFormat(Struct):
@@ -77,6 +85,7 @@ class CountTokensRequest:
     tools: Annotated[list[ToolDefinition], Meta(max_length=limits.MAX_TOOLS)] = field(default_factory=list)
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     thinking: Thinking | None = None
+    thread: Thread | None = None
     output_config: OutputConfig = field(default_factory=OutputConfig)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 

@@ -30,6 +30,11 @@ _DELTAS = {
 _SIGNATURE = "unsigned"  # Nothing checks it, but clients send back no thinking that lacks one.
 
 
+class NoThread(BadField):
+    def __init__(self) -> None:
+        super().__init__("thread", "this server stores nothing; send the whole conversation in `messages`", 404)
+
+
 class MessageWriter(PartWriter):
     def __init__(self, origin: Origin, model_name: str) -> None:
         super().__init__()
@@ -75,7 +80,9 @@ def error_body(error: RequestError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     # These words make Claude Code shorten its conversation and try again.
     lead = "prompt is too long: " if is_past_context(error) else ""
-    return {"type": "error", "error": {"type": kind, "message": lead + message_of(error)}}
+    # And this code makes the SDK send the whole conversation.
+    details = {"details": {"error_code": "thread_not_found"}} if isinstance(error, NoThread) else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + message_of(error)} | details}
 
 
 def error_event(error: RequestError, events_sent: int) -> bytes:

@@ -66,6 +66,20 @@ def test_an_answer_is_a_row_of_blocks_streamed_or_not(for_agents, sdk, said, bod
         assert stream.get_final_message().to_dict(exclude_none=True) == {k: v for k, v in whole.items() if v}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_tool_runner_goes_on_though_no_thread_is_kept(for_agents, sdk, stream):
+    @anthropic.beta_tool
+    def f(x: int) -> str:
+        """Does f."""
+        for_agents.say("Done")
+        return f"got {x}"
+
+    for_agents.say(CALL)
+    message = sdk.beta.messages.tool_runner(**ASK, tools=[f], stream=stream, max_iterations=3).until_done()
+    assert message.content[0].text == "Done"
+    assert [each["content"] for each in json.loads(for_agents.last_prompt())["messages"]] == ["hi", "", "got 1"]
+
+
 def test_broken_arguments_are_not_passed_off_as_none(for_agents):
     for_agents.say(CALL.replace("1", "one"))
     [block] = message_of(post(for_agents, tools=[F]))["content"]
@@ -89,12 +103,13 @@ def test_a_grammar_forbids_what_was_not_asked_for(for_agents, said, body):
 
 def test_a_conversation_gives_the_prompt_that_chat_gives_and_is_counted(for_agents):
     cached = {"cache_control": {"type": "ephemeral"}}
+    changes = [{"type": "tool_addition", "tool": {"definition": F}}, {"type": "tool_removal", "tool": {"name": "g"}}]
     result = [text("1"), {"type": "tool_reference", "tool_name": "f"}]
     body = {
         "system": [text("x-anthropic-billing-header: cc_version=2.1; cch=1f3;"), text("a") | cached, text("b")],
         "messages": [
             *USER,
-            {"role": "system", "content": [text("c"), {"type": "tool_addition", "tool": {"definition": F}}]},
+            {"role": "system", "content": [text("c"), *changes]},
             *blocks(
                 {"type": "redacted_thinking", "data": "?"},
                 {"type": "thinking", "thinking": "so", "signature": "s"},
@@ -104,7 +119,7 @@ def test_a_conversation_gives_the_prompt_that_chat_gives_and_is_counted(for_agen
             ),
             *blocks(text("d"), {"type": "tool_result", "tool_use_id": "toolu_1", "content": result} | cached),
         ],
-        "tools": [{"name": "f", "defer_loading": True}, {"type": "tool_search_tool_regex_20251119", "name": "search"}],
+        "tools": [{"name": "g", "defer_loading": True}, {"type": "tool_search_tool_regex_20251119", "name": "search"}],
         "thinking": {"type": "adaptive"},
         "output_config": {"effort": "high"},
         "context_management": {"edits": []},
