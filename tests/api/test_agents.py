@@ -6,6 +6,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
+import openai
 import pytest
 
 from rankguard.spec.deployment import BLOCK_TOKENS
@@ -20,7 +22,6 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "require
 
 async def openai_sdk(task, weather):
     """Each loop returns the answer, and for each turn its tokens: all that came in, those cached, and those written."""
-    import openai
 
     items, turns = [{"role": "user", "content": task}], []
     tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
@@ -37,7 +38,6 @@ async def openai_sdk(task, weather):
 
 
 async def anthropic_sdk(task, weather):
-    import anthropic
 
     messages, turns = [{"role": "user", "content": task}], []
     tools = [{"name": "weather", "input_schema": SCHEMA}]
@@ -54,8 +54,7 @@ async def anthropic_sdk(task, weather):
 
 
 async def agents_sdk(task, weather):
-    import agents
-    import openai
+    import agents  # Here, or the quick suite would wait for it too.
 
     agent = agents.Agent("forecaster", model="tiny", instructions="Be brief.", tools=[agents.function_tool(weather)])
     async with openai.AsyncOpenAI() as client:  # The SDK's own would never be closed.
@@ -111,6 +110,7 @@ def kill_inside_the_arguments(server, before, running):
         return server.metric("vllm:generation_tokens_total") - before
 
     pid = server.status()["ranks"][1]["pid"]
+    wait_until(lambda: server.status()["requests_running"] or running.done())  # Far cheaper than reading the metrics.
     wait_until(lambda: written() in IN_ARGUMENTS or running.done())
     assert not running.done(), running.result()
     os.kill(pid, signal.SIGSTOP)
@@ -144,7 +144,7 @@ def test_a_tool_loop_outlives_a_rank_and_its_second_turn_is_cached(server, reque
     task = f"What is the weather, {loop.__name__} at the {door}?"  # No earlier test has left it in the cache.
     last, before = server.last_incident_id(), server.metric("vllm:generation_tokens_total")
     requests = server.metric("vllm:request_success_total")
-    server.chaos("slow", rank=1, factor=200, seconds=600)
+    server.chaos("slow", rank=1, factor=40, seconds=600)
     with ThreadPoolExecutor() as threads:
         running = threads.submit(asyncio.run, loop(task, weather))
         kill_inside_the_arguments(server, before, running)
