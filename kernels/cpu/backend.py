@@ -38,7 +38,7 @@ class CpuBackend:
         self._choice, self._sampled = structs.Choice(), structs.Rows()
         self._sample = Program(Phase("choose_tokens", self._choice, self._sampled, (self._sampled, "count")))
         # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
-        row = 2 * shape.head_dim + structs.SCORE_STRIDE + 2 * structs.WIDEST_VECTOR
+        row = 3 * shape.head_dim + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, heads_together(shape)) * row + BLOCK_TOKENS * PANEL
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
         product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))

@@ -53,6 +53,8 @@ class Recorder:
         picks = deployment.max_step_tokens * (mixture.chosen if (mixture := self._shape.mixture) else 0)
         self._picks, self._picked, self._pick_weights = structs.Rows(), np.empty(picks, np.int32), workspace(picks)
         self._pick_tokens, self._blocks = np.empty(picks, np.int32), np.empty((picks, 3), np.int32)
+        splits = structs.SPLIT_STREAMS * self._shard.heads.size * (deployment.max_model_len // structs.STRETCH + 1)
+        self._partials = workspace(splits * (self._shape.value_dim + 2 * structs.WIDEST_VECTOR))
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
         self.all_reduces: dict[int, Value] = {}  # By the index of the phase.
         self._uses: dict[Value, list[tuple[int, str]]] = {}  # A phase's index, and the field of its argument.
@@ -144,8 +146,10 @@ class Recorder:
     def attend(self, queries: Value, heads: Heads) -> Value:
         attention = self._attention(heads, queries)
         result = Value(self.tokens, attention.heads * attention.value_dim)
-        phase = Phase("attend", attention, self.tokens, (self.step, "runs"), attention.kv_heads, uneven=True)
+        phase = Phase("attend", attention, self.tokens, (self.step, "run_splits"), attention.kv_heads, uneven=True)
         self._append(phase, qkv=queries, result=result)
+        merge = Phase("merge_splits", attention, self.tokens, (self.step, "split_tokens"), attention.heads)
+        self._append(merge, result=result)
         return result
 
     def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence) -> Value:
@@ -278,6 +282,7 @@ class Recorder:
             multiply_keys=library().address(structs.page_product(format, PANEL)),
             multiply_values=library().address(structs.page_product(format, value_width)),
             value_dim=shape.value_dim,
+            partials=address_of(self._partials),
         )
         if latent := shape.latent:  # Groups of heads stand for KV heads, which all have the same page.
             attention.queries_per_kv = together = heads_together(shape)

@@ -16,13 +16,15 @@ ROW_BLOCK = 96  # Rows that meet a panel while it is in the cache.
 ROW_PADDING = 16  # Rows a power of two apart would share one set of the cache.
 ROW_GROUP = 8  # Rows in one task of an element-wise phase.
 KEY_SPAN = 128  # Positions in one step of the online softmax.
+STRETCH = 8 * KEY_SPAN  # Positions that have a softmax of their own, so that threads can share a context.
+SPLIT_STREAMS = 8  # More streams than this are tasks enough.
 SCORE_STRIDE = KEY_SPAN + 16  # Not a power of two, so that rows do not share cache sets.
 WIDEST_VECTOR = 16
 CANDIDATE_PADDING = 4 * WIDEST_VECTOR
 
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, FP8_BLOCKS, NVFP4 = range(8)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8}
-ENCODINGS = {"float32": FLOAT32, "int4": INT4, "fp8": FP8, "fp8_blocks": FP8_BLOCKS, "nvfp4": NVFP4}
+ENCODINGS = {"float32": FLOAT32, "int4": INT4, "int8": INT8, "fp8": FP8, "fp8_blocks": FP8_BLOCKS, "nvfp4": NVFP4}
 # What follows a panel's codes for one group of inputs: its scales, and any zeros.
 TRAILER_BYTES = {INT4: 3 * PANEL, FP8_BLOCKS: 2 * 4, NVFP4: PANEL}
 # Small floats are widened by taking their bits for a float16's, which is so many times smaller.
@@ -74,6 +76,9 @@ class Step(ctypes.Structure):
     run_starts: Int32Pointer  # A run is up to `run_tokens` tokens of one segment, which attend together.
     run_tokens: Int
     runs: Int
+    splits: Int  # The tasks of attention for each run and KV head. If several, each takes one stretch.
+    run_splits: Int  # `runs` times that.
+    split_tokens: Int  # Those whose splits must then be merged.
     exchange: Int  # The address of the `Exchange` that all-reduces go through.
 
 
@@ -235,6 +240,7 @@ class Attention(ctypes.Structure):
     multiply_values: Int
     value_dim: Int  # Less than `head_dim` only in latent attention, whose values are the ends of its keys.
     interleaved: Int
+    partials: FloatPointer  # [tokens, heads, splits], each a `Partial` of native/attention.py.
 
 
 @record

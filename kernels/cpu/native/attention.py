@@ -1,8 +1,9 @@
 """Attention straight from the pages, with an online softmax.
 
 A task's rows are a run of tokens times the query heads of one KV head, and they share each load of keys and values.
-The softmax advances in spans that begin at fixed positions, and a hidden position adds an exact zero. So a token gets
-the same bits whichever run it is in.
+The softmax advances in spans that begin at fixed positions, and a hidden position adds an exact zero. It starts afresh
+with each stretch of spans, and the stretches are merged in order. So a token gets the same bits whichever run it is
+in, and whether or not its stretches went to several threads.
 """
 
 import math
@@ -30,12 +31,13 @@ from rankguard.kernels.cpu.native.vectors import (
     store,
     sum_of,
 )
-from rankguard.kernels.cpu.structs import INT8, KEY_SPAN, PANEL, SCORE_STRIDE
+from rankguard.kernels.cpu.structs import INT8, KEY_SPAN, PANEL, SCORE_STRIDE, SPLIT_STREAMS, STRETCH
 from rankguard.spec.deployment import BLOCK_TOKENS
 
 prefetch = primitive(types.void, None)(lambda builder, address: Emitter(builder).prefetch(address))
 
 NO_PEAK = -1e30  # Finite, so that a span that a row cannot see gives zeros rather than NaN.
+Partial = Pointer  # The merged stretches of a row: its sums, then vectors of its peak and of its total.
 
 
 class Run(NamedTuple):
@@ -51,6 +53,7 @@ class Run(NamedTuple):
     scores: Pointer  # [rows, SCORE_STRIDE], and then the weights.
     peaks: Pointer  # [rows, LANES], the same in each lane.
     totals: Pointer  # [rows, LANES]
+    partials: Pointer  # [rows]
 
 
 @phase(structs.Step)
@@ -62,30 +65,69 @@ def plan_runs(_: Struct, step: Struct, rows: Struct, first: int, stop: int, scra
             step.run_starts[runs] = token
             runs, token = runs + 1, token + step.run_tokens
     step.run_starts[runs] = step.segment_starts[step.segments]
-    step.runs = runs
+    step.runs, step.splits = runs, 1
+    if rows.count == step.segments and rows.count <= SPLIT_STREAMS:
+        for token in range(rows.count):
+            step.splits = max(step.splits, step.positions[token] // STRETCH + 1)
+    step.run_splits, step.split_tokens = runs * step.splits, rows.count if step.splits > 1 else 0
 
 
 @phase(structs.Attention)
 def attend(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is one KV head of one run. A segment's later runs see more, so they go first."""
+    """A task is one KV head of one run, or one split of that. A segment's later runs see more, so they go first."""
     for task in range(first, stop):
-        kv_head, index = task // step.runs, step.runs - 1 - task % step.runs
+        kv_head, index = task // step.run_splits, step.runs - 1 - task // step.splits % step.runs
         token = step.run_starts[index]
         head = max(0, kv_head * attn.queries_per_kv - attn.head_offset)
         heads = min(attn.heads, (kv_head + 1) * attn.queries_per_kv - attn.head_offset) - head
         run = _lay_out(attn, step, kv_head, token, step.run_starts[index + 1] - token, heads, scratch)
         start, end = _first_seen(attn, run.position), run.position + run.tokens
-        _prefetch_keys(attn, run, start, min(end, start + KEY_SPAN))
-        _begin(attn, run, token, head)
-        for span in range(start - start % KEY_SPAN, end, KEY_SPAN):
-            low, high = max(start, span), min(end, span + KEY_SPAN)
-            _score(attn, run, span, low, high)
-            _weigh(attn, run, span, low, high)
-            if attn.value_dim < attn.head_dim:
-                _add_latents(attn, run, span, high)
-            else:
-                _add_values(attn, run, span, low, high)
-        _finish(attn, run, token, head)
+        partials, stride = run.partials, _partial_floats(attn)
+        if step.splits > 1:
+            split = task % step.splits
+            start, end = max(start, split * STRETCH), min(end, (split + 1) * STRETCH)
+            partials = attn.partials + ((token * attn.heads + head) * step.splits + split) * stride
+            stride *= step.splits
+        for row in range(run.rows):
+            _clear(attn, partials + row * stride)
+        if start < end:
+            _prefetch_keys(attn, run, start, min(end, start + KEY_SPAN))
+            _begin(attn, run, token, head)
+            for stretch in range(start - start % STRETCH, end, STRETCH):
+                _attend_to_stretch(attn, run, max(start, stretch), min(end, stretch + STRETCH))
+                for row in range(run.rows):
+                    sums, lanes = run.sums + row * attn.head_dim, row * LANES
+                    _merge(attn, partials + row * stride, sums, load(run.peaks + lanes), load(run.totals + lanes))
+        if step.splits == 1:
+            for row in range(run.rows):
+                _finish(attn, partials + row * stride, (token + row // heads) * attn.heads + head + row % heads)
+
+
+@phase(structs.Attention)
+def merge_splits(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+    """A task is one head of one token."""
+    size = attn.value_dim
+    for task in range(first, stop):
+        _clear(attn, scratch)
+        for split in range(step.splits):
+            part = attn.partials + (task * step.splits + split) * _partial_floats(attn)
+            _merge(attn, scratch, part, load(part + size), load(part + (size + LANES)))
+        _finish(attn, scratch, task)
+
+
+@inlined
+def _attend_to_stretch(attn: Struct, run: Run, start: int, end: int) -> None:
+    fill(run.sums, 0, run.rows * attn.head_dim, 0.0)
+    fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
+    fill(run.totals, 0, run.rows * LANES, 0.0)
+    for span in range(start - start % KEY_SPAN, end, KEY_SPAN):
+        low, high = max(start, span), min(end, span + KEY_SPAN)
+        _score(attn, run, span, low, high)
+        _weigh(attn, run, span, low, high)
+        if attn.value_dim < attn.head_dim:
+            _add_latents(attn, run, span, high)
+        else:
+            _add_values(attn, run, span, low, high)
 
 
 @inlined
@@ -95,10 +137,10 @@ def _lay_out(attn: Struct, step: Struct, kv_head: int, token: int, tokens: int, 
     sums = queries + rows * attn.head_dim
     scores = sums + rows * attn.head_dim
     peaks = scores + rows * SCORE_STRIDE
+    totals = peaks + rows * LANES
+    partials = totals + rows * LANES
     table, position = table_of(step, token), step.positions[token]
-    return Run(
-        table, kv_head, position, tokens, heads, rows, scratch, queries, sums, scores, peaks, peaks + rows * LANES
-    )
+    return Run(table, kv_head, position, tokens, heads, rows, scratch, queries, sums, scores, peaks, totals, partials)
 
 
 @inlined
@@ -124,9 +166,6 @@ def _begin(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
         query = head_of(attn, first_token + token, first_head + head)
         rotate(attn, query, attn.query_norm, run.position + token, scale, run.queries + row * size)
     fill(run.zeros, 0, PANEL, 0.0)
-    fill(run.sums, 0, run.rows * size, 0.0)
-    fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
-    fill(run.totals, 0, run.rows * LANES, 0.0)
 
 
 @inlined
@@ -210,7 +249,8 @@ def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
 @inlined
 def _add_latents(attn: Struct, run: Run, span: int, high: int) -> None:
     """Values are panels of the keys, turned. That costs little beside the work of so many heads."""
-    size, width, format, turned = attn.head_dim, attn.value_width, attn.format, run.totals + run.rows * LANES
+    size, width, format = attn.head_dim, attn.value_width, attn.format
+    turned = run.partials + run.rows * _partial_floats(attn)
     for block in range(span, high, BLOCK_TOKENS):
         page, slots = page_of(attn, run.table, 0, block), min(high - block, BLOCK_TOKENS)
         for panel in range(attn.value_dim // width):
@@ -226,10 +266,31 @@ def _add_latents(attn: Struct, run: Run, span: int, high: int) -> None:
 
 
 @inlined
-def _finish(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
+def _partial_floats(attn: Struct) -> Any:
+    return attn.value_dim + 2 * LANES
+
+
+@inlined
+def _clear(attn: Struct, partial: Partial) -> None:
+    fill(partial, 0, _partial_floats(attn), 0.0)
+    store(partial + attn.value_dim, spread(NO_PEAK))
+
+
+@inlined
+def _merge(attn: Struct, partial: Partial, sums: Pointer, peak: Any, total: Any) -> None:
+    """An empty stretch changes no bit of a partial, and an empty partial none of a stretch."""
+    peaks, totals = partial + attn.value_dim, partial + (attn.value_dim + LANES)
+    highest = larger(load(peaks), peak)
+    kept, added = exp2(load(peaks) - highest), exp2(peak - highest)
+    for index in range(0, attn.value_dim, LANES):
+        store(partial + index, load(partial + index) * kept + load(sums + index) * added)
+    store(totals, load(totals) * kept + total * added)
+    store(peaks, highest)
+
+
+@inlined
+def _finish(attn: Struct, partial: Partial, row: int) -> None:
     size = attn.value_dim
-    for row in range(run.rows):
-        token, head = first_token + row // run.heads, first_head + row % run.heads
-        result, share = attn.result + (token * attn.heads + head) * size, 1.0 / sum_of(load(run.totals + row * LANES))
-        for index in range(0, size, LANES):
-            store(result + index, load(run.sums + (row * attn.head_dim + index)) * share)
+    share = 1.0 / sum_of(load(partial + (size + LANES)))
+    for index in range(0, size, LANES):
+        store(attn.result + (row * size + index), load(partial + index) * share)
