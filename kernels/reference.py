@@ -220,6 +220,8 @@ def dense(matrix: Matrix) -> Tensor:
             return weight.float()
         case "int4":
             return (weight - by_group(parts["zeros"])) * by_group(parts["scales"])
+        case "int8":
+            return weight.view(torch.int8) * parts["factors"][:, None]
         case "fp8":
             return from_e4m3(weight) * parts["factors"][:, None]
         case "fp8_blocks":
@@ -293,7 +295,7 @@ class ReferencePacking:
                 layout["scales"] = ((form.outputs // BAND, groups[1]), torch.float32)
             case "nvfp4":
                 layout["scales"] = (groups, torch.uint8)
-        if form.encoding in ("fp8", "nvfp4"):
+        if form.encoding in ("int8", "fp8", "nvfp4"):
             layout["factors"] = ((form.outputs,), torch.float32)
         if form.biased:
             layout["bias"] = ((form.outputs,), self._dtype)
@@ -323,7 +325,7 @@ class ReferenceBackend:
         return self._model.forward(self, collectives)
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
-        embedded = embed(self._batch.tokens, table.parts["weight"], self._shard.vocab.start).float()
+        embedded = embed(self._batch.tokens, dense(table), self._shard.vocab.start)
         return torch.zeros_like(embedded), embedded
 
     def add_and_norm(

@@ -31,7 +31,7 @@ STEPS: Sequence[Segments] = (
 )
 # Of the twin's largest value. A code that rounds the other way moves by a whole step, so 8 bits are held less tightly.
 TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 4e-2, "int8": 1e-2, "fp8": 5e-2}
-USUAL_CODE = {"int4": 6, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # The size of what random bits stand for.
+USUAL_CODE = {"int4": 6, "int8": 74, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # The size of random codes.
 
 
 def make_deployment(
@@ -113,6 +113,8 @@ def random_values(form: MatrixForm, generator: torch.Generator) -> MatrixValues:
             return MatrixValues(torch.randn(size, generator=generator) * spread, bias=bias)
         case "int4":
             return MatrixValues(codes(16, size), scales(groups).half(), codes(17, groups), bias=bias)
+        case "int8":
+            return MatrixValues(codes(256, size), factors=scales(size[:1]), bias=bias)
         case "fp8":
             return MatrixValues(e4m3(size), factors=scales(size[:1]), bias=bias)
         case "fp8_blocks":

@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 #   dense       `weight`, in the deployment's type
 #   float32     `weight`, in float32 whatever that type
 #   int4        (code - zero) * scale, with a zero and a float16 scale for each output and group
+#   int8        a signed code * its output's factor
 #   fp8         an e4m3 code * its output's factor
 #   fp8_blocks  an e4m3 code * a float32 scale for each BAND outputs and group
 #   nvfp4       an e2m1 code * an e4m3 scale for each output and group of 16 * its output's factor
-Encoding = Literal["dense", "float32", "int4", "fp8", "fp8_blocks", "nvfp4"]
+Encoding = Literal["dense", "float32", "int4", "int8", "fp8", "fp8_blocks", "nvfp4"]
 
 BAND = 16  # A quantized matrix is whole bands of outputs, and its groups are whole bands of inputs.
 
@@ -43,6 +44,7 @@ class MatrixForm(NamedTuple):
             "dense": weights * item_bytes,
             "float32": 4 * weights,
             "int4": weights // 2 + 3 * groups,
+            "int8": weights + per_output,
             "fp8": weights + per_output,
             "fp8_blocks": weights + 4 * groups // BAND,
             "nvfp4": weights // 2 + groups + per_output,

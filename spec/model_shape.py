@@ -176,6 +176,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     logit_scale: float = 1.0
     quant_method: str = "not quantized"
     weight_format: WeightFormat = Dense()  # Of the sublayers' matrices.
+    head_format: WeightFormat = Dense()  # And of the embedding, if they are tied.
 
     def layer(self, index: int) -> Layer:
         return self.layer_pattern[index % len(self.layer_pattern)]

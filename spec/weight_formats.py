@@ -6,7 +6,7 @@ The front imports this file and loads no torch, so a format reads through `Tenso
 import math
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -48,6 +48,9 @@ class Tensors(Protocol):
     def unpack_rows(self, packed: Any) -> Any:
         """Each row's nibbles as uint8, from the lowest of its first integer on."""
 
+    def round_rows(self, weight: Any, inputs: slice, encoding: Encoding) -> Values:
+        """The codes of these inputs, and for each row the factor that takes its largest code to its largest weight."""
+
 
 class Dense(Struct, frozen=True, tag=True):
     group_size: ClassVar[int] = 0  # Inputs that share a scale. Ranks split an MLP between groups, if that is level.
@@ -62,6 +65,22 @@ class Dense(Struct, frozen=True, tag=True):
 
     def read(self, tensors: Tensors, projection: Projection, rows: slice, inputs: slice) -> Values:
         return {"weight": tensors.read(f"{projection.name}.weight")[rows, inputs]}
+
+
+class Rounded(Struct, frozen=True, tag=True):
+    """A dense matrix, which loading rounds to 8 bits. A factor is that of a whole row, so any split gives the same."""
+
+    group_size: ClassVar[int] = 0
+    encoding: Literal["int8", "fp8"]
+
+    def tensors(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        return Dense().tensors(outputs, inputs)
+
+    def packed(self, inputs: slice) -> tuple[Encoding, int]:
+        return self.encoding, 0
+
+    def read(self, tensors: Tensors, projection: Projection, rows: slice, inputs: slice) -> Values:
+        return tensors.round_rows(tensors.read(f"{projection.name}.weight")[rows], inputs, self.encoding)
 
 
 class _Int4(Struct, frozen=True, tag=True):
@@ -195,7 +214,7 @@ class Nvfp4(Struct, frozen=True, tag=True):
         }
 
 
-WeightFormat = Dense | Awq | Gptq | PackedInt4 | Fp8 | Nvfp4
+WeightFormat = Dense | Rounded | Awq | Gptq | PackedInt4 | Fp8 | Nvfp4
 
 
 def _held_group(group_size: int, inputs: slice) -> int:

@@ -17,7 +17,7 @@ from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.model_shape import DType
 
 PANELS_AT_ONCE = 64  # Bounds the temporary copies.
-_FACTOR_GROWTH = {"fp8": E4M3_SHRINK, "nvfp4": E2M1_SHRINK * E4M3_SHRINK}
+_FACTOR_GROWTH = {"int8": 1.0, "fp8": E4M3_SHRINK, "nvfp4": E2M1_SHRINK * E4M3_SHRINK}
 
 
 class CpuPacking:

@@ -219,6 +219,8 @@ def multiply_halves(
             groups = first_group + step * (DEPTH // _BAND) + tl.arange(0, DEPTH // _BAND)[:, None]
             low = _from_e2m1(low) * _for_each_input(scales + groups * F.outputs + column, held)
             high = _from_e2m1(high) * _for_each_input(scales + groups * F.outputs + column + F.half, held)
+        elif F.encoding == "int8":
+            low, high = _from_int8(low), _from_int8(high)
         elif F.encoding != "dense":
             low, high = _from_e4m3(low), _from_e4m3(high)
         if F.scales_sums:
@@ -262,6 +264,11 @@ def _plus_1024(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _from_int8(code: tl.tensor) -> tl.tensor:
+    return _plus_1024(code ^ 0x80) - (1024.0 + 128)
+
+
+@triton.jit
 def _from_e4m3(code: tl.tensor) -> tl.tensor:
     """sm_80 has no FP8 type. The fields go to the places of a float16's, which is then too small by a power of two."""
     bits = code.to(tl.uint16)
@@ -299,6 +306,8 @@ def _dequantize_rows(
         weight = _plus_1024(code) - _plus_1024(tl.load(zeros + scale, live, other=0))
     elif F.encoding == "nvfp4":
         weight = _from_e2m1(code) * _from_e4m3(tl.load(scales + scale, live, other=0))
+    elif F.encoding == "int8":
+        weight = _from_int8(code)
     else:
         weight = _from_e4m3(code)
     last = tl.load(scales + scale if F.scales_sums else factors + output, live, other=0.0)

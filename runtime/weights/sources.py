@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT, SMALLEST_SCALE
 from rankguard.spec.checkpoint.tensor_index import index_tensors
 from rankguard.spec.checkpoint.weight_plan import VectorPlan, sublayer_plan
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
-from rankguard.spec.matrix_form import BAND
+from rankguard.spec.matrix_form import BAND, Encoding
 from rankguard.spec.weight_formats import Projection, Values
 
 _BLOCK_WORDS = 2**17
@@ -54,6 +55,14 @@ class CheckpointWeights:
         tensor = torch.frombuffer(data, dtype=_TYPES.get(stored.dtype, torch.uint8), offset=skipped).view(stored.shape)
         tensor = tensor.t() if stored.transposed else tensor
         return (tensor if stored.half is None else tensor.chunk(2)[stored.half]).reshape(stored.dimensions)
+
+    def round_rows(self, weight: Tensor, inputs: slice, encoding: Encoding) -> Values:
+        limit, codes, factors = INT8_LIMIT if encoding == "int8" else FP8_LIMIT, [], []
+        for rows in weight.tensor_split(-(-weight.numel() // _BLOCK_WORDS)):
+            factors.append((rows.abs().amax(1).float() / limit).clamp(min=SMALLEST_SCALE))
+            scaled = rows[:, inputs] / factors[-1][:, None]
+            codes.append(_int8(scaled) if encoding == "int8" else _e4m3(scaled))
+        return {"weight": torch.cat(codes), "factors": torch.cat(factors)}
 
     def unpack_rows(self, packed: Tensor) -> Tensor:
         return torch.from_numpy(_nibbles(np.ascontiguousarray(packed.numpy())).view(np.uint8))
@@ -121,6 +130,8 @@ class DummyWeights:
                 weight = (noise * 7.49 + 8).round().byte()
                 values["scales"] = torch.full((outputs, groups), bound / 7, dtype=torch.float16)
                 values["zeros"] = torch.full((outputs, groups), 8, dtype=torch.uint8)
+            case "int8":
+                weight, values["factors"] = _int8(noise * INT8_LIMIT), torch.full((outputs,), bound / INT8_LIMIT)
             case "fp8":
                 weight, values["factors"] = _e4m3(noise), torch.full((outputs,), bound)
             case "fp8_blocks":
@@ -133,6 +144,10 @@ class DummyWeights:
     def _noise(self, name: str, rows: slice, inputs: slice) -> Tensor:
         pool = self._pool[zlib.crc32(name.encode()) % self._OFFSETS :]
         return pool[rows.start * self._ROW_STEP + inputs.start : (rows.stop - 1) * self._ROW_STEP + inputs.stop]
+
+
+def _int8(values: Tensor) -> Tensor:
+    return values.round().to(torch.int8).view(torch.uint8)
 
 
 def _e4m3(values: Tensor) -> Tensor:

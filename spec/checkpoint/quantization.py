@@ -6,7 +6,7 @@ Activations are never quantized here, so what a config says of them, or of the K
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import translate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from rankguard.spec.checkpoint.weight_plan import with_formats
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import BAND
 from rankguard.spec.model_shape import ModelShape
-from rankguard.spec.weight_formats import Awq, Dense, Fp8, Gptq, Nvfp4, PackedInt4, Projection, WeightFormat
+from rankguard.spec.weight_formats import Awq, Dense, Fp8, Gptq, Nvfp4, PackedInt4, Projection, Rounded, WeightFormat
 
 _WHERE = "config.json's quantization_config"
 _EVERY_MATRIX = "Linear"
@@ -98,6 +98,12 @@ def quantized(shape: ModelShape, entries: dict[str, Any]) -> ModelShape:
         return next((format for format, matches in tests if matches(projection.name)), Dense())
 
     return with_formats(replace(shape, quant_method=method, weight_format=rules[-1].format), format_of)
+
+
+def rounded(shape: ModelShape, encoding: Literal["int8", "fp8"]) -> ModelShape:
+    """For a checkpoint that is not quantized."""
+    shape = replace(shape, quant_method=f"rounded to {encoding}", weight_format=Rounded(encoding))
+    return with_formats(shape, lambda _: shape.weight_format)
 
 
 def _matcher(modules: Iterable[str]) -> Callable[[str], bool]:

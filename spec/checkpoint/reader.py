@@ -8,12 +8,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from rankguard.spec.checkpoint.config import KEPT_FROM_ROPE, convert
+from rankguard.spec.checkpoint.quantization import rounded
 from rankguard.spec.checkpoint.tensor_index import as_stored
 from rankguard.spec.checkpoint.weight_files import INDEX_FILE, weight_files
 from rankguard.spec.errors import SetupError, suggestion
 from rankguard.spec.families import entries_read, read_shape, text_entries
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.settings.schema import Settings
+from rankguard.spec.weight_formats import Dense
 
 _MODELOPT_FILE = "hf_quant_config.json"  # Older ModelOpt checkpoints say only here how they are quantized.
 _COMPANION_FILES = [
@@ -60,8 +62,10 @@ def open_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
         config["quantization_config"] = _read_json(folder / _MODELOPT_FILE)
     config = _overridden(config, settings.hf_overrides)
     shape = read_shape(config)
-    if settings.quantization not in (None, method := shape.quant_method):
-        raise SetupError(f"--quantization is {settings.quantization}, but the checkpoint is {method}")
+    asked = settings.quantization
+    rounding = asked if asked in ("int8", "fp8") and shape.weight_format == Dense() else None
+    if asked not in (None, rounding, shape.quant_method):
+        raise SetupError(f"--quantization is {asked}, but the checkpoint is {shape.quant_method}")
     if weights and settings.load_format != "dummy":
         # A snapshot's folder is named after its commit, which keeps the weights to the config that was just read.
         _locate(replace(settings, revision=folder.name), weight_files(folder), [])
@@ -71,7 +75,7 @@ def open_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation, generation_file.name)
     return Checkpoint(
         folder=str(folder),
-        shape=shape,
+        shape=rounded(shape, rounding) if rounding else shape,
         generation=_sampling_defaults(settings, generation),
         end_token_ids=frozenset(token for token in end_tokens if 0 <= token < shape.vocab),
     )

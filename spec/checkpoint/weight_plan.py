@@ -20,7 +20,7 @@ from rankguard.spec.model_shape import (
     shortest_pattern,
 )
 from rankguard.spec.sharding import Shard, Span, split
-from rankguard.spec.weight_formats import Dense, Projection, WeightFormat
+from rankguard.spec.weight_formats import Dense, Projection, Rounded, WeightFormat
 
 ROUTER_FORMAT = Dense(always_float32=True)  # Rounding would change which experts are chosen.
 _ROUTERS = dict.fromkeys(("router", "shared_gate"), ROUTER_FORMAT)
@@ -72,7 +72,8 @@ class MatrixPlan:
 
 
 def vocabulary_matrix(name: str, shape: ModelShape, shard: Shard) -> MatrixPlan:
-    whole = Projection(name, shape.vocab, shape.hidden, Dense())
+    is_head = shape.tied or name == shape.names.head
+    whole = Projection(name, shape.vocab, shape.hidden, shape.head_format if is_head else Dense())
     return MatrixPlan([(whole, shard.vocab.scaled())], slice(0, shape.hidden))
 
 
@@ -255,6 +256,8 @@ def with_formats(shape: ModelShape, format_of: Callable[[Projection], WeightForm
         for other, other_format in rest:
             if other_format != format:
                 raise SetupError(f"{first.name} and {other.name} are quantized differently, which is not supported")
+        if isinstance(format, Rounded) and (plan.held_as or first.outputs % BAND or first.inputs % BAND):
+            return Dense()
         if format != Dense() and (first.outputs % BAND or first.inputs % BAND):
             if plan.held_as:  # Makers leave so small a matrix out, and do not always say so.
                 return Dense()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from rankguard.spec.checkpoint.weight_plan import sublayer_plan
+from rankguard.spec.checkpoint.weight_plan import sublayer_plan, vocabulary_matrix
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 
 # What a rank costs before it computes. On a card: a CUDA context, NCCL's buffers and the graphs.
@@ -26,7 +26,9 @@ def footprint(deployment: Deployment, rank: int) -> Footprint:
     """All but the cache."""
     shape, shard, item = deployment.shape, deployment.shards[rank], ITEM_BYTES[deployment.dtype]
     rope_tables = 4 * deployment.max_model_len * sum(shape.ropes.values())
-    weights = shard.vocab.size * shape.hidden * item * (1 if shape.tied else 2) + 4 * shape.hidden + rope_tables
+    tables = [shape.names.embedding] if shape.tied else [shape.names.embedding, shape.names.head]
+    weights = sum(vocabulary_matrix(name, shape, shard).form.packed_bytes(item) for name in tables)
+    weights += 4 * shape.hidden + rope_tables
     chosen = shape.mixture.chosen if shape.mixture else 1
     widest_layer = 0  # In floats for each token.
     for layer, count in Counter(map(shape.layer, range(shape.layers))).items():

@@ -15,6 +15,7 @@ from rankguard.spec.model_shape import DType
 from rankguard.spec.settings.schema import Settings
 from rankguard.spec.sharding import split
 from rankguard.spec.units import format_bytes
+from rankguard.spec.weight_formats import Rounded
 
 log = logging.getLogger("rankguard")
 
@@ -124,6 +125,8 @@ class Planner:
         dtype = stored if settings.dtype == "auto" else settings.dtype
         if dtype == "float16" and kind == "cuda" and shape.overflows_float16:  # On CPU they are float32.
             raise SetupError("this model's activations overflow --dtype float16; use bfloat16")
+        if kind == "cpu" and shape.weight_format == Rounded("int8"):  # In a small model the head is a large part.
+            shape = replace(shape, head_format=shape.weight_format)
         step_tokens = settings.max_num_batched_tokens or max(STEP_TOKENS[kind], settings.max_num_seqs)
         return Deployment(
             folder=self.checkpoint.folder,

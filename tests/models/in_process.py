@@ -21,6 +21,7 @@ from rankguard.spec.memory.plan import deploy
 from rankguard.spec.settings.schema import Settings
 
 HOST = DeviceReport(kind="cpu", name="a host", total_bytes=2**36, free_bytes=2**36)
+CARD = replace(HOST, kind="cuda", name="a card")
 
 
 class HostDevice(HostMemory):
@@ -62,9 +63,9 @@ class TakingTurns:
         return parts
 
 
-def deployment_of(folder, ranks, **settings):
+def deployment_of(folder, ranks, device=HOST, **settings):
     settings = replace(Settings(model=str(folder), dtype="float32", max_model_len=256, max_num_seqs=1), **settings)
-    return deploy(settings, open_checkpoint(settings, weights=True), HOST, ranks, ranks)
+    return deploy(settings, open_checkpoint(settings, weights=True), device, ranks, ranks)
 
 
 def backend(name, dtype):

@@ -29,7 +29,7 @@ from rankguard.spec.model_shape import (
     MlpSpec,
 )
 from rankguard.spec.units import format_bytes
-from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4, Rounded
 from rankguard.tools.doctor.messages import Finding, Group
 
 SIZES: dict[str, Any] = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 128, "intermediate": 256}
@@ -37,6 +37,7 @@ WINDOWED = AttentionSpec(head_norms=("q_norm", "k_norm"), window=20)
 VARIANTS: dict[str, dict[str, Any]] = {
     "dense": {},
     "4-bit weights": {"weight_format": Awq(128), "layer_pattern": ((AttentionSpec(qkv_bias=True), MlpSpec()),)},
+    "int8 weights": {"weight_format": Rounded("int8")},
     "FP8 weights": {"weight_format": Fp8(128, 128)},
     "NVFP4 weights": {"weight_format": Nvfp4()},
     "int8 cache, window": {"cache_dtype": "int8", "layer_pattern": ((WINDOWED, MlpSpec()),)},

@@ -8,7 +8,7 @@ from numba.core import types
 
 from rankguard.kernels.cpu.native.emit import F32, I16, I32
 from rankguard.kernels.cpu.native.language import Pointer, as_floats, as_int16s, as_int32s, inlined, primitive
-from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32
+from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, INT8
 
 HALF = ir.HalfType()
 
@@ -37,6 +37,8 @@ def place_of(column: int, width: int, format: int) -> int:
 def read_item(items: Pointer, index: int, format: int) -> Any:
     if format == FLOAT32:
         return as_floats(items)[index]
+    if format == INT8:
+        return np.float32(items[index])
     bits = as_int16s(items)[index]
     return from_float16(bits) if format == FLOAT16 else from_bfloat16(bits)
 

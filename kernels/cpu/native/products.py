@@ -1,5 +1,6 @@
 """Rows times a packed matrix, with its bias and activation, and the lookup of embeddings in one."""
 
+import numpy as np
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
@@ -144,6 +145,7 @@ def look_up_tokens(lookup: Struct, step: Struct, rows: Struct, first: int, stop:
         if 0 <= output < lookup.ids:
             panel = matrix.panels + output // PANEL * matrix.panel_bytes
             place = place_of(output % PANEL, PANEL, matrix.format)
+            factor = np.float32(1.0) if is_null(matrix.factors) else matrix.factors[output]
             for index in range(width):
                 strand = panel + index % STRANDS * matrix.spacing
-                result[index] = read_item(strand, index // STRANDS * PANEL + place, matrix.format)
+                result[index] = read_item(strand, index // STRANDS * PANEL + place, matrix.format) * factor

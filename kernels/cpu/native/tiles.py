@@ -53,7 +53,7 @@ Product = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width
 
 def portable_products() -> Iterator[Product]:
     in_groups = {INT4: QuantizedTile, FP8_BLOCKS: ScaledTile, NVFP4: ScaledTile}
-    for format in (FLOAT32, FLOAT16, BFLOAT16, FP8, *in_groups):
+    for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, FP8, *in_groups):
         yield structs.weight_product(format), in_groups.get(format, StrandedTile), format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
         yield structs.page_product(format, width), Tile, format, width

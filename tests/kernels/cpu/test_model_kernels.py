@@ -18,7 +18,7 @@ from rankguard.runtime.trial import state_slot
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.memfd import memfd_create
-from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4, Rounded
 from tests.kernels.harness import (
     GATED_EXPERTS,
     GROUPED_ROUTER,
@@ -64,6 +64,7 @@ MODELS = {
     },
     "odd layers": ODD_LAYERS,
     "fp8": {"weight_format": Fp8(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
+    "int8": {"weight_format": Rounded("int8"), "head_format": Rounded("int8"), "tied": True, **BIASES},
     "fp8 blocks": {"weight_format": Fp8(32, 64), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
     "nvfp4": {"weight_format": Nvfp4(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
     "experts": mixture_of(width=37, normalized=False) | {"hidden": 77},
@@ -133,6 +134,18 @@ def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
     for logits in (now, later):
         assert np.isnan(logits[0]).all()
         assert np.isfinite(logits[1]).all()
+
+
+@pytest.mark.parametrize("name", ["float32", "long window", "int8 cache", "latent in bfloat16"])
+def test_a_context_that_threads_share_gives_the_same_bits(name):
+    """Alone or beside a short stream, its stretches are tasks of their own. In a prompt they are not."""
+    deployment = make_deployment(**MODELS[name], max_model_len=2200, max_step_tokens=2200)
+    steps = [[(0, 0, 2100), (1, 0, 9)], [(1, 9, 10), (0, 2100, 2101)]]
+    assert_matches_twin(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=steps)
+    model = Model(deployment, threads=3)
+    in_a_prompt, short = model.logits([(0, 0, 2101), (1, 0, 10)])
+    np.testing.assert_array_equal(model.logits([(0, 2100, 2101)]), [in_a_prompt])
+    np.testing.assert_array_equal(model.logits([(1, 9, 10), (0, 2100, 2101)]), [short, in_a_prompt])
 
 
 def test_a_step_leaves_the_state_that_it_starts_from():

@@ -287,7 +287,7 @@ CASES = {
     "4 bits, dequantized": (multiplies_quantized, matrices.DEQUANTIZING_TILES[0], 130, 48, "float32"),
     **{
         f"{encoding}, {name}": (multiplies_quantized, tile, 17, group_size, "float32", encoding)
-        for encoding, group_size in (("fp8", 0), ("fp8_blocks", 32), ("nvfp4", 16))
+        for encoding, group_size in (("int8", 0), ("fp8", 0), ("fp8_blocks", 32), ("nvfp4", 16))
         for name, tile in (("fused", matrices.FUSED_TILES[16][0]), ("dequantized", matrices.DEQUANTIZING_TILES[0]))
     },
     "proof of the experts' tiles": (

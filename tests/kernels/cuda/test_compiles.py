@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from rankguard.spec.model_shape import AttentionSpec, MlpSpec
-from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4, Rounded
 from tests.kernels.cuda.offline import compile_for, triton_file
 from tests.kernels.cuda.workers import start_workers
 from tests.kernels.harness import ODD_LAYERS, latent_of, layers_of, linear_of, mixture_of
@@ -59,6 +59,7 @@ CASES = {
     ("oldest", 80, "bfloat16", "nvfp4 experts"): GLM | {"weight_format": Nvfp4()},
     ("newest", 90, "bfloat16", "fp8 experts"): QWEN_235B | FP8_BLOCKS,
     ("oldest", 80, "float16"): MAIN,
+    ("installed", 80, "bfloat16", "int8"): SQUARE | {"weight_format": Rounded("int8")},
     ("installed", 89, "bfloat16", "linear"): QWEN3_5,
     ("installed", 90, "bfloat16", "latent"): DEEPSEEK,
     ("oldest", 90, "bfloat16", "linear"): QWEN3_5,
