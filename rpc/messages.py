@@ -66,10 +66,12 @@ class Segment(Struct, array_like=True, gc=False):
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
     reads_state: int = SCRATCH_STATE  # The slot of linear attention's state at `start`, and of that at `stop`.
     writes_state: int = SCRATCH_STATE
+    # Guesses at all its tokens but the first. A token is then sampled after each, and `allowed` has a mask for each.
+    drafts: tuple[int, ...] = ()
 
     @property
     def logit_rows(self) -> int:
-        return self.stop - self.start if self.scores else 1
+        return self.stop - self.start if self.scores or self.drafts else 1
 
 
 class Step(Struct, tag=True, array_like=True):
@@ -125,9 +127,9 @@ class Result(Struct, tag=True, array_like=True):
     collectives: int
     waited_seconds: float
     first_bad_tick: int
-    tokens: list[int]  # One for each segment, whether it draws or not.
+    tokens: list[int]  # One for each segment, whether it draws or not, and one more for each of its drafts.
     non_finite: list[int]  # Indices of segments.
-    # From rank 0 alone, by index of segment: the sampled token's, and those of a scored segment's next prompt tokens.
+    # From rank 0 alone, by index of `tokens`: the sampled token's, and those of a scored segment's next prompt tokens.
     logprobs: dict[int, Logprobs]
     prompt_logprobs: dict[int, list[Logprobs]]
 

@@ -30,6 +30,15 @@ class Times:
     last_token: float = 0.0
 
 
+@dataclass(slots=True)
+class Lookup:
+    """Where a request's last tokens stand earlier in its text."""
+
+    text: str = ""  # A character for each token, for `str` is quick to search.
+    source: int = 0  # The position of the token that followed them there. 0 is nowhere.
+    matched: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     id: str  # The client's. The choices of one HTTP request share it.
@@ -46,6 +55,7 @@ class Request:
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
     uncached: int | None = field(default=None, init=False)  # While it waits: about how many it will have to compute.
     times: Times = field(default_factory=Times, init=False)
+    lookup: Lookup = field(default_factory=Lookup, init=False)
 
     # Committed state.
     finished: bool = field(default=False, init=False)

@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool
+from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.request import Output, Request
 from rankguard.scheduler.states import StatePool
 from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
@@ -57,8 +58,15 @@ class Plan:
     closed: bool = False  # What is left of its tokens stays unused.
     attended: int = 0  # About twice the pairs of a token and an earlier one.
     constrained: bool = False  # A grammar must see this step's token before it can allow the next.
+    drafts: int = 0  # Until they are verified, nobody knows where the next step starts.
     started_at: float = 0.0  # When it was sent, or when the step before it was committed.
     results: dict[int, Result] = field(default_factory=dict)  # By rank.
+
+    def keep_drafts(self, request: Request, segment: Segment, count: int) -> None:
+        """Drops a segment's later drafts, before the step is sent."""
+        dropped, segment.drafts = len(segment.drafts) - count, segment.drafts[:count]
+        segment.stop, request.planned = segment.stop - dropped, request.planned - dropped
+        self.tokens, self.logit_rows = self.tokens - dropped, self.logit_rows - dropped
 
 
 @dataclass(slots=True)
@@ -66,11 +74,19 @@ class Totals:
     prefix_queries: int = 0
     prefix_hits: int = 0
     preemptions: int = 0
+    drafts: int = 0
+    accepted_drafts: int = 0
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, *, prefix_caching: bool, longest_segment: int = 0, by_priority: bool = False
+        self,
+        capacity: Capacity,
+        *,
+        prefix_caching: bool,
+        longest_segment: int = 0,
+        by_priority: bool = False,
+        drafter: NgramDrafter | None = None,
     ) -> None:
         self._use_empty_cache(capacity)
         self.totals = Totals()
@@ -83,6 +99,7 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._longest_segment = longest_segment
         self._by_priority = by_priority
+        self._drafter = drafter
 
     def add(self, request: Request) -> None:
         if not self._by_priority:
@@ -97,8 +114,14 @@ class Scheduler:
 
     def plan(self, rule: StepRule) -> Plan | None:
         """The next step. Running streams come first, so no prompt starves them."""
-        if any(rule.exclusive or plan.rule.exclusive or plan.constrained for plan in self.in_flight.values()):
+        if any(
+            rule.exclusive or plan.rule.exclusive or plan.constrained or plan.drafts for plan in self.in_flight.values()
+        ):
             return None
+        may_draft = rule.kind == "ordinary" and not rule.exclusive and not rule.stop_at
+        proposals = self._drafter.propose(self.running) if self._drafter and may_draft else {}
+        if proposals and self.in_flight:
+            return None  # Drafts must follow the token that is on its way.
         plan, only, stop_at = Plan(rule), rule.only, rule.stop_at
         prefilling = []
         short_of_blocks = False
@@ -108,8 +131,10 @@ class Scheduler:
                 prefilling.append(request)
             elif unplanned and request in self.running and self._has_room(plan):
                 if request.planned < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
-                    start = request.planned
-                    self._add_segment(plan, request, Segment(request.row, start, start + 1, request.max_tokens > 0))
+                    segment = Segment(request.row, request.planned, request.planned + 1, request.max_tokens > 0)
+                    if request in proposals:
+                        self._add_drafts(plan, request, segment, proposals[request])
+                    self._add_segment(plan, request, segment)
                 else:
                     short_of_blocks = True
         prefilling = self._in_turn(r for r in prefilling if r in self.running and r.planned < stop_at.get(r, inf))
@@ -129,22 +154,17 @@ class Scheduler:
     def commit(self, result: Result) -> list[Output]:
         """Makes the oldest step final. It calls nobody, so it cannot be left half done."""
         plan = self.in_flight.pop(result.step)
-        outputs = []
-        for index, (request, segment) in enumerate(zip(plan.requests, plan.segments, strict=True)):
+        outputs, index = [], 0
+        for request, segment in zip(plan.requests, plan.segments, strict=True):
             request.samples_in_flight -= segment.samples
-            if not request.finished:
-                request.computed = segment.stop
-                if segment.stop > request.furthest:
-                    request.furthest = segment.stop
-                if self._prefix_caching and segment.start // BLOCK_TOKENS != segment.stop // BLOCK_TOKENS:
-                    self.pool.publish(request, segment.start, segment.stop)
-                if self.states:
-                    self.states.commit(request)
-                    if self._prefix_caching and not segment.stop % BLOCK_TOKENS:
-                        self.states.publish(request)
+            if segment.drafts and not request.finished:
+                outputs += self._verify(request, segment, result, index)
+            elif not request.finished:
+                self._keep(request, segment.start, segment.stop)
                 if output := self._append(request, segment, result, index):
                     outputs.append(output)
             request.steps_in_flight -= 1
+            index += 1 + len(segment.drafts)
         for request in [request for request in self._leaving if not request.steps_in_flight]:
             self._release(request)
         return outputs
@@ -217,6 +237,17 @@ class Scheduler:
             elif not self._admit(request, headroom=len(self.running)):
                 return
             self._add_prefill(plan, request, limit - plan.tokens)
+
+    def _add_drafts(self, plan: Plan, request: Request, segment: Segment, drafts: list[int]) -> None:
+        """As many as leave a token for every other request. With states they end with a block, for its snapshot."""
+        room = min(plan.rule.tokens, self._max_logit_rows) - len(self.running) - plan.drafts
+        if self.states:
+            room = min(room, -segment.stop % BLOCK_TOKENS)
+        elif segment.stop + min(room, len(drafts)) > len(request.blocks) * BLOCK_TOKENS and self.pool.free:
+            request.blocks.append(self.pool.take())
+        segment.drafts = tuple(drafts[: max(0, min(room, len(request.blocks) * BLOCK_TOKENS - segment.stop))])
+        segment.stop += len(segment.drafts)
+        plan.drafts += len(segment.drafts)
 
     def _add_prefill(self, plan: Plan, request: Request, most: int = 0) -> None:
         start, unplanned = request.planned, request.unplanned
@@ -318,6 +349,37 @@ class Scheduler:
         del self.waiting[request]
         self.running[request] = None
         return True
+
+    def _keep(self, request: Request, start: int, stop: int) -> None:
+        """What a step computed for these tokens is now final."""
+        request.computed = stop
+        if stop > request.furthest:
+            request.furthest = stop
+        if self._prefix_caching and start // BLOCK_TOKENS != stop // BLOCK_TOKENS:
+            self.pool.publish(request, start, stop)
+        if self.states:
+            self.states.commit(request)
+            if self._prefix_caching and not stop % BLOCK_TOKENS:
+                self.states.publish(request)
+
+    def _verify(self, request: Request, segment: Segment, result: Result, index: int) -> list[Output]:
+        """Each sample counts if all the drafts before it were what was sampled in their place."""
+        outputs: list[Output] = []
+        for draft in (*segment.drafts, None):
+            output = self._append(request, segment, result, index + len(outputs))
+            assert output
+            outputs.append(output)
+            if output.token != draft or request.finished:
+                break
+        self.totals.drafts += len(segment.drafts)
+        self.totals.accepted_drafts += len(outputs) - 1
+        if self.states and len(outputs) <= len(segment.drafts):
+            # A wrong draft has gone into the new state. The next step takes the right tokens from the old one.
+            self.states.roll_back(request)
+        else:
+            self._keep(request, segment.start, segment.start + len(outputs))
+        request.planned = request.computed
+        return outputs
 
     def _append(self, request: Request, segment: Segment, result: Result, index: int) -> Output | None:
         output = Output(request)

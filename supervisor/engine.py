@@ -8,15 +8,17 @@ from collections.abc import Callable, Collection, Mapping
 from msgspec.structs import replace
 
 from rankguard.rpc.messages import Activate, Result, Step
+from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.scheduler.scheduler import Capacity, Plan, Scheduler, StepRule
 from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+from rankguard.spec.speculation import read_speculation
 from rankguard.supervisor.control import control_request
 from rankguard.supervisor.detection import Verdict, judge_result, judge_step
 from rankguard.supervisor.events import Committed, ControlPassed, Event
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer
-from rankguard.supervisor.pace import Pace
+from rankguard.supervisor.pace import Pace, rows_per_weight_read
 from rankguard.supervisor.telemetry.metrics import Metrics
 
 logger = logging.getLogger("rankguard")
@@ -33,11 +35,13 @@ class Engine:
         rules: Callable[[], list[StepRule]],
         notify: Callable[[Event], None],
     ) -> None:
+        speculation = read_speculation(context.settings.speculative_config)
         self.scheduler = Scheduler(
             _capacity(deployment),
             prefix_caching=context.settings.enable_prefix_caching,
             longest_segment=context.settings.long_prefill_token_threshold,
             by_priority=context.settings.scheduling_policy == "priority",
+            drafter=NgramDrafter(speculation, rows_per_weight_read(deployment)) if speculation else None,
         )
         self.max_model_len = deployment.max_model_len
         self.group: Group | None = None
@@ -131,7 +135,12 @@ class Engine:
             if request.constrained and segment.samples:
                 try:
                     segment.allowed = self.consumers[request].allowed_tokens()
+                    if segment.drafts:
+                        masks = self.consumers[request].allowed_after(segment.drafts)
+                        plan.keep_drafts(request, segment, len(masks))
+                        segment.allowed += b"".join(masks)
                 except Exception:
+                    plan.keep_drafts(request, segment, 0)
                     self.finish([request], "error", _internal_error(request))
         plan.started_at = self._clock.now()
         begins_control = plan.rule.kind == "control" and bool(plan.admissions)
@@ -169,7 +178,8 @@ class Engine:
             following.started_at = now
         self._metrics.note_step(results, outputs, time.monotonic())
         for output in outputs:
-            self._deliver(output)
+            if output.request in self.consumers:  # Or a stop string ended it at an earlier token of this step.
+                self._deliver(output)
         if not control:
             self._notify(Committed(plan))
         elif control.finished:

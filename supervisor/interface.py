@@ -1,6 +1,6 @@
 """What the HTTP layer may ask of the engine. Every call is made on the event loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
@@ -56,6 +56,9 @@ class Consumer(Protocol):
 
     def allowed_tokens(self) -> bytes:
         """Asked of a constrained request: at least one bit for each token of the model's vocabulary."""
+
+    def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
+        """Asked next: the same after each draft, for as many of them as are worth a try."""
 
 
 class Service(Protocol):

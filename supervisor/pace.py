@@ -17,6 +17,11 @@ MEMORY = 0.9
 CPU_SECONDS_PER_LOGIT = 2e-7  # Sampling has no ticks. With every penalty and a grammar it takes a quarter of this.
 
 
+def rows_per_weight_read(deployment: Deployment) -> int:
+    """A card has far more arithmetic for a byte. In a mixture, further rows also bring further experts to read."""
+    return ROWS_PER_WEIGHT_READ * (8 if deployment.device == "cuda" else 1) // (4 if deployment.shape.mixture else 1)
+
+
 class Pace:
     def __init__(self, deployment: Deployment) -> None:
         self._shape = shape = deployment.shape

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
@@ -103,6 +103,10 @@ class Choice:
     def allowed_tokens(self) -> bytes:
         assert self._grammar
         return self._grammar.allowed()
+
+    def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
+        assert self._grammar
+        return self._grammar.allowed_after(drafts)
 
     def read(self, stop: int, last: bool) -> list[Event]:
         """The events of the unread tokens before `stop`, of which there must be one unless this is the last call."""

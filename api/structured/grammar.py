@@ -1,6 +1,7 @@
 """Holding an answer to a grammar, with llguidance. It is imported at first use, so other requests never pay for it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +14,8 @@ from rankguard.api.work import Workers, stop_if_abandoned
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+DRAFT_MASK_SECONDS = 0.02  # For all of a choice's drafts in one step.
 
 
 class GrammarSource(NamedTuple):
@@ -30,6 +33,7 @@ class _Compiled:
     end_mask: bytes
     failure: BadField | None = None
     step_seconds: float = 0.0  # Spent on masks since the last token.
+    is_slow: bool = False  # Too slow for the masks of drafts.
 
 
 class Grammar:
@@ -51,6 +55,23 @@ class Grammar:
             self._follow()
         # llguidance pads its masks, and a step's must all have one length.
         return shared.end_mask if shared.failure else self._mask[: len(shared.end_mask)]
+
+    def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
+        """The mask after each draft, up to one that is not allowed. A grammar that is slow at this is asked no more."""
+        shared, started, masks = self._shared, time.thread_time(), [self.allowed()]
+        if shared.failure or shared.is_slow:
+            return []
+        matcher = (self._matcher or shared.start).deep_copy()
+        for draft in drafts:
+            if matcher.is_stopped() or not masks[-1][draft // 8] >> draft % 8 & 1:
+                break
+            matcher.consume_token(draft)
+            mask = shared.end_mask if matcher.is_stopped() else matcher.compute_bitmask()
+            shared.is_slow = time.thread_time() - started > DRAFT_MASK_SECONDS
+            if matcher.is_error() or shared.is_slow:
+                break
+            masks.append(mask[: len(shared.end_mask)])
+        return masks[1:]
 
     def accept(self, token: int) -> None:
         self._accepted.append(token)

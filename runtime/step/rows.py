@@ -53,6 +53,9 @@ class Rows:
 
     def batch(self, segments: list[Segment]) -> Batch:
         self._extend_block_tables(segments)
+        if drafts := [(p.row, p.start + 1 + at, token) for p in segments for at, token in enumerate(p.drafts)]:
+            *places, values = _upload_together(self._upload, *map(list, zip(*drafts, strict=True)))
+            self.tokens.index_put_(tuple(places), values)
         return make_batch(segments, self.tokens, self.block_tables, self._upload)
 
     def append(self, segments: list[Segment], sampled: Tensor) -> None:
@@ -73,6 +76,20 @@ class Rows:
         if blocks:
             *places, values = _upload_together(self._upload, rows, columns, blocks)
             self.block_tables.index_put_(tuple(places), values)
+
+
+def one_for_each_sample(segments: list[Segment]) -> list[Segment]:
+    """Cuts a segment with drafts into the steps that it stands for, so that each is sampled as it would be alone."""
+    parts = []
+    for segment in segments:
+        if not segment.drafts:
+            parts.append(segment)
+            continue
+        masks, count = segment.allowed or b"", segment.logit_rows
+        for index, start in enumerate(range(segment.start, segment.stop)):
+            allowed = masks[index * len(masks) // count : (index + 1) * len(masks) // count]
+            parts.append(Segment(segment.row, start, start + 1, samples=True, allowed=allowed))
+    return parts
 
 
 def make_batch(segments: list[Segment], tokens: Tensor, block_tables: Tensor, upload: Upload) -> Batch:

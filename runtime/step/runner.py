@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS, Backend, Col
 from rankguard.rpc.messages import Launch, Result, Segment, Step
 from rankguard.runtime.device import Device, Download, Forward
 from rankguard.runtime.step.logprobs import Scores
-from rankguard.runtime.step.rows import Rows
+from rankguard.runtime.step.rows import Rows, one_for_each_sample
 from rankguard.runtime.step.sampler import Sampler
 
 
@@ -48,16 +49,15 @@ class Runner:
     def launch(self, step: Step, faulty: Collectives[Tensor] | None = None) -> Launched:
         for admission in step.admissions:
             self._rows.admit(admission)
-        segments = step.segments
-        batch = self._rows.batch(segments)
+        batch, segments = self._rows.batch(step.segments), one_for_each_sample(step.segments)
         logits = self._backend.forward(batch, faulty) if faulty else self._forward(batch)
         scores = Scores(logits, segments, self._rows, self._device) if self._launch.rank == 0 else None
         sums = logits.sum(1)  # Finite only if every logit is.
+        if len(logits) > len(step.segments):
+            owners = np.arange(len(step.segments)).repeat([segment.logit_rows for segment in step.segments])
+            sums = sums.new_zeros(len(step.segments)).index_add_(0, self._device.upload(owners), sums)
         if len(logits) > len(segments):
-            rows = np.array([segment.logit_rows for segment in segments], np.int64)
-            owners = self._device.upload(np.arange(len(segments)).repeat(rows))
-            sums = sums.new_zeros(len(segments)).index_add_(0, owners, sums)
-            logits = logits[self._device.upload(rows.cumsum() - 1)]
+            logits = logits[self._device.upload(np.cumsum([segment.logit_rows for segment in segments]) - 1)]
         sampled = self._backend.sample(logits, self._sampler.prepare(logits, segments))
         self._rows.append(segments, sampled)
         wanted = [self._device.tally(), sampled, sums, *(scores.tensors() if scores else [])]
@@ -83,7 +83,8 @@ class Runner:
     def holds_any(self, step: Step, token_ids: frozenset[int]) -> bool:
         for admission in step.admissions:
             self._rows.admit(admission)
-        return any(not token_ids.isdisjoint(self._rows.tokens[p.row, p.start : p.stop].tolist()) for p in step.segments)
+        known = (self._rows.tokens[p.row, p.start : p.stop - len(p.drafts)].tolist() for p in step.segments)
+        return not token_ids.isdisjoint(chain(*known, *(segment.drafts for segment in step.segments)))
 
     def _scratch_step(self, lengths: list[int]) -> Step:
         row = self._launch.deployment.scratch_row

@@ -80,9 +80,9 @@ class Settings(HttpSettings, frozen=True, kw_only=True):
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["awq", "gptq", "fp8", "compressed-tensors", "modelopt"] | None,
+        Literal["int8", "fp8", "awq", "gptq", "compressed-tensors", "modelopt"] | None,
         about(
-            "Refuse a checkpoint that is not quantized this way.",
+            "`int8` and `fp8` round a 16-bit checkpoint's weights as they load. A quantized one must match.",
             short="-q",
             unset="the checkpoint's",
             aliases={
@@ -155,6 +155,10 @@ class Settings(HttpSettings, frozen=True, kw_only=True):
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], about("With `priority`, a request whose `priority` is lower goes first.")
     ] = "fcfs"
+    speculative_config: Annotated[
+        dict[str, Any],
+        about("JSON with the `method` `ngram`, which drafts `num_speculative_tokens` (5) from a request's own text."),
+    ] = field(default_factory=dict)
 
     standby: Annotated[bool, about("Keep a second group of ranks warm, to take over after a fault.")] = True
     stall_timeout: Annotated[

@@ -13,6 +13,7 @@ from rankguard.spec.errors import SetupError, one_error, suggestion
 from rankguard.spec.settings.schema import API_KEY_VARIABLES, HttpSettings, Settings
 from rankguard.spec.settings.values import SETTINGS, TRUTHS, Setting, Written, flag_of
 from rankguard.spec.settings.vllm_settings import HARMLESS_VALUES, IGNORED, REFUSED, REPEATS, is_switch
+from rankguard.spec.speculation import method_of, read_speculation
 
 log = logging.getLogger("rankguard")
 
@@ -42,6 +43,9 @@ def gather_settings(flags: dict[str, Written], config: str | None, problems: lis
     settings = Settings(**parse_entries(entries, SETTINGS, problems))
     _check_together(settings)
     check_http(settings)
+    if settings.speculative_config and not read_speculation(settings.speculative_config):
+        method = method_of(settings.speculative_config)
+        log.warning("--speculative-config is ignored: the only method is 'ngram', and not %.80r", method)
     for name in sorted(entries.keys() & IGNORED.keys()):
         log.warning("%s is ignored: %s", entries[name].where, IGNORED[name])
     return settings

@@ -45,7 +45,7 @@ REFUSED = _reasons(
         "use --distributed-executor-backend ray for several hosts": "nnodes node_rank master_addr master_port",
         "LoRA adapters are not supported; merge them into the checkpoint": "enable_lora lora_modules max_loras "
         "max_lora_rank",
-        "speculative decoding is not supported": "speculative_config speculative_model num_speculative_tokens",
+        "use --speculative-config": "speculative_model num_speculative_tokens",
         "the tokenizer is always the checkpoint's tokenizer.json": "tokenizer tokenizer_mode tokenizer_revision "
         "skip_tokenizer_init",
         "use --hf-overrides": "rope_scaling rope_theta disable_sliding_window hf_config_path",

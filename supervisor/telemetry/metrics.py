@@ -81,8 +81,10 @@ class Metrics:
             # Whoever comes last to a collective waits least in it.
             self.lag_seconds[result.rank] += longest_wait - result.waited_seconds
             self.collectives[result.rank] += result.collectives
-        advanced = [output.request for output in outputs if output.token is not None]
-        self.generation_tokens += len(advanced)
+        tokens = [output.request for output in outputs if output.token is not None]
+        advanced = dict.fromkeys(tokens)
+        self.generation_tokens += len(tokens)
+        self._between_tokens.observe(0.0, len(tokens) - len(advanced))  # Accepted drafts come together.
         # Most streams had their last token in the same step.
         for last_token, streams in Counter([request.times.last_token for request in advanced]).items():
             if last_token:
@@ -159,6 +161,8 @@ class Metrics:
             ("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.", totals.prefix_queries),
             ("prefix_cache_hits_total", "Prompt tokens found there.", totals.prefix_hits),
             ("num_preemptions_total", "Requests sent back to the queue for want of blocks.", totals.preemptions),
+            ("spec_decode_num_draft_tokens_total", "Drafted tokens that were verified.", totals.drafts),
+            ("spec_decode_num_accepted_tokens_total", "Those of them that were right.", totals.accepted_drafts),
         ):
             yield family(f"vllm:{name}", documentation, [(self._labels, value)])
         config = self._labels | {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(num_blocks)}

@@ -10,6 +10,11 @@ from rankguard.spec.sampling import Logprobs, Sampling
 
 
 def next_token(context):
+    """After a token from 200 up, it mostly copies what followed that token before, so that many drafts are right."""
+    if context[-1] >= 200 and context[-1] in context[:-1] and zlib.crc32(bytes(context)) % 6:
+        return context[context.index(context[-1]) + 1]
+    if context[0] >= 200:
+        return 200 + zlib.crc32(bytes(context)) % 50
     return zlib.crc32(bytes(context)) % 200
 
 
@@ -43,17 +48,19 @@ class Ranks:
 
     def run(self, plan):
         sampled, scores = [], {}
-        for index, (slots, segment) in enumerate(zip(self._slots(plan), plan.segments, strict=True)):
-            tokens, _, prompt_length = self.rows[segment.row]
+        for slots, segment in zip(self._slots(plan), plan.segments, strict=True):
+            (tokens, _, prompt_length), index = self.rows[segment.row], len(sampled)
+            first = segment.stop - len(segment.drafts)
+            tokens[first : segment.stop] = segment.drafts
             self.cache |= zip(slots[segment.start :], tokens[segment.start : segment.stop], strict=True)
             context = [self.cache[slot] for slot in slots]
             if segment.writes_state != SCRATCH_STATE:
                 before = self.cache[segment.reads_state] if segment.start else []
                 state = self.cache[segment.writes_state] = before + context[segment.start :]
                 context = context if state == context else state + context
-            sampled.append(next_token(context))
+            sampled += [next_token(context[: len(context) - left]) for left in range(len(segment.drafts), -1, -1)]
             if segment.samples:
-                tokens[segment.stop :] = sampled[-1:]
+                tokens[first:] = sampled[index:]
             if segment.scores:
                 scores[index] = [
                     Logprobs(at, [], []) for at in range(segment.start + 1, min(segment.stop + 1, prompt_length))

@@ -2,10 +2,12 @@ import random
 
 import pytest
 
+from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.scheduler import StepRule
 from rankguard.scheduler.states import StatePool
 from rankguard.spec.deployment import STATES_PER_REQUEST
 from rankguard.spec.sampling import Sampling
+from rankguard.spec.speculation import Speculation
 from tests.scheduler.simulation import Ranks, answer, oldest, plan_in_place, request, run_to_the_end, scheduler
 
 
@@ -15,10 +17,11 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
     rng = random.Random(seed)
     options, rows = {"by_priority": seed % 3 == 0, "longest_segment": rng.choice([0, 0, 5])}, rng.choice([1, 3, 6])
     options["num_states"] = has_states * (1 + STATES_PER_REQUEST * rows + rng.choice([0, 2, 20]))
+    options["drafter"] = NgramDrafter(Speculation(), 64) if seed % 2 else None
     under_test = scheduler(rng.choice([9, 11, 30]), rows, seed % 4 > 0, **options)
     ranks, requests = Ranks(), []
     outputs, aborted = [], set()
-    stem = [rng.randrange(200) for _ in range(160)]
+    stem = [rng.randrange(200, 250) if seed % 2 else rng.randrange(200) for _ in range(160)]
     for _ in range(400):
         event = rng.choices(["add", "plan", "commit", "abort", "fault", "replay"], [2, 30, 30, 0.5, 1, 0.3])[0]
         if event == "add":

@@ -28,7 +28,8 @@ PROMISED = {
     "vllm:num_requests_running vllm:num_requests_waiting vllm:kv_cache_usage_perc vllm:cache_config_info",
     "counter": "rankguard_incidents rankguard_rank_collectives rankguard_rank_lag_seconds rankguard_requests_resumed "
     "rankguard_tokens_recomputed vllm:prompt_tokens vllm:generation_tokens vllm:prefix_cache_queries "
-    "vllm:prefix_cache_hits vllm:num_preemptions vllm:request_success",
+    "vllm:prefix_cache_hits vllm:num_preemptions vllm:request_success vllm:spec_decode_num_draft_tokens "
+    "vllm:spec_decode_num_accepted_tokens",
     "histogram": "rankguard_recovery_seconds vllm:time_to_first_token_seconds vllm:inter_token_latency_seconds "
     "vllm:request_time_per_output_token_seconds vllm:e2e_request_latency_seconds vllm:request_queue_time_seconds "
     "vllm:request_prefill_time_seconds vllm:request_decode_time_seconds vllm:request_prompt_tokens "
