@@ -129,9 +129,9 @@ class ScriptedServer:
             self.backend.load(self.settings, open_checkpoint(self.settings, weights=False))
 
     def __enter__(self):
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server((self.settings.host, 0))
         self.port = listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.settings.host}:{self.port}"
         app = create_app(self.settings, self.backend)
         self.server = HttpServer(self.settings, app, listener)
         self._loop = uvloop.new_event_loop()

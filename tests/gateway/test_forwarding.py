@@ -5,6 +5,7 @@ import json
 import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -15,9 +16,10 @@ from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Unavailable
-from tests.api.scripted import ScriptedService, events_of, raw_request, until
+from tests.api.scripted import ScriptedServer, ScriptedService, events_of, raw_request, until
 from tests.gateway.conftest import REPLICA_KEY
 from tests.gateway.support import Gateway
+from tests.hosts.network import WORKER, two_hosts
 from tests.support.server import Stream, completion_body
 
 SCRIPT = list(range(100, 120))
@@ -108,6 +110,20 @@ def test_a_failover_is_waited_for_and_silence_is_not(replicas, wires):
         assert stream.finish() == SCRIPT and gateway.states() == ["down", "serving"]
         wires[0].passes.set()
         until(lambda: gateway.states() == ["serving", "serving"] and not replicas[0].service.running)
+
+
+@pytest.mark.slow
+def test_a_link_between_hosts_goes_down(marked_model):
+    with two_hosts() as network, ExitStack() as stack:
+        with network.worker.entered():
+            far = stack.enter_context(ScriptedServer(marked_model, host=WORKER))
+        near = stack.enter_context(ScriptedServer(marked_model))
+        with Gateway(far, near, replica_timeout=0.5) as gateway:
+            stream = half_way(gateway, [far, near])
+            network.set_link("down")
+            assert stream.finish() == SCRIPT and gateway.states() == ["down", "serving"]
+            network.set_link("up")
+            until(lambda: gateway.states() == ["serving", "serving"] and not far.service.running)
 
 
 def test_other_weights_get_no_stream_and_the_wait_ends_in_an_error_event(replicas, wires, monkeypatch):
