@@ -33,10 +33,13 @@ def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
     """
     nodes = list(_below([root]))
     merged = set(map(id, _below([node for node in nodes if _is_merged(node)], root)))
-    for node in nodes:
+    room = limits.MAX_GRAMMAR_BYTES
+    _require_tags(nodes, root)
+    for node in reversed(nodes):  # The inner ones first, so that their growth is known where they are repeated.
         stop_if_abandoned()
+        if "propertyNames" in node and (room := room - _fix_keys(node, root)) < 0:
+            raise ValueError(f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes, once `propertyNames` are spelled out")
         _fix_type(node)
-        _fix_keys(node, root)
         _fix_string(node, loose)
         _fix_bounds(node)
         if node.get("uniqueItems") is False:
@@ -46,7 +49,6 @@ def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
             node["enum"] = []
         if id(node) not in merged and _lists_all_keys(node):
             node.setdefault("additionalProperties", False)  # Or a model makes up keys until its tokens run out.
-        _require_tag(node, root)
     if (width := max(map(_width, nodes))) ** 2 * choices > limits.MAX_SCHEMA_WIDTH**2:
         most = int(limits.MAX_SCHEMA_WIDTH / choices**0.5)
         raise ValueError(f"has too many optional properties or alternatives in one place: {width}, where {most} fit")
@@ -103,25 +105,28 @@ def _fix_type(node: Schema) -> None:
         node["type"] = [name.lower(), "null"] if node.get("nullable") is True else name.lower()
 
 
-def _fix_keys(node: Schema, root: Schema) -> None:
-    names = node.get("propertyNames")
+def _fix_keys(node: Schema, root: Schema) -> int:
+    """Says in other words what `propertyNames` says, if it can. Returns about how many bytes that took."""
+    names = node["propertyNames"]
     if isinstance(names, dict) and names.keys() == {"$ref"}:
         names = target(root, field(names, "$ref", str))
     if not isinstance(names := {} if names is True else names, dict):
-        return
+        return 0
     demands = {key: value for key, value in names.items() if key not in _NOTES}
-    values = node.get("additionalProperties", True)
+    values, size = node.get("additionalProperties", True), len(names) + len(msgspec.json.encode(demands))
     if demands and (node.get("properties") or node.get("patternProperties")):
-        return
+        return size
     if demands.keys() in ({"enum"}, {"const"}):
         keys = field(demands, "enum", list) or [demands.get("const")]
         keys = [key if isinstance(key, str) else msgspec.json.encode(key).decode() for key in keys]
         node |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+        size += (len(keys) - 1) * len(msgspec.json.encode(values))
     elif pattern := _key_pattern(demands):
         node |= {"patternProperties": {pattern: values}, "additionalProperties": False}
     elif demands and demands.keys() != {"format"}:
-        return
+        return size
     del node["propertyNames"]
+    return size
 
 
 def _key_pattern(demands: Schema) -> str:
@@ -155,14 +160,18 @@ def _fix_bounds(node: Schema) -> None:
                     node[others[0]] = -sign * _LARGEST
 
 
-def _require_tag(node: Schema, root: Schema) -> None:
+def _require_tags(nodes: list[Schema], root: Schema) -> None:
     """pydantic needs the tag to tell the members of a union apart, even where each has it as a default."""
-    if tag := field(field(node, "discriminator", dict), "propertyName", str):
-        for each in field(node, "oneOf", list):
-            member = target(root, field(each, "$ref", str)) if isinstance(each, dict) and "$ref" in each else each
-            if isinstance(member, dict) and tag in field(member, "properties", dict):
-                required = field(member, "required", list)
-                member["required"] = required if tag in required else [*required, tag]
+    tags = {}
+    for node in nodes:
+        if tag := field(field(node, "discriminator", dict), "propertyName", str):
+            for each in field(node, "oneOf", list):
+                member = target(root, field(each, "$ref", str)) if isinstance(each, dict) and "$ref" in each else each
+                tags[id(member)] = tag
+    for node in nodes:
+        required, tag = field(node, "required", list), tags.get(id(node))
+        if tag in field(node, "properties", dict) and tag not in required:
+            node["required"] = [*required, tag]
 
 
 def _width(node: Schema) -> int:

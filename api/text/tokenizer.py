@@ -158,7 +158,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], model: str = "", *, req
 
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, dict[str, Any]]) -> None:
     """A new token gets the next free id, so the gaps in the list are filled. Kimi's has some."""
-    first = tokenizer.get_vocab_size()
+    first = max(tokenizer.get_vocab_size(), max(tokenizer.get_added_tokens_decoder(), default=-1) + 1)
     ids = range(first, min(max(listed, default=0) + 1, first + _MOST_LISTED_IDS))
     fields = (listed.get(id, {"content": f"<|reserved_token_{id}|>", "special": True}) for id in ids)
     tokenizer.add_tokens([AddedToken(**each) for each in fields])

@@ -3,11 +3,14 @@
 import json
 import random
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -64,17 +67,24 @@ def compiled(schema, style, strict=True, n=1):
     return COMPILER._compile(*source)
 
 
+def write_at_random(shared, seed, most):
+    grammar, tokens, chance = Grammar(shared), [], random.Random(seed)
+    while END not in tokens and len(tokens) < most:
+        mask = grammar.allowed()
+        assert not grammar.failure, TOKENIZER.decode(tokens)
+        kinds = [CLOSERS] * (chance.random() < 0.3) + [PRINTABLE, range(259)]
+        tokens.append(
+            chance.choice(next(filter(None, ([each for each in kind if allows(mask, each)] for kind in kinds))))
+        )
+        grammar.accept(tokens[-1])
+    return tokens
+
+
 def answers(schema, style, strict=True):
     shared = compiled(schema, style, strict)
     for seed in range(3):
-        grammar, tokens, chance = Grammar(shared), [], random.Random(seed)
-        while END not in tokens:
-            mask = grammar.allowed()
-            assert not grammar.failure and len(tokens) < 2000, TOKENIZER.decode(tokens)
-            kinds = [CLOSERS] * (chance.random() < 0.3) + [PRINTABLE, range(259)]
-            allowed = next(filter(None, ([token for token in kind if allows(mask, token)] for kind in kinds)))
-            tokens.append(chance.choice(allowed))
-            grammar.accept(tokens[-1])
+        tokens = write_at_random(shared, seed, 2000)
+        assert tokens[-1] == END
         answer = TOKENIZER.decode(tokens)
         if style:
             events = CALL_PARSERS[style](ToolUse("required", [Function("f", schema)])).feed(answer, True)
@@ -197,3 +207,50 @@ def test_an_object_with_many_optional_properties_is_answered_to_its_end():
 
 def test_a_bare_string_with_a_limit_of_length_goes_past_the_start_of_a_closing_tag():
     assert takes(holding(text(maxLength=4000)), "qwen3_coder", {"v": "a\n</parameter " * 3})
+
+
+def test_keys_that_multiply_a_schema_are_refused_before_they_are_spelled_out():
+    schema = True
+    for _ in range(20):
+        schema = record(enum=list("abcdefghij")) | {"additionalProperties": schema}
+    with pytest.raises(BadField, match="spelled out"):
+        compiled(schema, None)
+
+
+KEYWORDS = ["type", "properties", "required", "additionalProperties", "patternProperties", "propertyNames", "items"]
+KEYWORDS += ["minItems", "anyOf", "oneOf", "allOf", "not", "enum", "const", "format", "pattern", "minLength", "v"]
+KEYWORDS += ["maxLength", "minimum", "maximum", "nullable", "discriminator", "propertyName", "$ref", "$defs"]
+LEAVES = [
+    None,
+    True,
+    False,
+    0,
+    2,
+    -1.5,
+    10**30,
+    "",
+    "v",
+    "object",
+    "string",
+    "array",
+    "uuid4",
+    "^(?=a",
+    "#",
+    "#/anyOf/0",
+]
+odd = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100)
+@given(
+    value=st.dictionaries(st.sampled_from(KEYWORDS), odd, max_size=4),
+    style=st.sampled_from(STYLES),
+    strict=st.booleans(),
+)
+def test_an_odd_schema_is_refused_or_can_be_followed(value, style, strict):
+    with suppress(BadField):
+        assert write_at_random(compiled(holding(value), style, strict), 0, 100)
