@@ -1,4 +1,7 @@
-"""Each way to install it, into a new environment, serves SmolLM2 on two ranks through a kill."""
+"""Each way to install it gives the same package, which in a new environment serves SmolLM2 on two ranks through a kill.
+
+One environment gets every dependency from pip. The others borrow the largest from the one that runs the tests.
+"""
 
 import json
 import os
@@ -9,12 +12,15 @@ import sys
 import tempfile
 import tomllib
 import zipfile
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HOME
 from packaging.requirements import Requirement
 
+from rankguard.kernels.cpu.library import library
+from rankguard.kernels.disk import cache_folder
 from rankguard.spec.layout_version import layout_version
 from tests.support.installs import MAKE_VARIABLES, ROOT, commit_working_tree, run
 from tests.support.load import assert_greedy
@@ -23,10 +29,14 @@ from tests.tools.support import program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
+PINS = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 # The one constraint, since a machine may keep a CPU build of this version, and any other brings gigabytes of CUDA.
-[TORCH] = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+TORCH = f"torch=={PINS['torch']}"
+TORCH_ALONE = ("torch", "sympy", "networkx")
+LARGEST = (*TORCH_ALONE, "triton", "llvmlite", "numba", "numpy")
 FLAGS = ["-tp", 2, "--device", "cpu", "--dtype", "float32"]
 PROMPT, TOKENS = [1, 4093, 198, 504], 128
+PRINT_CACHE_FOLDER = "from rankguard.kernels.disk import cache_folder; print(cache_folder())"
 IMPORT_EVERYTHING = """
 import importlib, sys
 from rankguard.spec.layout_version import layout_version
@@ -74,6 +84,28 @@ def folder():
         yield Path(name)
 
 
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each process would compile torch again.
+
+
+@pytest.fixture
+def borrow(folder, monkeypatch):
+    """Puts links to installed packages on the path. Returns their pins, which keep pip from replacing them."""
+
+    def borrow(names):
+        (links := folder / "borrowed").mkdir()
+        borrowed = [each for each in map(distribution, names) if each.version.partition("+")[0] == PINS[each.name]]
+        for each in borrowed:
+            for top in {file.parts[0] for file in each.files} - {"..", "__pycache__"}:
+                (links / top).symlink_to(each.locate_file(top))
+        monkeypatch.setenv("PYTHONPATH", str(links))
+        return [f"{each.name}=={PINS[each.name]}" for each in borrowed]
+
+    return borrow
+
+
 @pytest.fixture
 def check(package_files, folder):
     def check(prefix, command=None, **options):
@@ -110,40 +142,43 @@ def assert_other_libraries_work(server, rankguard):
     assert "exited" in run(rankguard, "status", "--url", server.url)
 
 
-def install(prefix, requirement, constraints=(TORCH,)):
+def install(prefix, requirement, constraints=()):
     if not prefix.exists():
         run(sys.executable, "-m", "venv", prefix)
-    (prefix / "constraints.txt").write_text("\n".join(constraints))
+    (prefix / "constraints.txt").write_text("\n".join([TORCH, *constraints]))
     run(prefix / "bin/python", "-m", "pip", "install", "-c", prefix / "constraints.txt", requirement, cwd=prefix)
     return prefix
 
 
-def test_the_wheel_holds_every_file_and_shadows_nobody(wheel, package_files):
+def contents(wheel):
     with zipfile.ZipFile(wheel) as files:
-        assert {name for name in files.namelist() if ".dist-info/" not in name} == package_files
+        return {name: files.read(name) for name in files.namelist()}
+
+
+def test_the_wheel_holds_every_file_and_shadows_nobody(wheel, package_files):
+    assert {name for name in contents(wheel) if ".dist-info/" not in name} == package_files
 
 
 def test_from_a_wheel(wheel, folder, check):
     check(install(folder / "venv", wheel))
 
 
-def test_from_a_git_url(repository, folder, check):
-    check(install(folder / "venv", f"git+{repository.as_uri()}"))
+@pytest.mark.parametrize("source", ["git", "zip"])
+def test_pip_builds_that_same_wheel_from_a_git_url_and_from_the_zip(source, repository, archive, wheel, folder):
+    requirement = {"git": f"git+{repository.as_uri()}", "zip": archive}[source]
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", requirement, cwd=folder)
+    assert contents(folder / wheel.name) == contents(wheel)
 
 
-def test_from_the_zip(archive, folder, check):
-    check(install(folder / "venv", archive))
-
-
-def test_on_conda_forges_python_from_a_clone_without_links(repository, folder, check):
+def test_on_conda_forges_python_from_a_clone_without_links(repository, folder, borrow, check):
     packages = "python={}.{}".format(*sys.version_info), "pip"
     run(program("micromamba"), "create", "-yp", folder / "conda", "--override-channels", "-c", "conda-forge", *packages)
     run("git", "clone", "-c", "core.symlinks=false", repository, folder / "clone")
     assert (folder / "clone/src/rankguard/spec").is_file()
-    check(install(folder / "conda", folder / "clone"))
+    check(install(folder / "conda", folder / "clone", borrow(LARGEST)))
 
 
-def test_with_the_oldest_dependencies(wheel, folder, check):
+def test_with_the_oldest_dependencies(wheel, folder, borrow, check):
     declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     oldest = [
         f"{requirement.name}=={bound.version}"
@@ -151,24 +186,26 @@ def test_with_the_oldest_dependencies(wheel, folder, check):
         for bound in requirement.specifier
         if bound.operator == ">=" and requirement.name != "torch"
     ]
-    prefix = install(folder / "venv", wheel, [TORCH, *oldest])
+    prefix = install(folder / "venv", wheel, [*borrow(TORCH_ALONE), *oldest])
     # With a cache of its own, so that this Numba compiles the kernels.
     check(prefix, env={"XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": HF_HOME})
+    assert list(folder.glob("cache/rankguard/cpu-*"))
 
 
-def test_make_run_in_the_unpacked_zip(archive, folder, check, monkeypatch):
+def test_make_run_in_the_unpacked_zip(archive, folder, borrow, check, monkeypatch):
     """An editable install with no links, since zipfile unpacks each as a plain file."""
     with zipfile.ZipFile(archive) as files:
         files.extractall(folder)
     checkout = folder / "rankguard-main"
     assert (checkout / "src/rankguard/spec").is_file()
+    borrow(LARGEST)
     run(program("make"), "run", f"PYTHON={sys.executable}", "ARGS=--help", cwd=checkout)
     for name in MAKE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     check(checkout / ".venv", ["sh", "-c", 'shift; exec make run ARGS="$*"', "sh"], cwd=checkout)
 
 
-def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, check):
+def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, borrow, check):
     """With no Docker engine: its install, and its environment, with the image's paths moved into a folder."""
     text = (repository / "Dockerfile").read_text().replace("\\\n", "")
     text = re.sub(r"(?<=[ =])/(opt|data)\b", rf"{folder}/\1", text)
@@ -182,13 +219,16 @@ def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, check):
     shutil.copytree(repository, folder / "src", symlinks=True, ignore=shutil.ignore_patterns(*ignored))
     defaults = dict(re.findall(r"^ARG (\w+)=(.*)", build, re.MULTILINE))
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    borrow(LARGEST)
     run("sh", "-c", argument(build, "RUN"), cwd=folder / "src", env=defaults | {"PATH": path})
     shutil.rmtree(folder / "src")
 
     variables = dict(pair.split("=") for pair in argument(final, "ENV").replace("${PATH}", os.defpath).split())
     volume = Path(argument(final, "VOLUME"))
-    volume.mkdir()
-    command = ["env", "-u", "XDG_CACHE_HOME", *json.loads(argument(final, "ENTRYPOINT"))]
-    check(folder / "opt/rankguard", command, env=variables, cwd=volume)
-    assert list(volume.glob(".cache/rankguard/*"))
+    plain = ["env", "-u", "XDG_CACHE_HOME"]
+    kernels = Path(run(*plain, "python", "-c", PRINT_CACHE_FOLDER, env=variables, cwd=folder).strip())
+    assert volume in kernels.parents
+    library()  # The test of the oldest dependencies starts with an empty cache, so this one need not.
+    shutil.copytree(cache_folder(), kernels)
+    check(folder / "opt/rankguard", [*plain, *json.loads(argument(final, "ENTRYPOINT"))], env=variables, cwd=volume)
     assert list(volume.glob("huggingface/hub/*/snapshots/*/model.safetensors"))

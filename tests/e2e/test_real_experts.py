@@ -7,11 +7,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import reference
-from tests.support.server import Server
+from tests.support.load import assert_greedy
+from tests.support.server import REAL_MIXTURE, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODEL = REAL_MIXTURE
 FLAGS = ["-tp", 2, "--max-model-len", 2048, "--enable-chaos"]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": CITY}
@@ -29,7 +30,9 @@ def test_float32_tokens_equal_transformers_through_a_kill():
         server.chaos("kill", rank=1)
         answers = [stream.finish() for stream in streams]
         assert [(each["rank"], each["requests_resumed"]) for each in server.incidents_after(0)] == [(1, 2)]
-    assert answers == [reference.greedy(MODEL, ids, 40) for ids in prompts]
+    for ids, answer in zip(prompts, answers, strict=True):
+        assert len(answer) == 40
+        assert_greedy(MODEL, ids, answer, tolerance=0)
     reference.load.cache_clear()  # It holds 5 GB.
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from tests.support.server import COMMAND, Server, is_alive, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")]
 
 ON_RAY = ["--distributed-executor-backend", "ray", "--device", "cpu", "--enable-chaos"]
+UV_RUN = [Path(sys.executable).with_name("uv"), "run", "--no-project", "--offline", "--python", sys.executable]
 ANSWER_TOKENS = 80
 
 
@@ -76,6 +78,14 @@ def assert_worker_was_lost(server, last_id, rank):
     [incident] = server.incidents_after(last_id)
     assert (incident["cause"], incident["rank"], incident["recovery"]) == ("host_lost", rank, "resize")
     assert incident["requests_resumed"]
+
+
+def test_under_uv_run_ray_does_not_upload_the_working_folder(network, tiny_model, answers, tmp_path):
+    (tmp_path / "private-notes.txt").write_text("not for the cluster")
+    with Server(tiny_model, *ON_RAY, command=[*UV_RUN, *COMMAND], env=network.environment, cwd=tmp_path) as server:
+        ids, expected = answers[0]
+        assert server.complete(ids, len(expected)) == expected
+        assert not list(Path(network.environment["RAY_TMPDIR"]).rglob("private-notes.txt"))
 
 
 class TestThreeRanks:

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_SECONDS = 120
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 COMMAND = [sys.executable, "-P", "-m", "rankguard.cli.main"]
 
 
