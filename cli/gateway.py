@@ -22,9 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = gather_gateway_settings(given_flags(args, GATEWAY_SETTINGS), args.config)
-    logger.setLevel(settings.log_level.upper())
-    if settings.log_format == "json":
-        LOG.use_json()
+    LOG.configure(settings)
     with listen(settings) as listener:
         uvloop.run(_serve(settings, listener))
     return 0

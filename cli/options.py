@@ -1,7 +1,7 @@
 """The flags that are settings, and a parser whose errors are one line."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from rankguard.spec.errors import SetupError, one_error, suggestion
@@ -77,13 +77,13 @@ def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting]) -> 
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **_form(setting))
 
 
-def read_settings(namespace: argparse.Namespace) -> Settings:
+def read_settings(namespace: argparse.Namespace, set_up_log: Callable[[Settings], None] = lambda _: None) -> Settings:
     given = given_flags(namespace, KNOWN)
     model, problems = namespace.model_argument, list(namespace.unknown_flags)
     # After an unknown flag, what was taken for the model may be that flag's value.
     if model is not None and given.setdefault("model", model) != model and not problems:
         raise SetupError(f"two models were given: {model!r} and --model {given['model']!r}")
-    return gather_settings(given, namespace.config, problems)
+    return gather_settings(given, namespace.config, problems, set_up_log)
 
 
 def given_flags(namespace: argparse.Namespace, known: Collection[str]) -> dict[str, Written]:

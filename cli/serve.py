@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, nullcontext
 from typing import TypeVar
 
 import uvloop
@@ -27,6 +27,8 @@ from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.launch import open_cluster
 from rankguard.supervisor.supervisor import Supervisor
+from rankguard.supervisor.telemetry.log import LOG, log_end_of_drain
+from rankguard.supervisor.telemetry.traces import Traces
 
 logger = logging.getLogger("rankguard")
 T = TypeVar("T")
@@ -39,18 +41,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = read_settings(args)
+    settings = read_settings(args, LOG.configure)
+    if settings.log_format == "json":
+        LOG.capture_output()
     sys.setswitchinterval(0.001)  # How long the event loop waits for the GIL, each time, beside a busy thread.
-    with listen(settings) as listener:
-        uvloop.run(_serve(settings, listener))
+    endpoint = settings.otlp_traces_endpoint
+    with listen(settings) as listener, closing(Traces(endpoint)) if endpoint else nullcontext() as traces:
+        uvloop.run(_serve(settings, listener, traces))
     return 0
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(settings: Settings, listener: socket.socket, traces: Traces | None) -> None:
     stop, hurry = watch_signals()
     supervisor = Supervisor(settings)
     backend = Backend(supervisor)
-    http = HttpServer(settings, create_app(settings, backend), listener)
+    http = HttpServer(settings, create_app(settings, backend, traces), listener)
     async with AsyncExitStack() as stack:
         serving = asyncio.create_task(http.serve())
         stack.push_async_callback(asyncio.wait, [serving])
@@ -65,9 +70,11 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         else:
             logger.info("draining for up to %g s; signal again to stop at once", settings.drain_timeout)
         deadline = time.monotonic() + settings.drain_timeout
-        await supervisor.drain(hurry)
-        while http.is_answering and time.monotonic() < deadline and not hurry.is_set():
+        cut = await supervisor.drain(hurry)
+        while http.answering and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(0.05)  # The answer is finished, but its client is still reading.
+        if stop.is_set():
+            log_end_of_drain(cut, http.answering)
         running.cancel()
         await asyncio.wait([running])
         if not running.cancelled():
@@ -90,6 +97,7 @@ async def _run(settings: Settings, supervisor: Supervisor, backend: Backend, url
         status = supervisor.status()
         devices = ", ".join(f"{rank.device} (pid {rank.pid})" for rank in status.ranks)
         logger.info("serving on %s after %.1f s, with ranks on %s", url, time.monotonic() - began, devices)
+        logger.info("the dashboard is at %s/dashboard", url)
 
     try:
         async with asyncio.TaskGroup() as tasks:

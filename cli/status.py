@@ -10,12 +10,13 @@ from rich.text import Text
 
 from rankguard.gateway.status import GatewayStatus
 from rankguard.spec.errors import SetupError
-from rankguard.supervisor.telemetry.status import Incident, Status
+from rankguard.supervisor.telemetry.log import listed
+from rankguard.supervisor.telemetry.status import Cost, Incident, Status
 from rankguard.tools import terminal
 from rankguard.tools.client import Client, add_server_arguments
 from rankguard.tools.terminal import one_line, seconds, whole_number
 
-NEWEST_INCIDENTS = 10
+NEWEST_ENTRIES = 10
 COLOURS = {"serving": "green", "failed": "red", "down": "red"}
 
 
@@ -66,25 +67,29 @@ def _print_gateway(status: GatewayStatus) -> None:
             console.print(one_line(f"{replica.url} is down: {replica.reason}"))
 
 
-def _state(state: str) -> Text:
-    return Text(state, f"bold {COLOURS.get(state, 'yellow')}")
+def _state(state: str, *, degraded: bool = False) -> Text:
+    return Text(state, f"bold {'yellow' if degraded else COLOURS.get(state, 'yellow')}")
 
 
 def _print_status(status: Status) -> None:
     console = terminal.console()
-    size = f"{status.tensor_parallel_size} of {status.full_tensor_parallel_size} ranks"
-    if 0 < status.tensor_parallel_size < status.full_tensor_parallel_size:
-        size += " (degraded)"
-    console.print(_state(status.state) + f": {size}, standby {status.standby}, epoch {status.epoch}")
+    degraded = 0 < len(status.ranks) < status.full_tensor_parallel_size
+    size = f"{len(status.ranks)} of {status.full_tensor_parallel_size} ranks{' (degraded)' if degraded else ''}"
+    # A standby is built only beside a group that serves.
+    standby = "none" if status.standby == "warming" and not (status.ranks or status.standby_pids) else status.standby
+    console.print(_state(status.state, degraded=degraded) + f": {size}, standby {standby}, epoch {status.epoch}")
+    if status.model:
+        console.print(one_line(f"{status.model}, on rankguard {status.version}"))
     if status.reason:
         console.print(one_line(status.reason))
     for fallback in status.fallbacks:
         console.print(one_line(str(fallback)))
     console.print(
         f"{status.requests_running} requests running, {status.requests_waiting} waiting, "
+        f"{status.requests_failed} failed, {status.requests_refused} refused, "
         f"KV cache {status.kv_cache_usage:.0%} used"
     )
-    for table in (_ranks(status), _set_aside(status), _incidents(status)):
+    for table in (_ranks(status), _set_aside(status), _events(status), _incidents(status)):
         if table.row_count:
             console.print("", table)
     console.print("\n`--incident ID` shows one with its stack." if status.incidents else "\nNo incidents.")
@@ -117,9 +122,23 @@ def _set_aside(status: Status) -> Table:
     return table
 
 
+def _events(status: Status) -> Table:
+    table = terminal.table("event", "time", "waited", "failed", "detail")
+    for event in status.events[-NEWEST_ENTRIES:]:
+        table.add_row(event.kind, _when(event.time), *_cost(event), one_line(event.detail))
+    return table
+
+
+def _cost(entry: Cost) -> tuple[str, Text]:
+    return seconds(entry.pause_seconds or None), Text(
+        str(entry.requests_failed), "red" if entry.requests_failed else ""
+    )
+
+
 def _incidents(status: Status) -> Table:
-    table = terminal.table("id", "time", "cause", "rank", "detect", "recover", "by", "resumed")
-    for incident in status.incidents[-NEWEST_INCIDENTS:]:
+    columns = "id", "time", "cause", "rank", "detect", "recover", "by", "resumed", "waited", "failed"
+    table = terminal.table(*columns)
+    for incident in status.incidents[-NEWEST_ENTRIES:]:
         table.add_row(
             str(incident.id),
             _when(incident.time),
@@ -129,6 +148,7 @@ def _incidents(status: Status) -> Table:
             seconds(incident.recover_seconds),
             incident.recovery or "-",
             str(incident.requests_resumed),
+            *_cost(incident),
         )
     return table
 
@@ -145,6 +165,11 @@ def _print_incident(incident: Incident) -> None:
             f"Recovered by {incident.recovery} in {seconds(incident.recover_seconds)}: "
             f"{incident.requests_resumed} requests resumed, {incident.tokens_recomputed} tokens recomputed."
         )
+    print(f"Clients waited up to {seconds(incident.pause_seconds)}." if incident.pause_seconds else "No client waited.")
+    if incident.requests_failed:
+        print(f"{incident.requests_failed} requests failed: {listed(incident.failed_request_ids)}.")
+    if incident.culprit_request_id is not None:
+        print(f"It was caused by the request {incident.culprit_request_id!r}.")
     print("\n" + terminal.printable(incident.stack or "No stack was obtained."))
 
 

@@ -18,10 +18,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rankguard.api.errors import internal_error
+from rankguard.api.http.access import Exchange
 from rankguard.api.http.bodies import while_connected
 from rankguard.api.http.dialects import dialect_of
 from rankguard.api.http.guards import error_response, refusal_of
@@ -50,6 +52,7 @@ MAX_HELD_BYTES = 2**30  # Of all bodies and records. Past it, new requests get a
 DEATHS_OF_A_SUSPECT = 2
 FRESH_BEATS = 2  # After a failure, these tell a replica's state afresh. The first may have been under way.
 BUSY_SECONDS = 1  # Until a replica that had no room is asked again.
+TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Traffic:
 class Forwarding(Response):
     def __init__(self, traffic: Traffic, method: str, path: str, origin: Origin, body: bytes) -> None:
         self._traffic, self._fleet = traffic, traffic.fleet
+        self.id = origin.id
         self._method, self._path = method, path
         self._ticket = Ticket(origin, secrets.randbits(63), body)
         self._prefix = prefix_of(body)
@@ -91,6 +95,10 @@ class Forwarding(Response):
         if traffic.requests and traffic.held_bytes + len(self._ticket.body) > MAX_HELD_BYTES:
             raise RequestError(429, "the gateway holds as many requests as its memory limit allows", retry=True)
         self._send_head, self._send = send, scope["send_body"]
+        self._exchange: Exchange = scope["exchange"]
+        traced = {name: Headers(scope=scope).get(name, "") for name in TRACE_HEADERS}
+        self._passed_on = {name: value for name, value in traced.items() if value and value.isprintable()}
+        self._passed_on["x-request-id"] = self.id
         await while_connected(receive, self._respond(scope, receive))
 
     def end(self) -> None:
@@ -106,8 +114,10 @@ class Forwarding(Response):
         except (RequestError, TimeoutError) as error:
             outcome = self._give_up(error if isinstance(error, RequestError) else _shutting_down())
         except Exception:
-            logger.exception("request %s failed", self._ticket.origin.id)
+            logger.exception("request %s failed", self.id)
             outcome = self._give_up(internal_error())
+        if isinstance(outcome, Failure):
+            self._exchange.error_status = outcome.status
         if self._keeping_alive:
             if isinstance(outcome, Failure):
                 cause = RequestError(outcome.status, outcome.refusal.message, retry=outcome.refusal.retry)
@@ -221,7 +231,7 @@ class Forwarding(Response):
         try:
             async with link.guarded():
                 ticket = msgspec.msgpack.encode(self._ticket) if self._method == "POST" else b""
-                response = await link.send(self._method, self._path, ticket)
+                response = await link.send(self._method, self._path, ticket, self._passed_on)
                 del ticket
                 if not link.has_frames:
                     return self._whole_answer(response.status, await response.read())
@@ -246,7 +256,8 @@ class Forwarding(Response):
     async def _note_opening(self, opening: Opening, replica: Replica) -> None:
         if self._was_accepted:
             self._traffic.moved += 1
-            logger.debug("request %s moved to %s", self._ticket.origin.id, replica.url)
+            self._exchange.moves += 1
+            logger.debug("request %s moved to %s", self.id, replica.url)
         elif opening.resolved:
             self._ticket.record = StreamRecord(opening.fingerprint, opening.resolved, bytearray())
             self._hold(len(opening.resolved))
@@ -331,7 +342,7 @@ class Forwarding(Response):
 
     def _give_up(self, error: RequestError) -> Failure:
         self._traffic.failed += 1
-        logger.warning("request %s failed: %s", self._ticket.origin.id, error)
+        logger.warning("request %s failed: %s", self.id, error)
         return Failure(error.status, refusal_of(self._path, error))
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -56,13 +56,13 @@ class Replica:
             return "down"
         return "draining" if self.retired or self.beat.state == "draining" else "serving"
 
-    async def request(self, method: str, path: str, data: bytes) -> aiohttp.ClientResponse:
-        """No header of a client's is passed on."""
+    async def request(self, method: str, path: str, data: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
+        """Of a client's headers, only those in `headers` are passed on."""
         return await self._session.request(
             method,
             URL(self._base + path, encoded=True),
             data=io.BytesIO(data) if data else None,
-            headers={"host": self._named.raw_authority},
+            headers={**headers, "host": self._named.raw_authority},
             server_hostname=self._named.raw_host if self._named.scheme == "https" else None,
             allow_redirects=False,
         )
@@ -85,7 +85,7 @@ class Replica:
 
     async def _watch(self, link: "Link") -> None:
         async with link.guarded():
-            response = await link.send("GET", relay.WATCH_PATH)
+            response = await link.send("GET", relay.WATCH_PATH, b"", {})
             if response.status == 401:
                 raise Lost("it refuses the gateway's key; see --replica-api-key")
             if not link.has_frames:
@@ -151,9 +151,9 @@ class Link:
             self._interruption = cause
             self._timeout.reschedule(0)
 
-    async def send(self, method: str, path: str, data: bytes = b"") -> aiohttp.ClientResponse:
+    async def send(self, method: str, path: str, data: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         self.is_awaited = True
-        self._response = await self.replica.request(method, path, data)
+        self._response = await self.replica.request(method, path, data, headers)
         self.is_answered, self.silent_seconds = True, 0.0
         return self._response
 

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rankguard import __version__
+from rankguard.api.http.access import Access
 from rankguard.api.http.bodies import Bodies, json_response
 from rankguard.api.http.dialects import ROUTES
 from rankguard.api.http.guards import origin_of
@@ -18,7 +19,8 @@ from rankguard.spec.settings.gateway import GatewaySettings
 
 
 class GatewayRoutes:
-    def __init__(self, settings: GatewaySettings, traffic: Traffic) -> None:
+    def __init__(self, settings: GatewaySettings, traffic: Traffic, access: Access) -> None:
+        self._access = access
         self._traffic = traffic
         self._bodies = Bodies(settings.max_body_bytes)
 
@@ -54,7 +56,7 @@ class GatewayRoutes:
         return json_response(self._status())
 
     async def metrics(self, request: Request) -> Response:
-        return Response(metrics_text(self._status()), media_type=PROMETHEUS_TEXT)
+        return Response(metrics_text(self._status()) + self._access.metrics_text(), media_type=PROMETHEUS_TEXT)
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})

@@ -39,6 +39,25 @@ class Lookup:
     matched: int = 0
 
 
+@dataclass(slots=True)
+class Failover:
+    """From one group's last sign of health until the next serves, in monotonic time."""
+
+    began: float
+    ended: float = 0.0
+    cause: str = "resize"
+    incident: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class History:
+    """What an operator is told of one HTTP request. Its choices share it."""
+
+    failovers: list[Failover] = field(default_factory=list)
+    deaths: list[tuple[int, range]] = field(default_factory=list)  # Incidents, and its tokens in the steps they lost.
+    has_failed: bool = False
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     id: str  # The client's. The choices of one HTTP request share it.
@@ -51,6 +70,7 @@ class Request:
     cache_salt: str = ""
     priority: int = 0  # Lower goes first, under --scheduling-policy priority.
 
+    history: History = field(default_factory=History, init=False)
     prompt_length: int = field(init=False)
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
     uncached: int | None = field(default=None, init=False)  # While it waits: about how many it will have to compute.

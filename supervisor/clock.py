@@ -11,12 +11,12 @@ class RunClock:
     """Whoever watches a deadline reads it every WATCH_SECONDS, so a longer gap means that the front was paused."""
 
     def __init__(self, wall: Callable[[], float] = time.monotonic) -> None:
-        self._wall = wall
+        self.wall = wall  # It never stands still, so it is the one that tells how long a client waited.
         self._read_at = wall()
         self._seconds = 0.0
 
     def now(self) -> float:
-        wall = self._wall()
+        wall = self.wall()
         self._seconds += min(wall - self._read_at, LONGEST_BEAT_SECONDS)
         self._read_at = wall
         return self._seconds

@@ -20,8 +20,10 @@ from rankguard.supervisor.detection import Verdict, is_wild
 from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.placer import Placer
+from rankguard.supervisor.telemetry.history import TokenHistory
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
+from rankguard.supervisor.telemetry.status import RecoveryKind
 
 logger = logging.getLogger("rankguard")
 
@@ -34,11 +36,13 @@ class Controller:
         self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
         self.groups: dict[int, Group] = {}
         self.aside_since: dict[Slot, float] = {}  # Unix time.
+        self.history = TokenHistory()
         self._context = context
         self._placer = placer
         self._incidents = incidents
         self._metrics = metrics
         self._recomputed = 0  # Since a group was last activated.
+        self._size = 0  # Of that group.
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -75,28 +79,39 @@ class Controller:
                 self.groups[epoch] = Group(epoch, placement, self._context, self.notify)
             case ev.Activate(epoch, kind, empty_cache):
                 self._note_recomputed(engine.use_empty_cache(empty_cache) if empty_cache else 0)
+                self._note_recovery(kind, len(self.groups[epoch].members))
                 engine.attach(self.groups[epoch])
-                self._incidents.resolve(kind, len(engine.consumers), self._recomputed)
-                self._metrics.resumed_requests += len(engine.consumers)
-                self._recomputed = 0
             case ev.FenceGroup(epoch, verdict):
                 group = self.groups[epoch]
                 group.abandon()
+                if engine.group is group:
+                    engine.outages.interrupt()
                 self._spawn(self._fence(group, verdict, engine.detach() if engine.group is group else []))
             case ev.RecordIncident(fenced):
-                self._incidents.record(self.groups[fenced.epoch], fenced)
+                engine.outages.charge(self._incidents.record(self.groups[fenced.epoch], fenced))
             case ev.Replay(requests):
-                self._note_recomputed(engine.replay(requests))
+                self._note_recomputed(tokens := engine.replay(requests))
+                if engine.group:
+                    detail = f"the KV cache is dropped, since a rank that crashed could write to it: {tokens} tokens"
+                    engine.outages.charge(self._incidents.note("cache_dropped", f"{detail} are computed again"))
+                    engine.outages.resume()
                 engine.advance()
             case ev.FailRequests(error, requests):
                 engine.finish(engine.consumers if requests is None else requests, "error", error)
+            case ev.Convict(request, error):
+                engine.finish([request], "error", error)
+                self._incidents.convict(request)
             case ev.SetAside(slot, reason):
                 self.aside_since[slot] = time.time()
-                logger.warning("%s on %s is set aside: %s", self._placer.name(slot), slot.host, reason)
+                detail = f"{self._placer.name(slot)} on {slot.host} is set aside: {reason}"
+                self._incidents.note("device_set_aside", detail, logging.WARNING)
             case ev.Examine(slot, epoch):
                 self._spawn(self._examine(slot, epoch))
-            case ev.Log(level, text):
-                logger.log(level, "%s", text)
+            case ev.Log(level, text, event_kind):
+                if event_kind:
+                    self._incidents.note(event_kind, text, level)
+                else:
+                    logger.log(level, "%s", text)
             case ev.Exit(reason):
                 engine.finish(engine.consumers, "error", RequestError(503, reason, retry=True))
                 raise SetupError(reason)
@@ -106,6 +121,8 @@ class Controller:
             self.notify(ev.Tick(idle=not self.engine.consumers))
             if self.state.suspects or self.state.control_due:
                 self.engine.advance()  # A trial may have been waiting for its time.
+            self._incidents.report(self.engine.outages.news())
+            self.history.note(time.time(), self._metrics.generation_tokens)
             await asyncio.sleep(WATCH_SECONDS)
 
     async def _place(self, slots: list[Slot]) -> None:
@@ -145,7 +162,7 @@ class Controller:
         if problem := await self._placer.survey_again(slot) or await self._run_control_alone(slot, epoch):
             self.notify(ev.Examined(slot, problem))
             return
-        logger.info("%s on %s works again", self._placer.name(slot), slot.host)
+        self._incidents.note("device_back", f"{self._placer.name(slot)} on {slot.host} works again")
         slots = [other for other in self.state.slots if other == slot or other not in self.state.aside]
         self.notify(ev.Examined(slot, None, self._placer.ranks_that_fit(slots)))
 
@@ -170,6 +187,16 @@ class Controller:
 
     def _step_rules(self) -> list[StepRule]:
         return recovery.step_rules(self.state, self._context.clock.now())
+
+    def _note_recovery(self, kind: RecoveryKind, size: int) -> None:
+        outages, resumed = self.engine.outages, len(self.engine.consumers)
+        self._incidents.resolve(kind, resumed, self._recomputed)
+        if self._size and (kind == "resize" or size != self._size):
+            detail = f"serving on {size} of {self.state.settings.tensor_parallel_size} ranks, after {self._size}"
+            outages.charge(self._incidents.note("resized", detail))
+        outages.resume()
+        self._metrics.resumed_requests += resumed
+        self._recomputed, self._size = 0, size
 
     def _note_recomputed(self, tokens: int) -> None:
         self._metrics.recomputed_tokens += tokens

@@ -2,7 +2,6 @@
 the outputs. Recovery decides what a step may hold, and hears of each commit."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer
 from rankguard.supervisor.pace import Pace, rows_per_weight_read
 from rankguard.supervisor.telemetry.metrics import Metrics
+from rankguard.supervisor.telemetry.outages import Outages
 
 logger = logging.getLogger("rankguard")
 
@@ -46,6 +46,7 @@ class Engine:
         self.max_model_len = deployment.max_model_len
         self.group: Group | None = None
         self.consumers: dict[Request, Consumer] = {}  # One for each client's unfinished request.
+        self.outages = Outages(self.consumers, context.clock.wall)
         self._control: Request | None = None
         self._shape = deployment.shape
         self._pace = Pace(deployment)
@@ -59,8 +60,8 @@ class Engine:
             if error := self._fit(request):
                 raise error
         self.consumers.update(requests)
+        self.outages.note_arrival(requests)
         for request in requests:
-            request.times.arrived = time.monotonic()
             self.scheduler.add(request)
 
     def finish(self, requests: Collection[Request], reason: FinishReason, error: RequestError | None = None) -> None:
@@ -148,7 +149,7 @@ class Engine:
         if len(self.scheduler.in_flight) == 1:
             group.moved_at = plan.started_at
         if plan.admissions:
-            self._metrics.note_scheduled(plan.requests, time.monotonic())
+            self._metrics.note_scheduled(plan.requests, self._clock.wall())
 
     def _hear(self, result: Result) -> None:
         in_flight, group = self.scheduler.in_flight, self.group
@@ -169,14 +170,16 @@ class Engine:
                     self._commit(oldest, results)
 
     def _commit(self, plan: Plan, results: list[Result]) -> None:
-        now, control = self._clock.now(), self._control
+        now, wall, control = self._clock.now(), self._clock.wall(), self._control
         self._pace.note_step(plan, now - plan.started_at)
         outputs = self.scheduler.commit(results[0])
         if control:
             outputs.clear()  # It runs alone, and is nobody's to hear.
+        else:
+            self.outages.note_commit(wall)
         for following in self.scheduler.in_flight.values():
             following.started_at = now
-        self._metrics.note_step(results, outputs, time.monotonic())
+        self._metrics.note_step(results, outputs, wall)
         for output in outputs:
             if output.request in self.consumers:  # Or a stop string ended it at an earlier token of this step.
                 self._deliver(output)
@@ -200,7 +203,8 @@ class Engine:
         if reason:
             self.scheduler.finish(request)
             del self.consumers[request]
-            self._metrics.note_finish(request, reason)
+            self._metrics.note_finish(request, reason, self._clock.wall())
+            self.outages.note_finish(request, output.error)
 
 
 def _capacity(deployment: Deployment) -> Capacity:

@@ -9,7 +9,7 @@ from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.deployment import Deployment
 from rankguard.supervisor.cluster import Placement, Slot
 from rankguard.supervisor.detection import Verdict
-from rankguard.supervisor.telemetry.status import RecoveryKind
+from rankguard.supervisor.telemetry.status import EventKind, RecoveryKind
 
 
 class Tick(Struct):
@@ -100,6 +100,13 @@ class FailRequests(Struct):
     requests: Collection[Request] | None = None  # None is all.
 
 
+class Convict(Struct):
+    """Fails a request as the cause of the incidents that it died in."""
+
+    request: Request
+    error: RequestError
+
+
 class SetAside(Struct):
     slot: Slot
     reason: str
@@ -115,6 +122,7 @@ class Examine(Struct):
 class Log(Struct):
     level: int
     text: str
+    kind: EventKind | None = None  # With one, it is an event in `/status` too.
 
 
 class Exit(Struct):
@@ -131,6 +139,7 @@ Action = (
     | RecordIncident
     | Replay
     | FailRequests
+    | Convict
     | SetAside
     | Examine
     | Log

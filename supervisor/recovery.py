@@ -21,7 +21,7 @@ Invariants:
 from collections.abc import Iterator, Mapping
 from copy import copy
 from enum import Enum, auto
-from logging import ERROR, INFO, WARNING
+from logging import ERROR, WARNING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -295,8 +295,6 @@ def _activate(s: State, ready: ev.GroupReady, now: float) -> Actions:
         if reason := _check_files(s, ready.files_checksums):
             yield ev.Exit(reason)
             return
-    if s.served_epoch and s.kind == "resize":
-        yield ev.Log(INFO, f"serving on {len(s.placement.slots)} of {s.settings.tensor_parallel_size} ranks")
     s.phase, s.served_epoch, s.serving_since, s.control_passed = Phase.SERVING, ready.epoch, now, False
     s.standby_at, s.standby_failures, s.reloading = now + STANDBY_DELAY_SECONDS, 0, False
     if not s.control_due:
@@ -335,7 +333,7 @@ def _handle_standby_failure(s: State, verdict: Verdict, now: float) -> Actions:
     longest, growth = (600, 8) if verdict.cache_is_suspect else (30, 2)
     s.standby_at = now + back_off(max(1, s.standby_failures), STANDBY_DELAY_SECONDS, longest, growth)
     who = "the standby" if verdict.rank is None else f"standby rank {verdict.rank}"
-    yield ev.Log(WARNING, f"{who} failed ({verdict.cause}: {verdict.detail}); building another")
+    yield ev.Log(WARNING, f"{who} failed ({verdict.cause}: {verdict.detail}); building another", "standby_failed")
     yield _fence_standby(s)
     if verdict.cache_is_suspect:
         yield ev.Replay()
@@ -445,7 +443,7 @@ def _blame_requests(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -
     for request, suspect in suspects.items():
         if suspect.strikes >= STRIKES_TO_CONVICT:
             message = f"this request was stopped because it fails every group that runs it ({verdict.cause})"
-            yield ev.FailRequests(RequestError(500, message, retry=False), [request])
+            yield ev.Convict(request, RequestError(500, message, retry=False))
         elif suspect.setbacks >= SETBACKS_TO_GIVE_UP and now - suspect.stuck_since >= s.settings.recovery_timeout:
             message = (
                 f"every group has failed before it took this request further, for {now - suspect.stuck_since:.0f} s"

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
+from rankguard import __version__
 from rankguard.rpc.channel import Hub
 from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Totals
@@ -27,8 +28,10 @@ class Supervisor:
         self.files_checksum: int | None = None
         self._settings = settings
         self._clock = RunClock(wall)
-        self._metrics = Metrics((settings.served_model_name or (settings.model,))[0], settings.tensor_parallel_size)
-        self._incidents = Incidents(settings.incident_dir, self._clock, self._metrics)
+        self._model_name = (settings.served_model_name or (settings.model,))[0]
+        self._refused = 0
+        self._metrics = Metrics(self._model_name, settings.tensor_parallel_size)
+        self._incidents = Incidents(settings, self._clock, self._metrics)
         self._controller: Controller | None = None
         self._draining = self._advancing = False
 
@@ -60,17 +63,21 @@ class Supervisor:
         self.max_model_len = self._controller.engine.max_model_len
         self.files_checksum = self._controller.state.files_checksum
 
-    async def drain(self, hurry: asyncio.Event) -> None:
-        """Refuses new requests, and gives the others until --drain-timeout or `hurry` to finish."""
+    async def drain(self, hurry: asyncio.Event) -> list[str]:
+        """Refuses new requests, and gives the others until --drain-timeout or `hurry`. Returns the ids that it cut."""
         self._draining = True
         if not self._controller:
-            return
+            return []
         engine, deadline = self._controller.engine, time.monotonic() + self._settings.drain_timeout
         while engine.consumers and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(WATCH_SECONDS)
+        cut = {request.history: request.id for request in engine.consumers}
         engine.finish(engine.consumers, "error", Unavailable("the server is shutting down"))
+        return list(cut.values())
 
     def close(self) -> None:
+        if self._controller:
+            self._incidents.report(self._controller.engine.outages.news(closing=True))
         self._incidents.close()
 
     @property
@@ -84,6 +91,13 @@ class Supervisor:
         return "serving" if self._controller.engine.group else "recovering"
 
     def submit(self, requests: Mapping[Request, Consumer]) -> None:
+        try:
+            self._submit(requests)
+        except RequestError:
+            self._refused += 1
+            raise
+
+    def _submit(self, requests: Mapping[Request, Consumer]) -> None:
         if self.state not in ("serving", "recovering") or not self._controller:
             reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
             raise Unavailable(reason or f"the server is {self.state}")
@@ -107,9 +121,13 @@ class Supervisor:
     def status(self) -> Status:
         full_size = self._settings.tensor_parallel_size
         status = Status(
+            model=self._model_name,
+            version=__version__,
             state=self.state,
             standby="warming" if self._settings.standby else "off",
-            incidents=list(self._incidents.recent),
+            incidents=self._incidents.recent,
+            events=list(self._incidents.events),
+            requests_refused=self._refused,
             full_tensor_parallel_size=full_size,
             time=time.time(),
             generation_tokens=self._metrics.generation_tokens,
@@ -119,6 +137,8 @@ class Supervisor:
         state, engine = self._controller.state, self._controller.engine
         status.reason, status.epoch = state.refusal, state.served_epoch
         status.requests_running, status.requests_waiting = len(engine.scheduler.running), len(engine.scheduler.waiting)
+        status.requests_failed = engine.outages.requests_failed
+        status.token_history = list(self._controller.history.readings)
         status.kv_cache_usage = 1 - engine.scheduler.pool.free / engine.scheduler.pool.capacity
         if engine.group and not state.refusal:
             status.ranks = self._ranks(engine.group)

@@ -28,6 +28,7 @@ class Answer(Response):
         for choice in self._choices:
             choice.on_news = self._hear
         self._backend.service.submit({choice.request: choice for choice in self._choices if not choice.finish_reason})
+        scope["exchange"].choices = self._choices
         try:
             await while_connected(receive, self._respond(scope, receive, send))
         finally:

@@ -9,20 +9,25 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankguard.api.generation.backend import Backend
+from rankguard.api.http.access import Access
 from rankguard.api.http.guards import Guards
 from rankguard.api.http.openapi import Operation
 from rankguard.api.http.routes import Routes
 from rankguard.api.relay import WATCH_PATH
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import HttpSettings, Settings
+from rankguard.supervisor.telemetry.traces import Traces
 
 
-def create_app(settings: Settings, backend: Backend) -> ASGIApp:
-    routes = Routes(settings, backend)
-    return guarded_app(settings, routes.operations(), Route(WATCH_PATH, routes.watch))
+def create_app(settings: Settings, backend: Backend, traces: Traces | None = None) -> ASGIApp:
+    access = Access(logs_requests=settings.enable_log_requests, traces=traces)
+    routes = Routes(settings, backend, access)
+    return guarded_app(settings, routes.operations(), access, Route(WATCH_PATH, routes.watch))
 
 
-def guarded_app(settings: HttpSettings, operations: list[Operation], watch: Route | None = None) -> ASGIApp:
+def guarded_app(
+    settings: HttpSettings, operations: list[Operation], access: Access, watch: Route | None = None
+) -> ASGIApp:
     """Only a replica can be watched. That route is a gateway's alone, so it is not listed."""
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,9 +35,10 @@ def guarded_app(settings: HttpSettings, operations: list[Operation], watch: Rout
         raise HTTPException(404, f"there is no route {scope['path'][:100]}; this server has {offered}")
 
     routes = [Route(each.path, each.handler, methods=[each.method]) for each in operations]
-    router = Router([*routes, watch] if watch else routes, default=not_found)
+    routes += [watch] if watch else []
+    access.know_paths(route.path for route in routes)
     layers = CORSMiddleware(
-        Guards(router, settings.api_key, is_replica=watch is not None),
+        Guards(Router(routes, default=not_found), settings.api_key, access, is_replica=watch is not None),
         allow_origins=settings.allowed_origins,
         allow_methods=settings.allowed_methods,
         allow_headers=settings.allowed_headers,

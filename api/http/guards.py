@@ -1,4 +1,4 @@
-"""What every request goes through: it gets an id, its key is checked, and its errors become responses."""
+"""What every request goes through: it gets an id and is counted, its key is checked, and errors become responses."""
 
 import hashlib
 import hmac
@@ -15,13 +15,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rankguard.api.errors import internal_error
+from rankguard.api.http.access import Access, Exchange
 from rankguard.api.http.dialects import dialect_of
 from rankguard.api.query import Origin
 from rankguard.api.relay import VERSION_HEADER, Refusal
 from rankguard.scheduler.request import RequestError
 from rankguard.supervisor.interface import Unavailable
 
-OPEN_PATHS = frozenset({"/health", "/live", "/metrics", "/dashboard"})
+OPEN_PATHS = frozenset({"/", "/health", "/live", "/metrics", "/dashboard"})
 RETRY_AFTER_SECONDS = 2
 _MAX_MESSAGE_CHARACTERS = 2000
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,256}")
@@ -30,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], *, is_replica: bool) -> None:
+    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], access: Access, *, is_replica: bool) -> None:
+        self._access = access
         self._is_replica = is_replica
         self._app = app
         self._key_digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in api_keys]
@@ -39,6 +41,14 @@ class Guards:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        exchange = scope["exchange"] = Exchange(time.monotonic())
+        try:
+            await self._answer(scope, receive, send, exchange)
+        finally:
+            self._access.note(scope, exchange)
+            exchange.choices = ()  # They point back at the scope, and would wait for the garbage collector.
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(request_id):
@@ -50,7 +60,7 @@ class Guards:
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal started
             if not started:
-                started = True
+                started, exchange.status = True, message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             return send(message)
 

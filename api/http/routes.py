@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any, TypeVar
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from rankguard import __version__
 from rankguard.api.errors import BadField
@@ -16,6 +16,7 @@ from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import open_choices
 from rankguard.api.generation.record import Record, make_records
 from rankguard.api.generation.resume import pack_resolved, read_resolved, replay
+from rankguard.api.http.access import Access
 from rankguard.api.http.answers import Answer
 from rankguard.api.http.bodies import Bodies, json_response, while_connected
 from rankguard.api.http.dialects import ROUTES, GenerationRoute, TextRoute
@@ -35,7 +36,8 @@ PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
-    def __init__(self, settings: Settings, backend: Backend) -> None:
+    def __init__(self, settings: Settings, backend: Backend, access: Access) -> None:
+        self._access = access
         self._settings = settings
         self._backend = backend
         self._bodies = Bodies(settings.max_body_bytes)
@@ -53,6 +55,7 @@ class Routes:
             Operation("GET", "/v1/models/{model:path}", self.model, "One of those names."),
             Operation("POST", "/chaos", self.chaos, "Inject a fault. Needs --enable-chaos.", Fault),
             Operation("GET", "/dashboard", self.dashboard, "A page for people."),
+            Operation("GET", "/", self.home, "Leads to the dashboard."),
             Operation("GET", "/version", self.version, "The server's version."),
             Operation("GET", "/openapi.json", self.openapi, "This document."),
         ]
@@ -88,7 +91,7 @@ class Routes:
         return json_response(self._backend.service.status())
 
     async def metrics(self, request: Request) -> Response:
-        return Response(self._backend.service.metrics_text(), media_type=PROMETHEUS_TEXT)
+        return Response(self._backend.service.metrics_text() + self._access.metrics_text(), media_type=PROMETHEUS_TEXT)
 
     async def chaos(self, request: Request) -> Response:
         if not self._settings.enable_chaos:
@@ -100,6 +103,9 @@ class Routes:
 
     async def dashboard(self, request: Request) -> Response:
         return HTMLResponse(files("rankguard.api.http").joinpath("dashboard.html").read_bytes())
+
+    async def home(self, request: Request) -> Response:
+        return RedirectResponse("dashboard")  # Relative, so that it holds under a proxy's prefix.
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})

@@ -45,8 +45,9 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
 
     @property
-    def is_answering(self) -> bool:
-        return any(connection.owes_bytes and not connection.is_endless for connection in self.connections)
+    def answering(self) -> int:
+        """How many connections are owed bytes."""
+        return sum(connection.owes_bytes and not connection.is_endless for connection in self.connections)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The settings of `rankguard gateway`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -26,10 +26,6 @@ class GatewaySettings(HttpSettings, frozen=True, kw_only=True):
         float, Meta(ge=0.5, le=10**7), about("Seconds of silence after which a replica is down.")
     ] = 1.5
     recovery_timeout: Annotated[Seconds, about("Seconds that a request waits for a replica.")] = 600.0
-    log_format: Annotated[Literal["text", "json"], about("With `json`, each line of the log is an object.")] = "text"
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], about("`debug` adds a line for each request that moves.")
-    ] = "info"
 
 
 GATEWAY_SETTINGS = settings_of(GatewaySettings)

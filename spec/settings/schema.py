@@ -51,6 +51,12 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         float, Meta(ge=0, le=10**7), about("Seconds that running requests get to finish after a signal to stop.")
     ] = 30.0
+    log_format: Annotated[Literal["text", "json"], about("With `json`, each line of the log is an object.")] = "text"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        about("The least level that is logged.", aliases={"trace": "debug", "warn": "warning", "critical": "error"}),
+    ] = "info"
+    enable_log_requests: Annotated[bool, about("Log a line for each ended request, with its id and no text.")] = False
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         for name, value in asdict(self).items():
@@ -177,6 +183,12 @@ class Settings(HttpSettings, frozen=True, kw_only=True):
     recovery_timeout: Annotated[Seconds, about("Seconds that requests wait for a working group.")] = 600.0
     startup_timeout: Annotated[Seconds, about("Seconds that a starting group may go without progress.")] = 600.0
     incident_dir: Annotated[str | None, about("A folder that gets one JSON file for each incident.")] = None
+    max_incident_files: Annotated[
+        Count | None, about("The most files to keep in `--incident-dir`. The oldest are deleted.", unset="no limit")
+    ] = None
+    otlp_traces_endpoint: Annotated[
+        str | None, about("Where to send OpenTelemetry traces. It needs the extra `otel`.")
+    ] = None
     enable_chaos: Annotated[bool, about("Let `POST /chaos` inject faults.")] = False
 
     chat_template: Annotated[str | None, about("A Jinja chat template, or its file.", unset="the model's")] = None

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +31,13 @@ class Entry(NamedTuple):
     where: str  # How an error names it.
 
 
-def gather_settings(flags: dict[str, Written], config: str | None, problems: list[str]) -> Settings:
-    """`problems` are those of the command line so far. One error lists them and all the others."""
+def gather_settings(
+    flags: dict[str, Written], config: str | None, problems: list[str], set_up_log: Callable[[Settings], None]
+) -> Settings:
+    """`problems` are those of the command line so far. One error lists them and all the others.
+
+    `set_up_log` is called before anything is logged.
+    """
     entries = gather_entries(flags, config, KNOWN, {}, problems)
     if "model" not in flags:
         _take_model_from_keys(flags.get("api_key"), entries)
@@ -41,6 +46,7 @@ def gather_settings(flags: dict[str, Written], config: str | None, problems: lis
         if name in REFUSED and written is not None and not _is_harmless(name, written):
             problems.append(f"{where} is a vLLM setting that rankguard lacks: {REFUSED[name]}")
     settings = Settings(**parse_entries(entries, SETTINGS, problems))
+    set_up_log(settings)
     _check_together(settings)
     check_http(settings)
     if settings.speculative_config and not read_speculation(settings.speculative_config):

@@ -23,12 +23,13 @@ IGNORED = _reasons(
         "prefix_caching_hash_algo api_server_count tokenizer_pool_size guided_decoding_backend optimization_level "
         "performance_mode cuda_graph_sizes attention_config enable_flashinfer_autotune numa_bind "
         "model_loader_extra_config multi_step_stream_outputs",
-        "the log has one level, and holds no requests": "uvicorn_log_level disable_uvicorn_access_log "
-        "disable_log_requests enable_log_requests enable_log_outputs disable_log_stats max_log_len log_config_file "
-        "use_tqdm_on_load log_level log_error_stack enable_log_deltas enable_logging_iteration_details "
-        "disable_access_log_for_endpoints",
+        "--log-level, --log-format and --enable-log-requests set the log": "uvicorn_log_level "
+        "disable_uvicorn_access_log disable_log_requests disable_log_stats log_config_file use_tqdm_on_load "
+        "log_error_stack enable_logging_iteration_details disable_access_log_for_endpoints",
+        "no prompt or answer is ever logged": "enable_log_outputs enable_log_deltas max_log_len",
         "the set of metrics is fixed": "kv_cache_metrics cudagraph_metrics enable_mfu_metrics "
         "enable_server_load_tracking",
+        "a trace always has the same detail": "collect_detailed_traces",
         "a stream has a chunk for each token, and its own keep-alive": "stream_interval sse_keep_alive_interval",
         "only text models are served": "limit_mm_per_prompt language_model_only mm_processor_cache_gb "
         "mm_encoder_tp_mode mm_processor_cache_type mm_processor_kwargs skip_mm_profiling allowed_local_media_path",
@@ -64,7 +65,6 @@ REFUSED = _reasons(
         "chat_template_content_format structured_outputs_config",
         "no plug-in is loaded": "tool_parser_plugin middleware",
         "put a reverse proxy in front for this": "uds root_path ssl_cert_reqs ssl_ciphers enable_ssl_refresh",
-        "traces are not exported": "otlp_traces_endpoint",
     }
 )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import os
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 from rankguard.rpc import keeper
 from rankguard.rpc.keeper import Descriptors, Forked, Job, LocalMessage, StartRank
 from rankguard.spec.memory.memfd import memfd_create
+
+logger = logging.getLogger("rankguard")
 
 PR_SET_CHILD_SUBREAPER = 36
 PF_EXITING = 4
@@ -124,7 +127,7 @@ class Zygote:
             # The time that earlier requests took is not this one's.
             waited, forks = (waited + FORK_POLL_SECONDS if forks == self._forks else 0.0), self._forks
             if not child.forked.is_set() and (waited > self._fork_seconds or process_state(self._pid) == "T"):
-                self._replace()
+                self._replace("is stuck")
         self._forks += bool(child.pid)
         if child.pid and isinstance(job, StartRank):
             self._fork_seconds = WARM_FORK_SECONDS
@@ -167,7 +170,9 @@ class Zygote:
             self._our_ends.close()
             self._reap_until_gone(self._pid)
 
-    def _replace(self) -> None:
+    def _replace(self, problem: str = "has ended") -> None:
+        if self._requests.fileno() >= 0:
+            logger.warning("the zygote (pid %d), which forks new ranks, %s; restarting it", self._pid, problem)
         self._stop()
         self._fork_seconds = max(self._fork_seconds, COLD_FORK_SECONDS)
         # One that cannot even import must not be restarted in a tight loop.

@@ -1,9 +1,13 @@
-"""The record of each fault: a log line, an entry in `/status`, and a file. None of them holds any user's text."""
+"""The record of each fault: log lines, an entry in `/status`, and a file. Of a user's text they hold only ids.
+
+Events have all of that but the file.
+"""
 
 import logging
+import re
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -13,17 +17,20 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from rankguard.scheduler.request import Request
 from rankguard.spec.errors import SetupError
+from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.events import Fenced
 from rankguard.supervisor.group import Group
+from rankguard.supervisor.telemetry.log import listed
 from rankguard.supervisor.telemetry.metrics import Metrics
-from rankguard.supervisor.telemetry.status import Incident, RecoveryKind
+from rankguard.supervisor.telemetry.status import KEPT_ENTRIES, EventKind, Incident, RecoveryKind, ServerEvent
 
 logger = logging.getLogger("rankguard")
 
 FILE_VERSION = 1
-KEPT_INCIDENTS = 100
+_FILE_NAME = re.compile(r"incident-(\d{8}T\d{6}Z)-(\d+)\.json")
 
 
 class Moment(Struct):
@@ -60,16 +67,22 @@ class IncidentFile(Struct):
 
 
 class Incidents:
-    def __init__(self, folder: str | None, clock: RunClock, metrics: Metrics) -> None:
-        self.recent: deque[Incident] = deque(maxlen=KEPT_INCIDENTS)
-        self._open: deque[tuple[IncidentFile, float]] = deque(maxlen=KEPT_INCIDENTS)
-        self._ids = count(1)
+    def __init__(self, settings: Settings, clock: RunClock, metrics: Metrics) -> None:
+        self.events: deque[ServerEvent] = deque(maxlen=KEPT_ENTRIES)
+        self._files: dict[int, IncidentFile] = {}  # The newest, by id.
+        self._open: deque[tuple[IncidentFile, float]] = deque(maxlen=KEPT_ENTRIES)
+        self._ids, self._event_ids = count(1), count(1)
         self._clock = clock
         self._metrics = metrics
-        self._folder = _writable_folder(folder) if folder else None
+        self._folder = _writable_folder(settings.incident_dir) if settings.incident_dir else None
+        self._most_files = settings.max_incident_files
         self._writer = ThreadPoolExecutor(1, "incident-writer")
 
-    def record(self, group: Group, event: Fenced) -> None:
+    @property
+    def recent(self) -> list[Incident]:
+        return [file.incident for file in self._files.values()]
+
+    def record(self, group: Group, event: Fenced) -> Incident:
         verdict, found_at, stacks, lost = event.verdict, event.found_at, event.stacks, event.lost
         assert verdict
         fenced = self._clock.now() - found_at
@@ -89,11 +102,43 @@ class Incidents:
             StepShape(len(p.segments), p.tokens, max((segment.stop for segment in p.segments), default=0)) for p in lost
         ]
         file = IncidentFile(FILE_VERSION, incident, timeline, _evidence(group, found_at, stacks), steps)
-        self.recent.append(incident)
+        for plan in lost:
+            for request, segment in zip(plan.requests, plan.segments, strict=True):
+                request.history.deaths.append((incident.id, range(segment.start, segment.stop)))
+        self._files[incident.id] = file
+        self._files.pop(incident.id - KEPT_ENTRIES, None)
         self._open.append((file, found_at))
         self._metrics.note_incident(incident)
-        logger.warning("incident %d: %s", incident.id, _describe(group, incident))
+        _log(logging.WARNING, incident, _describe(group, incident), "cause", "rank", "detect_seconds")
         self._write(file)
+        return incident
+
+    def note(self, kind: EventKind, detail: str, level: int = logging.INFO, **fields: object) -> ServerEvent:
+        self.events.append(event := ServerEvent(next(self._event_ids), time.time(), kind, detail))
+        logger.log(level, "%s", detail, extra={"fields": {"event": event.id, "kind": kind} | fields})
+        return event
+
+    def convict(self, request: Request) -> None:
+        """It is the culprit where it died at the same tokens. Of earlier faults it was just a victim."""
+        deaths = request.history.deaths
+        fatal = deaths[-1][1]
+        ids = sorted({id for id, tokens in deaths if tokens.start < fatal.stop and fatal.start < tokens.stop})
+        for file in filter(None, map(self._files.get, ids)):
+            file.incident.culprit_request_id = request.id
+            self._write(file)
+        detail = f"request {request.id!r} is convicted: it failed every group that ran it, in incidents {listed(ids)}"
+        self.note("conviction", detail, logging.ERROR, request_id=request.id, incidents=ids)
+
+    def report(self, news: Iterable[tuple[Incident | ServerEvent, bool]]) -> None:
+        """Takes `Outages.news`."""
+        for entry, is_final in news:
+            if not is_final:
+                text = f"{entry.requests_failed} requests failed: {listed(entry.failed_request_ids)}"
+                _log(logging.WARNING, entry, text, "requests_failed", "failed_request_ids")
+            elif entry.pause_seconds:
+                _log(logging.INFO, entry, f"clients waited up to {entry.pause_seconds:.2f} s", "pause_seconds")
+            if isinstance(entry, Incident) and entry.id in self._files:
+                self._write(self._files[entry.id])
 
     def resolve(self, kind: RecoveryKind, resumed: int, recomputed: int) -> None:
         """A group serves again. The work that this took is put down to the last incident before it."""
@@ -108,6 +153,9 @@ class Incidents:
             file.incident.recover_seconds, file.incident.recovery = round(now - found_at, 4), kind
             file.timeline.append(Moment("serving", now - found_at))
             self._write(file)
+        text = f"recovered by {kind} in {last.recover_seconds:.2f} s, with {resumed} requests resumed"
+        fields = "recovery", "recover_seconds", "requests_resumed", "tokens_recomputed"
+        _log(logging.INFO, last, f"{text} and {recomputed} tokens to compute again", *fields)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -117,6 +165,15 @@ class Incidents:
             stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(file.incident.time))
             path = self._folder / f"incident-{stamp}-{file.incident.id}.json"
             self._writer.submit(_replace_file, path, msgspec.json.encode(file))
+            if self._most_files:
+                self._writer.submit(_delete_oldest_files, self._folder, self._most_files)
+
+
+def _log(level: int, entry: Incident | ServerEvent, text: str, *names: str) -> None:
+    """The named fields of the entry are those of the line too, in JSON."""
+    noun, title = ("incident", "incident") if isinstance(entry, Incident) else ("event", f"{entry.kind}, event")
+    fields = {noun: entry.id} | {name: getattr(entry, name) for name in names}
+    logger.log(level, "%s %d: %s", title, entry.id, text, extra={"fields": fields})
 
 
 def _describe(group: Group, incident: Incident) -> str:
@@ -167,3 +224,13 @@ def _replace_file(path: Path, content: bytes) -> None:
         draft.replace(path)
     except OSError as error:
         logger.warning("could not write %s: %s", path, error.strerror)
+
+
+def _delete_oldest_files(folder: Path, most: int) -> None:
+    """Earlier runs' files count too. One with any other name is never touched."""
+    try:
+        names = filter(None, (_FILE_NAME.fullmatch(path.name) for path in folder.iterdir()))
+        for name in sorted(names, key=lambda name: (name[1], int(name[2])))[:-most]:
+            (folder / name[0]).unlink(missing_ok=True)
+    except OSError as error:
+        logger.warning("could not delete old files in %s: %s", folder, error.strerror)

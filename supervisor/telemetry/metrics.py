@@ -1,6 +1,5 @@
 """Prometheus metrics: our own, and vLLM's under vLLM's names, so that existing dashboards and routers keep working."""
 
-import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -97,8 +96,8 @@ class Metrics:
                 self._prompt_tokens += request.prompt_length
             times.last_token = now
 
-    def note_finish(self, request: Request, reason: FinishReason) -> None:
-        now, times = time.monotonic(), request.times
+    def note_finish(self, request: Request, reason: FinishReason, now: float) -> None:
+        times = request.times
         scheduled, first_token = times.scheduled or now, times.first_token or now
         self._finished[reason] += 1
         self._whole.observe(now - times.arrived)
@@ -182,7 +181,11 @@ class _Scrape:
 
 def scrape(families: list[Metric]) -> bytes:
     """With the process's own."""
-    return generate_latest(_Scrape([*families, *ProcessCollector(registry=None).collect()]))
+    return exposition([*families, *ProcessCollector(registry=None).collect()])
+
+
+def exposition(families: list[Metric]) -> bytes:
+    return generate_latest(_Scrape(families))
 
 
 def family(name: str, documentation: str, samples: Sequence[tuple[Labels, float]]) -> Metric:

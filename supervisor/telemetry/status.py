@@ -9,6 +9,10 @@ from rankguard.spec.kernel_choices import Fallback
 State = Literal["starting", "serving", "recovering", "failed", "draining"]
 Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost"]
 RecoveryKind = Literal["standby", "restart", "resize"]
+EventKind = Literal["resized", "device_set_aside", "device_back", "standby_failed", "cache_dropped", "conviction"]
+
+KEPT_ENTRIES = 100  # Of incidents, and of events.
+KEPT_IDS = 256  # Of an entry's failed requests.
 
 
 class RankStatus(Struct):
@@ -24,7 +28,15 @@ class RankStatus(Struct):
     cache_bytes: int
 
 
-class Incident(Struct, kw_only=True):
+class Cost(Struct, kw_only=True):
+    """What clients lost."""
+
+    pause_seconds: float = 0.0  # The longest that one waited. It grows while one still does.
+    requests_failed: int = 0
+    failed_request_ids: list[str] = []
+
+
+class Incident(Cost):
     id: int
     time: float  # Unix time of the verdict.
     epoch: int
@@ -38,6 +50,21 @@ class Incident(Struct, kw_only=True):
     requests_resumed: int = 0
     tokens_recomputed: int = 0
     damaged_since: float | None = None  # Unix time from which damaged weights may have been in use.
+    culprit_request_id: str | None = None  # Set once a request that was in its lost steps is convicted.
+
+
+class ServerEvent(Cost):
+    """Something worth knowing that is no failure of the active group."""
+
+    id: int
+    time: float
+    kind: EventKind
+    detail: str
+
+
+class Reading(Struct, array_like=True):
+    time: float
+    tokens: int
 
 
 class SetAsideDevice(Struct):
@@ -49,6 +76,8 @@ class SetAsideDevice(Struct):
 
 
 class Status(Struct, kw_only=True):
+    model: str = ""
+    version: str = ""
     state: State
     reason: str | None = None  # Why the state is `failed`.
     epoch: int = 0
@@ -56,6 +85,7 @@ class Status(Struct, kw_only=True):
     standby: Literal["ready", "warming", "off"]
     standby_pids: list[int] = []
     incidents: list[Incident]
+    events: list[ServerEvent] = []
     tensor_parallel_size: int = 0
     full_tensor_parallel_size: int
     set_aside: list[SetAsideDevice] = []
@@ -64,4 +94,7 @@ class Status(Struct, kw_only=True):
     requests_running: int = 0
     requests_waiting: int = 0
     kv_cache_usage: float = 0.0
+    requests_failed: int = 0
+    requests_refused: int = 0
     generation_tokens: int
+    token_history: list[Reading] = []

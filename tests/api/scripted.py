@@ -120,10 +120,10 @@ class ScriptedService:
 
 
 class ScriptedServer:
-    def __init__(self, folder, *, loaded=True, api_key=(), **settings):
+    def __init__(self, folder, *, loaded=True, api_key=(), traces=None, **settings):
         settings["api_key"] = (api_key,) if isinstance(api_key, str) else api_key
         self.settings = Settings(model=str(folder), **({"served_model_name": ("tiny",)} | settings))
-        self.service = ScriptedService()
+        self.service, self._traces = ScriptedService(), traces
         self.backend = Backend(self.service)
         if loaded:
             self.backend.load(self.settings, open_checkpoint(self.settings, weights=False))
@@ -132,7 +132,7 @@ class ScriptedServer:
         listener = socket.create_server((self.settings.host, 0))
         self.port = listener.getsockname()[1]
         self.url = f"http://{self.settings.host}:{self.port}"
-        app = create_app(self.settings, self.backend)
+        app = create_app(self.settings, self.backend, self._traces)
         self.server = HttpServer(self.settings, app, listener)
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self.server.serve()])

@@ -126,6 +126,7 @@ def test_a_busy_port_is_named(tiny_model):
     ("flags", "named"),
     [
         (["--incident-dir", "/dev/null/incidents"], "--incident-dir"),
+        (["--otlp-traces-endpoint", "ftp://a", "--swap-space", "1", "--log-level", "ERROR"], "--otlp-traces-endpoint"),
         (["-tp", "10"], "--tensor-parallel-size"),
         (["--device", "cuda", "--device-ids", "4000"], "cuda:4000"),
     ],

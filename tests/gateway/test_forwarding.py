@@ -265,6 +265,17 @@ def test_limits_on_what_it_holds(replicas, wires, monkeypatch):
         assert stream.finish() == SCRIPT[:5] and "too long to be moved" in stream.error["message"]
 
 
+def test_a_requests_id_and_trace_reach_the_replica_and_the_gateway_logs_and_counts_it(replicas, wires, caplog):
+    caplog.set_level(logging.INFO, "rankguard")
+    headers = {"x-request-id": "mine", "traceparent": "00-caller", "cookie": "private"}
+    with open_gateway(wires[0], enable_log_requests=True) as gateway:
+        assert gateway.http.post(TEXT, json={"prompt": "a"}, headers=headers).status_code == 200
+        assert f'rankguard_http_requests_total{{route="{TEXT}",status="200"}} 1.0' in gateway.http.get("/metrics").text
+    head = bytes(wires[0].posts[0]).partition(b"\r\n\r\n")[0].decode()
+    assert [name for name, value in headers.items() if f"{name}: {value}" in head] == ["x-request-id", "traceparent"]
+    assert f"request_id='mine' route='{TEXT}' status=200" in caplog.text and "it cut nothing" in caplog.text
+
+
 def test_guards_hold_and_neither_keys_nor_tickets_pass(replicas, wires, caplog):
     caplog.set_level(logging.DEBUG, "rankguard")
     with open_gateway(wires[0], api_key=("new-key", "old-key")) as gateway:

@@ -139,3 +139,23 @@ def degraded_status(text):
         set_aside=[{"host": text, "device": "cuda:2", "full_rank": 2, "reason": text, "since": 1_800_000_000.0}],
         incidents=[incident(cause="device_lost", rank=2, detail=text, stack=text, recovery="resize")],
     )
+
+
+def lost_host_status():
+    """Four cards on two hosts, of which one is lost."""
+    now, reason = status_body()["time"], "its host does not answer: " + "the keeper was silent for 2 s; " * 4
+    lost = {"host": "node-b.inference.svc.cluster.local", "reason": reason, "since": now - 25}
+    cost = {"pause_seconds": 7.0, "requests_failed": 3, "failed_request_ids": ["req-1", "req-2"]}
+    stack = f'  File "{"/a/long/path" * 12}.py", line 7 in all_reduce'
+    grown = {"id": 1, "time": now - 5, "kind": "resized", "detail": "serving on 2 of 4 ranks, after 1"}
+    return status_body(
+        model="org/big-model",
+        version="1.2.3",
+        full_tensor_parallel_size=4,
+        set_aside=[lost | {"device": f"cuda:{card}", "full_rank": 2 + card} for card in range(2)],
+        fallbacks=[{"part": "attention", "replaced_by": "twin", "reason": "it gave a wrong result"}],
+        incidents=[incident(cause="host_lost", rank=2, time=now - 25, stack=stack, recovery="resize", **cost)],
+        events=[grown | {"pause_seconds": 10.0, "requests_failed": 0, "failed_request_ids": []}],
+        requests_failed=3,
+        requests_refused=12,
+    )

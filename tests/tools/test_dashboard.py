@@ -1,31 +1,30 @@
 import itertools
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.tools.support import ROOT, degraded_status, incident, program, rank_status, serving, status_body
+from tests.tools.support import ROOT, degraded_status, incident, lost_host_status, rank_status, serving, status_body
 
 pytestmark = pytest.mark.slow
 
 PAGE = (ROOT / "api/http/dashboard.html").read_bytes()
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = program("chromium")
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
-
-
-@pytest.fixture
-def page(browser):
-    errors = []
-    with browser.new_page() as page:
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert errors == []
+NOW = status_body()["time"]
+# The least contrast of any pill, as WCAG reckons it, with its tint laid over what is behind it.
+LEAST_CONTRAST = """() => {
+  const canvas = document.createElement("canvas").getContext("2d");
+  const luminance = (...layers) => {
+    for (canvas.fillStyle of layers) canvas.fillRect(0, 0, 1, 1);
+    const linear = [...canvas.getImageData(0, 0, 1, 1).data].map(value => ((value / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.05 + 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2];
+  };
+  return Math.min(...[...document.querySelectorAll(".pill")].flatMap(pill => {
+    const {color, backgroundColor} = getComputedStyle(pill);
+    return [...document.querySelectorAll("body, main .card")].map(behind => {
+      const pair = [luminance(color), luminance(getComputedStyle(behind).backgroundColor, backgroundColor)];
+      return Math.max(...pair) / Math.min(...pair);
+    });
+  }));
+}"""
 
 
 def stand_in(status):
@@ -109,3 +108,98 @@ def test_it_says_when_the_server_is_away_and_comes_back(page):
         answers.append((200, status_body(state="starting", ranks=[], tensor_parallel_size=0)))
         expect(page.locator("#state")).to_have_text("starting")
         expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_a_lost_host_shows_what_clients_lost_and_the_growing_back(page):
+    with stand_in(lambda headers: (200, lost_host_status())) as url:
+        page.goto(f"{url}/dashboard")
+        expect(page.locator("header")).to_contain_text("org/big-model")
+        expect(page.locator("#state.warn")).to_have_text("serving, degraded")
+        expect(page.locator("#ranks tr").nth(1)).to_contain_text("cuda:1")
+        expect(page.locator("#errors")).to_have_text("3 failed, 12 refused")
+        expect(page.locator("#fallbacks tbody")).to_have_text("attentionplain torchit gave a wrong result")
+        expect(page.locator("summary")).to_contain_text("clients waited 7.00 s 3 requests failed")
+        page.locator("summary").click()
+        expect(page.get_by_text("Failed: req-1, req-2 and 1 more")).to_be_visible()
+        expect(page.locator("#events li").first).to_contain_text("2 of 4 ranks, after 1clients waited 10.00 s")
+        expect(page.locator("#plot .mark title")).to_have_text(["host_lost, rank 2", "2 of 4 ranks"])
+
+
+def test_with_no_device_no_rank_serves_and_no_standby_warms(page):
+    with stand_in(lambda headers: (200, status_body(state="recovering", ranks=[], standby="warming"))) as url:
+        page.goto(f"{url}/dashboard")
+        expect(page.locator("#size")).to_have_text("0 of 2")
+        expect(page.locator("#standby")).to_have_text("none")
+
+
+def test_the_plot_has_the_servers_history_at_once_and_no_line_where_it_stood_still(page):
+    busy = [[NOW - ago, 100 * (200 - ago)] for ago in [*range(200, 100, -1), *range(50, -1, -1)]]
+    history = [[NOW - 400, 0], *busy]
+    with stand_in(lambda headers: (200, status_body(token_history=history))) as url:
+        page.goto(f"{url}/dashboard")
+        expect(page.locator("#plot .curve")).to_have_count(2)
+        curves = [curve.get_attribute("points").split() for curve in page.locator("#plot .curve").all()]
+    assert [len(points) for points in curves] == [1 + 1 + 99, 50]
+
+
+def test_a_loss_of_contact_has_its_time_and_no_rate_is_made_up_across_it(page):
+    answers = [(200, status_body())]
+    with stand_in(lambda headers: answers[-1]) as url:
+        page.clock.set_fixed_time(NOW - 3600)
+        page.goto(f"{url}/dashboard")
+        page.clock.set_fixed_time(NOW)
+        page.wait_for_function("now => heardAt === now", arg=NOW)
+        answers.append((502, {}))
+        expect(page.locator("#state")).to_have_text("unreachable")
+        page.clock.set_fixed_time(NOW + 3600)
+        wait_for_a_poll(page)
+        expect(page.locator("#notice")).to_contain_text(f"since {page.evaluate('time => clock(time)', NOW)}")
+        answers.append((200, status_body(time=NOW + 2, generation_tokens=5000)))
+        page.wait_for_function("document.querySelector('#state').textContent === 'serving'")
+        assert (page.locator("#rate").inner_text().strip(), page.locator("#plot .curve").count()) == ("-", 0)
+
+
+def test_at_390_px_reasons_and_stacks_are_on_the_screen(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    with stand_in(lambda headers: (200, lost_host_status())) as url:
+        page.goto(f"{url}/dashboard")
+        page.locator("summary").click()
+        expect(page.locator("pre")).to_be_visible()
+        cut = """nodes => nodes.filter(node => node.getBoundingClientRect().right > 390
+            || node.scrollWidth > node.clientWidth + 1).map(node => node.outerHTML)"""
+        assert page.locator("html, header, td, pre, li, summary").evaluate_all(cut) == []
+
+
+def wait_for_a_poll(page):
+    for _ in range(2):  # The second begins only after the first is shown.
+        page.wait_for_event("request")
+
+
+def test_polls_keep_the_selection_and_the_focus(page):
+    polls = itertools.count(1)
+
+    def status(headers):
+        count, body = next(polls), lost_host_status()
+        body["ranks"][0]["heartbeat_age_seconds"] = body["incidents"][0]["pause_seconds"] = count
+        body["incidents"] += [incident(id=1 + each) for each in range(1, count)]
+        return 200, body | {"time": NOW + count}
+
+    with stand_in(status) as url:
+        page.goto(f"{url}/dashboard")
+        (summary := page.locator("#incident-1 summary")).click()
+        for selector in ("#ranks td:nth-child(5)", "#incident-1 pre"):
+            page.locator(selector).first.evaluate("node => getSelection().selectAllChildren(node)")
+            selected, shown = page.evaluate("String(getSelection())"), summary.text_content()
+            expect(summary).not_to_have_text(shown)
+            assert selected and page.evaluate("String(getSelection())") == selected
+        expect(summary).to_be_focused()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_pills_of_every_tone_can_be_read(page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    with stand_in(lambda headers: (200, lost_host_status())) as url:
+        page.goto(f"{url}/dashboard")
+        for tone in ("good", "warn", "bad", "muted"):
+            expect(page.locator(f".pill.{tone}").first).to_be_visible()
+        assert page.evaluate(LEAST_CONTRAST) >= 4.5

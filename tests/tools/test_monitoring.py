@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rankguard.cli.options import add_settings, read_settings
 from rankguard.gateway.status import GatewayStatus, ReplicaStatus, metrics_text
-from rankguard.supervisor.telemetry.status import Cause, Incident, Status
+from rankguard.supervisor.telemetry.status import Cause, Incident, ServerEvent, Status
 from tests.support.installs import run
 from tests.support.server import wait_until
 from tests.tools.support import ROOT, program
@@ -26,7 +26,8 @@ METRIC_NAME = re.compile(r"\b(?:rankguard_|vllm:)[a-z][a-z0-9_]*")
 PROMISED = {
     "gauge": "rankguard_up rankguard_standby_ready rankguard_tensor_parallel_size rankguard_rank_heartbeat_age_seconds "
     "vllm:num_requests_running vllm:num_requests_waiting vllm:kv_cache_usage_perc vllm:cache_config_info",
-    "counter": "rankguard_incidents rankguard_rank_collectives rankguard_rank_lag_seconds rankguard_requests_resumed "
+    "counter": "rankguard_http_requests "
+    "rankguard_incidents rankguard_rank_collectives rankguard_rank_lag_seconds rankguard_requests_resumed "
     "rankguard_tokens_recomputed vllm:prompt_tokens vllm:generation_tokens vllm:prefix_cache_queries "
     "vllm:prefix_cache_hits vllm:num_preemptions vllm:request_success vllm:spec_decode_num_draft_tokens "
     "vllm:spec_decode_num_accepted_tokens",
@@ -36,6 +37,7 @@ PROMISED = {
     "vllm:request_generation_tokens",
 }
 LABELS = {
+    "rankguard_http_requests": {"route", "status"},
     "rankguard_incidents": {"cause", "rank"},
     "rankguard_rank_heartbeat_age_seconds": {"rank"},
     "rankguard_rank_collectives": {"rank"},
@@ -147,7 +149,7 @@ def test_the_docs_cover_every_cause_alert_and_field():
     headings = set(re.findall(r"^### `?(\w+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE))
     assert headings == {*get_args(Cause), *(rule["alert"] for rule in RULES)}
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
-    assert {*Status.__struct_fields__, *Incident.__struct_fields__} <= named
+    assert {*Status.__struct_fields__, *Incident.__struct_fields__, *ServerEvent.__struct_fields__} <= named
 
 
 def test_kubernetes_probes_answer_and_a_pod_has_time_to_drain(server):

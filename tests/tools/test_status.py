@@ -1,7 +1,15 @@
 import json
 
 from tests.support.server import wait_until
-from tests.tools.support import assert_refused, closed_port, degraded_status, rankguard, serving, status_body
+from tests.tools.support import (
+    assert_refused,
+    closed_port,
+    degraded_status,
+    lost_host_status,
+    rankguard,
+    serving,
+    status_body,
+)
 
 
 def test_it_shows_the_ranks_and_a_real_incident(server):
@@ -29,10 +37,19 @@ def test_the_servers_text_stays_text():
 
 
 def test_a_server_that_cannot_serve_is_exit_1():
-    with serving(lambda *_: (200, status_body(state="failed", reason="no room", ranks=[]))) as url:
+    with serving(lambda *_: (200, status_body(state="failed", reason="no room", ranks=[], standby="warming"))) as url:
         result = rankguard("status", "--url", url)
     assert result.returncode == 1
-    assert "no room" in result.stdout
+    assert result.stdout.startswith("failed: 0 of 2 ranks, standby none") and "no room" in result.stdout
+
+
+def test_it_names_the_model_and_says_what_clients_lost():
+    with serving(lambda *_: (200, lost_host_status())) as url:
+        table, details = rankguard("status", "--url", url), rankguard("status", "--url", url, "--incident", 1)
+    words = " ".join(table.stdout.split())
+    for expected in ("org/big-model", "3 failed, 12 refused", "7.00 s 3", "10.00 s 0 serving on 2 of 4 ranks"):
+        assert expected in words
+    assert "waited up to 7.00 s.\n3 requests failed: 'req-1', 'req-2'" in details.stdout
 
 
 def test_the_key_comes_from_a_flag_or_the_environment():

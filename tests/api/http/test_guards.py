@@ -23,7 +23,7 @@ def guarded(plain_model):
         yield server
 
 
-def test_the_key_guards_every_documented_route_but_four(guarded, caplog):
+def test_the_key_guards_every_documented_route_but_five(guarded, caplog):
     paths = guarded.http.get("/openapi.json", headers=BEARER).json()["paths"]
     unguarded = set()
     for path, operations in (paths | {"/unknown": ["get"], "/health/../status": ["get"]}).items():
@@ -31,7 +31,7 @@ def test_the_key_guards_every_documented_route_but_four(guarded, caplog):
             assert guarded.http.request(method, path, headers=BEARER).status_code not in (401, 405, 500)
             if guarded.http.request(method, path).status_code != 401:
                 unguarded.add(path)
-    assert unguarded == {"/health", "/live", "/metrics", "/dashboard"}
+    assert unguarded == {"/", "/health", "/live", "/metrics", "/dashboard"}
     assert KEY not in caplog.text
 
 

@@ -113,9 +113,9 @@ def test_under_tls_an_unread_answer_is_not_taken_for_idleness(plain_model, stack
     body = {"prompt": "<|endoftext|>" * 4000, "echo": True, "n": 128}
     with client.stream("POST", f"https://127.0.0.1:{server.port}/v1/completions", json=body) as response:
         until(lambda: server.server.slow and not server.server.server_state.tasks)
-        assert server.server.is_answering and not server.server.idle
+        assert server.server.answering and not server.server.idle
         assert len(response.read()) > 128 * len(body["prompt"])
-    assert not server.server.is_answering
+    assert not server.server.answering
 
 
 def test_connections_count_before_their_tls_handshake(plain_model, stack, pem, monkeypatch):

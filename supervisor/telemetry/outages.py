@@ -1,0 +1,112 @@
+"""What clients lose while no group serves: how long they wait, and which of their requests fail.
+
+A stream waits from one token to the next. A request that has had no token waits only while no client's step commits,
+since the rest of its wait is the queue's and its own prompt's. A wait counts for every outage that it overlaps.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from math import inf
+
+from rankguard.scheduler.request import Failover, History, Request, RequestError
+from rankguard.supervisor.interface import Unavailable
+from rankguard.supervisor.telemetry.status import KEPT_ENTRIES, KEPT_IDS, Cost, Incident, ServerEvent
+
+
+@dataclass(eq=False)
+class _Outage:
+    cost: Cost = field(default_factory=Cost)  # An incident or an event takes its place, once the cause is known.
+    ended: float = inf
+    failures_reported: int = 0
+
+
+class Outages:
+    def __init__(self, requests: Collection[Request], now: Callable[[], float]) -> None:
+        """`requests` is a live view of the clients' unfinished ones."""
+        self.requests_failed = 0
+        self._requests = requests
+        self._now = now
+        self._open: deque[_Outage] = deque(maxlen=2 * KEPT_ENTRIES)  # Until the last wait for each is over.
+        self._failover: Failover | None = None
+        self._committed_at = 0.0
+
+    def interrupt(self) -> None:
+        """The group that served is being fenced."""
+        self._failover = Failover(self._now())
+        for history in {request.history for request in self._requests}:
+            history.failovers.append(self._failover)
+        self._open.append(_Outage())
+
+    def charge(self, entry: Incident | ServerEvent) -> None:
+        """The entry is kept up to date with what the present outage costs."""
+        last = self._open[-1] if self._open else None
+        if not last or last.ended < inf or type(last.cost) is not Cost:
+            self._open.append(_Outage(entry))
+            return
+        for name in Cost.__struct_fields__:
+            setattr(entry, name, getattr(last.cost, name))
+        last.cost = entry
+        if self._failover and isinstance(entry, Incident):
+            self._failover.cause, self._failover.incident = entry.cause, entry.id
+            self._failover.began -= entry.detect_seconds
+
+    def resume(self) -> None:
+        """A group serves."""
+        now = self._now()
+        for outage in self._open:
+            outage.ended = min(outage.ended, now)
+        if self._failover:
+            self._failover.ended, self._failover = now, None
+
+    def note_arrival(self, choices: Collection[Request]) -> None:
+        now, history = self._now(), History([self._failover] if self._failover else [])
+        for request in choices:
+            request.times.arrived, request.history = now, history
+
+    def note_commit(self, now: float) -> None:
+        """Of clients' requests, before their times are brought up to date."""
+        if self._open:
+            self._note_wait(self._oldest_wait(), now)
+        self._committed_at = now
+
+    def note_finish(self, request: Request, error: RequestError | None) -> None:
+        if self._open:
+            self._note_wait(self._waiting_since(request), self._now())
+        if not error or request.history.has_failed:
+            return
+        request.history.has_failed = True
+        self.requests_failed += 1
+        was_cut_by_a_drain = isinstance(error, Unavailable)
+        if self._open and self._open[-1].ended == inf and not was_cut_by_a_drain:
+            cost = self._open[-1].cost
+            cost.requests_failed += 1
+            if len(cost.failed_request_ids) < KEPT_IDS:
+                cost.failed_request_ids.append(request.id)
+
+    def news(self, *, closing: bool = False) -> Iterator[tuple[Incident | ServerEvent, bool]]:
+        """Each entry that has new failures, with False, and each whose cost is now final, with True."""
+        if not self._open:
+            return
+        self._note_wait(since := self._oldest_wait(), self._now())
+        for outage in self._open:
+            if (
+                isinstance(cost := outage.cost, Incident | ServerEvent)
+                and cost.requests_failed > outage.failures_reported
+            ):
+                outage.failures_reported = cost.requests_failed
+                yield cost, False
+        while self._open and (closing or self._open[0].ended < since):
+            if isinstance(cost := self._open.popleft().cost, Incident | ServerEvent):
+                yield cost, True
+
+    def _waiting_since(self, request: Request) -> float:
+        return request.times.last_token or max(request.times.arrived, self._committed_at)
+
+    def _oldest_wait(self) -> float:
+        return min(map(self._waiting_since, self._requests), default=inf)
+
+    def _note_wait(self, since: float, now: float) -> None:
+        for outage in self._open:
+            if since <= min(outage.ended, now):
+                outage.cost.pause_seconds = max(outage.cost.pause_seconds, round(now - since, 4))
