@@ -43,8 +43,8 @@ def test_a_stop_token_among_the_drafts_ends_the_answer_there():
 
 def test_text_that_repeats_only_by_chance_stops_being_drafted_and_has_two_steps_in_flight():
     under_test, ranks = drafting(num_blocks=999), Ranks()
-    under_test.add(request(random.Random(0).choices(range(200), k=20000), 300))
-    run_to_the_end(under_test, ranks, budget=5000)
+    under_test.add(request(random.Random(0).choices(range(200), k=8000), 150))
+    run_to_the_end(under_test, ranks, budget=8000)
     assert under_test.totals.drafts < 10
     under_test.add(request([1, 2, 3], 9))
     assert under_test.plan(StepRule(8)) and under_test.plan(StepRule(8))

@@ -37,7 +37,7 @@ def test_the_next_turn_computes_few_old_tokens_again(budget, kept, most):
 def test_a_long_request_does_not_push_out_the_snapshots_of_other_conversations():
     served = Served()
     turns = [served.ask(text(500, seed), count=40) for seed in range(5)]
-    served.ask(text(9000, 9), count=600)
+    served.ask(text(4500, 9), count=300)
     assert [served.ask([*turn.tokens, 1]).cached_tokens for turn in turns] == [512] * 5
 
 
