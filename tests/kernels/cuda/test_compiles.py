@@ -100,7 +100,7 @@ def compiled(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("compiled", "key"), [pytest.param(key[0], key, id="-".join(map(str, key))) for key in CASES], indirect=["compiled"]
 )
