@@ -125,7 +125,7 @@ def test_costly_requests_cause_no_incident_and_change_no_neighbour(tmp_path):
             assert [choice["token_ids"] for choice in choices] == [[77] * 4] * 21
             assert ask(prompt=" " * 8_000_000)["error"]["param"] == "prompt"
             assert ask(prompt=["a", "b"], n=128, **everything)["usage"]["completion_tokens"] == 256 * 4
-            assert "could not be followed" in ask(guided_json=schema, n=128)["error"]["message"]
+            assert "too many optional properties" in ask(guided_json=schema, n=128)["error"]["message"]
             before = peak_bytes(server.process.pid)
             assert len(ask(guided_json=enum, prompt=["a"] * 16, n=128, max_tokens=2)["choices"]) == 2048
             assert peak_bytes(server.process.pid) - before < 2**29  # A matcher for each choice would be 1.6 GB.
