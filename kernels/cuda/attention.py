@@ -238,13 +238,14 @@ def _scan(
         page, slot = key_pages + block * S.block, position % PAGE_TOKENS
         lines, inside = (page + slot * (S.rope_dim + S.head_dim))[:, None], written[:, None] & (dim < S.head_dim)
         keys = tl.load(lines + S.rope_dim + dim, inside, other=0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if S.rope_dim:
             rope, values = tl.arange(0, S.rope_dims)[None, :], keys
             rest = tl.load(lines + rope, written[:, None] & (rope < S.rope_dim), other=0.0).to(queries.dtype)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
             scores = tl.dot(rotated, tl.trans(rest), scores, input_precision="ieee")
         else:
-            values = tl.load(lines + S.kv_heads * S.page + dim, inside, other=0.0).to(queries.dtype)
+            values = tl.load(lines + dim + S.kv_heads * S.page, inside, other=0.0).to(queries.dtype)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores *= S.scale
         if S.largest_code > 1:
             scales = (page + PAGE_TOKENS * S.head_dim).to(tl.pointer_type(tl.float32)) + slot
