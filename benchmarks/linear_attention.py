@@ -11,7 +11,8 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
-from benchmarks.cpu_kernels import SMALL_IN_EVERY_TYPE, Limits, seconds
+from benchmarks.cpu_kernels import SMALL_IN_EVERY_TYPE
+from benchmarks.cpu_limits import Limits, seconds
 from benchmarks.four_bit_decode import tokens_per_second
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.packing import CpuPacking
@@ -34,7 +35,7 @@ def against_bandwidth(threads: int, rounds: int) -> None:
         with Server(folder, "--load-format", "dummy", "--max-model-len", 4096, "--no-standby") as server:
             weights = server.status()["ranks"][0]["weight_bytes"]
             samples = [
-                (tokens_per_second(server, 32), median(limits.bytes_per_second() for _ in range(9)))
+                (tokens_per_second(server, 32), limits.bytes_per_second(2**30))
                 for _ in range(rounds)
             ]
     speed, bandwidth = map(median, zip(*samples, strict=True))
@@ -53,7 +54,7 @@ def against_context(threads: int, rounds: int) -> None:
     for name, layers in (("linear", range(3)), ("full", range(3, 4))):
         backend = CpuBackend(deployment, 0, decoder.only_layers(layers), cache, threads)
         times = [
-            [seconds(lambda: backend.forward(batch, trial.Tap()), threads) for batch in batches]  # noqa: B023
+            [seconds(lambda: backend.forward(batch, trial.Tap())) for batch in batches]  # noqa: B023
             for _ in range(10 * rounds)
         ]
         for context, column in zip(CONTEXTS, zip(*times, strict=True), strict=True):

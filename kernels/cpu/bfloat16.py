@@ -1,4 +1,4 @@
-"""Whether this chip multiplies bfloat16 weights with AVX-512 BF16. Run as a program, it prints the choice and why."""
+"""Whether this chip multiplies a bfloat16 model with AVX-512 BF16. Run as a program, it prints the choice and why."""
 
 import os
 import subprocess
@@ -12,7 +12,6 @@ from rankguard.kernels.cpu import library, target
 from rankguard.spec.errors import SetupError
 
 VARIABLE = "RANKGUARD_CPU_BFLOAT16"
-MULTIPLY, ROUND = "multiply_pairs", "round_to_pairs"
 LEAST_SPEEDUP = 1.2  # Beyond a timing's noise, and worth the activations' lost bits.
 TRIAL_COMMAND = sys.executable, "-P", "-m", "rankguard.kernels.cpu.native.pairs_trial"
 TRIAL_SECONDS = 120

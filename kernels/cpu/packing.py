@@ -1,12 +1,13 @@
 """Matrices as panels of 32 outputs, in the order in which native/tiles.py reads them. The layout suits every chip.
 
-    without groups  [4 strands, panels, inputs / 4, 32]
+    without groups  [4 strands, panels, lines / 4, 32 times the inputs in a line]
     in groups       [1, panels, groups, the bytes of a group's codes, scales and zeros]
 
 A panel has two halves of 16 outputs. In a gated matrix they are 16 gates and the 16 outputs that those multiply.
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ class CpuPacking:
     def layout(self, form: MatrixForm) -> Layout:
         panels = -(-form.outputs // PANEL)
         dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
-        layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // STRANDS), PANEL), dtype)}
+        inputs = line_inputs(form)
+        layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // (STRANDS * inputs)), PANEL * inputs), dtype)}
         if form.group_size:
             group_bytes = _code_bytes(form) + TRAILER_BYTES[ENCODINGS[form.encoding]]
             layout["panels"] = (1, panels, form.inputs // form.group_size, group_bytes), dtype
@@ -45,23 +47,31 @@ class CpuPacking:
             _fill(into.parts["factors"], values.factors[:, None] * _FACTOR_GROWTH[form.encoding], form)
         if form.group_size:
             codes, trailers = panels[0].tensor_split([_code_bytes(form)], 2)
-            _fill_codes(torch.unflatten(codes, 2, (form.group_size, -1)), values.weight, form)
+            _fill_codes(codes, values.weight, form)
             _fill_trailers(trailers, values, form)
         else:
-            for index, strand in enumerate(panels):
-                inputs = values.weight[:, index::STRANDS]
-                _fill(strand[:, : inputs.shape[1]], inputs, form)
+            together = line_inputs(form)
+            for index, side in product(range(STRANDS), range(together)):
+                inputs = values.weight[:, index * together + side :: STRANDS * together]
+                _fill(panels[index, :, : inputs.shape[1], side::together], inputs, form)
+
+
+def line_inputs(form: MatrixForm) -> int:
+    """Integers are multiplied two inputs at a time, so each column's two codes lie side by side."""
+    return 2 if form.encoding in ("int8", "int4") else 1
 
 
 def _code_bytes(form: MatrixForm) -> int:
     return form.group_size * (HALF_PANEL if form.four_bit else PANEL)
 
 
-def _fill_codes(lines: Tensor, codes: Tensor, form: MatrixForm) -> None:
+def _fill_codes(groups: Tensor, codes: Tensor, form: MatrixForm) -> None:
     """In 4 bits, a panel's two halves share their bytes."""
+    together = line_inputs(form)
+    lines = torch.unflatten(groups, 2, (form.group_size // together, -1, together))
     for part, low, high in _halves(codes, form):
         both = low | high << 4 if form.four_bit else torch.cat([low, high], 1)
-        lines[part] = torch.unflatten(both.mT, 1, (-1, form.group_size))
+        lines[part] = torch.unflatten(both.mT, 1, (-1, form.group_size // together, together)).mT
 
 
 def _fill_trailers(trailers: Tensor, values: MatrixValues, form: MatrixForm) -> None:

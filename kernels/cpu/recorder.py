@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cpu import bfloat16, structs
-from rankguard.kernels.cpu.library import library
+from rankguard.kernels.cpu import bfloat16, structs, target
+from rankguard.kernels.cpu.library import Library, library
+from rankguard.kernels.cpu.packing import line_inputs
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
 from rankguard.kernels.ops import Experts, Heads, Matrix, Model, Recurrence, Update, split_cache
@@ -93,10 +94,10 @@ class Recorder:
         product = structs.Product(packed, width=result.width, gated=form.gated, gelu=self._shape.activation != "silu")
         product.blocks = address_of(self._blocks) if form.experts else 0
         product.tokens = address_of(self._pick_tokens) if gathers else 0
-        if packed.format == structs.BFLOAT16 and (native := bfloat16.native_bfloat16()):
-            product.matrix.multiply, product.paired = native.address(bfloat16.MULTIPLY), True
+        if code := self._paired_code(packed.format):
+            product.matrix.multiply, product.paired = code.address(structs.weight_product(packed.format, True)), True
             if not gathers:
-                self._append(Phase(bfloat16.ROUND, product, rows, (rows, "groups"), code=native), source=x)
+                self._append(Phase("round_rows", product, rows, (rows, "groups")), source=x)
         phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
         # Only some chips round it in place, but a later use must fail on all.
@@ -212,12 +213,20 @@ class Recorder:
         tokens = self._deployment.max_step_tokens
         return tokens if rows is self.tokens else min(tokens, self._deployment.max_logit_rows)
 
+    def _paired_code(self, format: int) -> Library | None:
+        """The code that multiplies this format two inputs at a time, if any does. A float32 model is never rounded."""
+        if format in (structs.INT8, structs.INT4):
+            return library() if target.TARGET.integer_dot and self._deployment.dtype != "float32" else None
+        wanted = format in structs.PAIRED_FLOATS and self._deployment.dtype == "bfloat16"
+        return bfloat16.native_bfloat16() if wanted else None
+
     def _packed(self, matrix: Matrix) -> Struct:
         form, panels = matrix.form, matrix.expert(0).parts["panels"]
         format = structs.ENCODINGS.get(form.encoding, structs.FORMATS[self._deployment.dtype])
         _, panel_count, units, _ = panels.shape
-        unit_inputs, unit_bytes = form.group_size or structs.STRANDS, panels.shape[3] * panels.itemsize
-        parts = -(-form.inputs // INPUTS_IN_CACHE)
+        unit_inputs = form.group_size or structs.STRANDS * line_inputs(form)
+        unit_bytes = panels.shape[3] * panels.itemsize
+        parts = -(-form.inputs // (structs.INT8_DEPTH if format == structs.INT8 else INPUTS_IN_CACHE))
         part_units = -(-units // parts)
         return structs.Packed(
             panels=panels.data_ptr(),
@@ -284,6 +293,11 @@ class Recorder:
             value_dim=shape.value_dim,
             partials=address_of(self._partials),
         )
+        if format == structs.BFLOAT16 and (code := self._paired_code(format)):
+            attention.multiply_keys = code.address(structs.page_product(format, PANEL, paired=True))
+            attention.paired_keys = True
+            if value_width == PANEL and not shape.latent:
+                attention.multiply_values, attention.paired_values = attention.multiply_keys, True
         if latent := shape.latent:  # Groups of heads stand for KV heads, which all have the same page.
             attention.queries_per_kv = together = heads_together(shape)
             attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shard.heads.size // together), 0, 0

@@ -11,7 +11,7 @@ Struct = Any  # An instance of one of the records below.
 
 PANEL = 32  # Columns of a packed matrix that lie together. In 16 bits, one input's weights fill a cache line.
 HALF_PANEL = PANEL // 2
-STRANDS = 4  # A dense matrix is stored in this many parts, and input i is in part i % STRANDS.
+STRANDS = 4  # A dense matrix is stored in this many parts, and line i of a panel is in part i % STRANDS.
 ROW_BLOCK = 96  # Rows that meet a panel while it is in the cache.
 ROW_PADDING = 16  # Rows a power of two apart would share one set of the cache.
 ROW_GROUP = 8  # Rows in one task of an element-wise phase.
@@ -25,6 +25,9 @@ CANDIDATE_PADDING = 4 * WIDEST_VECTOR
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, FP8_BLOCKS, NVFP4 = range(8)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8}
 ENCODINGS = {"float32": FLOAT32, "int4": INT4, "int8": INT8, "fp8": FP8, "fp8_blocks": FP8_BLOCKS, "nvfp4": NVFP4}
+PAIRED_FLOATS = BFLOAT16, FP8, FP8_BLOCKS, NVFP4  # The weights that AVX-512 BF16 can multiply.
+# Inputs are rounded to integers up to the first, and so many of them times 8-bit codes cannot overflow 32 bits.
+LARGEST_INPUT, INT8_DEPTH = 2**15 - 1, 512
 # What follows a panel's codes for one group of inputs: its scales, and any zeros.
 TRAILER_BYTES = {INT4: 3 * PANEL, FP8_BLOCKS: 2 * 4, NVFP4: PANEL}
 # Small floats are widened by taking their bits for a float16's, which is so many times smaller.
@@ -141,7 +144,7 @@ class Product(ctypes.Structure):
     gelu: Int
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
     tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
-    paired: Int  # Such rows are rounded to pairs of bfloat16 as they are gathered.
+    paired: Int  # Such rows go through `round_row` as they are gathered.
     pitch: Int  # Of the source's rows.
     outputs: Int  # Of each head, in a product by head.
 
@@ -238,6 +241,8 @@ class Attention(ctypes.Structure):
     value_width: Int
     multiply_keys: Int
     multiply_values: Int
+    paired_keys: Int  # `multiply_keys` takes pairs of bfloat16.
+    paired_values: Int
     value_dim: Int  # Less than `head_dim` only in latent attention, whose values are the ends of its keys.
     interleaved: Int
     partials: FloatPointer  # [tokens, heads, splits], each a `Partial` of native/attention.py.
@@ -290,9 +295,9 @@ def address_of(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def weight_product(format: int) -> str:
-    return f"multiply_weights_{format}"
+def weight_product(format: int, paired: bool = False) -> str:
+    return f"multiply_weights_{format}" + "_paired" * paired
 
 
-def page_product(format: int, width: int) -> str:
-    return f"multiply_page_{format}_{width}"
+def page_product(format: int, width: int, paired: bool = False) -> str:
+    return f"multiply_page_{format}_{width}" + "_paired" * paired

@@ -25,6 +25,12 @@ class Target:
     def has_bfloat16(self) -> bool:
         return "+avx512bf16" in self.features.split(",")
 
+    @property
+    def integer_dot(self) -> str:
+        """LLVM's name for vpmaddwd at this vector width, or nothing if the chip lacks it."""
+        needs = {(8, "+avx2"): "llvm.x86.avx2.pmadd.wd", (16, "+avx512bw"): "llvm.x86.avx512.pmaddw.d.512"}
+        return next((needs[self.lanes, each] for each in self.features.split(",") if (self.lanes, each) in needs), "")
+
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()

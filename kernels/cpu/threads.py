@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.library import Library, library
+from rankguard.kernels.cpu.library import library
 
 # Longer than the gaps within a step and between two steps, which a sleep and a wake-up would both lengthen.
 SPIN_NS = 300_000
@@ -30,10 +30,9 @@ class Phase:
     repeats: tuple[Any, str]
     units: int = 1
     uneven: bool = False
-    code: Library | None = None  # Where the function is, if not with the other kernels.
 
     def record(self) -> structs.Phase:
-        function, (owner, field) = (self.code or library()).address(self.function), self.repeats
+        function, (owner, field) = library().address(self.function), self.repeats
         repeats = ctypes.addressof(owner) + getattr(type(owner), field).offset
         argument, rows = ctypes.addressof(self.argument), ctypes.addressof(self.rows)
         return structs.Phase(function, argument, rows, repeats, self.units, self.uneven)

@@ -17,6 +17,7 @@ from rankguard.kernels.cpu.native.formats import place_of, read_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase, primitive
 from rankguard.kernels.cpu.native.pages import head_of, page_of, rotate, scales_of, table_of, values_of
 from rankguard.kernels.cpu.native.products import multiply
+from rankguard.kernels.cpu.native.rounding import round_to_pairs, to_pairs
 from rankguard.kernels.cpu.native.vectors import (
     LANES,
     LOG2_E,
@@ -165,6 +166,8 @@ def _begin(attn: Struct, run: Run, first_token: int, first_head: int) -> None:
         token, head = row // run.heads, row % run.heads
         query = head_of(attn, first_token + token, first_head + head)
         rotate(attn, query, attn.query_norm, run.position + token, scale, run.queries + row * size)
+    if attn.paired_keys:
+        round_to_pairs(run.queries, run.rows * size)
     fill(run.zeros, 0, PANEL, 0.0)
 
 
@@ -201,13 +204,14 @@ def _weigh(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
             fill(run.scores + row * SCORE_STRIDE, first_unseen, stop, -math.inf)
     for row in range(run.rows):
         _raise_peak(attn, run, row, start, stop)
+    paired = attn.paired_values
     for row in range(run.rows):
         scores, peak, total = run.scores + row * SCORE_STRIDE, load(run.peaks + row * LANES), run.totals + row * LANES
         lanes = load(total)
         for block in range(start, stop, BLOCK_TOKENS):
             for slot in range(0, BLOCK_TOKENS, LANES):
                 weights = exp2(load(scores + (block + slot)) - peak)
-                store(scores + (block + slot), weights)
+                store(scores + (block + slot), to_pairs(weights) if paired else weights)
                 lanes = lanes + weights
         store(total, lanes)
 
@@ -228,7 +232,7 @@ def _raise_peak(attn: Struct, run: Run, row: int, start: int, stop: int) -> None
 
 @inlined
 def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
-    """Reads only slots that some row sees."""
+    """Reads only slots that some row sees, and the one before where that is half of a pair."""
     size, width, last = attn.head_dim, attn.value_width, run.position + run.tokens - 1
     line_bytes = width * attn.item_bytes
     for block in range(low - low % BLOCK_TOKENS, high, BLOCK_TOKENS):
@@ -236,7 +240,7 @@ def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
         upcoming = page_of(attn, run.table, run.kv_head, min(block + KEY_SPAN, last))
         if attn.format == INT8:
             _apply_scales(weights, run.rows, scales_of(attn, page) + BLOCK_TOKENS)
-        first, stop = max(low - block, 0), min(high - block, BLOCK_TOKENS)
+        first, stop = max(low - block, 0) & ~attn.paired_values, min(high - block, BLOCK_TOKENS)
         for panel in range(size // width):
             offset, sums = panel * BLOCK_TOKENS * line_bytes, run.sums + panel * width
             values = values_of(attn, page) + (offset + first * line_bytes)

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import cfunc
 
-from rankguard.kernels.cpu.native import attention, delta_rule, exchange, experts, sampling, team, tiles  # noqa: F401
+from rankguard.kernels.cpu.native import attention, delta_rule, exchange, experts, integers, sampling, team, tiles  # noqa: F401
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
 from rankguard.kernels.cpu.target import TARGET
 
@@ -30,11 +30,16 @@ def linked_module() -> Any:
 
 
 def tile_module(products: Iterable[tiles.Product] = ()) -> Any:
-    machine, module = TARGET.machine(), ir.Module()
-    module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
-    for definition in products or tiles.portable_products():
+    module = ir.Module()
+    for definition in products or (*tiles.products(), *integers.products()):
         tiles.Multiply(module, *definition).define()
-    # The tiles are unrolled and vectorised by hand, and only need their variables put in registers.
+    return assembled(module)
+
+
+def assembled(module: Any) -> Any:
+    """For code that is unrolled and vectorised by hand, and only needs its variables put in registers."""
+    machine = TARGET.machine()
+    module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
     passes = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate"
     return _optimized(binding.parse_assembly(str(module)), machine, *passes)
 

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import types
 
 from rankguard.kernels.cpu.native.emit import F32, I16, I32
-from rankguard.kernels.cpu.native.language import Pointer, as_floats, as_int16s, as_int32s, inlined, primitive
+from rankguard.kernels.cpu.native.language import Pointer, as_floats, as_int16s, inlined, primitive
 from rankguard.kernels.cpu.structs import BFLOAT16, FLOAT16, FLOAT32, INT8
 
 HALF = ir.HalfType()
@@ -53,18 +53,3 @@ def write_item(items: Pointer, index: int, format: int, value: float) -> None:
         as_floats(items)[index] = value
     else:
         items[index] = np.int8(np.rint(value)) if abs(value) < 127.5 else 0
-
-
-@inlined
-def round_row(values: Pointer, width: int) -> None:
-    """Each even value is replaced by itself and the next, in bfloat16."""
-    words = as_int32s(values)
-    for pair in range(width // 2):  # The odd word is never read, but a loop without gaps is vectorised.
-        words[2 * pair] = words[2 * pair + 1] = _word(values[2 * pair], values[2 * pair + 1])
-    if width % 2:
-        words[width - 1] = _word(values[width - 1], 0.0)
-
-
-@inlined
-def _word(low: float, high: float) -> Any:
-    return np.int32(np.uint16(to_bfloat16(low)) | np.uint16(to_bfloat16(high)) << 16)

@@ -1,18 +1,17 @@
-"""The product of bfloat16 weights for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
+"""The products for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
 
-It reads the same panels as the float32 arithmetic, and pairs two lines in registers, which costs what widening does.
+They read the same panels as the float32 arithmetic, and pair two lines in registers.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I32, I64, Emitter
-from rankguard.kernels.cpu.native.formats import round_row
-from rankguard.kernels.cpu.native.language import Pointer, Struct, phase
-from rankguard.kernels.cpu.native.tiles import UNROLL, StrandedTile, Sums
-from rankguard.kernels.cpu.structs import ROW_GROUP
+from rankguard.kernels.cpu.native.tiles import UNROLL, Product, ScaledTile, StrandedTile, Sums, Tile
+from rankguard.kernels.cpu.structs import BFLOAT16, FP8_BLOCKS, PAIRED_FLOATS, PANEL, TRAILER_BYTES
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
@@ -23,46 +22,54 @@ class BFloatType(ir.Type):  # type: ignore[misc]
 PAIRS = ir.VectorType(BFloatType(), 32)
 
 
+def products() -> Iterator[Product]:
+    for format in PAIRED_FLOATS:
+        tile = PairedScaledTile if format in TRAILER_BYTES else PairedStrandedTile
+        yield structs.weight_product(format, paired=True), tile, format, PANEL
+    yield structs.page_product(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
+
+
 def dot_pairs(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
     """Adds to each sum the products of two words' high halves and of their low halves."""
     return e.call("llvm.x86.avx512bf16.dpbf16ps.512", e.floats, sums, *(e.b.bitcast(v, PAIRS) for v in (left, right)))
 
 
-class PairedTile(StrandedTile):
+class PairedTile(Tile):
     """Its source has been through `round_to_pairs`."""
 
-    def walk(self, sums: Sums) -> None:
-        b, depth = self.b, self.given["depth"]
-        rounds, left = b.udiv(depth, I64(UNROLL)), b.urem(depth, I64(UNROLL))
-        with self.e.loop(I64(0), rounds, 1) as index:
-            self.prefetch_round()
-            for step in range(0, UNROLL, 2):
-                self.add_pair(sums, index, I64(step))
-        paired = b.and_(left, I64(-2))
-        with self.e.loop(I64(0), paired, 2) as last_step:
-            self.add_pair(sums, rounds, last_step)
-        with b.if_then(b.icmp_signed("!=", paired, left)):
-            self.add_pair(sums, rounds, paired, alone=True)
+    def add_round(self, sums: Sums, lines: list[Any], first_input: Any) -> None:
+        for step in range(0, UNROLL, 2):
+            self.add_pair(sums, lines[step], lines[step + 1], first_input, I64(step))
 
-    def add_pair(self, sums: Sums, index: Any, step: Any, alone: bool = False) -> None:
-        e, b, weights = self.e, self.b, []
-        shift, low_bits, high_bits = (e.spread(I32(value)) for value in (16, 0xFFFF, -0x10000))
-        for low in self.lows:
-            even = self.read(self.line(index, step), I32, low)
-            odd = e.spread(I32(0)) if alone else self.read(self.line(index, b.add(step, I64(1))), I32, low)
-            weights += [
-                b.or_(b.and_(even, low_bits), b.shl(odd, shift)),
-                b.or_(b.lshr(even, shift), b.and_(odd, high_bits)),
-            ]
-        for row, source in enumerate(self.sources):
-            pair = e.spread(b.bitcast(b.load(b.gep(b.gep(source, [b.mul(index, I64(UNROLL))]), [step])), I32))
-            for column, weight in zip(self.columns, weights, strict=True):
-                b.store(e.pin(dot_pairs(e, b.load(sums[row, column]), pair, weight)), sums[row, column])
+    def add_rest(self, sums: Sums, rounds: Any, inputs: Any) -> None:
+        b = self.b
+        paired, first_input = b.and_(inputs, I64(-2)), b.mul(rounds, I64(UNROLL))
+        with self.e.loop(I64(0), paired, 2) as step:
+            self.add_pair(sums, self.line(rounds, step), self.line(rounds, b.add(step, I64(1))), first_input, step)
+        with b.if_then(b.icmp_signed("!=", paired, inputs)):
+            self.add_pair(sums, self.line(rounds, paired), None, first_input, paired)
+
+    def add_pair(self, sums: Sums, even: Any, odd: Any, first_input: Any, step: Any) -> None:
+        e, b = self.e, self.b
+        lows = [b.lshr(bits, e.spread(I32(16))) for bits in self.read_bits(even)]
+        if odd is not None:
+            highs = [b.and_(bits, e.spread(I32(-0x10000))) for bits in self.read_bits(odd)]
+            lows = [b.or_(low, high) for low, high in zip(lows, highs, strict=True)]
+        self.accumulate(sums, self.dot, lows, first_input, step)
+
+    def dot(self, pair: Any, weights: Any, sums: Any) -> Any:
+        return dot_pairs(self.e, sums, weights, self.b.bitcast(pair, self.e.words))
+
+    def read_bits(self, line: Any) -> list[Any]:
+        """The upper halves are the weights in bfloat16. Only FP8 times a float32 scale needs rounding."""
+        e, b = self.e, self.b
+        bits = [b.bitcast(weights, e.words) for weights in self.read_line(line)]
+        return [b.add(each, e.spread(I32(0x8000))) for each in bits] if e.format == FP8_BLOCKS else bits
 
 
-@phase(structs.Product)
-def round_to_pairs(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of a product's source rows."""
-    width = product.matrix.inputs
-    for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        round_row(product.source + row * width, width)
+class PairedStrandedTile(PairedTile, StrandedTile):
+    pass
+
+
+class PairedScaledTile(PairedTile, ScaledTile):
+    pass

@@ -9,21 +9,22 @@ from msgspec import msgpack
 from torch import Tensor
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.bfloat16 import MULTIPLY, ROUND, Trial
+from rankguard.kernels.cpu.bfloat16 import Trial
 from rankguard.kernels.cpu.library import Library
-from rankguard.kernels.cpu.native import compiler, pairs, tiles
+from rankguard.kernels.cpu.native import compiler, pairs, rounding, tiles
 from rankguard.kernels.cpu.native.language import EXPORTS
 from rankguard.kernels.cpu.structs import BFLOAT16, PANEL, ROW_BLOCK, STRANDS
 from rankguard.kernels.cpu.target import TARGET
 
 TIMED_INPUTS, TIMED_PANELS, TIMINGS = 1024, 16, 50
+MULTIPLY, ROUND = structs.weight_product(BFLOAT16, paired=True), rounding.round_rows.__name__
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     machine = TARGET.machine()
-    module = compiler.tile_module([(MULTIPLY, pairs.PairedTile, BFLOAT16, PANEL)])
+    module = compiler.tile_module(pairs.products())
     module.link_in(compiler.c_function(ROUND, *EXPORTS[ROUND], machine))
     code = machine.emit_object(module)
     plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.StrandedTile, BFLOAT16, PANEL)])))

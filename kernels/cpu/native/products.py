@@ -4,13 +4,15 @@ import numpy as np
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.formats import place_of, read_item, round_row
+from rankguard.kernels.cpu.native.formats import place_of, read_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, is_null, phase
+from rankguard.kernels.cpu.native.rounding import round_row
 from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, fma, larger, load, store
 from rankguard.kernels.cpu.structs import (
     FP8_BLOCKS,
     HALF_PANEL,
     INT4,
+    INT8,
     NVFP4,
     PANEL,
     ROW_BLOCK,
@@ -80,7 +82,7 @@ def _gather(product: Struct, tokens: Pointer, rows: int, result: Pointer, stride
         for index in range(width):
             copy[index] = values[index]
         if product.paired:
-            round_row(copy, width)
+            round_row(product.matrix, copy)
 
 
 @inlined
@@ -102,7 +104,7 @@ def _multiply_panel(
     distance = QUANTIZED_PREFETCH_BYTES if in_groups else DENSE_PREFETCH_BYTES
     done = 0
     while done < inputs:
-        depth = inputs if streaming else min(matrix.part_inputs, inputs - done)
+        depth = min(matrix.part_inputs, inputs - done)
         upcoming = weights + (distance if streaming else min(matrix.part_bytes, matrix.panel_bytes))
         multiply(
             matrix.multiply, source + done, pitch, rows, weights, depth, matrix.spacing,
@@ -146,6 +148,8 @@ def look_up_tokens(lookup: Struct, step: Struct, rows: Struct, first: int, stop:
             panel = matrix.panels + output // PANEL * matrix.panel_bytes
             place = place_of(output % PANEL, PANEL, matrix.format)
             factor = np.float32(1.0) if is_null(matrix.factors) else matrix.factors[output]
+            paired = int(matrix.format == INT8)  # Then a line holds two inputs.
             for index in range(width):
-                strand = panel + index % STRANDS * matrix.spacing
-                result[index] = read_item(strand, index // STRANDS * PANEL + place, matrix.format) * factor
+                line = index >> paired
+                item = (line // STRANDS * PANEL + place << paired) + (index & paired)
+                result[index] = read_item(panel + line % STRANDS * matrix.spacing, item, matrix.format) * factor

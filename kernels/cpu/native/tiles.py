@@ -6,7 +6,8 @@ A tile keeps some rows' sums in registers while it walks the panel. Every sum ad
 so a row gets the same bits from a tile of any shape.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -49,12 +50,18 @@ SIGNATURE = ir.FunctionType(ir.VoidType(), list(PARAMETERS.values()))
 
 Sums = dict[tuple[int, int], Any]  # A vector variable for each (row, first column).
 Product = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width.
+Fma = Callable[[Any, Any, Any], Any]  # Of a row's word in every lane, weights, and sums.
 
 
-def portable_products() -> Iterator[Product]:
-    in_groups = {INT4: QuantizedTile, FP8_BLOCKS: ScaledTile, NVFP4: ScaledTile}
-    for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, FP8, *in_groups):
-        yield structs.weight_product(format), in_groups.get(format, StrandedTile), format, PANEL
+class Group(NamedTuple):
+    first_input: Any
+    codes: Any
+    trailer: Any
+
+
+def products() -> Iterator[Product]:
+    for format in (FLOAT32, FLOAT16, BFLOAT16, FP8, FP8_BLOCKS, NVFP4):
+        yield structs.weight_product(format), ScaledTile if format in TRAILER_BYTES else StrandedTile, format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
         yield structs.page_product(format, width), Tile, format, width
 
@@ -66,7 +73,8 @@ class Multiply(Emitter):
         function = ir.Function(module, SIGNATURE, name)
         super().__init__(ir.IRBuilder(function.append_basic_block()), min(TARGET.lanes, width // 2))
         self.given = dict(zip(PARAMETERS, function.args, strict=True))
-        self.tile, self.format, self.half, self.line_bytes = tile, format, width // 2, width * BITS[format] // 8
+        self.tile, self.format, self.half = tile, format, width // 2
+        self.line_bytes = width * tile.line_inputs * BITS[format] // 8
         self.upcoming = self.variable(self.given["upcoming"])
         self.bands = self.b.udiv(self.b.add(self.given["rows"], I64(tile.tallest - 1)), I64(tile.tallest))
         self.entry = self.b.block
@@ -109,6 +117,7 @@ class Tile:
     """
 
     tallest = 8 if TARGET.lanes == 16 else 6
+    line_inputs = 1
 
     def __init__(self, owner: Multiply, first_row: Any, height: int, first_column: Any, pairs: int) -> None:
         self.e, self.b, self.given = owner, owner.b, owner.given
@@ -116,7 +125,7 @@ class Tile:
         self.lows = [pair * owner.lanes for pair in range(pairs)]
         self.columns = [low + offset for low in self.lows for offset in (0, owner.half)]
         self.sources = [self.row_of("source", row) for row in self.rows]
-        self.bytes_per_input = len(self.columns) * owner.lanes * BITS[owner.format] // 8
+        self.bytes_per_line = owner.line_bytes * pairs * owner.lanes // owner.half
 
     def emit(self) -> None:
         e = self.e
@@ -126,22 +135,28 @@ class Tile:
             e.store(self.cell("result", *key), self.b.load(total))
 
     def walk(self, sums: Sums) -> None:
-        e, b, depth = self.e, self.b, self.given["depth"]
-        rounds = b.udiv(depth, I64(UNROLL))
-        with e.loop(I64(0), rounds, 1) as index:
+        b, depth, inputs = self.b, self.given["depth"], I64(UNROLL * self.line_inputs)
+        rounds = b.udiv(depth, inputs)
+        with self.e.loop(I64(0), rounds, 1) as index:
             self.prefetch_round()
-            for step in range(UNROLL):
-                self.add_input(sums, self.line(index, I64(step)), b.mul(index, I64(UNROLL)), I64(step))
-        with e.loop(I64(0), b.urem(depth, I64(UNROLL)), 1) as last_step:
-            self.add_input(sums, self.line(rounds, last_step), b.mul(rounds, I64(UNROLL)), last_step)
+            self.add_round(sums, [self.line(index, I64(step)) for step in range(UNROLL)], b.mul(index, inputs))
+        self.add_rest(sums, rounds, b.urem(depth, inputs))
+
+    def add_round(self, sums: Sums, lines: list[Any], first_input: Any) -> None:
+        for step, line in enumerate(lines):
+            self.add_line(sums, line, first_input, I64(step * self.line_inputs))
+
+    def add_rest(self, sums: Sums, rounds: Any, inputs: Any) -> None:
+        with self.e.loop(I64(0), inputs, 1) as step:
+            self.add_line(sums, self.line(rounds, step), self.b.mul(rounds, I64(UNROLL)), step)
 
     def line(self, index: Any, step: Any) -> Any:
-        """The weights of input `index * UNROLL + step`."""
+        """Line `index * UNROLL + step`."""
         b, size = self.b, self.e.line_bytes
         return b.gep(b.gep(self.given["panel"], [b.mul(index, I64(UNROLL * size))]), [b.mul(step, I64(size))])
 
     def prefetch_round(self) -> None:
-        self.e.prefetch_share(UNROLL * self.bytes_per_input, [I64(0)])
+        self.e.prefetch_share(UNROLL * self.bytes_per_line, [I64(0)])
 
     def row_of(self, name: str, row: int) -> Any:
         offset = self.b.mul(self.b.add(self.first_row, I64(row)), self.given[f"{name}_stride"])
@@ -150,13 +165,19 @@ class Tile:
     def cell(self, name: str, row: int, column: int) -> Any:
         return self.b.gep(self.row_of(name, row), [self.b.add(self.first_column, I64(column))])
 
-    def add_input(self, sums: Sums, line: Any, first_input: Any, step: Any) -> None:
+    def add_line(self, sums: Sums, line: Any, first_input: Any, step: Any) -> None:
+        self.accumulate(sums, self.e.fma, self.read_line(line), first_input, step)
+
+    def accumulate(self, sums: Sums, fma: Fma, weights: list[Any], first_input: Any, step: Any) -> None:
+        """Multiplies each column's weights by each row's word at `first_input + step`."""
         e, b = self.e, self.b
-        weights = [vector for low in self.lows for vector in self.read_pair(line, low)]
         for row, source in enumerate(self.sources):
             value = e.spread(b.load(b.gep(b.gep(source, [first_input]), [step])))
             for column, weight in zip(self.columns, weights, strict=True):
-                b.store(e.pin(e.fma(value, weight, b.load(sums[row, column]))), sums[row, column])
+                b.store(e.pin(fma(value, weight, b.load(sums[row, column]))), sums[row, column])
+
+    def read_line(self, line: Any) -> list[Any]:
+        return [vector for low in self.lows for vector in self.read_pair(line, low)]
 
     def read(self, line: Any, item: Any, column: int) -> Any:
         items = self.b.bitcast(line, item.as_pointer())
@@ -201,26 +222,39 @@ class StrandedTile(Tile):
 
     def prefetch_round(self) -> None:
         strands = [self.b.mul(I64(strand), self.given["spacing"]) for strand in range(STRANDS)]
-        self.e.prefetch_share(self.bytes_per_input, strands)
+        self.e.prefetch_share(self.bytes_per_line, strands)
 
 
-class ScaledTile(Tile):
-    """For groups of small floats: lines of codes, and then their scales, which multiply each weight as it is read."""
+class GroupedTile(Tile):
+    """For a panel of groups. Each is lines of codes, and then a trailer with their scales."""
 
-    tallest = Tile.tallest if TARGET.registers == 32 else 4  # The scales need registers too.
+    tallest = Tile.tallest if TARGET.registers == 32 else 4  # Unpacking needs registers too.
+
+    @contextmanager
+    def each_group(self) -> Iterator[Group]:
+        e, b, size = self.e, self.b, self.given["spacing"]
+        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes // self.line_inputs)), TRAILER_BYTES[e.format]
+        with e.loop(I64(0), b.udiv(self.given["depth"], size), 1) as index:
+            codes = b.gep(self.given["panel"], [b.mul(index, b.add(code_bytes, I64(trailer_bytes)))])
+            e.prefetch_share(trailer_bytes * len(self.columns) * e.lanes // PANEL, [I64(0)])
+            yield Group(b.mul(index, size), codes, b.gep(codes, [code_bytes]))
+
+    def add_group(self, sums: Sums, group: Group) -> None:
+        e, b = self.e, self.b
+        with e.loop(I64(0), self.given["spacing"], UNROLL * self.line_inputs) as done:
+            self.prefetch_round()
+            first = b.gep(group.codes, [b.mul(done, I64(e.line_bytes // self.line_inputs))])
+            lines = [b.gep(first, [I64(step * e.line_bytes)]) for step in range(UNROLL)]
+            self.add_round(sums, lines, b.add(group.first_input, done))
+
+
+class ScaledTile(GroupedTile):
+    """For groups of small floats, whose scales multiply each weight as it is read."""
 
     def walk(self, sums: Sums) -> None:
-        e, b, size = self.e, self.b, self.given["spacing"]
-        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), TRAILER_BYTES[e.format]
-        with e.loop(I64(0), b.udiv(self.given["depth"], size), 1) as group:
-            codes = b.gep(self.given["panel"], [b.mul(group, b.add(code_bytes, I64(trailer_bytes)))])
-            self.scales = {column: self.read_scale(b.gep(codes, [code_bytes]), column) for column in self.columns}
-            e.prefetch_share(trailer_bytes * len(self.columns) * e.lanes // PANEL, [I64(0)])
-            with e.loop(I64(0), size, UNROLL) as done:
-                self.prefetch_round()
-                for step in range(UNROLL):
-                    line = b.gep(b.gep(codes, [b.mul(done, I64(e.line_bytes))]), [I64(step * e.line_bytes)])
-                    self.add_input(sums, line, b.add(b.mul(group, size), done), I64(step))
+        with self.each_group() as group:
+            self.scales = {column: self.read_scale(group.trailer, column) for column in self.columns}
+            self.add_group(sums, group)
 
     def read_scale(self, trailer: Any, column: int) -> Any:
         e, b = self.e, self.b
@@ -231,80 +265,3 @@ class ScaledTile(Tile):
     def read_pair(self, line: Any, low: int) -> list[Any]:
         pair = zip(super().read_pair(line, low), (low, low + self.e.half), strict=True)
         return [self.b.fmul(weights, self.scales[column]) for weights, column in pair]
-
-
-class Group(NamedTuple):
-    codes: Any
-    first_input: Any
-    sums: Sums  # Of inputs times raw codes.
-    input_sums: list[Any]
-
-
-class QuantizedTile(Tile):
-    """For 4-bit groups: lines of codes, a pair of columns in each byte, then float16 scales and uint8 zeros.
-
-    The inner loop sums inputs times low codes, and inputs times whole bytes. The high codes' sums, the zeros and the
-    scales are all worked out from those, once for the group.
-    """
-
-    tallest = Tile.tallest if TARGET.registers == 32 else 4  # Unpacking needs registers too.
-
-    def emit(self) -> None:
-        e, b, size = self.e, self.b, self.given["spacing"]
-        for key in product(self.rows, self.columns):
-            e.store(self.cell("result", *key), e.load(self.cell("start", *key)))
-        groups, paired = b.udiv(self.given["depth"], size), I64(0)
-        if len(self.rows) == 1:  # One row's sums are too few to hide the adder's latency, so two groups go together.
-            paired = b.and_(groups, I64(-2))
-            with e.loop(I64(0), paired, 2) as index:
-                self.add_groups([index, b.add(index, I64(1))])
-        with e.loop(paired, groups, 1) as index:
-            self.add_groups([index])
-
-    def add_groups(self, indices: list[Any]) -> None:
-        e, b, size = self.e, self.b, self.given["spacing"]
-        code_bytes, trailer_bytes = b.mul(size, I64(e.line_bytes)), TRAILER_BYTES[INT4]
-        groups = [
-            Group(
-                b.gep(self.given["panel"], [b.mul(index, b.add(code_bytes, I64(trailer_bytes)))]),
-                b.mul(index, size),
-                {key: e.variable(e.spread(F32(0))) for key in product(self.rows, self.columns)},
-                self.sum_inputs(b.mul(index, size)),
-            )
-            for index in indices
-        ]
-        with e.loop(I64(0), size, UNROLL) as done:
-            e.prefetch_share(len(groups) * UNROLL * self.bytes_per_input, [I64(0)])
-            for step, group in product(range(UNROLL), groups):
-                line = b.gep(b.gep(group.codes, [b.mul(done, I64(e.line_bytes))]), [I64(step * e.line_bytes)])
-                self.add_input(group.sums, line, b.add(group.first_input, done), I64(step))
-        for group in groups:
-            e.prefetch_share(3 * len(self.columns) * e.lanes, [I64(0)])
-            self.scale_and_add(group, b.gep(group.codes, [code_bytes]))
-
-    def read_pair(self, line: Any, low: int) -> list[Any]:
-        e, b = self.e, self.b
-        both = e.pin(b.zext(self.read(line, I8, low), e.words))
-        return [b.sitofp(codes, e.floats) for codes in (b.and_(both, e.spread(I32(15))), both)]
-
-    def sum_inputs(self, first_input: Any) -> list[Any]:
-        e, b = self.e, self.b
-        totals = [e.variable(e.spread(F32(0))) for _ in self.rows]
-        with e.loop(first_input, b.add(first_input, self.given["spacing"]), e.lanes) as index:
-            for total, source in zip(totals, self.sources, strict=True):
-                b.store(b.fadd(b.load(total), e.load(b.gep(source, [index]))), total)
-        return [e.fold(b.load(total), b.fadd) for total in totals]
-
-    def scale_and_add(self, group: Group, scales: Any) -> None:
-        e, b = self.e, self.b
-        zeros = b.gep(scales, [I64(2 * 2 * e.half)])
-        for column in self.columns:
-            zero = b.uitofp(self.read(zeros, I8, column), e.floats)
-            scale = b.fpext(self.read(scales, ir.HalfType(), column), e.floats)
-            for row in self.rows:
-                total = b.load(group.sums[row, column])
-                if column >= e.half:
-                    total = b.fmul(b.fsub(total, b.load(group.sums[row, column - e.half])), e.spread(F32(1 / 16)))
-                total = e.fma(b.fneg(zero), group.input_sums[row], total)
-                cell = self.cell("result", row, column)
-                e.store(cell, e.fma(total, scale, e.load(cell)))

@@ -39,7 +39,7 @@ def assembly(*cpus):
     from rankguard.kernels.cpu.structs import BFLOAT16, PANEL
 
     for cpu in cpus:
-        module = compiler.tile_module([(cpu, pairs.PairedTile, BFLOAT16, PANEL)])
+        module = compiler.tile_module([(cpu, pairs.PairedStrandedTile, BFLOAT16, PANEL)])
         print(replace(target.TARGET, cpu=cpu).machine().emit_assembly(module))
 
 

@@ -16,9 +16,9 @@ from rankguard.kernels.cpu import bfloat16, library, structs, target
 from rankguard.kernels.cpu.native import pairs_trial
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
-from rankguard.spec.weight_formats import Awq
+from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
-from tests.kernels.harness import assert_matches_twin, make_deployment, mixture_of
+from tests.kernels.harness import assert_matches_twin, latent_of, layers_of, make_deployment, mixture_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,11 @@ MODELS = {
     "two and three left": {"hidden": 78, "intermediate": 103},
     "deep": {"hidden": 2101, "intermediate": 48, "layers": 1, **BIASES},
     "4 bits with a dense head": {"weight_format": Awq(16)},
+    "attention": {"head_dim": 64, **layers_of(0, 5, 150), "layers": 3},
+    "latent attention": latent_of(),
+    "fp8": {"weight_format": Fp8()},
+    "fp8 blocks": {"weight_format": Fp8(32, 32)},
+    "nvfp4": {"weight_format": Nvfp4()},
     "experts": mixture_of(width=37, shared_width=48) | {"hidden": 77},
 }
 
@@ -69,8 +74,9 @@ def test_a_token_gets_the_same_bits_in_any_batch(emulated, monkeypatch, name):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_nan_reaches_its_own_requests_logits_and_no_others(emulated, poison):
-    model = Model(make_deployment(dtype="bfloat16", **MODELS["one input left"]))
+@pytest.mark.parametrize("name", ["one input left", "attention"])
+def test_nan_reaches_its_own_requests_logits_and_no_others(emulated, name, poison):
+    model = Model(make_deployment(dtype="bfloat16", **MODELS[name]))
     logits = model.logits([(1, 0, 9), (0, 0, 40)], spoil=lambda embedded: embedded[9].put(0, poison))
     assert np.isfinite(logits[0]).all()
     assert np.isnan(logits[1]).all()
@@ -82,7 +88,7 @@ def test_inputs_are_rounded_as_torch_rounds_them(emulation):
     source = np.append(np.random.default_rng(0).permutation(bits), bits[-1]).view(np.float32)
     expected = torch.from_numpy(np.append(source, np.float32(0))).bfloat16().float()
     product, rows = structs.Product(structs.Packed(inputs=source.size), source.ctypes.data), structs.Rows(1)
-    emulation.function(bfloat16.ROUND, 6)(ctypes.addressof(product), 0, ctypes.addressof(rows), 0, 1, 0)
+    emulation.function(pairs_trial.ROUND, 6)(ctypes.addressof(product), 0, ctypes.addressof(rows), 0, 1, 0)
     rounded = torch.from_numpy(source[::2].copy()).view(torch.bfloat16).float()
     torch.testing.assert_close(rounded, expected, rtol=0, atol=0, equal_nan=True)
 

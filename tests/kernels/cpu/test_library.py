@@ -47,5 +47,6 @@ def test_other_chips_vector_widths_run_here_and_their_code_compiles():
         assert " passed" in python(HERE / "other_chip.py", "run", chip, cwd=HERE.parents[2])
         assert in_assembly in python(HERE / "other_chip.py", "tiles", chip)
 
+    other_x86 = ("avx512", "zmm") if target.TARGET.lanes == 8 else ("avx2", "vpmaddwd")
     with ThreadPoolExecutor(2) as pool:  # Each compiles every kernel, on one core.
-        list(pool.map(check, ["avx512", "neon"], ["zmm", "fmla"]))
+        list(pool.map(check, *zip(other_x86, ("neon", "fmla"), strict=True)))

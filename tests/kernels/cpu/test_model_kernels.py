@@ -5,6 +5,7 @@ import os
 import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ import torch
 
 from rankguard.kernels.cpu.backend import CpuBackend, preload
 from rankguard.kernels.cpu.packing import CpuPacking
-from rankguard.kernels.ops import split_cache
+from rankguard.kernels.ops import MatrixValues, split_cache
 from rankguard.runtime.trial import state_slot
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import MatrixForm
@@ -33,11 +34,13 @@ from tests.kernels.harness import (
     mixture_of,
     nan_cache,
     random_decoder,
+    random_matrix,
     shuffled_block_tables,
 )
 from tests.support.server import wait_until
 
 BIASES = layers_of(biased=True)
+INT8 = {"weight_format": Rounded("int8"), "head_format": Rounded("int8"), "tied": True, **BIASES}
 LONG = {"max_model_len": 700, "max_step_tokens": 400}
 LONG_STEPS = ([(0, 0, 300), (1, 0, 97)], [(1, 97, 98), (0, 300, 650)], [(0, 650, 651)], [(0, 651, 652), (1, 98, 99)])
 MODELS = {
@@ -64,7 +67,10 @@ MODELS = {
     },
     "odd layers": ODD_LAYERS,
     "fp8": {"weight_format": Fp8(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
-    "int8": {"weight_format": Rounded("int8"), "head_format": Rounded("int8"), "tied": True, **BIASES},
+    "int8, odd sizes": INT8 | {"hidden": 77, "intermediate": 102},
+    "int8 in float16": INT8 | {"dtype": "float16", "hidden": 1037, "intermediate": 99, "layers": 1},
+    "int8 experts in bfloat16": INT8 | mixture_of(width=37) | {"dtype": "bfloat16"},
+    "4 bits in float16": {"weight_format": Awq(32), "dtype": "float16", "intermediate": 2176, "head_dim": 32, **BIASES},
     "fp8 blocks": {"weight_format": Fp8(32, 64), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
     "nvfp4": {"weight_format": Nvfp4(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
     "experts": mixture_of(width=37, normalized=False) | {"hidden": 77},
@@ -124,7 +130,10 @@ def test_a_token_gets_the_same_bits_in_any_batch(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["float32", "float16", "bfloat16", "int8 cache", "4 bits", "experts", "experts in groups", "linear", "latent"],
+    [
+        *("float32", "float16", "bfloat16", "int8 cache", "4 bits", "experts", "experts in groups", "linear", "latent"),
+        *("int8 in float16", "4 bits in float16"),
+    ],
 )
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_reaches_its_own_requests_logits_and_no_others(name, poison):
@@ -146,6 +155,23 @@ def test_a_context_that_threads_share_gives_the_same_bits(name):
     in_a_prompt, short = model.logits([(0, 0, 2101), (1, 0, 10)])
     np.testing.assert_array_equal(model.logits([(0, 2100, 2101)]), [in_a_prompt])
     np.testing.assert_array_equal(model.logits([(1, 9, 10), (0, 2100, 2101)]), [short, in_a_prompt])
+
+
+@pytest.mark.parametrize("inputs", [512, 4000, 64 * 512 + 1])
+@pytest.mark.parametrize("size", [0.0, 1e-20, -1.0, 1e20])
+def test_integer_sums_do_not_overflow(inputs, size):
+    """Every code and every input is as large as can be, and of one sign."""
+    deployment, packing = make_deployment(dtype="float16", hidden=inputs, layers=1), CpuPacking("float16")
+    matrix = random_matrix(MatrixForm(32, inputs, "int8"), packing, torch.Generator())
+    packing.pack(MatrixValues(torch.full((32, inputs), 128, dtype=torch.uint8), factors=torch.ones(32)), matrix)
+
+    def forward(ops, ranks):
+        return ops.product(ranks.all_reduce(ops.embed(matrix)[1]), matrix)
+
+    backend = CpuBackend(deployment, 0, SimpleNamespace(forward=forward), nan_cache(deployment, 0), threads=1)
+    batch = make_batch(deployment, [(0, 0, 3)], shuffled_block_tables(deployment))
+    sums = backend.forward(batch, SimpleNamespace(all_reduce=lambda rows: rows.fill_(size), gather_logits=torch.clone))
+    torch.testing.assert_close(sums, torch.full((3, 32), -128 * inputs * size), rtol=1e-5, atol=0)
 
 
 def test_a_step_leaves_the_state_that_it_starts_from():

@@ -1,0 +1,121 @@
+"""The products of 8-bit and 4-bit integer weights. A line holds two inputs' codes, side by side for each column.
+
+x86 multiplies two pairs of 16-bit integers in the time of one float. So there, in a 16-bit model, a product's source
+goes through `round_to_integers` first. Otherwise the codes are widened to floats.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+
+from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64
+from rankguard.kernels.cpu.native.tiles import UNROLL, GroupedTile, Product, StrandedTile, Sums, Tile
+from rankguard.kernels.cpu.structs import INT4, INT8, PANEL
+from rankguard.kernels.cpu.target import TARGET
+
+
+def products() -> Iterator[Product]:
+    for format, tile, rounded in ((INT8, Int8Tile, RoundedInt8Tile), (INT4, Int4Tile, RoundedInt4Tile)):
+        yield structs.weight_product(format), tile, format, PANEL
+        if TARGET.integer_dot:
+            yield structs.weight_product(format, paired=True), rounded, format, PANEL
+
+
+class IntegerTile(Tile):
+    """`read_pair` gives vectors of 16-bit codes, two for each column."""
+
+    line_inputs = 2
+    rounded = False
+
+    def zero_sums(self) -> Sums:
+        zero = (self.e.words if self.rounded else self.e.floats)(None)
+        return {key: self.e.variable(zero) for key in product(self.rows, self.columns)}
+
+    def add_line(self, sums: Sums, line: Any, first_input: Any, step: Any, second_step: Any = None) -> None:
+        e, b, codes = self.e, self.b, self.read_line(line)
+        if self.rounded:
+            self.accumulate(sums, self.dot, codes, first_input, step)
+            return
+        words, half = [b.bitcast(each, e.words) for each in codes], e.spread(I32(16))
+        lows = [b.sitofp(b.ashr(b.shl(each, half), half), e.floats) for each in words]
+        self.accumulate(sums, e.fma, lows, first_input, step)
+        highs = [b.sitofp(b.ashr(each, half), e.floats) for each in words]
+        self.accumulate(sums, e.fma, highs, first_input, second_step or b.add(step, I64(1)))
+
+    def dot(self, pair: Any, codes: Any, sums: Any) -> Any:
+        """LLVM makes one instruction of this on a chip with VNNI."""
+        return self.b.add(sums, self.e.call(TARGET.integer_dot, self.e.words, codes, self.b.bitcast(pair, codes.type)))
+
+    def read_bytes(self, line: Any, column: int) -> Any:
+        return self.b.bitcast(self.read(line, I16, column), ir.VectorType(I8, 2 * self.e.lanes))
+
+    def add_to_result(self, sums: Sums, start: str, scales: dict[int, Any] | None = None) -> None:
+        e, b = self.e, self.b
+        odd_word = b.select(b.icmp_signed(">", self.given["depth"], I64(1)), I64(1), I64(-1))  # It has the row's scale.
+        for row, column in sums:
+            total = b.load(sums[row, column])
+            if self.rounded:
+                total = b.fmul(b.sitofp(total, e.floats), e.spread(b.load(b.gep(self.sources[row], [odd_word]))))
+            before = e.load(self.cell(start, row, column))
+            after = e.fma(total, scales[column], before) if scales else b.fadd(total, before)
+            e.store(self.cell("result", row, column), after)
+
+    @property
+    def codes(self) -> Any:
+        return ir.VectorType(I16, 2 * self.e.lanes)
+
+
+class Int8Tile(IntegerTile, StrandedTile):
+    """Its sums fit 32 bits for `INT8_DEPTH` inputs."""
+
+    def emit(self) -> None:
+        sums = self.zero_sums()
+        self.walk(sums)
+        self.add_to_result(sums, "start")
+
+    def add_rest(self, sums: Sums, rounds: Any, inputs: Any) -> None:
+        """An odd last input stands in for its partner too, whose codes are zeros."""
+        b = self.b
+        with self.e.loop(I64(0), inputs, 2) as step:
+            second = self.e.call("llvm.smin.i64", I64, b.add(step, I64(1)), b.sub(inputs, I64(1)))
+            self.add_line(sums, self.line(rounds, b.udiv(step, I64(2))), b.mul(rounds, I64(2 * UNROLL)), step, second)
+
+    def read_pair(self, line: Any, low: int) -> list[Any]:
+        return [self.b.sext(self.read_bytes(line, column), self.codes) for column in (low, low + self.e.half)]
+
+
+class Int4Tile(IntegerTile, GroupedTile):
+    """Two columns, half a panel apart, share each byte. A trailer is float16 scales, and then uint8 zeros."""
+
+    def emit(self) -> None:
+        e, b = self.e, self.b
+        for key in product(self.rows, self.columns):
+            e.store(self.cell("result", *key), e.load(self.cell("start", *key)))
+        with self.each_group() as group:
+            self.zeros = {column: self.read_zeros(group.trailer, column) for column in self.columns}
+            sums = self.zero_sums()
+            self.add_group(sums, group)
+            scales = {each: b.fpext(self.read(group.trailer, ir.HalfType(), each), e.floats) for each in self.columns}
+            self.add_to_result(sums, "result", scales)
+
+    def read_zeros(self, trailer: Any, column: int) -> Any:
+        e, b = self.e, self.b
+        zeros = b.zext(self.read(b.gep(trailer, [I64(2 * PANEL)]), I8, column), e.words)
+        return b.bitcast(b.or_(zeros, b.shl(zeros, e.spread(I32(16)))), self.codes)
+
+    def read_pair(self, line: Any, low: int) -> list[Any]:
+        b = self.b
+        both = self.e.pin(b.zext(self.read_bytes(line, low), self.codes))
+        lows, highs = b.and_(both, self.codes(15)), b.lshr(both, self.codes(4))
+        return [b.sub(lows, self.zeros[low]), b.sub(highs, self.zeros[low + self.e.half])]
+
+
+class RoundedInt8Tile(Int8Tile):
+    rounded = True
+
+
+class RoundedInt4Tile(Int4Tile):
+    rounded = True
