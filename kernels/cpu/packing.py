@@ -28,7 +28,7 @@ class CpuPacking:
     def layout(self, form: MatrixForm) -> Layout:
         panels = -(-form.outputs // PANEL)
         dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
-        inputs = line_inputs(form)
+        inputs = line_inputs(form, dtype)
         layout: Layout = {"panels": ((STRANDS, panels, -(-form.inputs // (STRANDS * inputs)), PANEL * inputs), dtype)}
         if form.group_size:
             group_bytes = _code_bytes(form) + TRAILER_BYTES[ENCODINGS[form.encoding]]
@@ -50,15 +50,15 @@ class CpuPacking:
             _fill_codes(codes, values.weight, form)
             _fill_trailers(trailers, values, form)
         else:
-            together = line_inputs(form)
+            together = line_inputs(form, panels.dtype)
             for index, side in product(range(STRANDS), range(together)):
                 inputs = values.weight[:, index * together + side :: STRANDS * together]
                 _fill(panels[index, :, : inputs.shape[1], side::together], inputs, form)
 
 
-def line_inputs(form: MatrixForm) -> int:
-    """Integers are multiplied two inputs at a time, so each column's two codes lie side by side."""
-    return 2 if form.encoding in ("int8", "int4") else 1
+def line_inputs(form: MatrixForm, dtype: torch.dtype) -> int:
+    """Some chips multiply these two inputs at a time, so a column's two weights lie side by side."""
+    return 2 if form.encoding in ("int8", "int4") or dtype == torch.bfloat16 else 1
 
 
 def _code_bytes(form: MatrixForm) -> int:
@@ -67,7 +67,7 @@ def _code_bytes(form: MatrixForm) -> int:
 
 def _fill_codes(groups: Tensor, codes: Tensor, form: MatrixForm) -> None:
     """In 4 bits, a panel's two halves share their bytes."""
-    together = line_inputs(form)
+    together = line_inputs(form, groups.dtype)
     lines = torch.unflatten(groups, 2, (form.group_size // together, -1, together))
     for part, low, high in _halves(codes, form):
         both = low | high << 4 if form.four_bit else torch.cat([low, high], 1)
@@ -88,13 +88,9 @@ def _fill_trailers(trailers: Tensor, values: MatrixValues, form: MatrixForm) -> 
 
 def _fill(panels: Tensor, rows: Tensor, form: MatrixForm) -> None:
     """Copies rows [outputs, depth] into panels [count, depth, 32]."""
-    interleaved = panels.dtype == torch.bfloat16
-    halves = (
-        torch.unflatten(panels, 2, (HALF_PANEL, 2)).mT if interleaved else torch.unflatten(panels, 2, (2, HALF_PANEL))
-    )
     for part, low, high in _halves(rows, form):
-        halves[part, :, 0] = low.mT
-        halves[part, :, 1] = high.mT
+        panels[part, :, :HALF_PANEL] = low.mT
+        panels[part, :, HALF_PANEL:] = high.mT
 
 
 def _halves(rows: Tensor, form: MatrixForm) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -224,7 +224,7 @@ class Recorder:
         form, panels = matrix.form, matrix.expert(0).parts["panels"]
         format = structs.ENCODINGS.get(form.encoding, structs.FORMATS[self._deployment.dtype])
         _, panel_count, units, _ = panels.shape
-        unit_inputs = form.group_size or structs.STRANDS * line_inputs(form)
+        unit_inputs = form.group_size or structs.STRANDS * line_inputs(form, panels.dtype)
         unit_bytes = panels.shape[3] * panels.itemsize
         parts = -(-form.inputs // (structs.INT8_DEPTH if format == structs.INT8 else INPUTS_IN_CACHE))
         part_units = -(-units // parts)

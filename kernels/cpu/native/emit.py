@@ -75,6 +75,7 @@ class Emitter:
         else:
             self.call("llvm.x86.sse2.pause", ir.VoidType())
 
-    def prefetch(self, address: Any) -> None:
-        read, every_level, data = I32(0), I32(3), I32(1)
-        self.call("llvm.prefetch.p0", ir.VoidType(), address, read, every_level, data)
+    def prefetch(self, address: Any, nearest: bool = False) -> None:
+        """The nearest cache takes fewer misses at once, so it is for work that does not wait on memory."""
+        read, data = I32(0), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, read, I32(3 if nearest else 1), data)

@@ -27,7 +27,7 @@ def to_bfloat16(b: Any, value: Any) -> Any:
 
 @inlined
 def place_of(column: int, width: int, format: int) -> int:
-    """bfloat16 columns half a line apart share a 32-bit word, so that a shift and a mask widen them."""
+    """In a page, bfloat16 columns half a line apart share a 32-bit word, so that a shift and a mask widen them."""
     if format != BFLOAT16:
         return column
     return 2 * column if 2 * column < width else 2 * column - width + 1

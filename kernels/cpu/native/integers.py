@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64
-from rankguard.kernels.cpu.native.tiles import UNROLL, GroupedTile, Product, StrandedTile, Sums, Tile
+from rankguard.kernels.cpu.native.tiles import DoubleTile, GroupedTile, Product, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import INT4, INT8, PANEL
 from rankguard.kernels.cpu.target import TARGET
 
@@ -24,28 +24,19 @@ def products() -> Iterator[Product]:
             yield structs.weight_product(format, paired=True), rounded, format, PANEL
 
 
-class IntegerTile(Tile):
-    """`read_pair` gives vectors of 16-bit codes, two for each column."""
-
-    line_inputs = 2
-    rounded = False
+class IntegerTile(DoubleTile):
+    """Its words hold 16-bit codes."""
 
     def zero_sums(self) -> Sums:
-        zero = (self.e.words if self.rounded else self.e.floats)(None)
+        zero = (self.e.words if self.dot else self.e.floats)(None)
         return {key: self.e.variable(zero) for key in product(self.rows, self.columns)}
 
-    def add_line(self, sums: Sums, line: Any, first_input: Any, step: Any, second_step: Any = None) -> None:
-        e, b, codes = self.e, self.b, self.read_line(line)
-        if self.rounded:
-            self.accumulate(sums, self.dot, codes, first_input, step)
-            return
-        words, half = [b.bitcast(each, e.words) for each in codes], e.spread(I32(16))
-        lows = [b.sitofp(b.ashr(b.shl(each, half), half), e.floats) for each in words]
-        self.accumulate(sums, e.fma, lows, first_input, step)
-        highs = [b.sitofp(b.ashr(each, half), e.floats) for each in words]
-        self.accumulate(sums, e.fma, highs, first_input, second_step or b.add(step, I64(1)))
+    def widen(self, words: Any, upper: bool) -> Any:
+        e, b = self.e, self.b
+        words, half = b.bitcast(words, e.words), e.spread(I32(16))
+        return b.sitofp(b.ashr(words if upper else b.shl(words, half), half), e.floats)
 
-    def dot(self, pair: Any, codes: Any, sums: Any) -> Any:
+    def dot_integers(self, pair: Any, codes: Any, sums: Any) -> Any:
         """LLVM makes one instruction of this on a chip with VNNI."""
         return self.b.add(sums, self.e.call(TARGET.integer_dot, self.e.words, codes, self.b.bitcast(pair, codes.type)))
 
@@ -57,7 +48,7 @@ class IntegerTile(Tile):
         odd_word = b.select(b.icmp_signed(">", self.given["depth"], I64(1)), I64(1), I64(-1))  # It has the row's scale.
         for row, column in sums:
             total = b.load(sums[row, column])
-            if self.rounded:
+            if self.dot:
                 total = b.fmul(b.sitofp(total, e.floats), e.spread(b.load(b.gep(self.sources[row], [odd_word]))))
             before = e.load(self.cell(start, row, column))
             after = e.fma(total, scales[column], before) if scales else b.fadd(total, before)
@@ -75,13 +66,6 @@ class Int8Tile(IntegerTile, StrandedTile):
         sums = self.zero_sums()
         self.walk(sums)
         self.add_to_result(sums, "start")
-
-    def add_rest(self, sums: Sums, rounds: Any, inputs: Any) -> None:
-        """An odd last input stands in for its partner too, whose codes are zeros."""
-        b = self.b
-        with self.e.loop(I64(0), inputs, 2) as step:
-            second = self.e.call("llvm.smin.i64", I64, b.add(step, I64(1)), b.sub(inputs, I64(1)))
-            self.add_line(sums, self.line(rounds, b.udiv(step, I64(2))), b.mul(rounds, I64(2 * UNROLL)), step, second)
 
     def read_pair(self, line: Any, low: int) -> list[Any]:
         return [self.b.sext(self.read_bytes(line, column), self.codes) for column in (low, low + self.e.half)]
@@ -114,8 +98,8 @@ class Int4Tile(IntegerTile, GroupedTile):
 
 
 class RoundedInt8Tile(Int8Tile):
-    rounded = True
+    dot = IntegerTile.dot_integers
 
 
 class RoundedInt4Tile(Int4Tile):
-    rounded = True
+    dot = IntegerTile.dot_integers

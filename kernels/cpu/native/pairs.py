@@ -1,6 +1,6 @@
 """The products for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
 
-They read the same panels as the float32 arithmetic, and pair two lines in registers.
+They read the same panels as the float32 arithmetic. Where a line holds one input, they pair two in registers.
 """
 
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I32, I64, Emitter
-from rankguard.kernels.cpu.native.tiles import UNROLL, Product, ScaledTile, StrandedTile, Sums, Tile
-from rankguard.kernels.cpu.structs import BFLOAT16, FP8_BLOCKS, PAIRED_FLOATS, PANEL, TRAILER_BYTES
+from rankguard.kernels.cpu.native.tiles import UNROLL, BFloat16Tile, Product, ScaledTile, StrandedTile, Sums, Tile
+from rankguard.kernels.cpu.structs import BFLOAT16, FP8, FP8_BLOCKS, PAIRED_FLOATS, PANEL
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
@@ -23,9 +23,9 @@ PAIRS = ir.VectorType(BFloatType(), 32)
 
 
 def products() -> Iterator[Product]:
+    special = {BFLOAT16: PairedBFloat16Tile, FP8: PairedStrandedTile}
     for format in PAIRED_FLOATS:
-        tile = PairedScaledTile if format in TRAILER_BYTES else PairedStrandedTile
-        yield structs.weight_product(format, paired=True), tile, format, PANEL
+        yield structs.weight_product(format, paired=True), special.get(format, PairedScaledTile), format, PANEL
     yield structs.page_product(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
 
 
@@ -58,13 +58,18 @@ class PairedTile(Tile):
         self.accumulate(sums, self.dot, lows, first_input, step)
 
     def dot(self, pair: Any, weights: Any, sums: Any) -> Any:
-        return dot_pairs(self.e, sums, weights, self.b.bitcast(pair, self.e.words))
+        return dot_pairs(self.e, sums, weights, pair)
 
     def read_bits(self, line: Any) -> list[Any]:
         """The upper halves are the weights in bfloat16. Only FP8 times a float32 scale needs rounding."""
         e, b = self.e, self.b
         bits = [b.bitcast(weights, e.words) for weights in self.read_line(line)]
         return [b.add(each, e.spread(I32(0x8000))) for each in bits] if e.format == FP8_BLOCKS else bits
+
+
+class PairedBFloat16Tile(BFloat16Tile):
+    def dot(self, pair: Any, weights: Any, sums: Any) -> Any:
+        return dot_pairs(self.e, sums, weights, pair)
 
 
 class PairedStrandedTile(PairedTile, StrandedTile):

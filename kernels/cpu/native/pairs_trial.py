@@ -13,8 +13,11 @@ from rankguard.kernels.cpu.bfloat16 import Trial
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.native import compiler, pairs, rounding, tiles
 from rankguard.kernels.cpu.native.language import EXPORTS
+from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.structs import BFLOAT16, PANEL, ROW_BLOCK, STRANDS
 from rankguard.kernels.cpu.target import TARGET
+from rankguard.kernels.ops import Matrix, MatrixValues
+from rankguard.spec.matrix_form import MatrixForm
 
 TIMED_INPUTS, TIMED_PANELS, TIMINGS = 1024, 16, 50
 MULTIPLY, ROUND = structs.weight_product(BFLOAT16, paired=True), rounding.round_rows.__name__
@@ -27,7 +30,7 @@ def main() -> None:
     module = compiler.tile_module(pairs.products())
     module.link_in(compiler.c_function(ROUND, *EXPORTS[ROUND], machine))
     code = machine.emit_object(module)
-    plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.StrandedTile, BFLOAT16, PANEL)])))
+    plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.BFloat16Tile, BFLOAT16, PANEL)])))
     native = Library(code)
     check(native, plain)
     source, panels = operands(ROW_BLOCK, TIMED_INPUTS, TIMED_PANELS)
@@ -38,7 +41,7 @@ def main() -> None:
 
 def check(native: Library, plain: Library) -> None:
     """Every height of tile, and every number of inputs left over."""
-    for inputs in range(200, 200 + STRANDS):
+    for inputs in range(200, 200 + 2 * STRANDS):
         source, panels = operands(2 * pairs.PairedTile.tallest + 1, inputs, 2)
         (whole, _), (expected, _) = multiply(native, source, panels), multiply(plain, source.bfloat16().float(), panels)
         if not torch.allclose(whole, expected, rtol=0, atol=1e-3):
@@ -48,7 +51,11 @@ def check(native: Library, plain: Library) -> None:
 
 
 def operands(rows: int, inputs: int, panels: int) -> tuple[Tensor, Tensor]:
-    return torch.randn(rows, inputs), torch.randn(STRANDS, panels, -(-inputs // STRANDS), PANEL).bfloat16()
+    form = MatrixForm(panels * PANEL, inputs)
+    ((shape, dtype),) = CpuPacking("bfloat16").layout(form).values()
+    matrix = Matrix(form, {"panels": torch.zeros(shape, dtype=dtype)})
+    CpuPacking("bfloat16").pack(MatrixValues(torch.randn(form.outputs, inputs)), matrix)
+    return torch.randn(rows, inputs), matrix.parts["panels"]
 
 
 def multiply(kernels: Library, source: Tensor, panels: Tensor) -> tuple[Tensor, float]:

@@ -4,11 +4,12 @@ import numpy as np
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.formats import place_of, read_item
+from rankguard.kernels.cpu.native.formats import read_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, caller, inlined, is_null, phase
 from rankguard.kernels.cpu.native.rounding import round_row
 from rankguard.kernels.cpu.native.vectors import LANES, LOG2_E, exp2, fma, larger, load, store
 from rankguard.kernels.cpu.structs import (
+    BFLOAT16,
     FP8_BLOCKS,
     HALF_PANEL,
     INT4,
@@ -146,10 +147,9 @@ def look_up_tokens(lookup: Struct, step: Struct, rows: Struct, first: int, stop:
         output = step.token_ids[token] - lookup.first_id
         if 0 <= output < lookup.ids:
             panel = matrix.panels + output // PANEL * matrix.panel_bytes
-            place = place_of(output % PANEL, PANEL, matrix.format)
             factor = np.float32(1.0) if is_null(matrix.factors) else matrix.factors[output]
-            paired = int(matrix.format == INT8)  # Then a line holds two inputs.
+            double = int(matrix.format == INT8 or matrix.format == BFLOAT16)  # Then a line holds two inputs.
             for index in range(width):
-                line = index >> paired
-                item = (line // STRANDS * PANEL + place << paired) + (index & paired)
+                line = index >> double
+                item = ((line // STRANDS * PANEL + output % PANEL) << double) + (index & double)
                 result[index] = read_item(panel + line % STRANDS * matrix.spacing, item, matrix.format) * factor

@@ -60,8 +60,9 @@ class Group(NamedTuple):
 
 
 def products() -> Iterator[Product]:
-    for format in (FLOAT32, FLOAT16, BFLOAT16, FP8, FP8_BLOCKS, NVFP4):
-        yield structs.weight_product(format), ScaledTile if format in TRAILER_BYTES else StrandedTile, format, PANEL
+    special = {BFLOAT16: BFloat16Tile, FP8_BLOCKS: ScaledTile, NVFP4: ScaledTile}
+    for format in (FLOAT32, FLOAT16, FP8, *special):
+        yield structs.weight_product(format), special.get(format, StrandedTile), format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
         yield structs.page_product(format, width), Tile, format, width
 
@@ -92,7 +93,7 @@ class Multiply(Emitter):
 
     def band(self, first_row: Any, height: int) -> None:
         """Covers the panel's width with the widest tiles that fit the registers."""
-        pairs = self.half // self.lanes
+        pairs, self.is_tall = self.half // self.lanes, height == self.tile.tallest
         while pairs > 1 and 2 * pairs * height + min(height, 2 * pairs) + 2 > TARGET.registers:
             pairs //= 2
         with self.loop(I64(0), I64(self.half), pairs * self.lanes) as first_column:
@@ -102,7 +103,7 @@ class Multiply(Emitter):
         """Prefetches this band's share of the next `size` bytes at each offset from the upcoming panel."""
         address = self.b.load(self.upcoming)
         for offset, start in product(offsets, range(0, size, CACHE_LINE)):
-            self.prefetch(self.b.gep(address, [self.b.add(offset, self.share_of(start))]))
+            self.prefetch(self.b.gep(address, [self.b.add(offset, self.share_of(start))]), self.is_tall)
         self.b.store(self.b.gep(address, [self.share_of(size)]), self.upcoming)
 
     def share_of(self, size: int) -> Any:
@@ -187,8 +188,7 @@ class Tile:
         e, b = self.e, self.b
         if e.format == BFLOAT16:
             words = self.read(line, I32, low)
-            halves = b.shl(words, e.spread(I32(16))), b.and_(words, e.spread(I32(-0x10000)))
-            return [b.bitcast(half, e.floats) for half in halves]
+            return [self.widen(words, upper) for upper in (False, True)]
         columns = low, low + e.half
         if e.format == FLOAT16:
             return [b.fpext(self.read(line, ir.HalfType(), column), e.floats) for column in columns]
@@ -201,6 +201,12 @@ class Tile:
             lows = b.ashr(b.shl(both, e.spread(I16(12))), e.spread(I16(3)))
             return [self.as_float16(bits, 0x8E00) for bits in (lows, b.shl(both, e.spread(I16(5))))]
         return [self.read(line, F32, column) for column in columns]
+
+    def widen(self, words: Any, upper: bool) -> Any:
+        """Either bfloat16 of each word."""
+        e, b = self.e, self.b
+        bits = b.and_(words, e.spread(I32(-0x10000))) if upper else b.shl(words, e.spread(I32(16)))
+        return b.bitcast(bits, e.floats)
 
     def read_e4m3(self, line: Any, column: int) -> Any:
         codes = self.b.sext(self.read(line, I8, column), ir.VectorType(I16, self.e.lanes))
@@ -223,6 +229,33 @@ class StrandedTile(Tile):
     def prefetch_round(self) -> None:
         strands = [self.b.mul(I64(strand), self.given["spacing"]) for strand in range(STRANDS)]
         self.e.prefetch_share(self.bytes_per_line, strands)
+
+
+class DoubleTile(Tile):
+    """For lines of two inputs. `read_pair` gives vectors with both of a column's weights in each word."""
+
+    line_inputs = 2
+    dot: Fma | None = None  # Multiplies both at once. The source must then have been through `round_row`.
+
+    def add_line(self, sums: Sums, line: Any, first_input: Any, step: Any, second: Any = None) -> None:
+        if self.dot:
+            self.accumulate(sums, self.dot, self.read_line(line), first_input, step)
+            return
+        for upper, each in enumerate((step, second or self.b.add(step, I64(1)))):
+            weights = [self.widen(words, bool(upper)) for words in self.read_line(line)]
+            self.accumulate(sums, self.e.fma, weights, first_input, each)
+
+    def add_rest(self, sums: Sums, rounds: Any, inputs: Any) -> None:
+        """An odd last input stands in for its partner too, whose weights are zeros."""
+        b = self.b
+        with self.e.loop(I64(0), inputs, 2) as step:
+            second = self.e.call("llvm.smin.i64", I64, b.add(step, I64(1)), b.sub(inputs, I64(1)))
+            self.add_line(sums, self.line(rounds, b.udiv(step, I64(2))), b.mul(rounds, I64(2 * UNROLL)), step, second)
+
+
+class BFloat16Tile(DoubleTile, StrandedTile):
+    def read_pair(self, line: Any, low: int) -> list[Any]:
+        return [self.read(line, I32, column) for column in (low, low + self.e.half)]
 
 
 class GroupedTile(Tile):

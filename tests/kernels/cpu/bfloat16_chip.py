@@ -18,7 +18,7 @@ def emulated_dot_pairs(e, sums, left, right):
         denormal = b.icmp_unsigned("==", b.and_(bits, e.spread(word(0x7F800000))), e.spread(word(0)))
         return b.select(denormal, b.and_(bits, e.spread(word(-(2**31)))), bits)
 
-    total = flushed(b.bitcast(sums, e.words))
+    total, right = flushed(b.bitcast(sums, e.words)), b.bitcast(right, e.words)
     for widen in (lambda bits: b.and_(bits, e.spread(word(-0x10000))), lambda bits: b.shl(bits, e.spread(word(16)))):
         terms = (b.bitcast(bits, e.floats) for bits in (flushed(widen(left)), flushed(widen(right)), total))
         total = flushed(b.bitcast(e.call(f"llvm.fma.v{e.lanes}f32", e.floats, *terms), e.words))
@@ -39,7 +39,7 @@ def assembly(*cpus):
     from rankguard.kernels.cpu.structs import BFLOAT16, PANEL
 
     for cpu in cpus:
-        module = compiler.tile_module([(cpu, pairs.PairedStrandedTile, BFLOAT16, PANEL)])
+        module = compiler.tile_module([(cpu, pairs.PairedBFloat16Tile, BFLOAT16, PANEL)])
         print(replace(target.TARGET, cpu=cpu).machine().emit_assembly(module))
 
 

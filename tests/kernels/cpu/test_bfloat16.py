@@ -111,7 +111,7 @@ def test_the_real_instruction_fills_the_inner_loops_and_no_vector_is_spilled():
     assembly = subprocess.check_output([*CHIP, "assembly", "znver4", "sapphirerapids"], text=True)
     loops = re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?)\tj\w+\t\1$", assembly, re.MULTILINE)
     counts = Counter(body.count("vdpbf16ps") for _, body in loops if "prefetch" in body)
-    assert counts == {2 * 2 * height: 2 for height in range(1, 9)}  # Pairs, vectors and rows, on each of the chips.
+    assert counts == {4 * 2 * height: 2 for height in range(1, 9)}  # Pairs, vectors and rows, on each of the chips.
     assert not [line for line in assembly.splitlines() if "zmm" in line and "(%rsp" in line]
     assert not [body for _, body in loops if "vdpbf16ps" in body and re.search(r"%zmm\d+, -?\d*\(", body)]  # Stores.
 
