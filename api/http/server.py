@@ -15,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rankguard.api import limits
 from rankguard.api.http.app import server_options
+from rankguard.api.http.streams import Outlet
 from rankguard.spec.settings.schema import HttpSettings, Settings
 
 # For the front's own files and sockets, a new zygote, and the links to the ranks of groups that come and go.
@@ -155,6 +156,8 @@ class Connection(HttpToolsProtocol):
             raise OverflowError  # The parser stops, and uvicorn answers 400.
         self._head_bytes = 0
         super().on_headers_complete()
+        outlet = Outlet(self.flow, self.transport, is_chunked=self.scope["http_version"] == "1.1")
+        self.scope["outlet"] = outlet  # type: ignore[typeddict-unknown-key]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0  # What follows a chunked body is kept as a head is.

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from rankguard.api.errors import internal_error
 from rankguard.api.events import Usage, Writer
@@ -26,67 +26,93 @@ STREAM_HEADERS = [
 logger = logging.getLogger(__name__)
 
 
-class SendQueue:
-    """One task sends for all the streams that have news. If a slow client holds it up, the next task goes on.
+@dataclass(slots=True)
+class Outlet:
+    """Writes more of a streamed body past uvicorn, whose `send` is a coroutine."""
 
-    With a task for each stream, a step of 256 streams cost the front about 15% more (benchmarks/front.py).
+    flow: FlowControl
+    transport: asyncio.Transport
+    is_chunked: bool
+
+    def is_ready(self) -> bool:
+        return self.is_chunked and not (self.flow.write_paused or self.transport.is_closing())
+
+    def write(self, body: bytes) -> None:
+        self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+
+class SendQueue:
+    """Sends a step's tokens for all streams, with no task: first it makes every chunk, and then it writes them.
+
+    Alternating would let the kernel's work sweep Python's out of the caches (benchmarks/front.py).
     """
 
     def __init__(self) -> None:
-        self._queue: deque[Callable[[], Awaitable[None]]] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
-        self._has_next = False  # A task is about to start.
+        self._streams: list[StreamedAnswer] = []
 
-    def put(self, send: Callable[[], Awaitable[None]]) -> None:
-        self._queue.append(send)
-        if not self._has_next:
-            self._start_next()
+    def put(self, stream: "StreamedAnswer") -> None:
+        if not self._streams:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._streams.append(stream)
 
-    def _start_next(self) -> None:
-        self._has_next = True
-        self._tasks.add(task := asyncio.create_task(self._run()))
-        task.add_done_callback(self._tasks.remove)
-
-    async def _run(self) -> None:
-        self._has_next = False
-        while self._queue:
-            send = self._queue.popleft()
-            if self._queue and not self._has_next:
-                self._start_next()
-            await send()
+    def _flush(self) -> None:
+        streams, self._streams = self._streams, []
+        for stream, chunks in zip(streams, [stream.take_chunks() for stream in streams], strict=True):
+            if chunks:
+                stream.outlet.write(chunks)
 
 
 class StreamedAnswer(Answer):
-    """A chunk is made only once the one before is sent, so all that waits for a slow client is its tokens."""
+    """Nothing is made while the client is behind, so all that waits for a slow one is its tokens.
+
+    The queue sends its ordinary tokens. Its own task sends all else: whatever may have to wait, or may end it.
+    """
 
     def __init__(self, backend: Backend, choices: list[Choice], writer: Writer, queue: SendQueue) -> None:
         super().__init__(backend, choices, writer)
         self._queue = queue
         self._unfinished = sum(not choice.finish_reason for choice in choices)  # A resumed one may have ended.
-        self._ended: asyncio.Future[RequestError | None] = asyncio.Future()  # Cancelled if the client leaves.
-        self._idle = False  # Its status line is out, and it is neither in the queue nor sending.
+        self._idle = False  # Its task waits for `_needed`, and it is not in the queue.
         self._silent = False
+
+    def take_chunks(self) -> bytes:
+        """Raises nothing, since other streams wait."""
+        news, chunks = self._news, b""
+        if self._needed.done():  # The client has left.
+            return chunks
+        try:
+            if self.outlet.is_ready():
+                for choice in [*news]:
+                    start, heard = choice.tokens_read, len(choice.tokens)
+                    if start and not choice.finish_reason and heard - start <= BACKLOG_TOKENS:
+                        del news[choice]
+                        while start < heard:
+                            chunks += self._chunk(choice, start := start + 1, False)
+        except Exception as error:
+            self._needed.set_exception(error)
+            return chunks
+        if news:
+            self._needed.set_result(None)
+        else:
+            self._idle = True
+        if chunks:
+            self._silent = False
+        return chunks
 
     def _hear(self, choice: Choice) -> None:
         self._news[choice] = None
-        self._wake()
-
-    def _wake(self) -> None:
         if self._idle:
             self._idle = False
-            self._queue.put(self._send_news)
+            self._queue.put(self)
         else:
             self._woken.set()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send: Send = scope["send_body"]
+        self.outlet: Outlet = scope["outlet"]
         self._tick()
         try:
             await self._open(scope, send)
-            self._idle = True
-            if self._news or not self._unfinished:
-                self._wake()
-            outcome = await self._ended or usage_of(self._choices)
+            outcome = await self._send_all(scope["send_body"])
         finally:
             self._timer.cancel()
         self._abort()
@@ -101,44 +127,45 @@ class StreamedAnswer(Answer):
             self._raise_first_error()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
 
-    async def _send_news(self) -> None:
-        """Raises nothing, since its task is other streams' too."""
-        news, failure = self._news, None
+    async def _send_all(self, send: Send) -> Usage | RequestError:
         try:
-            if not (news or self._ended.cancelled()):
-                await self._send({"type": "http.response.body", "body": self._keep_alive(), "more_body": True})
-            while news:
-                choice = next(iter(news))
-                del news[choice]
-                start, heard = choice.tokens_read, len(choice.tokens)
-                if choice.error and start == heard:
-                    raise choice.error
-                stop = start + BACKLOG_TOKENS if heard - start > BACKLOG_TOKENS else min(start + 1, heard)
-                if choice.error or stop < heard:
-                    news[choice] = None
-                last = choice.finish_reason is not None and choice not in news
-                self._unfinished -= last
-                if start == 0 and choice.request.score_prompt:
-                    chunk = await self._backend.workers.run(
-                        partial(self._chunk, choice, stop, last), choice.answer_bytes
-                    )
-                else:
-                    chunk = self._chunk(choice, stop, last)
-                if chunk:
-                    self._silent = False
-                    await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-                if stop > start + 1:
-                    await asyncio.sleep(0)  # A send need not wait, so a long backlog would have the loop to itself.
-            if self._unfinished:
+            await self._send_news(send)
+            while self._unfinished:
+                self._needed: asyncio.Future[None] = asyncio.Future()
                 self._idle = True
-                return
+                await self._needed
+                if not self._news:
+                    await send({"type": "http.response.body", "body": self._keep_alive(), "more_body": True})
+                await self._send_news(send)
         except RequestError as error:
-            failure = error
+            return error
         except Exception:
             logger.exception("a stream failed")
-            failure = internal_error()
-        if not self._ended.cancelled():
-            self._ended.set_result(failure)
+            return internal_error()
+        return usage_of(self._choices)
+
+    async def _send_news(self, send: Send) -> None:
+        news = self._news
+        while news:
+            choice = next(iter(news))
+            del news[choice]
+            start, heard = choice.tokens_read, len(choice.tokens)
+            if choice.error and start == heard:
+                raise choice.error
+            stop = start + BACKLOG_TOKENS if heard - start > BACKLOG_TOKENS else min(start + 1, heard)
+            if choice.error or stop < heard:
+                news[choice] = None
+            last = choice.finish_reason is not None and choice not in news
+            self._unfinished -= last
+            if start == 0 and choice.request.score_prompt:
+                chunk = await self._backend.workers.run(partial(self._chunk, choice, stop, last), choice.answer_bytes)
+            else:
+                chunk = self._chunk(choice, stop, last)
+            if chunk:
+                self._silent = False
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if stop > start + 1:
+                await asyncio.sleep(0)  # A send need not wait, so a long backlog would have the loop to itself.
 
     def _chunk(self, choice: Choice, stop: int, last: bool) -> bytes:
         return self._writer.chunk(choice.index, choice.read(stop, last))
@@ -151,7 +178,9 @@ class StreamedAnswer(Answer):
 
     def _tick(self) -> None:
         """Wakes it, with no news, once nothing has been sent for a whole period."""
-        if self._silent:
-            self._wake()
+        if self._silent and self._idle and not self._needed.done():
+            self._idle = False
+            self._needed.set_result(None)
+        self._woken.set()
         self._silent = True
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)

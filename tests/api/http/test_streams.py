@@ -1,9 +1,7 @@
 """Streams and whole answers when the engine or the client is slow, fails or leaves."""
 
-import asyncio
 import http.client
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import httpx
 import pytest
@@ -214,26 +212,6 @@ def test_a_client_that_leaves_is_aborted(scripted, stream, state):
     with raw_request(scripted.port, "/v1/completions", {"prompt": "a", "n": 3, "stream": stream}):
         until(lambda: len(scripted.service.running) == 3)
     until(lambda: not scripted.service.running)
-
-
-def test_streams_that_are_queued_behind_blocked_ones_are_sent():
-    async def run():
-        queue, sent, release = streams.SendQueue(), asyncio.Queue(), asyncio.Event()
-
-        async def send(name):
-            if name.startswith("slow"):
-                await release.wait()
-            sent.put_nowait(name)
-
-        for name in ("slow 1", "a", "slow 2", "slow 3", "b"):
-            queue.put(partial(send, name))
-        assert [await sent.get(), await sent.get()] == ["a", "b"]
-        queue.put(partial(send, "c"))
-        assert await sent.get() == "c"
-        release.set()
-        assert [await sent.get() for _ in range(3)] == ["slow 1", "slow 2", "slow 3"]
-
-    asyncio.run(asyncio.wait_for(run(), 20))
 
 
 def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scripted):
