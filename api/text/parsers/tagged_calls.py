@@ -9,6 +9,7 @@ from typing import ClassVar
 from rankguard.api.query import ToolUse
 from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.parsers.calls import CallParser, dumps
+from rankguard.api.text.parsers.json_calls import JsonObject
 from rankguard.api.text.parsers.parameters import Parameters, as_json
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -88,12 +89,23 @@ class TaggedCallParser(CallParser):
             self._add_arguments('"')
             self._scanner, self._read = Scanner(self.VALUE_ENDS), self._read_string
         else:
-            self._scan(self.VALUE_ENDS, lambda value, end: self._end_value(as_json(value, types), end))
+            self._scan(self.VALUE_ENDS, partial(self._end_other, types, JsonObject()))
 
     def _read_string(self, text: str) -> str:
         value, found, rest = self._scanner.feed(text)
         self._add_arguments(dumps(value)[1:-1])
         return self._end_value('"', found) + rest if found else ""
+
+    def _end_other(self, types: set[str], value: JsonObject, text: str, end: str) -> str:
+        """A tag within a string of a list or an object ends nothing. No such string holds a line break."""
+        for character in text:
+            if not value.add(character):
+                value.text.append(character)
+        is_json = "string" not in types and bool(types & {"array", "object"})
+        if is_json and value.depth and value.in_string and "\n" not in text.rpartition('"')[2] + end:
+            value.extend(end)
+            return ""
+        return self._end_value(as_json("".join(value.text), types), end)
 
     def _end_value(self, text: str, end: str) -> str:
         self._add_arguments(text)

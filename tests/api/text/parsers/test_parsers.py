@@ -144,6 +144,8 @@ def test_tool_calls_whole_and_letter_by_letter(style, text, content, calls):
         ("flag", "True", True),
         ("flag", "false", False),
         ("list", '[1, {"a": null}]', [1, {"a": None}]),
+        ("list", '["</parameter>", "\\"</arg_value>"]', ["</parameter>", '"</arg_value>']),
+        ("list", '[<a> "b\nc', '[<a> "b\nc'),
         ("list", "[" * 5000, "[" * 5000),
         ("optional", "None", None),
         ("optional", "7", "7"),
