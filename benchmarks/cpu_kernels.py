@@ -41,7 +41,7 @@ TINYLLAMA_1B |= {"vocab": 32000 * 4 // 22}
 INT8 = {"weight_format": Rounded("int8"), "head_format": Rounded("int8")}
 LONGEST = 4097
 SMALL_IN_EVERY_TYPE = 0x3C
-SECONDS_PER_CASE = 1.5
+SECONDS_PER_CASE = 4
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64
-from rankguard.kernels.cpu.native.tiles import DoubleTile, GroupedTile, Product, StrandedTile, Sums
+from rankguard.kernels.cpu.native.tiles import BlockTile, DoubleTile, Group, Product, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import INT4, INT8, PANEL
 from rankguard.kernels.cpu.target import TARGET
 
@@ -43,16 +43,12 @@ class IntegerTile(DoubleTile):
     def read_bytes(self, line: Any, column: int) -> Any:
         return self.b.bitcast(self.read(line, I16, column), ir.VectorType(I8, 2 * self.e.lanes))
 
-    def add_to_result(self, sums: Sums, start: str, scales: dict[int, Any] | None = None) -> None:
+    def as_floats(self, total: Any, row: int) -> Any:
+        if not self.dot:
+            return total
         e, b = self.e, self.b
         odd_word = b.select(b.icmp_signed(">", self.given["depth"], I64(1)), I64(1), I64(-1))  # It has the row's scale.
-        for row, column in sums:
-            total = b.load(sums[row, column])
-            if self.dot:
-                total = b.fmul(b.sitofp(total, e.floats), e.spread(b.load(b.gep(self.sources[row], [odd_word]))))
-            before = e.load(self.cell(start, row, column))
-            after = e.fma(total, scales[column], before) if scales else b.fadd(total, before)
-            e.store(self.cell("result", row, column), after)
+        return b.fmul(b.sitofp(total, e.floats), e.spread(b.load(b.gep(self.sources[row], [odd_word]))))
 
     @property
     def codes(self) -> Any:
@@ -63,27 +59,25 @@ class Int8Tile(IntegerTile, StrandedTile):
     """Its sums fit 32 bits for `INT8_DEPTH` inputs."""
 
     def emit(self) -> None:
-        sums = self.zero_sums()
-        self.walk(sums)
-        self.add_to_result(sums, "start")
+        e, b = self.e, self.b
+        self.walk(sums := self.zero_sums())
+        for row, column in sums:
+            total = self.as_floats(b.load(sums[row, column]), row)
+            e.store(self.cell("result", row, column), b.fadd(total, e.load(self.cell("start", row, column))))
 
     def read_pair(self, line: Any, low: int) -> list[Any]:
         return [self.b.sext(self.read_bytes(line, column), self.codes) for column in (low, low + self.e.half)]
 
 
-class Int4Tile(IntegerTile, GroupedTile):
+class Int4Tile(IntegerTile, BlockTile):
     """Two columns, half a panel apart, share each byte. A trailer is float16 scales, and then uint8 zeros."""
 
-    def emit(self) -> None:
-        e, b = self.e, self.b
-        for key in product(self.rows, self.columns):
-            e.store(self.cell("result", *key), e.load(self.cell("start", *key)))
-        with self.each_group() as group:
-            self.zeros = {column: self.read_zeros(group.trailer, column) for column in self.columns}
-            sums = self.zero_sums()
-            self.add_group(sums, group)
-            scales = {each: b.fpext(self.read(group.trailer, ir.HalfType(), each), e.floats) for each in self.columns}
-            self.add_to_result(sums, "result", scales)
+    def add_group(self, sums: Sums, group: Group) -> None:
+        self.zeros = {column: self.read_zeros(group.trailer, column) for column in self.columns}
+        super().add_group(sums, group)
+
+    def read_scale(self, trailer: Any, column: int) -> Any:
+        return self.b.fpext(self.read(trailer, ir.HalfType(), column), self.e.floats)
 
     def read_zeros(self, trailer: Any, column: int) -> Any:
         e, b = self.e, self.b

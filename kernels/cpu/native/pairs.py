@@ -10,8 +10,17 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I32, I64, Emitter
-from rankguard.kernels.cpu.native.tiles import UNROLL, BFloat16Tile, Product, ScaledTile, StrandedTile, Sums, Tile
-from rankguard.kernels.cpu.structs import BFLOAT16, FP8, FP8_BLOCKS, PAIRED_FLOATS, PANEL
+from rankguard.kernels.cpu.native.tiles import (
+    UNROLL,
+    BFloat16Tile,
+    BlockTile,
+    NvFp4Tile,
+    Product,
+    StrandedTile,
+    Sums,
+    Tile,
+)
+from rankguard.kernels.cpu.structs import BFLOAT16, PAIRED_FLOATS, PANEL
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
@@ -23,9 +32,9 @@ PAIRS = ir.VectorType(BFloatType(), 32)
 
 
 def products() -> Iterator[Product]:
-    special = {BFLOAT16: PairedBFloat16Tile, FP8: PairedStrandedTile}
-    for format in PAIRED_FLOATS:
-        yield structs.weight_product(format, paired=True), special.get(format, PairedScaledTile), format, PANEL
+    tiles = PairedBFloat16Tile, PairedFp8Tile, PairedBlockTile, PairedNvFp4Tile
+    for format, tile in zip(PAIRED_FLOATS, tiles, strict=True):
+        yield structs.weight_product(format, paired=True), tile, format, PANEL
     yield structs.page_product(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
 
 
@@ -61,10 +70,8 @@ class PairedTile(Tile):
         return dot_pairs(self.e, sums, weights, pair)
 
     def read_bits(self, line: Any) -> list[Any]:
-        """The upper halves are the weights in bfloat16. Only FP8 times a float32 scale needs rounding."""
-        e, b = self.e, self.b
-        bits = [b.bitcast(weights, e.words) for weights in self.read_line(line)]
-        return [b.add(each, e.spread(I32(0x8000))) for each in bits] if e.format == FP8_BLOCKS else bits
+        """Every weight of these formats is exact in bfloat16, which is the upper half."""
+        return [self.b.bitcast(weights, self.e.words) for weights in self.read_line(line)]
 
 
 class PairedBFloat16Tile(BFloat16Tile):
@@ -72,9 +79,10 @@ class PairedBFloat16Tile(BFloat16Tile):
         return dot_pairs(self.e, sums, weights, pair)
 
 
-class PairedStrandedTile(PairedTile, StrandedTile):
-    pass
+class PairedFp8Tile(PairedTile, StrandedTile): ...
 
 
-class PairedScaledTile(PairedTile, ScaledTile):
-    pass
+class PairedBlockTile(PairedTile, BlockTile): ...
+
+
+class PairedNvFp4Tile(PairedTile, NvFp4Tile): ...

@@ -60,7 +60,7 @@ class Group(NamedTuple):
 
 
 def products() -> Iterator[Product]:
-    special = {BFLOAT16: BFloat16Tile, FP8_BLOCKS: ScaledTile, NVFP4: ScaledTile}
+    special = {BFLOAT16: BFloat16Tile, FP8_BLOCKS: BlockTile, NVFP4: NvFp4Tile}
     for format in (FLOAT32, FLOAT16, FP8, *special):
         yield structs.weight_product(format), special.get(format, StrandedTile), format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
@@ -134,6 +134,12 @@ class Tile:
         self.walk(sums)
         for key, total in sums.items():
             e.store(self.cell("result", *key), self.b.load(total))
+
+    def zero_sums(self) -> Sums:
+        return {key: self.e.variable(self.e.floats(None)) for key in product(self.rows, self.columns)}
+
+    def as_floats(self, total: Any, row: int) -> Any:
+        return total
 
     def walk(self, sums: Sums) -> None:
         b, depth, inputs = self.b, self.given["depth"], I64(UNROLL * self.line_inputs)
@@ -281,20 +287,34 @@ class GroupedTile(Tile):
             self.add_round(sums, lines, b.add(group.first_input, done))
 
 
-class ScaledTile(GroupedTile):
-    """For groups of small floats, whose scales multiply each weight as it is read."""
+class NvFp4Tile(GroupedTile):
+    """Its groups are so small that a scale multiplies each weight as it is read."""
 
     def walk(self, sums: Sums) -> None:
         with self.each_group() as group:
-            self.scales = {column: self.read_scale(group.trailer, column) for column in self.columns}
+            self.scales = {column: self.read_e4m3(group.trailer, column) for column in self.columns}
             self.add_group(sums, group)
-
-    def read_scale(self, trailer: Any, column: int) -> Any:
-        e, b = self.e, self.b
-        if e.format == NVFP4:
-            return self.read_e4m3(trailer, column)
-        return e.spread(b.load(b.gep(b.bitcast(trailer, FLOATS), [I64(column // e.half)])))
 
     def read_pair(self, line: Any, low: int) -> list[Any]:
         pair = zip(super().read_pair(line, low), (low, low + self.e.half), strict=True)
         return [self.b.fmul(weights, self.scales[column]) for weights, column in pair]
+
+
+class BlockTile(GroupedTile):
+    """A scale multiplies a whole group's sum. FP8 has one for each half of a panel."""
+
+    def emit(self) -> None:
+        e, b = self.e, self.b
+        for key in product(self.rows, self.columns):
+            e.store(self.cell("result", *key), e.load(self.cell("start", *key)))
+        with self.each_group() as group:
+            self.add_group(sums := self.zero_sums(), group)
+            for column in self.columns:
+                scale = self.read_scale(group.trailer, column)
+                for row in self.rows:
+                    cell = self.cell("result", row, column)
+                    e.store(cell, e.fma(self.as_floats(b.load(sums[row, column]), row), scale, e.load(cell)))
+
+    def read_scale(self, trailer: Any, column: int) -> Any:
+        e, b = self.e, self.b
+        return e.spread(b.load(b.gep(b.bitcast(trailer, FLOATS), [I64(column // e.half)])))
