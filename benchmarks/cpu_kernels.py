@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -110,14 +109,12 @@ def measure(case: Case, threads: int, limits: Limits) -> list[str]:
     batch = trial.make_batch(deployment, segments, tables)
     read, operations = work_of(case, decoder, deployment.block_bytes(0) / BLOCK_TOKENS)
 
-    def least_seconds() -> tuple[float, float]:
-        return read / limits.bytes_per_second(read), sum(n / limits.flops(kind) for kind, n in operations.items())
-
-    before, steps, deadline = least_seconds(), [], time.monotonic() + SECONDS_PER_CASE
-    while len(steps) < 3 or time.monotonic() < deadline:
-        steps.append(seconds(lambda: backend.sample(backend.forward(batch, alone), None)))
-    # A shared machine's speed drifts, so a limit is the better of two.
-    step, (reading, computing) = median(steps), map(min, before, least_seconds())
+    samples, deadline = [], time.monotonic() + SECONDS_PER_CASE
+    while len(samples) < 3 or time.monotonic() < deadline:
+        step = min(seconds(lambda: backend.sample(backend.forward(batch, alone), None)) for _ in range(2))
+        computing = sum(count / limits.flops(kind) for kind, count in operations.items())
+        samples.append((step, read / limits.bytes_per_second(read), computing))
+    step, reading, computing = map(min, zip(*samples, strict=True))  # A machine's other tenants only ever slow it.
     return [
         f"{step * 1e3:.2f}",
         f"{case.streams * case.tokens / step:.0f}",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 from llvmlite import ir
@@ -65,6 +66,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+@lru_cache(maxsize=1)
+def _filled(*shape: int) -> np.ndarray:
+    return np.ones(shape, np.uint8)
+
+
 class Limits:
     def __init__(self, threads: int) -> None:
         module = ir.Module()
@@ -77,12 +83,12 @@ class Limits:
 
     def bytes_per_second(self, size: int) -> float:
         """Of reading as much as a step does, again and again, so that the caches help both alike."""
-        memory = np.ones((self._threads, size // self._threads), np.uint8)
-        return memory.nbytes / min(self._time(f"read_{s}_{a}", memory, memory.shape[1]) for s, a in READERS * 3)
+        memory = _filled(self._threads, size // self._threads)
+        return memory.nbytes / min(self._time(f"read_{s}_{a}", memory, memory.shape[1]) for s, a in READERS)
 
     def flops(self, arithmetic: str) -> float:
         operations = self._threads * 2 * TARGET.lanes * ARITHMETIC[arithmetic][1] * CHAINS * ROUNDS
-        return operations / min(self._time(arithmetic, np.ones((self._threads, 1)), ROUNDS) for _ in range(8))
+        return operations / min(self._time(arithmetic, np.ones((self._threads, 1)), ROUNDS) for _ in range(2))
 
     def _time(self, name: str, memory: np.ndarray, count: int) -> float:
         loop = self._code.function(name, 2)

@@ -34,7 +34,10 @@ def against_bandwidth(threads: int, rounds: int) -> None:
         write_tokenizer(Path(write_config(Path(folder), QWEN3_5_0_8B)))
         with Server(folder, "--load-format", "dummy", "--max-model-len", 4096, "--no-standby") as server:
             weights = server.status()["ranks"][0]["weight_bytes"]
-            samples = [(tokens_per_second(server, 32), limits.bytes_per_second(2**30)) for _ in range(rounds)]
+            samples = [
+                (tokens_per_second(server, 32), median(limits.bytes_per_second(2**30) for _ in range(3)))
+                for _ in range(rounds)
+            ]
     speed, bandwidth = map(median, zip(*samples, strict=True))
     print(f"one stream: {speed:.1f} tokens/s over {weights / 1e9:.2f} GB of weights")
     print(f"{speed * weights / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s that a plain loop reads")
