@@ -18,6 +18,7 @@ from rankguard.spec.model_shape import ModelShape
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
 LATENT_HEADS = 32  # All heads read the one latent. So many do it together, which leaves tasks for several threads.
 INPUTS_IN_CACHE = 2048
+INT4_DEPTH = 8 * structs.INT8_DEPTH  # A larger group's integer sum could overflow.
 ONCE = structs.Rows(count=1), "count"
 NO_BIAS = np.zeros(PANEL, np.float32)
 
@@ -94,7 +95,7 @@ class Recorder:
         product = structs.Product(packed, width=result.width, gated=form.gated, gelu=self._shape.activation != "silu")
         product.blocks = address_of(self._blocks) if form.experts else 0
         product.tokens = address_of(self._pick_tokens) if gathers else 0
-        if code := self._paired_code(packed.format):
+        if code := self._paired_code(packed.format, form.group_size):
             product.matrix.multiply, product.paired = code.address(structs.weight_product(packed.format, True)), True
             if not gathers:
                 self._append(Phase("round_rows", product, rows, (rows, "groups")), source=x)
@@ -213,10 +214,11 @@ class Recorder:
         tokens = self._deployment.max_step_tokens
         return tokens if rows is self.tokens else min(tokens, self._deployment.max_logit_rows)
 
-    def _paired_code(self, format: int) -> Library | None:
+    def _paired_code(self, format: int, group_size: int = 0) -> Library | None:
         """The code that multiplies this format two inputs at a time, if any does. A float32 model is never rounded."""
         if format in (structs.INT8, structs.INT4):
-            return library() if target.TARGET.integer_dot and self._deployment.dtype != "float32" else None
+            wanted = self._deployment.dtype != "float32" and group_size <= INT4_DEPTH
+            return library() if wanted and target.TARGET.integer_dot else None
         wanted = format in structs.PAIRED_FLOATS and self._deployment.dtype == "bfloat16"
         return bfloat16.native_bfloat16() if wanted else None
 

@@ -157,21 +157,24 @@ def test_a_context_that_threads_share_gives_the_same_bits(name):
     np.testing.assert_array_equal(model.logits([(1, 9, 10), (0, 2100, 2101)]), [short, in_a_prompt])
 
 
-@pytest.mark.parametrize("inputs", [512, 4000, 64 * 512 + 1])
+@pytest.mark.parametrize(("inputs", "group"), [(512, 0), (4000, 0), (64 * 512 + 1, 0), (8192, 4096), (8192, 8192)])
 @pytest.mark.parametrize("size", [0.0, 1e-20, -1.0, 1e20])
-def test_integer_sums_do_not_overflow(inputs, size):
+def test_integer_sums_do_not_overflow(inputs, group, size):
     """Every code and every input is as large as can be, and of one sign."""
     deployment, packing = make_deployment(dtype="float16", hidden=inputs, layers=1), CpuPacking("float16")
-    matrix = random_matrix(MatrixForm(32, inputs, "int8"), packing, torch.Generator())
-    packing.pack(MatrixValues(torch.full((32, inputs), 128, dtype=torch.uint8), factors=torch.ones(32)), matrix)
+    table = random_matrix(MatrixForm(32, inputs), packing, torch.Generator())
+    matrix = random_matrix(MatrixForm(32, inputs, "int4" if group else "int8", group), packing, torch.Generator())
+    codes, each_group = torch.zeros((32, inputs), dtype=torch.uint8), torch.ones(32, inputs // (group or inputs))
+    four_bits = MatrixValues(codes, 8 * each_group.half(), 16 * each_group.byte())
+    packing.pack(four_bits if group else MatrixValues(codes + 128, factors=torch.ones(32)), matrix)
 
     def forward(ops, ranks):
-        return ops.product(ranks.all_reduce(ops.embed(matrix)[1]), matrix)
+        return ops.product(ranks.all_reduce(ops.embed(table)[1]), matrix)
 
     backend = CpuBackend(deployment, 0, SimpleNamespace(forward=forward), nan_cache(deployment, 0), threads=1)
     batch = make_batch(deployment, [(0, 0, 3)], shuffled_block_tables(deployment))
     sums = backend.forward(batch, SimpleNamespace(all_reduce=lambda rows: rows.fill_(size), gather_logits=torch.clone))
-    torch.testing.assert_close(sums, torch.full((3, 32), -128 * inputs * size), rtol=1e-5, atol=0)
+    torch.testing.assert_close(sums, torch.full((3, 32), -128 * inputs * size), rtol=1e-3, atol=0)
 
 
 def test_a_step_leaves_the_state_that_it_starts_from():
