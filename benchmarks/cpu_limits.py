@@ -10,19 +10,14 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.native.compiler import assembled
-from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, I16, I64, Emitter
+from rankguard.kernels.cpu.native.emit import BYTES, CACHE_LINE, I64, Emitter
+from rankguard.kernels.cpu.native.integers import dot_integers
 from rankguard.kernels.cpu.native.pairs import dot_pairs
 from rankguard.kernels.cpu.structs import address_of
 from rankguard.kernels.cpu.target import TARGET
 
 CHAINS, ROUNDS = 12, 2_000_000
 READERS = [(streams, ahead) for streams in (1, 4, 8) for ahead in (0, 1024)]  # Which is fastest depends on the chip.
-
-
-def dot_integers(e, sums, left, right):
-    halves = [e.b.bitcast(each, ir.VectorType(I16, 2 * e.lanes)) for each in (left, right)]
-    return e.b.add(sums, e.call(TARGET.integer_dot, e.words, *halves))
-
 
 # Each arithmetic's step, and the multiply-adds that it does in a lane.
 ARITHMETIC = {"float32": (lambda e, sums, *factors: e.fma(*(e.b.bitcast(x, e.floats) for x in factors), sums), 1)}

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64
+from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64, Emitter
 from rankguard.kernels.cpu.native.tiles import BlockTile, DoubleTile, Group, Product, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import INT4, INT8, PANEL
 from rankguard.kernels.cpu.target import TARGET
@@ -22,6 +22,12 @@ def products() -> Iterator[Product]:
         yield structs.weight_product(format), tile, format, PANEL
         if TARGET.integer_dot:
             yield structs.weight_product(format, paired=True), rounded, format, PANEL
+
+
+def dot_integers(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
+    """LLVM makes one instruction of this on a chip with VNNI."""
+    halves = [e.b.bitcast(each, ir.VectorType(I16, 2 * e.lanes)) for each in (left, right)]
+    return e.b.add(sums, e.call(TARGET.integer_dot, e.words, *halves))
 
 
 class IntegerTile(DoubleTile):
@@ -36,9 +42,8 @@ class IntegerTile(DoubleTile):
         words, half = b.bitcast(words, e.words), e.spread(I32(16))
         return b.sitofp(b.ashr(words if upper else b.shl(words, half), half), e.floats)
 
-    def dot_integers(self, pair: Any, codes: Any, sums: Any) -> Any:
-        """LLVM makes one instruction of this on a chip with VNNI."""
-        return self.b.add(sums, self.e.call(TARGET.integer_dot, self.e.words, codes, self.b.bitcast(pair, codes.type)))
+    def rounded_dot(self, pair: Any, codes: Any, sums: Any) -> Any:
+        return dot_integers(self.e, sums, codes, pair)
 
     def read_bytes(self, line: Any, column: int) -> Any:
         return self.b.bitcast(self.read(line, I16, column), ir.VectorType(I8, 2 * self.e.lanes))
@@ -92,8 +97,8 @@ class Int4Tile(IntegerTile, BlockTile):
 
 
 class RoundedInt8Tile(Int8Tile):
-    dot = IntegerTile.dot_integers
+    dot = IntegerTile.rounded_dot
 
 
 class RoundedInt4Tile(Int4Tile):
-    dot = IntegerTile.dot_integers
+    dot = IntegerTile.rounded_dot

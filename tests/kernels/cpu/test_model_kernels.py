@@ -14,6 +14,8 @@ import torch
 
 from rankguard.kernels.cpu.backend import CpuBackend, preload
 from rankguard.kernels.cpu.packing import CpuPacking
+from rankguard.kernels.cpu.recorder import INT4_DEPTH
+from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import MatrixValues, split_cache
 from rankguard.runtime.trial import state_slot
 from rankguard.spec.errors import SetupError
@@ -174,7 +176,8 @@ def test_integer_sums_do_not_overflow(inputs, group, size):
     backend = CpuBackend(deployment, 0, SimpleNamespace(forward=forward), nan_cache(deployment, 0), threads=1)
     batch = make_batch(deployment, [(0, 0, 3)], shuffled_block_tables(deployment))
     sums = backend.forward(batch, SimpleNamespace(all_reduce=lambda rows: rows.fill_(size), gather_logits=torch.clone))
-    torch.testing.assert_close(sums, torch.full((3, 32), -128 * inputs * size), rtol=1e-3, atol=0)
+    rtol = 1e-5 if TARGET.integer_dot and group <= INT4_DEPTH else 1e-3  # Long sums of floats round more.
+    torch.testing.assert_close(sums, torch.full((3, 32), -128 * inputs * size), rtol=rtol, atol=0)
 
 
 def test_a_step_leaves_the_state_that_it_starts_from():
