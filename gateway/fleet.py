@@ -16,6 +16,7 @@ from rankguard.spec.settings.gateway import GatewaySettings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 
 READ_AHEAD_BYTES = 2**16  # Of an answer whose client is slow.
+RECEIVE_BUFFER_BYTES = 2**17  # Linux doubles it. Unless it is set, it may grow to 32 MiB.
 LOOKUP_SECONDS = 1
 LOOKUP_TIMEOUT_SECONDS = 30
 # For one connection to a replica that still beats. An answer has a frame every 4 s, but tokenizing may have to queue.
@@ -43,7 +44,7 @@ class Fleet:
         if key := self._settings.replica_api_key:
             headers["authorization"] = f"Bearer {key}"
         # A kept connection that had gone stale would count as a death against the next request.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_new_socket)
         session = aiohttp.ClientSession(
             connector=connector,
             headers=headers,
@@ -139,3 +140,9 @@ async def _addresses_of(url: URL) -> set[str]:
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
     preferred = [entry for entry in found if entry[0] == socket.AF_INET] or found
     return {str(entry[4][0]) for entry in preferred}
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES)
+    return connection

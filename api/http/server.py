@@ -22,6 +22,9 @@ from rankguard.spec.settings.schema import HttpSettings, Settings
 RESERVED_DESCRIPTORS, RESERVED_FOR_EACH_RANK = 96, 16
 GATEWAY_SOCKETS_EACH = 3  # The client's, and two replicas' during a hand-over.
 LAST_WRITES_SECONDS = 2
+# Without it, Linux takes megabytes for each client that stops reading. It does not limit the bytes in flight.
+MOST_UNSENT_BYTES = 2**17
+_TCP_NOTSENT_LOWAT = 25  # Some Pythons lack the name.
 _SIOCOUTQNSD = 0x894B  # Asks Linux how many of a socket's bytes it has not sent.
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
@@ -177,6 +180,7 @@ class Connection(HttpToolsProtocol):
 
     async def _open(self) -> None:
         try:
+            self._client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MOST_UNSENT_BYTES)
             await self.loop.connect_accepted_socket(lambda: self, self._client, ssl=self.config.ssl)
         except OSError:  # The handshake failed.
             self._forget()

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import uvloop
@@ -28,6 +29,13 @@ def until(predicate, seconds=20):
     while not predicate():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.002)
+
+
+def longest_socket_queue(*ports):
+    """In bytes, of what the kernel holds for any connection to these ports, at either end and in either direction."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    ours = [row for row in rows if any(int(address[-4:], 16) in ports for address in row[1:3])]
+    return max(int(size, 16) for row in ours for size in row[4].split(":"))
 
 
 def allows(mask, token):

@@ -16,7 +16,7 @@ from rankguard.scheduler.request import RequestError
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Unavailable
-from tests.api.scripted import ScriptedServer, ScriptedService, events_of, raw_request, until
+from tests.api.scripted import ScriptedServer, ScriptedService, events_of, longest_socket_queue, raw_request, until
 from tests.gateway.conftest import REPLICA_KEY
 from tests.gateway.support import Gateway
 from tests.hosts.network import WORKER, two_hosts
@@ -247,6 +247,7 @@ def test_a_slow_client_holds_little_and_does_not_hold_up_a_hand_over(replicas):
     with open_gateway(*replicas) as gateway, raw_request(gateway.port, TEXT, body, "connection: close\r\n") as client:
         until(lambda: first.service.submitted and not first.service.running and any(first.unsent_bytes()))
         assert gateway.status()["replicas"][0]["streams"] == 1
+        assert longest_socket_queue(gateway.port, first.port) < 2**19
         first.service.state = "draining"
         until(lambda: [replica["streams"] for replica in gateway.status()["replicas"]] == [0, 1])
         assert sum(request.generated for request in second.service.submitted) > 0

@@ -10,7 +10,7 @@ from rankguard.api.generation.choice import Choice
 from rankguard.api.http import streams
 from rankguard.api.text.detokenize import Detokenizer
 from rankguard.scheduler.request import RequestError
-from tests.api.scripted import events_of, raw_request, until
+from tests.api.scripted import events_of, longest_socket_queue, raw_request, until
 
 
 def complete(server, **fields):
@@ -222,7 +222,8 @@ def test_a_client_that_does_not_read_delays_nobody_and_later_gets_everything(scr
         until(lambda: service.submitted and not service.running)
         assert complete(scripted).json()["usage"]["completion_tokens"] == 100
         assert len(events_of(complete(scripted, stream=True, max_tokens=20))) == 20
-        assert max(scripted.unsent_bytes()) < 2**17
+        until(lambda: any(scripted.unsent_bytes()))
+        assert max(scripted.unsent_bytes()) < 2**17 and longest_socket_queue(scripted.port) < 2**18
         with http.client.HTTPResponse(connection) as response:
             response.begin()
             events = events_of(httpx.Response(response.status, content=response.read()))
