@@ -25,17 +25,31 @@ def safe_grammar(source: str) -> str:
 
 
 def _converted(source: str) -> tuple[str, str]:
-    """The source with each client's grammar in Lark, or what is wrong with one."""
+    """The source with each client's grammar in Lark, and without the parts that are only checks. Or what is wrong."""
     from llguidance import grammar_from
 
     document = json.loads(source)
+    checks = [part["must_have_a_key"] for part in document["grammars"] if "must_have_a_key" in part]
+    if checks and not _all_have_a_key(checks):
+        return "", "has `patternProperties` that leave no key beyond the listed ones; use `properties` alone"
+    document["grammars"] = [part for part in document["grammars"] if "must_have_a_key" not in part]
     written = [part for part in document["grammars"] if "gbnf_or_lark" in part]
     try:
         for part in written:
             part["lark_grammar"] = grammar_from("grammar", part.pop("gbnf_or_lark"))
     except ValueError as error:
         return "", str(error)
-    return json.dumps(document) if written else source, ""
+    return json.dumps(document) if written or checks else source, ""
+
+
+def _all_have_a_key(schemas: list[object]) -> bool:
+    """Any other fault of a schema's is left for the compiler to name."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    tokenizer, opening = LLTokenizer("byte"), list(b'{"')
+    grammars = (json.dumps({"grammars": [{"json_schema": schema}]}) for schema in schemas)
+    matchers = (LLMatcher(tokenizer, grammar, log_level=0) for grammar in grammars)
+    return all(each.is_error() or each.try_consume_tokens(opening) == len(opening) for each in matchers)
 
 
 @lru_cache(maxsize=32)

@@ -3,9 +3,10 @@
 What is left that it cannot enforce makes it refuse the schema, before the answer begins.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 import msgspec
@@ -32,7 +33,7 @@ def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
     Raises ValueError for one that llguidance would accept, and that would then fail in the middle of an answer.
     """
     nodes = list(_below([root]))
-    merged = set(map(id, _below([node for node in nodes if _is_merged(node)], root)))
+    merged = _merged(nodes, root)
     room = limits.MAX_GRAMMAR_BYTES
     _require_tags(nodes, root)
     for node in reversed(nodes):  # The inner ones first, so that their growth is known where they are repeated.
@@ -42,6 +43,7 @@ def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
         _fix_type(node)
         _fix_string(node, loose)
         _fix_bounds(node)
+        _fix_narrow_range(node)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
         if node.get("not") in ({}, True):  # zod's way to say that nothing fits.
@@ -55,6 +57,31 @@ def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
     if _has_endless(nodes, root):
         raise ValueError("has a `$ref` that always leads back to itself, so no answer could end")
     return root
+
+
+def unlisted_keys(root: Schema) -> Iterator[Schema]:
+    """For each object with `patternProperties`, one that has only the keys which it may have beyond those it lists.
+
+    llguidance allows a comma after the listed keys even if there are no such keys, and then cannot go on.
+    """
+    nodes = list(_below([root]))
+    merged = _merged(nodes, root)
+    shared = [key for node in merged.values() for key in _listed_keys(node)]
+    for node in nodes:
+        if patterns := field(node, "patternProperties", dict):
+            listed = shared if id(node) in merged else _listed_keys(node)
+            others = node.get("additionalProperties", True)
+            yield {
+                "type": "object",
+                "properties": dict.fromkeys(listed, False),
+                "patternProperties": {pattern: _unless_it_refers(value) for pattern, value in patterns.items()},
+                "additionalProperties": id(node) not in merged and _unless_it_refers(others),
+                "minProperties": 1,
+            }
+
+
+def has_references(schema: object) -> bool:
+    return b'"$ref"' in msgspec.json.encode(schema)
 
 
 def field(schema: Schema, key: str, kind: type) -> Any:
@@ -87,10 +114,22 @@ def _below(starts: list[Any], root: Schema | None = None) -> Iterator[Schema]:
                 starts.append(target(root, reference))
 
 
+def _merged(nodes: list[Schema], root: Schema) -> dict[int, Schema]:
+    return {id(node): node for node in _below([node for node in nodes if _is_merged(node)], root)}
+
+
 def _is_merged(node: Schema) -> bool:
     """Whether several schemas describe one value, so that none of them knows all of its keys."""
     own = any(key in node for key in ("properties", "required", "items"))
     return own + len(field(node, "allOf", list)) + sum(key in node for key in ("anyOf", "oneOf", "$ref")) > 1
+
+
+def _unless_it_refers(schema: object) -> object:
+    return True if has_references(schema) else schema
+
+
+def _listed_keys(node: Schema) -> list[str]:
+    return [key for key in (*field(node, "properties", dict), *field(node, "required", list)) if isinstance(key, str)]
 
 
 def _lists_all_keys(node: Schema) -> bool:
@@ -158,6 +197,24 @@ def _fix_bounds(node: Schema) -> None:
                 node[key] = sign * (int(min(sign * bound, _LARGEST)) // 10**4 * 10**4)
                 if sign * bound < 0 and not node.keys() & others:
                     node[others[0]] = -sign * _LARGEST
+
+
+def _fix_narrow_range(node: Schema) -> None:
+    """llguidance allows a whole number that a bound excludes, if the other bound has the same whole part."""
+    for (closed, excluded), others, sign in ((_LOWER, _UPPER, 1), (_UPPER, _LOWER, -1)):
+        bound = node.get(closed) if node.get(excluded) is True else node.get(excluded)  # True is OpenAPI's way.
+        if not _is_number(bound) or bound % 1 or sign * bound < 0:
+            continue
+        width = min((sign * (node[key] - bound) for key in others if _is_number(node.get(key))), default=0)
+        if 0 < width < 1:
+            step = max(10 ** (math.floor(math.log10(width)) - 6), math.ulp(bound))
+            inner = [bound + sign * step, *filter(_is_number, [node.get(closed)])]
+            node[closed] = max(inner) if sign > 0 else min(inner)
+            del node[excluded]
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return type(value) in (int, float)
 
 
 def _require_tags(nodes: list[Schema], root: Schema) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from rankguard.api import limits
 from rankguard.api.errors import BadField
 from rankguard.api.query import ANY_OBJECT, Function
-from rankguard.api.text.json_schema import Schema, make_enforceable
+from rankguard.api.text.json_schema import Schema, make_enforceable, unlisted_keys
 
 # Room for a line break and deep indentation, but not for padding without end.
 JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
@@ -57,7 +57,10 @@ class Rules:
             raise BadField(self.field, "the schema must be a JSON object")
         options: Schema = {"whitespace_flexible": False} if compact else {"whitespace_pattern": JSON_WHITESPACE}
         options |= {"coerce_one_of": True, "lenient": loose}
-        return self.part(json_schema=self.enforceable(schema, loose) | {"x-guidance": options})
+        schema = self.enforceable(schema, loose)
+        for keys in unlisted_keys(schema):
+            self.part(must_have_a_key=keys | {"x-guidance": options})
+        return self.part(json_schema=schema | {"x-guidance": options})
 
     def enforceable(self, schema: Schema, loose: bool) -> Schema:
         self._check_size(len(text := msgspec.json.encode(schema)))

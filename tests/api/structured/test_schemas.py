@@ -80,9 +80,9 @@ def write_at_random(shared, seed, most):
     return tokens
 
 
-def answers(schema, style, strict=True):
+def answers(schema, style, strict=True, count=3):
     shared = compiled(schema, style, strict)
-    for seed in range(3):
+    for seed in range(count):
         tokens = write_at_random(shared, seed, 2000)
         assert tokens[-1] == END
         answer = TOKENIZER.decode(tokens)
@@ -139,6 +139,10 @@ def test_pydantic_takes_what_its_schema_allows(style):
         {"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38},
         {"allOf": [holding({"type": "null"}), {"properties": {"w": {"const": 1}}, "required": ["w"]}]},
         holding({"type": "null"}) | {"required": ["v", "unlisted"]},
+        {"allOf": [{"type": "integer"}, {"minimum": 3}]},
+        {"allOf": [text(minLength=3), text(maxLength=4)]},
+        {"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]},
+        {"type": "object", "required": ["a"], "patternProperties": {"^[ab]$": {"type": "null"}}},
     ],
     ids=lambda value: json.dumps(value)[:60],
 )
@@ -147,6 +151,43 @@ def test_what_zod_generates_is_enforced(style, value):
         Draft202012Validator(holding(value)).validate(json.loads(answer))
 
 
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"additionalProperties": {"type": "boolean"}},
+        {"required": ["a"], "additionalProperties": text(maxLength=1)},
+        {"allOf": [holding({"type": "integer"}), {"$ref": "#/$defs/a"}], "$defs": {"a": holding({"maximum": -1})}},
+        holding({"allOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/a"}]}) | {"$defs": {"a": holding(text())}},
+    ],
+)
+def test_parameters_that_are_not_plainly_listed_are_enforced(style, schema):
+    written = [json.loads(answer) for answer in answers({"type": "object"} | schema, style, count=8)]
+    assert any(written) and all(map(Draft202012Validator(schema).is_valid, written))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, [0.0001, 0.5], [0, 0.0]),
+        ({"minimum": 1, "exclusiveMinimum": True, "exclusiveMaximum": 1.5}, [1.001], [1, 1.5]),
+        ({"exclusiveMinimum": 0, "minimum": 0.25, "maximum": 0.5}, [0.25], [0.1]),
+        ({"minimum": -1.25, "exclusiveMaximum": -1}, [-1.25, -1.001], [-1]),
+    ],
+)
+def test_a_narrow_range_excludes_what_its_bounds_exclude(bounds, good, bad):
+    assert [value for value in good + bad if takes({"type": "number"} | bounds, None, value)] == good
+
+
+@pytest.mark.parametrize("style", ["qwen3_coder", "glm45"])
+def test_a_strict_tool_is_refused_if_its_format_cannot_count_its_keys(style):
+    schema = {"type": "object", "minProperties": 1}
+    assert list(answers(schema, style, strict=False))
+    with pytest.raises(BadField, match="`minProperties` cannot be enforced"):
+        compiled(schema, style)
+
+
+CLOSED = {"additionalProperties": False}
 CITY = {"type": "object", "properties": {"city": text()}}
 
 
@@ -192,6 +233,10 @@ def optional(count):
         (holding({"$ref": "#"}), 1, "back to itself"),
         (holding({"anyOf": [{"$ref": "#/properties/v"}]}), 1, "back to itself"),
         (holding(text(pattern="^a{5}$", maxLength=3)), 1, "Unsatisfiable"),
+        (holding(CITY | {"patternProperties": {"^city$": {}}} | CLOSED), 1, "leave no key"),
+        (holding({"allOf": [CITY, {"patternProperties": {"^city$": {}}} | CLOSED]}), 1, "no key"),
+        (holding(optional(600) | {"patternProperties": {"^k1$": {}, "^x": text(enum=[1])}} | CLOSED), 1, "no key"),
+        (holding({"allOf": [text(), {"type": "null"}]}), 1, "Unsatisfiable"),
         (optional(2049), 1, "2049, where 2048 fit"),
         (optional(200), 128, "200, where 181 fit"),
     ],
