@@ -88,7 +88,7 @@ class Grammar:
         self._mask = shared.end_mask if matcher.is_stopped() else matcher.compute_bitmask()
         shared.step_seconds += max(0, time.thread_time() - started - limits.MASK_SECONDS_PER_CHOICE)
         if matcher.is_error():
-            shared.failure = BadField(shared.field, f"could not be followed: {matcher.get_error()}")
+            shared.failure = BadField(shared.field, f"could not be followed: {_error_of(matcher)}")
         elif shared.step_seconds > limits.MASK_SECONDS:
             shared.failure = BadField(shared.field, f"took more than {limits.MASK_SECONDS} s for one token")
 
@@ -119,13 +119,19 @@ class GrammarCompiler:
             if self._tokenizer is None:
                 self._tokenizer = _TokenTable(self._vocabulary, self._end_token_ids).indexed()
         stop_if_abandoned()
-        # The defaults end an answer at an object with 500 optional properties.
-        bounds = LLParserLimits(max_items_in_row=2**15, step_max_items=2**21, verbose_errors=False)
+        # The defaults end an answer at an object with 500 optional properties, or in a pattern that counts 100 words.
+        bounds = LLParserLimits(
+            max_items_in_row=2**15, step_max_items=2**21, step_lexer_fuel=2**21, verbose_errors=False
+        )
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=bounds)
         first_mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise BadField(field, f"cannot be compiled: {matcher.get_error()}")
+            raise BadField(field, f"cannot be compiled: {_error_of(matcher)}")
         return _Compiled(field, matcher, first_mask, self._end_mask)
+
+
+def _error_of(matcher: "LLMatcher") -> str:
+    return matcher.get_error().removesuffix("\n<non-verbose/>")
 
 
 class _TokenTable:

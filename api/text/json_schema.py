@@ -25,10 +25,11 @@ _PATTERNS = {"uuid": _UUID % "[1-8]"} | {f"uuid{version}": _UUID % version for v
 _NOTES = {"title", "description", "type", "default", "examples"}  # Of a key, which is a string whatever they say.
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _LARGEST = 922 * 10**16  # llguidance holds a bound as a float, and then as an int64.
+_LONGEST_COUNTED = 50_000  # llguidance's lexer runs out of states at about 55,000 counted characters.
 
 
 def make_enforceable(root: Schema, loose: bool, choices: int) -> Schema:
-    """In place. It then allows no new value, except where `loose` drops a pattern's assertions.
+    """In place. It then allows no new value, except past a huge `maxLength`, or where `loose` drops assertions.
 
     Raises ValueError for one that llguidance would accept, and that would then fail in the middle of an answer.
     """
@@ -177,6 +178,8 @@ def _key_pattern(demands: Schema) -> str:
 
 
 def _fix_string(node: Schema, loose: bool) -> None:
+    if field(node, "maxLength", int) > _LONGEST_COUNTED:
+        del node["maxLength"]
     has_format = node.get("format") in _FORMATS
     if not has_format and (name := node.pop("format", None)) and str(name) in _PATTERNS:
         node.setdefault("pattern", _PATTERNS[name])

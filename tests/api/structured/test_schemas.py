@@ -57,14 +57,14 @@ def record(**names):
     return {"type": "object", "propertyNames": text(**names), "additionalProperties": {"type": "boolean"}}
 
 
-def compiled(schema, style, strict=True, n=1):
+def compiled(schema, style, strict=True, n=1, compiler=COMPILER):
     query = Query(id="", source=[""], n=n)
     if style:
         query.tools = ToolUse("required", [Function("f", schema, strict)], parallel=False)
     else:
         query.constraint = Constraint("response_format", "json", schema)
     source = write_grammar(query, "past", Formats(CALL_PARSERS[style or "hermes"], None), {"</arg_value>": 258})
-    return COMPILER._compile(*source)
+    return compiler._compile(*source)
 
 
 def write_at_random(shared, seed, most):
@@ -248,6 +248,22 @@ def test_what_would_fail_in_mid_answer_is_refused_at_once(style, schema, n, said
 
 def test_an_object_with_many_optional_properties_is_answered_to_its_end():
     assert takes(optional(600), None, {"k0": None, "k599": None})
+
+
+def test_a_pattern_that_counts_words_is_followed_to_its_end():
+    """Long tokens are what make it costly."""
+    words = [letter * length for letter in "aé" for length in range(2, 64)]
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    tokenizer.add_tokens([*words, *(f" {word}" for word in words)])
+    compiler = GrammarCompiler(Vocabulary(tokenizer, tokenizer.get_vocab_size()), frozenset([END]))
+    grammar = Grammar(compiled(text(pattern=r"^(\S+\s*){1,300}$"), None, compiler=compiler))
+    for token in [*tokenizer.encode('"' + "aaaaaaaa " * 60 + '"').ids, END]:
+        assert allows(grammar.allowed(), token), grammar.failure
+        grammar.accept(token)
+
+
+def test_a_limit_of_length_that_is_too_large_to_count_to_ends_no_answer():
+    assert takes(text(maxLength=10**6), None, "a" * 60_000)
 
 
 def test_a_bare_string_with_a_limit_of_length_goes_past_the_start_of_a_closing_tag():
