@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx
 import pytest
@@ -15,6 +14,7 @@ import pytest
 from rankguard.api.http.server import LAST_WRITES_SECONDS
 from tests.api.scripted import events_of, raw_request
 from tests.support.load import Load
+from tests.support.mounts import with_dev_shm
 from tests.support.server import COMMAND, Server, completion_body, is_alive, wait_until
 
 FLAGS = "-tp", 2, "--dtype", "float32", "--enable-chaos"
@@ -87,18 +87,18 @@ def test_under_nohup_a_hang_up_changes_nothing(tiny_model):
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["starting", "idle", "loaded", "frozen"])
 def test_sigkill_of_the_front_leaves_nothing(tiny_model, tmp_path, moment):
-    shared_memory = set(Path("/dev/shm").iterdir())
-    with Server(tiny_model, *FLAGS, env={"TMPDIR": str(tmp_path)}, wait=moment != "starting") as server:
+    folders = {"command": with_dev_shm("--bind", tmp_path), "env": {"TMPDIR": str(tmp_path)}}
+    with Server(tiny_model, *FLAGS, **folders, wait=moment != "starting") as server:
         status = None if moment == "starting" else server.wait_for_standby()
         if moment in ("loaded", "frozen"):
             Load(server, tiny_model)
         if moment == "frozen":
             os.kill(status["ranks"][0]["pid"], signal.SIGSTOP)
         family = server.family()
+        assert tmp_path.samefile(f"/proc/{server.process.pid}/root/dev/shm")
         assert len(family) >= (2 if moment == "starting" else 6)
         server.process.kill()
         wait_until(lambda: not any(map(is_alive, family)), 30)
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,12 +1,11 @@
 """SmolLM2-135M-Instruct, as users run it."""
 
-from pathlib import Path
-
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support import reference
 from tests.support.load import assert_greedy
+from tests.support.mounts import with_dev_shm
 from tests.support.prompts import prompt
 from tests.support.server import Server, is_alive
 
@@ -43,10 +42,10 @@ def test_16_bit_tokens_are_within_one_of_the_best_logit_through_a_kill(real_mode
 
 
 @pytest.mark.slow
-def test_every_round_of_2048_tokens_is_exact_and_nothing_is_left_behind(tiny_model):
+def test_every_round_of_2048_tokens_is_exact_and_nothing_is_left_behind(tiny_model, tmp_path):
     """One warm-up and three rounds of 128 tokens in and 2,048 out on two ranks, two of them through a fault."""
-    shared_memory = set(Path("/dev/shm").iterdir())
-    with Server(tiny_model, "-tp", 2, "--dtype", "float32", "--enable-chaos") as server:
+    command = with_dev_shm("--bind", tmp_path)
+    with Server(tiny_model, "-tp", 2, "--dtype", "float32", "--enable-chaos", command=command) as server:
         for round_, fault in enumerate([None, None, "kill", "hang"]):
             if fault:
                 server.chaos("slow", rank=0, factor=10, seconds=600)
@@ -60,4 +59,4 @@ def test_every_round_of_2048_tokens_is_exact_and_nothing_is_left_behind(tiny_mod
         assert server.metric("vllm:generation_tokens_total") == 4 * 2048
         family = server.family()
     assert not any(map(is_alive, family))
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    assert list(tmp_path.iterdir()) == []

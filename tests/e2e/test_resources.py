@@ -1,33 +1,23 @@
 """The server needs no /dev/shm, and holds no more after thousands of requests than before."""
 
 import asyncio
-import subprocess
 
 import pytest
 
 from rankguard.tools.client import Answer, Client, exact_request
 from tests.support.load import assert_greedy
+from tests.support.mounts import with_dev_shm
 from tests.support.prompts import prompt
-from tests.support.server import COMMAND, Server, wait_until
+from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
-SMALL_SHM = [
-    "unshare",
-    "--map-root-user",
-    "--mount",
-    "sh",
-    "-c",
-    'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"',
-    "-",
-]
 MOST_GROWTH_BYTES = 16 * 2**20
 
 
 def test_two_ranks_work_with_a_tiny_dev_shm(tiny_model):
-    if subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode:
-        pytest.skip("mount namespaces are not allowed here")
-    with Server(tiny_model, "-tp", 2, "--dtype", "float32", command=[*SMALL_SHM, *COMMAND]) as server:
+    command = with_dev_shm("-t", "tmpfs", "-o", "size=64k", "none")
+    with Server(tiny_model, "-tp", 2, "--dtype", "float32", command=command) as server:
         assert_greedy(tiny_model, prompt(500), server.complete(prompt(500), 20))
 
 
