@@ -202,7 +202,8 @@ def test_make_run_in_the_unpacked_zip(archive, folder, borrow, check, monkeypatc
     run(program("make"), "run", f"PYTHON={sys.executable}", "ARGS=--help", cwd=checkout)
     for name in MAKE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    check(checkout / ".venv", ["sh", "-c", 'shift; exec make run ARGS="$*"', "sh"], cwd=checkout)
+    # A second signal can interrupt make before it has passed on the first.
+    check(checkout / ".venv", ["sh", "-c", 'shift; exec make run ARGS="$*"', "sh"], cwd=checkout, hurries=False)
 
 
 def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, borrow, check):

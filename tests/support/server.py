@@ -96,10 +96,13 @@ class Stream:
 
 
 class Server:
-    def __init__(self, model, *flags, env=None, command=COMMAND, wait=True, cwd=None, allows_tracebacks=False):
+    def __init__(
+        self, model, *flags, env=None, command=COMMAND, wait=True, cwd=None, allows_tracebacks=False, hurries=True
+    ):
         self._arguments = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
         self._environment = os.environ | (env or {})
         self._wait, self._cwd, self._allows_tracebacks = wait, cwd, allows_tracebacks
+        self._ended_by = (signal.SIGTERM, signal.SIGINT) if hurries else (signal.SIGTERM,)
         self.client = None
 
     def __enter__(self):
@@ -127,10 +130,17 @@ class Server:
 
     def __exit__(self, failure, *_):
         family = self.family()
-        for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGCONT, *self._ended_by):
             self.process.send_signal(number)
         try:
             self.process.wait(30)
+        except subprocess.TimeoutExpired as error:
+            failure = error
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()
+            raise
         finally:
             self.process.kill()
             if self.client:
