@@ -1,6 +1,7 @@
 """The Python side of a rank's threads: programs of phases, and the team that runs them."""
 
 import ctypes
+import mmap
 import threading
 import weakref
 from dataclasses import dataclass
@@ -57,7 +58,8 @@ class Team:
         self._scratch_address = structs.address_of(self._scratch)
         self._run = library().function("run_phases", 5)
         for _ in range(threads - 1):
-            arguments = "help_team", self._record, workspace(scratch_size)
+            # No tensor: a thread that frees one while Python exits aborts the process.
+            arguments = "help_team", self._record, mmap.mmap(-1, self._scratch.nbytes, mmap.MAP_PRIVATE)
             threading.Thread(target=_call, args=arguments, name="kernels", daemon=True).start()
         weakref.finalize(self, _call, "dismiss_team", self._record)
 
