@@ -78,18 +78,24 @@ class Multiply(Emitter):
         self.line_bytes = width * tile.line_inputs * BITS[format] // 8
         self.upcoming = self.variable(self.given["upcoming"])
         self.bands = self.b.udiv(self.b.add(self.given["rows"], I64(tile.tallest - 1)), I64(tile.tallest))
-        self.entry = self.b.block
 
     def define(self) -> None:
         b, rows, tallest = self.b, self.given["rows"], self.tile.tallest
         left = b.urem(rows, I64(tallest))
         whole = b.sub(rows, left)
-        with self.loop(I64(0), whole, tallest) as first_row:
+        with self.case(b.icmp_signed(">", whole, I64(0))), self.loop(I64(0), whole, tallest) as first_row:
             self.band(first_row, tallest)
         for height in range(1, tallest):
-            with b.if_then(b.icmp_signed("==", left, I64(height))):
+            with self.case(b.icmp_signed("==", left, I64(height))):
                 self.band(whole, height)
         b.ret_void()
+
+    @contextmanager
+    def case(self, condition: Any) -> Iterator[None]:
+        """Each works out only its own shares. The divisions of all would take as long as a small product."""
+        with self.b.if_then(condition):
+            self.entry, self.shares = self.b.block, {0: I64(0)}
+            yield
 
     def band(self, first_row: Any, height: int) -> None:
         """Covers the panel's width with the widest tiles that fit the registers."""
@@ -107,8 +113,10 @@ class Multiply(Emitter):
         self.b.store(self.b.gep(address, [self.share_of(size)]), self.upcoming)
 
     def share_of(self, size: int) -> Any:
-        with self.b.goto_block(self.entry):
-            return self.b.udiv(self.b.add(self.bands, I64(size - 1)), self.bands)
+        if size not in self.shares:
+            with self.b.goto_block(self.entry):
+                self.shares[size] = self.b.udiv(self.b.add(self.bands, I64(size - 1)), self.bands)
+        return self.shares[size]
 
 
 class Tile:
