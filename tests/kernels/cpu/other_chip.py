@@ -17,6 +17,8 @@ from rankguard.kernels.cpu import target
 CHIPS = {
     "avx2": target.Target("x86_64-unknown-linux-gnu", "znver3", "+avx2", 8, 16, "x"),
     "avx512": target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512bw", 16, 32, "v"),
+    "icelake": target.Target("x86_64-unknown-linux-gnu", "icelake-server", "+avx512bw", 16, 32, "v"),
+    "alderlake": target.Target("x86_64-unknown-linux-gnu", "alderlake", "+avx2", 8, 16, "x"),
     "neon": target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32, "w"),
 }
 TESTS = "(twin or bits) and (odd or narrow or large or 203 or float16)"

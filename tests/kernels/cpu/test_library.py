@@ -50,3 +50,11 @@ def test_other_chips_vector_widths_run_here_and_their_code_compiles():
     other_x86 = ("avx512", "zmm") if target.TARGET.lanes == 8 else ("avx2", "vpmaddwd")
     with ThreadPoolExecutor(2) as pool:  # Each compiles every kernel, on one core.
         list(pool.map(check, *zip(other_x86, ("neon", "fmla"), strict=True)))
+
+
+@on_x86
+@pytest.mark.parametrize("chip", ["icelake", "alderlake"])
+def test_a_chip_with_vnni_gets_every_integer_dot_product_as_one_instruction(chip):
+    words = python(HERE / "other_chip.py", "tiles", chip).split()
+    assert "vpdpwssd" in words
+    assert words.count("vpmaddwd") == 0
