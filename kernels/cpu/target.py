@@ -34,7 +34,7 @@ class Target:
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-        # Left to itself, LLVM splits VNNI's dot product in two on Intel, which halves the rate of a tall tile.
+        # Left to itself, LLVM splits VNNI's dot product in two on Intel, which costs a tall tile a third of its rate.
         features = self.features if self.is_arm else f"{self.features},+fast-dpwssd"
         return binding.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu, features=features, opt=3, reloc="pic", codemodel="small"
