@@ -26,7 +26,7 @@ from rankguard.kernels.ops import PROGRESS_FIELDS, Matrix
 from rankguard.runtime import trial
 from rankguard.runtime.cpu.cores import allowed_cores
 from rankguard.runtime.decoder import Decoder
-from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, blocks_for
 from rankguard.spec.memory.memfd import memfd_create
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split

@@ -19,7 +19,7 @@ from torch.nn import functional
 from benchmarks.perplexity import WINDOW_TOKENS, excerpts
 from rankguard.kernels.reference import FP8_LIMIT
 from rankguard.spec.checkpoint.hub import fetch
-from rankguard.spec.checkpoint.weight_plan import distinct_forms
+from rankguard.spec.sublayer_plan import distinct_forms
 from tests.models import in_process
 from tests.support.quantized import quantization_config, with_dynamic_inputs
 from tests.support.server import REAL_MODEL
@@ -52,7 +52,7 @@ def write_checkpoint(source, folder, method):
 def perplexity(folder, windows, *, fp8_inputs):
     card = replace(in_process.CARD, has_fp8=fp8_inputs)
     deployment = in_process.deployment_of(folder, 1, card, dtype="bfloat16", max_model_len=WINDOW_TOKENS)
-    deployment = replace(deployment, num_blocks=1 + deployment.blocks_per_row)
+    deployment = replace(deployment, num_blocks=1 + deployment.table_width)
     assert all(form.fp8_inputs == fp8_inputs for form in distinct_forms(deployment.shape, deployment.shards[0]))
     losses = []
     for ids in windows:

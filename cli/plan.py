@@ -13,9 +13,11 @@ from rankguard.api.text.parsers.formats import formats_of
 from rankguard.api.text.template import read_templates
 from rankguard.api.text.tokenizer import read_tokenizer_config
 from rankguard.cli.options import add_settings, read_settings
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, blocks_for
 from rankguard.spec.checkpoint.reader import open_checkpoint
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
+from rankguard.spec.deployment import Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
+from rankguard.spec.memory.budget import largest_block
 from rankguard.spec.memory.footprint import footprint
 from rankguard.spec.memory.host import host_report
 from rankguard.spec.memory.plan import Planner
@@ -34,7 +36,7 @@ class RankReport(Struct):
     working_bytes: int
     standby_bytes: int
     cache_bytes: int
-    state_bytes: int  # The part of the cache that holds the states of linear attention.
+    state_bytes: int  # The part of the cache that holds recurrent states.
 
 
 class OneDeviceFewer(Struct):
@@ -60,7 +62,8 @@ class Report(Struct, kw_only=True):
     cures: list[str]
     notes: list[str]
     standby: bool
-    kv_cache_tokens: int
+    kv_cache_tokens: int  # In requests of max_model_len. With sliding windows, shorter ones take more for a token.
+    request_cache_bytes: int  # The blocks of one such request, on the rank where they are largest.
     states: int
     max_num_seqs: int
     longest_request: int
@@ -148,7 +151,7 @@ def _ranks_per_device(settings: Settings, device: DeviceReport, ranks: int) -> i
 def _report(planner: Planner) -> Report:
     plan = planner.plan()
     deployment, fits = plan.deployment, plan.shortfall.problem is None
-    request_blocks = max(deployment.num_blocks - 1, 0)
+    blocks, request_blocks = max(deployment.num_blocks - 1, 0), deployment.request_blocks()
     return Report(
         model=planner.settings.model,
         device=deployment.device,
@@ -165,11 +168,12 @@ def _report(planner: Planner) -> Report:
         cures=[] if fits else list(planner.cures()),
         notes=list(plan.notes),
         standby=deployment.standby,
-        kv_cache_tokens=request_blocks * BLOCK_TOKENS,
+        kv_cache_tokens=blocks * blocks_for(deployment.max_model_len) // request_blocks * BLOCK_TOKENS,
+        request_cache_bytes=request_blocks * largest_block(deployment),
         states=max(deployment.num_states - 1, 0),
         max_num_seqs=deployment.max_num_seqs,
         longest_request=plan.longest_request,
-        concurrent_requests=min(request_blocks // deployment.blocks_per_row, deployment.max_num_seqs) if fits else 0,
+        concurrent_requests=min(blocks // request_blocks, deployment.max_num_seqs) if fits else 0,
         ranks=[_rank_report(deployment, rank) for rank in range(planner.ranks)],
         one_device_fewer=_one_device_fewer(planner, deployment.max_model_len, plan.longest_request),
     )
@@ -208,9 +212,11 @@ def _show(report: Report) -> None:
     print(f"Usable memory: {memory} on {'each card' if report.device == 'cuda' else 'the host'}\n", flush=True)
     terminal.console().print(ranks)
     print(f"\nKV capacity: {report.kv_cache_tokens:,} tokens")
+    request = f"one request of {report.max_model_len:,} tokens"
+    print(f"KV cache for {request}: {format_bytes(report.request_cache_bytes)} a rank")
     if report.states:
         share = format_bytes(max(rank.state_bytes for rank in report.ranks))
-        print(f"States of linear attention: {report.states:,}, which take {share} of a rank's cache")
+        print(f"Recurrent states: {report.states:,}, which take {share} of a rank's cache")
     print(f"Longest request possible: {report.longest_request:,} tokens")
     print(f"Requests of {report.max_model_len:,} tokens at once: {report.concurrent_requests:,}")
     print(f"With one device fewer: {report.one_device_fewer.summary}")

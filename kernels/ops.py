@@ -1,15 +1,16 @@
 """The operations that the decoder is written in, and the data that passes between them. A backend implements them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from rankguard.spec.deployment import Deployment
+from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.matrix_form import MatrixForm
-from rankguard.spec.model_shape import Mixture
+from rankguard.spec.model_shape import DeltaNet, Mixture
+from rankguard.spec.sharding import AttentionShape
 
 # A row for each token. Only the backend looks inside: it is a tensor, or on CPU a stand-in for one in a recording.
 Activations = TypeVar("Activations")
@@ -62,21 +63,28 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionParams:
     """What sets one attention apart from the model's others. Norm weights are float32 on every device."""
 
-    cache_slot: int  # Which part of each cache block holds its keys and values.
+    shape: AttentionShape
+    place: PagesPlace
     rope: Tensor  # float32 [max_model_len, n]: cosines, then sines, for a head's first n. i pairs with i + n / 2.
-    window: int  # 0 sees every earlier position.
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None  # In latent attention, the latent's.
+    stores: bool = True  # False where it reads another layer's keys and values, and has only queries of its own.
+
+    @property
+    def stored_heads(self) -> int:
+        """The key heads that follow the queries in its input. As many value heads follow those."""
+        return self.shape.kv_heads if self.stores else 0
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """The small weights of one linear attention, in float32."""
+    """The sizes of one linear attention, and its small weights in float32."""
 
-    state_layer: int  # Which part of a request's state is its own.
+    net: DeltaNet
+    norm_eps: float
     convolution: Tensor  # [taps * channels]. The last tap is the token's own.
     log_decay: Tensor  # [value heads]
     step_bias: Tensor  # [value heads]
@@ -85,17 +93,26 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, as contiguous int32 tensors on the device. A segment is one request's run of tokens."""
+    """One step's tokens, as contiguous int32 tensors on the device. A segment is one request's run of tokens.
+
+    A CUDA graph pads it: with tokens outside every segment at position 0, with segments that end at token 0 and use the
+    scratch state, and with logit tokens of -1.
+    """
 
     tokens: Tensor  # [tokens]. An id outside this rank's vocabulary embeds as zeros.
     positions: Tensor  # [tokens]
     token_rows: Tensor  # [tokens]: each token's row of `block_tables`.
+    token_segments: Tensor  # [tokens]: each token's segment, or -1 for padding.
     segment_starts: Tensor  # [segments + 1]: segment p is tokens[segment_starts[p] : segment_starts[p + 1]].
     logit_tokens: Tensor  # Ascending indices of the tokens whose logits are wanted.
-    # [2 * segments]: the slot that a segment's state is read from, unless it starts at 0, and another to write it to.
-    state_slots: Tensor
-    block_tables: Tensor  # [max_num_seqs + 1, blocks_per_row]. The same tensor in every step.
+    # [2 * segments]: the state that a segment reads, unless it starts at position 0, and another that it writes.
+    state_indices: Tensor
+    block_tables: Tensor  # [max_num_seqs + 1, table_width]. The same tensor in every step.
     longest_segment: int
+
+    def tables_of(self, place: PagesPlace) -> Tensor:
+        """Each row's block table for one layer, from column 0 on. Only the rows are contiguous."""
+        return self.block_tables[:, place.table_start :]
 
 
 @dataclass(frozen=True)
@@ -104,12 +121,6 @@ class SamplingBatch:
 
     sampling_params: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top_k (0 is off), top_p, min_p.
     keys: Tensor  # int64 [rows, 2]: the request's seed, and the position of the token to sample.
-
-
-def split_cache(deployment: Deployment, rank: int, cache: Tensor) -> tuple[Tensor, Tensor]:
-    """The states as float32 [slots, linear layers, floats], and the blocks' bytes."""
-    size, slots, layers = deployment.cache_bytes(rank, blocks=0), deployment.num_states, deployment.shape.linear_layers
-    return cache[:size].view(torch.float32).view(slots, layers, -1 if size else 0), cache[size:]
 
 
 class Packing(Protocol):
@@ -122,6 +133,16 @@ class Packing(Protocol):
 class Operations(Protocol[Activations]):
     """One rank's arithmetic, over the tokens of the batch in hand."""
 
+    def run_reference(
+        self, function: Callable[..., Tensor], width: int, *inputs: Activations, cache: CachePlace | None = None
+    ) -> Activations:
+        """Runs an operation for which the backend has no kernel, and gives its result of `width` columns.
+
+        The call is `function(*inputs)`, or with a layer's `cache`, `function(batch, states or pages, *inputs)`. Inputs
+        are float32 [tokens, columns], and must stay as they are. The function's shapes must follow from the batch's
+        alone, and it must not read a tensor's values on the host, so that a CUDA graph can hold it.
+        """
+
     def embed(self, table: Matrix) -> tuple[Activations, Activations]:
         """A residual of zeros, and each token's row of this rank's dense [vocabulary, hidden]."""
 
@@ -133,13 +154,13 @@ class Operations(Protocol[Activations]):
     def norm(self, x: Activations, weight: Tensor, eps: float) -> Activations:
         """The RMSNorm of as many of the first columns as there are weights."""
 
-    def product(self, x: Activations, matrix: Matrix) -> Activations:
+    def linear(self, x: Activations, matrix: Matrix) -> Activations:
         """With the matrix's bias. It may overwrite `x`, unless the matrix's encoding is float32."""
 
     def mlp(self, x: Activations, gate_up: Matrix, down: Matrix) -> Activations:
-        """Two such products. Between them comes the model's activation of the gate, times the other half."""
+        """Two linear layers. Between them comes the model's activation of the gate, times the other half."""
 
-    def product_by_head(self, x: Activations, matrix: Matrix) -> Activations:
+    def linear_by_head(self, x: Activations, matrix: Matrix) -> Activations:
         """Each of a dense matrix's heads takes its share of the first columns."""
 
     def run_experts(self, x: Activations, scores: Activations, experts: Experts) -> Activations:
@@ -154,16 +175,18 @@ class Operations(Protocol[Activations]):
     def gate(self, values: Activations, gates: Activations) -> Activations:
         """In place, times the sigmoids of the last columns of `gates`: one for each column, or its only one for all."""
 
-    def rotate_and_store(self, qkv: Activations, heads: Heads) -> Activations:
+    def rotate_and_store(self, qkv: Activations, params: AttentionParams) -> Activations:
         """Norms and rotates queries and keys, and caches keys and values. It gives the queries, for `attend` alone."""
 
-    def rotate_and_store_latent(self, queries: Activations, down: Activations, heads: Heads) -> Activations:
+    def rotate_and_store_latent(self, queries: Activations, down: Activations, params: AttentionParams) -> Activations:
         """The same where a row of `down` ends with a latent and a key. A head is cached as the key, then the latent."""
 
-    def attend(self, queries: Activations, heads: Heads) -> Activations:
+    def attend(self, queries: Activations, params: AttentionParams) -> Activations:
         """Each token over the cached positions of its request, up to its own."""
 
-    def delta_rule(self, qkvz: Activations, rates: Activations, recurrence: Recurrence) -> Activations:
+    def delta_rule(
+        self, qkvz: Activations, rates: Activations, recurrence: Recurrence, state: StatePlace
+    ) -> Activations:
         """Gated DeltaNet, from its convolution to its gated norm. It never writes the state that it starts from."""
 
 

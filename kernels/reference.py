@@ -1,39 +1,47 @@
-"""The plain torch twin of every kernel. It is slow, computes in float32, and defines what the tuned ones must give."""
+"""Every operation in plain torch. It is slow, computes in float32, and defines what the tuned kernels must give.
+
+An operation here is also what a backend runs where it has no kernel of its own (`Operations.run_reference`). Only
+`attend`, `delta_rule` and `mix_experts` read values on the host: with static shapes they would compute the longest
+context, the longest segment or all experts for every token.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import (
+    AttentionParams,
     Batch,
-    Collectives,
-    Experts,
-    Heads,
-    Layout,
     Matrix,
-    MatrixValues,
-    Model,
     Recurrence,
     SamplingBatch,
     Update,
-    split_cache,
 )
-from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType, Deployment
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.cache_layout import CachePlace, StatePlace
+from rankguard.spec.deployment import CacheDType
 from rankguard.spec.matrix_form import BAND, MatrixForm
-from rankguard.spec.model_shape import Activation, DeltaNet, DType, Latent, Mixture
+from rankguard.spec.model_shape import Activation, Latent, Mixture
+from rankguard.spec.sharding import AttentionShape
 
 INT8_LIMIT = 127.0
 FP8_LIMIT = 448.0  # Of float8_e4m3fn.
 SMALLEST_SCALE = 1e-20
 WORST_MERIT = -1e30  # Of an expert whose score is NaN. It can still be chosen, unlike one that is ruled out.
-GELU_SLOPE, GELU_CUBIC = (
-    2 * math.sqrt(2 / math.pi),
-    0.044715,
-)  # With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
+# With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
+GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu2": lambda x: x.relu().square(),
+}
 TINY_SUM = 1e-20  # Sigmoids may all be 0.
 UNIT_LENGTH_EPS = 1e-6  # Added to the squared length of a query or key of linear attention.
 
@@ -41,7 +49,7 @@ MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
 NOISE_BITS = 23  # The most that leave (n + 0.5) exact in float32, so the uniform is never 0 or 1.
 _WORD = 0xFFFFFFFF
-_SAMPLED_AT_ONCE = 16  # Rows, which bounds the memory.
+_SAMPLED_AT_ONCE, _QUERIES_AT_ONCE = 16, 64  # These bound the memory.
 
 
 def mix(word: Tensor) -> Tensor:
@@ -112,7 +120,7 @@ def updated(delta: Tensor, update: Update, eps: float) -> Tensor:
 
 def activate(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+    return ACTIVATIONS[activation](gate) * up
 
 
 def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -138,64 +146,61 @@ def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, expert: Callable[[in
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, head_dim], with each token's row of `Heads.rope`."""
+    """RoPE on [tokens, heads, head_dim], with each token's row of `AttentionParams.rope`."""
     cosines, sines = angles[:, None].chunk(2, -1)
     (first, second), rest = heads[..., : angles.shape[1]].chunk(2, -1), heads[..., angles.shape[1] :]
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
 
-def norm_and_rotate(qkv: Tensor, kv_heads: int, positions: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Tensor]:
+def norm_and_rotate(qkv: Tensor, positions: Tensor, params: AttentionParams, eps: float) -> tuple[Tensor, Tensor]:
     """From [tokens, all heads, head_dim]: the queries, and what is cached, which is the keys and then the values."""
-    queries, keys, values = torch.split(qkv, [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    if heads.query_norm is not None and heads.key_norm is not None:
-        queries, keys = rms_norm(queries, heads.query_norm, eps), rms_norm(keys, heads.key_norm, eps)
-    angles = heads.rope[positions]
+    queries, keys, values = torch.split(qkv, [params.shape.heads, params.stored_heads, params.stored_heads], 1)
+    if params.query_norm is not None:
+        queries = rms_norm(queries, params.query_norm, eps)
+    if params.key_norm is not None:
+        keys = rms_norm(keys, params.key_norm, eps)
+    angles = params.rope[positions]
     return rotate(queries, angles), torch.cat([rotate(keys, angles), values], 1)
 
 
+def split_heads(qkv: Tensor, params: AttentionParams) -> Tensor:
+    """A view of [tokens, query heads then key heads then value heads, head_dim], without any gates that follow."""
+    return torch.unflatten(qkv, 1, (-1, params.shape.head_dim))[:, : params.shape.heads + 2 * params.stored_heads]
+
+
 def rotate_latent(
-    queries: Tensor, down: Tensor, positions: Tensor, heads: Heads, latent: Latent
+    queries: Tensor, down: Tensor, positions: Tensor, params: AttentionParams, latent: Latent
 ) -> tuple[Tensor, Tensor]:
-    """Like `norm_and_rotate`. Queries are [tokens, heads, head_dim], and already paired as `Heads.rope` has it."""
-    assert heads.key_norm is not None
+    """Like `norm_and_rotate`. Queries are [tokens, heads, head_dim], and already paired as RoPE's table is."""
+    assert params.key_norm is not None
     compressed, key = torch.split(down[:, -queries.shape[2] :], [latent.rank, latent.rope_dim], 1)
     if latent.interleaved:
         key = torch.cat([key[:, ::2], key[:, 1::2]], 1)
-    cached, angles = torch.cat([key, rms_norm(compressed, heads.key_norm, latent.norm_eps)], 1), heads.rope[positions]
+    cached, angles = torch.cat([key, rms_norm(compressed, params.key_norm, latent.norm_eps)], 1), params.rope[positions]
     return rotate(queries, angles), rotate(cached[:, None], angles)
-
-
-def keys_and_values(cached: Tensor, value_dim: int, kv_head_of: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of each query head, from [tokens, cached heads, head_dim]. A latent's value is the end of its key."""
-    if value_dim < cached.shape[2]:
-        keys = cached.expand(-1, len(kv_head_of), -1)
-        return keys, keys[..., -value_dim:]
-    keys, values = cached.chunk(2, 1)
-    return keys[:, kv_head_of], values[:, kv_head_of]
 
 
 def gate(values: Tensor, gates: Tensor) -> Tensor:
     return values.mul_(gates[:, -values.shape[1] :].float().sigmoid())
 
 
-def delta_rule(
-    qkvz: Tensor, rates: Tensor, states: Tensor, batch: Batch, recurrence: Recurrence, net: DeltaNet, eps: float
-) -> Tensor:
-    """`states` is [slots, floats]. Tokens outside every segment get zeros."""
-    heads, slots, positions = len(recurrence.log_decay), batch.state_slots.tolist(), batch.positions.tolist()
+def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+    """`states` is [states, floats]. Tokens outside every segment get zeros."""
+    net, heads = recurrence.net, len(recurrence.log_decay)
+    indices, positions = batch.state_indices.tolist(), batch.positions.tolist()
     mixed, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
     for segment, (start, stop) in enumerate(pairwise(batch.segment_starts.tolist())):
         if start < stop:
-            state = states[slots[2 * segment]].clone() if positions[start] else torch.zeros_like(states[0])
-            mixed[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, recurrence, net)
-            states[slots[2 * segment + 1]] = state
+            state = states[indices[2 * segment]].clone() if positions[start] else torch.zeros_like(states[0])
+            mixed[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, recurrence)
+            states[indices[2 * segment + 1]] = state
     gates = functional.silu(qkvz[:, channels:].float())
-    return (rms_norm(mixed, recurrence.head_norm, eps).flatten(1) * gates).to(qkvz.dtype)
+    return (rms_norm(mixed, recurrence.head_norm, recurrence.norm_eps).flatten(1) * gates).to(qkvz.dtype)
 
 
-def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence, net: DeltaNet) -> Tensor:
+def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence) -> Tensor:
     """One segment. It advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
-    (count, channels), heads = qkv.shape, len(recurrence.log_decay)
+    (count, channels), net, heads = qkv.shape, recurrence.net, len(recurrence.log_decay)
     memory, tail = state.tensor_split([heads * net.key_dim * net.value_dim])
     memory, inputs = memory.view(heads, net.key_dim, -1), torch.cat([tail.view(-1, channels), qkv])
     tail.copy_(inputs[count:].flatten())
@@ -267,7 +272,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(as_inputs(x, matrix.form), dense(matrix), bias)
 
 
-def product_by_head(x: Tensor, matrix: Matrix) -> Tensor:
+def linear_by_head(x: Tensor, matrix: Matrix) -> Tensor:
     form, weight = matrix.form, matrix.parts["weight"].to(x.dtype)
     heads = torch.unflatten(x[:, : form.heads * form.inputs], 1, (form.heads, -1))
     out = x.new_empty(len(x), form.heads, form.outputs)
@@ -293,116 +298,46 @@ def decode_heads(stored: Tensor, cache_dtype: CacheDType) -> Tensor:
     return codes.float() * stored[..., -4:].view(torch.float32)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int, scale: float) -> Tensor:
-    """Queries at `positions` over the keys and values from position 0 on. All are [tokens, heads, head_dim]."""
-    distance = positions[:, None] - torch.arange(len(keys), device=keys.device)
-    unseen = (distance < 0) | (distance >= (window or len(keys)))
-    scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
+def attend(
+    batch: Batch,
+    queries: Tensor,
+    read: Callable[[Tensor, Tensor], Tensor],
+    shape: AttentionShape,
+    tables: Tensor,
+    out: Tensor,
+    takes: Callable[[int], bool] = lambda length: True,
+) -> None:
+    """Fills `out` for the segments whose length it `takes`. Queries and `out` are [tokens, heads, size].
+
+    `read(blocks, slots)` gives float32 [tokens, cached heads, head_dim].
+    """
+    positions, rows = batch.positions.tolist(), batch.token_rows.tolist()
+    kv_head_of = (torch.arange(shape.heads, device=queries.device) + shape.head_offset) // shape.queries_per_kv
+    for start, stop in pairwise(batch.segment_starts.tolist()):
+        if stop <= start or not takes(stop - start):
+            continue
+        # Blocks behind the window may hold another request's entries by now.
+        first = max(0, positions[start] + 1 - shape.window) if shape.window else 0
+        context = torch.arange(first, positions[stop - 1] + 1, device=queries.device)
+        cached = read(tables[rows[start], context // BLOCK_TOKENS], context % BLOCK_TOKENS)
+        if shape.is_latent:
+            keys = cached.expand(-1, shape.heads, -1)
+            values = keys[..., -shape.value_dim :]
+        else:
+            keys, values = (half[:, kv_head_of] for half in cached.chunk(2, 1))
+        for chunk in range(start, stop, _QUERIES_AT_ONCE):
+            some = slice(chunk, min(chunk + _QUERIES_AT_ONCE, stop))
+            distance = batch.positions[some, None] - context
+            unseen = (distance < 0) | (distance >= (shape.window or len(context)))
+            scores = torch.einsum("qhd,khd->hqk", queries[some, : shape.heads].float(), keys) * shape.scale
+            out[some] = torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
 
 
-class ReferencePacking:
-    """Keeps a matrix as it is given, with dense weights and biases rounded to `dtype`."""
-
-    def __init__(self, dtype: DType) -> None:
-        self._dtype: torch.dtype = getattr(torch, dtype)
-
-    def layout(self, form: MatrixForm) -> Layout:
-        dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
-        layout: Layout = {"weight": ((form.outputs, form.inputs), dtype)}
-        groups = (form.outputs, form.inputs // (form.group_size or 1))
-        match form.encoding:
-            case "int4":
-                layout |= {"scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
-            case "fp8_blocks":
-                layout["scales"] = ((form.outputs // BAND, groups[1]), torch.float32)
-            case "nvfp4":
-                layout["scales"] = (groups, torch.uint8)
-        if form.encoding in ("int8", "fp8", "nvfp4"):
-            layout["factors"] = ((form.outputs,), torch.float32)
-        if form.biased:
-            layout["bias"] = ((form.outputs,), self._dtype)
-        return layout
-
-    def pack(self, values: MatrixValues, into: Matrix) -> None:
-        for name, part in into.parts.items():
-            part.copy_(getattr(values, name))
-
-
-class ReferenceBackend:
-    product = staticmethod(linear)
-    product_by_head = staticmethod(product_by_head)
-    gate = staticmethod(gate)
-    mask = staticmethod(mask_logits)
-    sample = staticmethod(sample)
-
-    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
-        self._shape, self._shard = shape, shard = deployment.shape, deployment.shards[rank]
-        self._model, self._cache_dtype = model, deployment.cache_dtype
-        self._states, cache = split_cache(deployment, rank, cache)
-        blocks = len(cache) // deployment.block_bytes(rank)
-        self._cache = cache.view(blocks, shape.cache_slots, BLOCK_TOKENS, deployment.cached_heads(rank), -1)
-        self._kv_head_of = (torch.arange(shard.heads.size) + shard.head_offset) // shape.queries_per_kv
-
-    def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        self._batch = batch
-        return self._model.forward(self, collectives)
-
-    def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
-        embedded = embed(self._batch.tokens, dense(table), self._shard.vocab.start)
-        return torch.zeros_like(embedded), embedded
-
-    def add_and_norm(
-        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
-    ) -> Tensor:
-        eps = self._shape.norm_eps
-        normed = rms_norm(residual.add_(updated(delta, update, eps)), weight, eps)
-        return normed[self._batch.logit_tokens] if logit_rows_only else normed
-
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rms_norm(x[:, : len(weight)], weight, eps)
-
-    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        return linear(activate(linear(x, gate_up), self._shape.activation), down)
-
-    def run_experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        def expert(index: int, rows: Tensor) -> Tensor:
-            return self.mlp(rows, experts.gate_up.expert(index), experts.down.expert(index))
-
-        return mix_experts(x, *route(scores, experts.mixture, experts.router_bias), expert)
-
-    def add(self, total: Tensor, other: Tensor) -> Tensor:
-        return total.add_(other)
-
-    def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
-        shape, kv_heads = self._shape, self._shard.kv_heads.size
-        qkv = torch.unflatten(qkv, 1, (-1, shape.head_dim))[:, : self._shard.heads.size + 2 * kv_heads]
-        return self._store(heads, *norm_and_rotate(qkv, kv_heads, self._batch.positions, heads, shape.norm_eps))
-
-    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, heads: Heads) -> Tensor:
-        assert self._shape.latent
-        queries = torch.unflatten(queries, 1, (-1, self._shape.head_dim))
-        return self._store(heads, *rotate_latent(queries, down, self._batch.positions, heads, self._shape.latent))
-
-    def attend(self, queries: Tensor, heads: Heads) -> Tensor:
-        mixed = []
-        for start, stop in pairwise(self._batch.segment_starts.tolist()):
-            positions = self._batch.positions[start:stop]
-            context = self._places(heads, self._batch.token_rows[start], torch.arange(int(positions[-1]) + 1))
-            cached = decode_heads(self._cache[context], self._cache_dtype)
-            keys, values = keys_and_values(cached, self._shape.value_dim, self._kv_head_of)
-            mixed.append(attend(queries[start:stop], keys, values, positions, heads.window, self._shape.score_scale))
-        return torch.cat(mixed).flatten(1)
-
-    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
-        shape, states = self._shape, self._states[:, recurrence.state_layer]
-        assert shape.delta_net
-        return delta_rule(qkvz, rates, states, self._batch, recurrence, shape.delta_net, shape.norm_eps)
-
-    def _store(self, heads: Heads, queries: Tensor, cached: Tensor) -> Tensor:
-        batch = self._batch
-        self._cache[self._places(heads, batch.token_rows, batch.positions)] = encode_heads(cached, self._cache_dtype)
-        return queries
-
-    def _places(self, heads: Heads, rows: Tensor, positions: Tensor) -> tuple[Tensor, int, Tensor]:
-        return self._batch.block_tables[rows, positions // BLOCK_TOKENS], heads.cache_slot, positions % BLOCK_TOKENS
+def run(
+    function: Callable[..., Tensor], batch: Batch, cache: KVCache, place: CachePlace | None, *inputs: Tensor
+) -> Tensor:
+    """Calls an operation as `Operations.run_reference` promises."""
+    floats = (each.float() for each in inputs)
+    if place is None:
+        return function(*floats)
+    return function(batch, cache.states(place) if isinstance(place, StatePlace) else cache.pages(place), *floats)

@@ -55,6 +55,14 @@ class Admission(Struct, array_like=True):
     sampling: Sampling
 
 
+class NewBlocks(Struct, array_like=True, gc=False):
+    """Consecutive entries of a row's block table for one cache group."""
+
+    group: int
+    first: int
+    blocks: list[int]
+
+
 class Segment(Struct, array_like=True, gc=False):
     """Computes a row's tokens in [start, stop)."""
 
@@ -62,10 +70,10 @@ class Segment(Struct, array_like=True, gc=False):
     start: int
     stop: int
     samples: bool  # The token at `stop` is sampled, and the row's next segment may read it.
-    new_blocks: list[int] | None = None  # Appended to the row's block table.
+    new_blocks: list[NewBlocks] | None = None
     scores: bool = False  # The prompt's log-probabilities after each of these tokens are wanted.
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
-    reads_state: int = SCRATCH_STATE  # The slot of linear attention's state at `start`, and of that at `stop`.
+    reads_state: int = SCRATCH_STATE  # The index of the recurrent state at `start`, and of that at `stop`.
     writes_state: int = SCRATCH_STATE
     # Guesses at all its tokens but the first. A token is then sampled after each, and `allowed` has a mask for each.
     drafts: tuple[int, ...] = ()
@@ -124,6 +132,7 @@ class Ready(Struct, tag=True, array_like=True):
     epoch: int
     rank: int
     num_blocks: int
+    collectives_per_step: int  # Counted in a pass of its decoder.
     kept_cache: bool  # It mapped the cache that earlier groups wrote.
     weight_bytes: int
     cache_bytes: int

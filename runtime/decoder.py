@@ -5,23 +5,49 @@ A rank holds some of the heads, MLP columns and vocabulary, so each result is pa
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from rankguard.kernels.ops import Activations, Collectives, Experts, Heads, Matrix, Operations, Recurrence, Update
+from rankguard.kernels.ops import (
+    Activations,
+    AttentionParams,
+    Collectives,
+    Experts,
+    Matrix,
+    Operations,
+    Recurrence,
+    Update,
+)
+from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
+from rankguard.spec.model_shape import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LinearAttentionSpec,
+    MlpSpec,
+    ModelShape,
+    Rope,
+    SublayerSpec,
+)
+from rankguard.spec.sharding import Shard, attention_shape
+
+
+class Block(Protocol):
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations: ...
 
 
 @dataclass(frozen=True)
 class Attention:
     qkv: Matrix  # This rank's query heads, then its key heads, then its value heads, then any gates.
-    heads: Heads
+    params: AttentionParams
     output: Matrix
     gated: bool = False
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
-        qkv = ops.product(x, self.qkv)
-        mixed = ops.attend(ops.rotate_and_store(qkv, self.heads), self.heads)
-        return ops.product(ops.gate(mixed, qkv) if self.gated else mixed, self.output)
+        qkv = ops.linear(x, self.qkv)
+        mixed = ops.attend(ops.rotate_and_store(qkv, self.params), self.params)
+        return ops.linear(ops.gate(mixed, qkv) if self.gated else mixed, self.output)
 
 
 @dataclass(frozen=True)
@@ -30,7 +56,7 @@ class LatentAttention:
 
     down: Matrix  # The queries' latent or this rank's queries, then the latent to cache, then the key to rotate.
     keys: Matrix  # By head: from a query to one of the cache's form.
-    heads: Heads
+    params: AttentionParams
     values: Matrix  # By head: from a mean of latents to the mean of their values.
     output: Matrix
     norm_eps: float
@@ -38,11 +64,11 @@ class LatentAttention:
     queries: Matrix | None = None
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
-        queries = down = ops.product(x, self.down)
+        queries = down = ops.linear(x, self.down)
         if self.queries and self.query_norm is not None:
-            queries = ops.product(ops.norm(down, self.query_norm, self.norm_eps), self.queries)
-        queries = ops.rotate_and_store_latent(ops.product_by_head(queries, self.keys), down, self.heads)
-        return ops.product(ops.product_by_head(ops.attend(queries, self.heads), self.values), self.output)
+            queries = ops.linear(ops.norm(down, self.query_norm, self.norm_eps), self.queries)
+        queries = ops.rotate_and_store_latent(ops.linear_by_head(queries, self.keys), down, self.params)
+        return ops.linear(ops.linear_by_head(ops.attend(queries, self.params), self.values), self.output)
 
 
 @dataclass(frozen=True)
@@ -50,11 +76,12 @@ class LinearAttention:
     rates: Matrix  # How strongly each value head writes to its state, then how fast each forgets.
     qkvz: Matrix  # This rank's queries, keys and values, then the gates of the results.
     recurrence: Recurrence
+    state: StatePlace
     output: Matrix
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
-        rates = ops.product(x, self.rates)
-        return ops.product(ops.delta_rule(ops.product(x, self.qkvz), rates, self.recurrence), self.output)
+        rates = ops.linear(x, self.rates)
+        return ops.linear(ops.delta_rule(ops.linear(x, self.qkvz), rates, self.recurrence, self.state), self.output)
 
 
 @dataclass(frozen=True)
@@ -74,10 +101,10 @@ class MixtureOfExperts:
     shared_gate: Matrix | None = None
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
-        routed = ops.run_experts(x, ops.product(x, self.router), self.experts)
+        routed = ops.run_experts(x, ops.linear(x, self.router), self.experts)
         if not self.shared:
             return routed
-        gates = ops.product(x, self.shared_gate) if self.shared_gate else None
+        gates = ops.linear(x, self.shared_gate) if self.shared_gate else None
         shared = self.shared.forward(ops, x)
         return ops.add(routed, shared if gates is None else ops.gate(shared, gates))
 
@@ -85,7 +112,7 @@ class MixtureOfExperts:
 @dataclass(frozen=True)
 class Sublayer:
     norm: Tensor
-    block: Attention | LatentAttention | LinearAttention | Mlp | MixtureOfExperts
+    block: Block
     update: Update
 
 
@@ -104,7 +131,41 @@ class Decoder:
             x = ops.add_and_norm(residual, ranks.all_reduce(partial), update, sublayer.norm)
             partial, update = sublayer.block.forward(ops, x), sublayer.update
         x = ops.add_and_norm(residual, ranks.all_reduce(partial), update, self.final_norm, logit_rows_only=True)
-        return ranks.gather_logits(ops.product(x, self.head))
+        return ranks.gather_logits(ops.linear(x, self.head))
 
     def only_layers(self, layers: Iterable[int]) -> "Decoder":
         return replace(self, sublayers=[each for layer in layers for each in self.sublayers[2 * layer : 2 * layer + 2]])
+
+
+class Weights(NamedTuple):
+    """A sublayer's own, by the keys of its `SublayerPlan`, and the model's RoPE tables."""
+
+    matrices: dict[str, Matrix]
+    vectors: dict[str, Tensor]
+    ropes: dict[tuple[Rope, int], Tensor]
+
+
+def build_block(
+    shape: ModelShape, shard: Shard, spec: SublayerSpec, weights: Weights, cache: CachePlace | None
+) -> Block:
+    matrices, vectors, ropes = weights
+    match spec, cache:
+        case AttentionSpec() as spec, PagesPlace() as pages:
+            rope, stores = ropes[shape.rope_of(spec)], spec.shares_kv_of is None
+            params = AttentionParams(attention_shape(shape, shard, spec), pages, rope, stores=stores, **vectors)
+            return Attention(params=params, gated=spec.gated, **matrices)
+        case LatentAttentionSpec() as spec, PagesPlace() as pages if shape.latent:
+            rope, key_norm = ropes[shape.rope_of(spec)], vectors["latent_norm"]
+            params = AttentionParams(attention_shape(shape, shard, spec), pages, rope, key_norm=key_norm)
+            eps, query_norm = shape.latent.norm_eps, vectors.get("query_norm")
+            return LatentAttention(params=params, norm_eps=eps, query_norm=query_norm, **matrices)
+        case LinearAttentionSpec(), StatePlace() as state if shape.delta_net:
+            recurrence = Recurrence(shape.delta_net, shape.norm_eps, **vectors)
+            return LinearAttention(recurrence=recurrence, state=state, **matrices)
+        case MlpSpec(), _:
+            return Mlp(**matrices)
+        case ExpertsSpec(), _ if shape.mixture:
+            experts = Experts(shape.mixture, matrices["gate_up"], matrices["down"], **vectors)
+            shared = Mlp(matrices["shared_gate_up"], matrices["shared_down"]) if shape.mixture.shared_width else None
+            return MixtureOfExperts(matrices["router"], experts, shared, matrices.get("shared_gate"))
+    raise TypeError(f"no block is built from {spec} and {cache}")

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.ops import Backend, Batch, MatrixValues, Model, Packing, SamplingBatch
+from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from rankguard.rpc.messages import Endpoints, LastingFaults, Launch, Segment
 from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.step import rows
 from rankguard.runtime.weights.loader import Arrangement
 from rankguard.runtime.weights.rope import fill_rope_table
-from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind, blocks_for
+from rankguard.spec.cache_layout import has_states
+from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind
 from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.model_shape import DType, ModelShape, Rope
 from rankguard.spec.sharding import split
@@ -21,7 +24,7 @@ from rankguard.spec.sharding import split
 Segments = Sequence[tuple[int, int, int]]  # (row, start, stop)
 
 _SCATTERING = 2_654_435_761  # A prime, so that neighbouring places get tokens far apart.
-_SLOTS_PER_ROW = 11  # A state's slot follows from its row and position, so no segment may be a multiple of this long.
+_STATES_PER_ROW = 11  # A state's index follows from its row and position, so no segment may be a multiple of this long.
 HOST = torch.device("cpu")
 # Prefill across blocks, then a mixed step whose chunk starts inside a block, then decode.
 STEPS: Sequence[Segments] = (
@@ -55,7 +58,7 @@ def make_deployment(
         dtype=dtype,
         **shape_fields,
     )
-    return Deployment(
+    deployment = Deployment(
         folder="",
         shape=shape,
         shards=split(shape, ranks),
@@ -65,11 +68,16 @@ def make_deployment(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_step_tokens=max_step_tokens,
-        num_blocks=1 + max_num_seqs * blocks_for(max_model_len),
-        num_states=1 + max_num_seqs * _SLOTS_PER_ROW if shape.linear_layers else 0,
+        num_blocks=0,
+        num_states=1 + max_num_seqs * _STATES_PER_ROW if has_states(shape) else 0,
         dummy_weights=True,
         most_drafts=most_drafts,
     )
+    return with_blocks_for_every_row(deployment)
+
+
+def with_blocks_for_every_row(deployment: Deployment) -> Deployment:
+    return replace(deployment, num_blocks=1 + deployment.max_num_seqs * deployment.table_width)
 
 
 def standalone_launch(
@@ -131,7 +139,7 @@ def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: 
     data = torch.zeros(Arrangement(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
     arrangement = Arrangement(deployment, rank, packing, data)
     generator = torch.Generator().manual_seed(deployment.seed + rank)
-    for rope, table in arrangement.ropes.items():
+    for (rope, _), table in arrangement.ropes.items():
         fill_rope_table(table, rope)
     for _, vector in arrangement.vectors:
         vector.copy_(torch.rand(len(vector), generator=generator) + 0.5)
@@ -146,7 +154,7 @@ def nan_cache(deployment: Deployment, rank: int, device: torch.device = HOST) ->
 
 
 def shuffled_block_tables(deployment: Deployment, device: torch.device = HOST) -> Tensor:
-    count, width = deployment.max_num_seqs, deployment.blocks_per_row
+    count, width = deployment.max_num_seqs, deployment.table_width
     tables = torch.full((count + 1, width), SCRATCH_BLOCK, dtype=torch.int32)
     blocks = 1 + torch.randperm(deployment.num_blocks - 1, generator=torch.Generator().manual_seed(deployment.seed))
     tables[:count] = blocks[: count * width].view(count, width)
@@ -158,14 +166,14 @@ def make_batch(deployment: Deployment, segments: Segments, block_tables: Tensor)
     places = torch.arange(len(block_tables) * deployment.max_model_len).view(len(block_tables), -1)
     tokens = (places * _SCATTERING % deployment.shape.vocab).to(block_tables)
     sampled = [
-        Segment(row, start, stop, True, reads_state=state_slot(row, start), writes_state=state_slot(row, stop))
+        Segment(row, start, stop, True, reads_state=state_index(row, start), writes_state=state_index(row, stop))
         for row, start, stop in segments
     ]
     return rows.make_batch(sampled, tokens, block_tables, block_tables.new_tensor)
 
 
-def state_slot(row: int, position: int) -> int:
-    return 1 + row * _SLOTS_PER_ROW + position % _SLOTS_PER_ROW
+def state_index(row: int, position: int) -> int:
+    return 1 + row * _STATES_PER_ROW + position % _STATES_PER_ROW
 
 
 class Tap:
@@ -196,8 +204,8 @@ def errors_against_twin(
     device: torch.device = HOST,
 ) -> dict[str, float]:
     """The worst error of each part, as a share of the twin's largest value. The twin goes on from the tested result."""
-    twin_decoder = random_decoder(deployment, rank, reference.ReferencePacking(deployment.dtype))
-    twin = reference.ReferenceBackend(deployment, rank, twin_decoder, nan_cache(deployment, rank))
+    twin_decoder = random_decoder(deployment, rank, ReferencePacking(deployment.dtype))
+    twin = ReferenceBackend(deployment, rank, twin_decoder, nan_cache(deployment, rank))
     decoder = random_decoder(deployment, rank, packing, device)
     backend = make_backend(deployment, rank, decoder, nan_cache(deployment, rank, device))
     twin_tables, tables = shuffled_block_tables(deployment), shuffled_block_tables(deployment, device)

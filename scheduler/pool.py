@@ -5,7 +5,7 @@ from collections import OrderedDict
 from hashlib import sha256
 
 from rankguard.scheduler.request import Request
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
 
 class Pool:

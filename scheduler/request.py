@@ -2,13 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from msgspec import Struct
 
+from rankguard.spec.cache_kinds import CacheGroup, blocks_for
 from rankguard.spec.sampling import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class RequestStatus(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()  # It keeps its blocks until its steps in flight have ended, and then waits again.
+    FINISHED = auto()
 
 
 class RequestError(Exception):
@@ -37,6 +46,31 @@ class Lookup:
     text: str = ""  # A character for each token, for `str` is quick to search.
     source: int = 0  # The position of the token that followed them there. 0 is nowhere.
     matched: int = 0
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """The blocks that a request holds in one cache group."""
+
+    group: CacheGroup
+    first: int  # The index of `blocks[0]` in the whole table. Earlier blocks lie behind the window.
+    blocks: list[int]
+    sent: int = 0  # The ranks know the table up to this index.
+
+    @property
+    def reach(self) -> int:
+        """The first position that has no block."""
+        return (self.first + len(self.blocks)) * self.group.block_tokens
+
+    def missing(self, tokens: int) -> int:
+        return blocks_for(tokens, self.group.block_tokens) - self.first - len(self.blocks)
+
+
+@dataclass(slots=True)
+class RecurrentStates:
+    indices: list[int]  # That of the committed state, and then one for each step in flight.
+    snapshot_positions: list[int] = field(default_factory=list)  # Steps end at these, to leave a snapshot there.
+    last_snapshot: int = 0  # The position of a snapshot that the next one will supersede.
 
 
 @dataclass(slots=True)
@@ -81,30 +115,36 @@ class Request:
     sits_out: bool = field(default=False, init=False)  # No step may sample for it, since its grammar is behind.
 
     # Committed state.
-    finished: bool = field(default=False, init=False)
-    was_admitted: bool = field(default=False, init=False)
+    status: RequestStatus = field(default=RequestStatus.WAITING, init=False)
+    was_admitted: bool = field(default=False, init=False)  # Only a first admission counts in the cache's hit rate.
     computed: int = field(default=0, init=False)  # Tokens whose keys and values are in the cache.
     furthest: int = field(default=0, init=False)  # The most that `computed` has ever been.
     scored: int = field(default=0, init=False)  # Prompt log-probabilities that have been given out.
     row: int = field(default=-1, init=False)
-    blocks: list[int] = field(default_factory=list, init=False)
+    tables: list[BlockTable] = field(default_factory=list, init=False)
     block_keys: list[bytes] = field(default_factory=list, init=False)
-    # For linear attention: the slot of its committed state, and then one for each step in flight.
-    states: list[int] = field(default_factory=list, init=False)
-    landmarks: list[int] = field(default_factory=list, init=False)  # Where its steps end, to leave a snapshot.
-    last_snapshot: int = field(default=0, init=False)  # The position of one that its next will supersede.
+    states: RecurrentStates = field(init=False)  # Only while it runs, in a model that has any.
 
     # What the steps in flight add to it. A roll-back forgets this.
     planned: int = field(default=0, init=False)
     steps_in_flight: int = field(default=0, init=False)
     samples_in_flight: int = field(default=0, init=False)
-    blocks_sent: int = field(default=0, init=False)  # 0 until the group has been told of the request.
-    # Up to this position it decodes with no grammar, in blocks that the group knows, and short of its last token.
+    is_sent: bool = field(default=False, init=False)  # The ranks have been told of the request.
+    # Up to this position it decodes with no grammar, in blocks that the ranks know, and short of its last token.
     steady_until: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.stop_token_ids = self.sampling.stop_token_ids
+
+    @property
+    def finished(self) -> bool:
+        return self.status is RequestStatus.FINISHED
+
+    @property
+    def reach(self) -> int:
+        """The first position that lacks a block in some cache group."""
+        return min([table.reach for table in self.tables])
 
     @property
     def generated(self) -> int:
@@ -122,7 +162,10 @@ class Request:
 
     def forget_plans(self) -> None:
         self.planned = self.computed
-        self.steps_in_flight = self.samples_in_flight = self.blocks_sent = self.steady_until = 0
+        self.steps_in_flight = self.samples_in_flight = self.steady_until = 0
+        self.is_sent = False
+        for table in self.tables:
+            table.sent = 0
 
 
 class Output(Struct, gc=False):

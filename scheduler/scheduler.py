@@ -4,6 +4,7 @@ Invariants:
 - A step writes only the cache beyond a request's `computed`, and a fresh state, so dropping it harms nothing.
 - A block or a snapshot enters the prefix cache only at commit.
 - A request keeps its row, blocks and states while any step in flight uses them.
+- A window releases only blocks that lie behind it at the last commit, so a roll-back finds all that it reads.
 """
 
 from collections import OrderedDict
@@ -16,11 +17,11 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from rankguard.rpc.messages import Admission, Result, Segment
-from rankguard.scheduler.blocks import BlockPool
+from rankguard.scheduler.blocks import BlockPool, Prefix, unsent_blocks
 from rankguard.scheduler.drafts import NgramDrafter
-from rankguard.scheduler.request import Output, Request
+from rankguard.scheduler.request import Output, Request, RequestStatus
 from rankguard.scheduler.states import StatePool
-from rankguard.spec.deployment import BLOCK_TOKENS, blocks_for
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
 
 # After a failover every request is sent again, and one huge message would look like a stall.
 MOST_ADMITTED_BYTES = 2**22
@@ -36,6 +37,8 @@ class Capacity(NamedTuple):
     max_num_seqs: int
     max_logit_rows: int
     num_states: int = 0
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    step_tokens: int = 1  # A window must have room for a step of this size when its request is admitted.
 
 
 class StepRule(Struct, frozen=True):
@@ -115,10 +118,10 @@ class Scheduler:
         self.waiting[request] = None
 
     def finish(self, request: Request) -> None:
-        request.finished = True
         self.waiting.pop(request, None)
-        if request in self.running:
-            self._evict(request)
+        if request.status is RequestStatus.RUNNING:
+            self._evict(request, RequestStatus.FINISHED)
+        request.status = RequestStatus.FINISHED
 
     def plan(self, rule: StepRule) -> Plan | None:
         """The next step. Running streams come first, so no prompt starves them."""
@@ -201,7 +204,7 @@ class Scheduler:
         for request in [request for request in self._leaving if not request.steps_in_flight]:
             if blocks >= MOST_RELEASED_BLOCKS:
                 return True
-            blocks += len(request.blocks)
+            blocks += sum(len(table.blocks) for table in request.tables)
             self._release(request)
         return False
 
@@ -222,7 +225,7 @@ class Scheduler:
         lost = 0
         for request in reversed([request for request in self.running if request in requests]):
             lost += request.computed
-            self._evict(request)
+            self._evict(request, RequestStatus.PREEMPTED)
         self.pool.forget_prefixes()
         if self.states:
             self.states.forget_prefixes()
@@ -235,14 +238,19 @@ class Scheduler:
         return lost
 
     def _use_empty_cache(self, capacity: Capacity) -> None:
-        self.pool = BlockPool(capacity.num_blocks)
+        self.pool = BlockPool(capacity.num_blocks, capacity.groups)
         self.states = StatePool(capacity.num_states) if capacity.num_states else None
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
-        self._max_logit_rows = capacity.max_logit_rows
+        self._max_logit_rows, self._step_tokens = capacity.max_logit_rows, capacity.step_tokens
 
     def _has_room(self, plan: Plan) -> bool:
         fits = plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
         return fits and plan.admitted_bytes < MOST_ADMITTED_BYTES and not plan.closed
+
+    @property
+    def _headroom(self) -> int:
+        """The blocks that let every running request go on past the end of its last one."""
+        return len(self.running) * len(self.pool.groups)
 
     def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
         return sorted(requests, key=lambda request: request.priority) if self._by_priority else list(requests)
@@ -270,10 +278,12 @@ class Scheduler:
                 plan.attended += 2 * stop
             elif (unplanned := request.unplanned) > 1 or request in stop_at:
                 prefilling.append(request)
+                if request in running and not request.steps_in_flight and not self._grow(request, only):
+                    short_of_blocks = True
             elif request.sits_out or plan.tokens >= room:
                 continue
             elif unplanned and request in running and self._has_room(plan):
-                if start < len(request.blocks) * BLOCK_TOKENS or self._grow(request, only):
+                if self._grow(request, only):
                     segment = Segment(request.row, start, stop, request.max_tokens > 0)
                     if request in proposals:
                         self._add_drafts(plan, request, segment, proposals[request])
@@ -297,9 +307,9 @@ class Scheduler:
             if request.uncached is None:
                 if found_blocks >= MOST_FOUND_BLOCKS:
                     return request.priority, len(request.tokens)  # A later step will know better.
-                prefix, known_blocks = self._find_prefix(request)
-                request.uncached = len(request.tokens) - BLOCK_TOKENS * len(prefix)
-                found_blocks += known_blocks + 1
+                prefix = self._find_prefix(request)
+                request.uncached = len(request.tokens) - prefix.tokens
+                found_blocks += prefix.seen_tokens // BLOCK_TOKENS + 1
             return request.priority, request.uncached
 
         first, room = prefilling[0], plan.rule.tokens - plan.tokens
@@ -312,7 +322,7 @@ class Scheduler:
                 return
             if request in self.running:
                 prefilling.remove(request)
-            elif not self._admit(plan, request, headroom=len(self.running)):
+            elif not self._admit(plan, request, headroom=self._headroom):
                 return
             self._add_prefill(plan, request, limit - plan.tokens)
 
@@ -321,9 +331,8 @@ class Scheduler:
         room = min(plan.rule.tokens, self._max_logit_rows) - len(self.running) - plan.drafts
         if self.states:
             room = min(room, -segment.stop % BLOCK_TOKENS)
-        elif segment.stop + min(room, len(drafts)) > len(request.blocks) * BLOCK_TOKENS and self.pool.free:
-            request.blocks.append(self.pool.take())
-        segment.drafts = tuple(drafts[: max(0, min(room, len(request.blocks) * BLOCK_TOKENS - segment.stop))])
+        stop = self.pool.extend(request, segment.stop + max(0, min(room, len(drafts))))
+        segment.drafts = tuple(drafts[: stop - segment.stop])
         segment.stop += len(segment.drafts)
         plan.drafts += len(segment.drafts)
 
@@ -337,6 +346,8 @@ class Scheduler:
             length = min(length, unplanned - 1)
         if scores:
             length = min(length, self._max_logit_rows - plan.logit_rows)
+        if self.pool.has_windows:
+            length = self.pool.extend(request, start + length, self._headroom - len(self.pool.groups)) - start
         if self.states and self._prefix_caching:
             length = self._end_for_a_snapshot(plan, request, length)
         if length > 0:
@@ -346,21 +357,21 @@ class Scheduler:
     def _end_for_a_snapshot(self, plan: Plan, request: Request, length: int) -> int:
         """A state is known only where a segment ends, and of use to others only at the end of a block."""
         start, stop = request.planned, request.planned + length
-        if landmark := next((position for position in request.landmarks if start < position < stop), None):
-            return landmark - start
+        if snapshot := next((at for at in request.states.snapshot_positions if start < at < stop), None):
+            return snapshot - start
         if not SHORTEST_ROUNDED <= length < request.unplanned:
             return length
-        plan.closed = plan.tokens + length == plan.rule.tokens  # Or a copy would slip in, and not wait for the prefix.
+        # Keep an identical prompt out until this prefix is cached.
+        plan.closed = plan.tokens + length == plan.rule.tokens
         return length - stop % BLOCK_TOKENS
 
     def _add_segment(self, plan: Plan, request: Request, segment: Segment) -> None:
         length = segment.stop - segment.start
-        if not request.blocks_sent:
+        if not request.is_sent:
+            request.is_sent = True
             plan.admissions.append(Admission(request.row, request.tokens[:], request.prompt_length, request.sampling))
             plan.admitted_bytes += 4 * len(request.tokens) + len(request.sampling.logit_bias)
-        if request.blocks_sent < len(request.blocks):
-            segment.new_blocks = request.blocks[request.blocks_sent :]
-            request.blocks_sent = len(request.blocks)
+        segment.new_blocks = unsent_blocks(request) or None
         if self.states:
             self.states.plan(request, segment)
         if segment.samples and request.constrained:
@@ -369,7 +380,7 @@ class Scheduler:
             request.steady_until = 0
         elif segment.samples and not self.states:
             last = request.prompt_length + request.max_tokens - 1
-            request.steady_until = min(request.blocks_sent * BLOCK_TOKENS, last)
+            request.steady_until = min(request.reach, last)
         request.planned += length
         request.steps_in_flight += 1
         request.samples_in_flight += segment.samples
@@ -380,13 +391,17 @@ class Scheduler:
         plan.logit_rows += segment.logit_rows
 
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
-        """Gives a request one more block. It preempts newer ones only if no blocks are on their way back."""
-        while not self.pool.free and not self._leaving and request in self.running:
+        """Gets the blocks for a request's next token. Newer ones are preempted only if no blocks are on their way."""
+        while request in self.running:
+            if self.pool.extend(request, request.planned + 1) > request.planned:
+                return True
+            if self._leaving or (self.pool.has_windows and self._has_prompt_in_flight()):
+                break
             self._preempt(self._bystander(only) or self._in_turn(self.running)[-1])
-        if not self.pool.free or request not in self.running:
-            return False
-        request.blocks.append(self.pool.take())
-        return True
+        return False
+
+    def _has_prompt_in_flight(self) -> bool:
+        return any(plan.tokens > len(plan.segments) for plan in self.in_flight.values())
 
     def _bystander(self, only: Collection[Request] | None) -> Request | None:
         return next((request for request in reversed(self.running) if request not in only), None) if only else None
@@ -397,7 +412,7 @@ class Scheduler:
             return
         waiting = _allowed_by(plan.rule, self.waiting) if only is None else [r for r in only if r in self.waiting]
         for request in self._in_turn(waiting):
-            while not self._admit(plan, request, headroom=0 if only else len(self.running)):
+            while not self._admit(plan, request, headroom=0 if only else self._headroom):
                 allowed = [request, *_allowed_by(plan.rule, self.running)] if request in plan.rule.stop_at else only
                 if plan.segments or self.in_flight or not (bystander := self._bystander(allowed)):
                     return
@@ -406,34 +421,31 @@ class Scheduler:
             if not self._has_room(plan):
                 return
 
-    def _find_prefix(self, request: Request) -> tuple[list[int], int]:
-        """The blocks that it can skip, and how many it could if it needed no state."""
+    def _find_prefix(self, request: Request) -> Prefix:
         # The last token is always computed, for its logits, and so never lies in a shared block.
         reusable = request.scored if request.needs_scores else len(request.tokens) - 1
-        known = self.pool.find_prefix(request, reusable) if self._prefix_caching else []
-        return known[: self.states.longest_snapshot(request, len(known))] if self.states else known, len(known)
+
+        def has_snapshot(position: int) -> bool:
+            return not self.states or self.states.has_snapshot(request, position)
+
+        return self.pool.find_prefix(request, reusable if self._prefix_caching else 0, has_snapshot)
 
     def _admit(self, plan: Plan, request: Request, headroom: int) -> bool:
-        """Takes the blocks of all known tokens at once, so that two long prompts never evict each other half-way."""
         if not self._free_rows or (plan.found_blocks >= MOST_FOUND_BLOCKS and plan.segments):
             return False
-        prefix, known_blocks = self._find_prefix(request)
-        plan.found_blocks += known_blocks
-        fresh = blocks_for(len(request.tokens)) - len(prefix)
-        if fresh + self.pool.count_idle(prefix) + headroom > self.pool.free:
+        prefix = self._find_prefix(request)
+        plan.found_blocks += prefix.seen_tokens // BLOCK_TOKENS
+        if not self.pool.admit(request, prefix, self._step_tokens, headroom):
             return False
-        self.pool.share(prefix)
-        request.blocks = prefix + [self.pool.take() for _ in range(fresh)]
         request.row = self._free_rows.pop()
-        request.computed = request.planned = len(prefix) * BLOCK_TOKENS
+        request.computed = request.planned = prefix.tokens
         if self.states:
-            self.states.admit(request)
-            self.states.choose_landmarks(request, known_blocks)
+            self.states.admit(request, prefix.seen_tokens)
         if not request.was_admitted and self._prefix_caching:
             request.cached_tokens = request.computed
             self.totals.prefix_queries += request.prompt_length
             self.totals.prefix_hits += request.computed
-        request.was_admitted = True
+        request.status, request.was_admitted = RequestStatus.RUNNING, True
         del self.waiting[request]
         self.running[request] = None
         return True
@@ -443,8 +455,10 @@ class Scheduler:
         request.computed = stop
         if stop > request.furthest:
             request.furthest = stop
-        if self._prefix_caching and start // BLOCK_TOKENS != stop // BLOCK_TOKENS:
-            self.pool.publish(request, start, stop)
+        if start // BLOCK_TOKENS != stop // BLOCK_TOKENS:
+            if self._prefix_caching:
+                self.pool.publish(request, start, stop)
+            self.pool.slide_windows(request)
         if self.states:
             self.states.commit(request)
             if self._prefix_caching and not stop % BLOCK_TOKENS:
@@ -487,24 +501,25 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.totals.preemptions += 1
-        self._evict(request)
+        self._evict(request, RequestStatus.PREEMPTED)
 
-    def _evict(self, request: Request) -> None:
+    def _evict(self, request: Request, status: RequestStatus) -> None:
         del self.running[request]
-        request.steady_until = 0
+        request.status, request.steady_until = status, 0
         self._leaving[request] = None
         if not request.steps_in_flight:
             self._release(request)
 
     def _release(self, request: Request) -> None:
         del self._leaving[request]
-        self.pool.release(request.blocks)
+        self.pool.leave(request)
         if self.states:
             self.states.leave(request)
         self._free_rows.append(request.row)
-        request.blocks, request.computed, request.uncached = [], 0, None
+        request.computed, request.uncached = 0, None
         request.forget_plans()
-        if not request.finished:
+        if request.status is RequestStatus.PREEMPTED:
+            request.status = RequestStatus.WAITING
             self.waiting[request] = None
             self.waiting.move_to_end(request, last=False)
 

@@ -1,16 +1,18 @@
 """A model, the settings and the devices, resolved into what a group of ranks runs."""
 
+from bisect import bisect_right
 from typing import Literal
 
 from msgspec import Struct
 
+from rankguard.spec.cache_kinds import blocks_for
+from rankguard.spec.cache_layout import CacheLayout, cache_layout
 from rankguard.spec.kernel_choices import KernelChoices
 from rankguard.spec.model_shape import DType, ModelShape
 from rankguard.spec.sharding import Shard
 
-BLOCK_TOKENS = 32
 SCRATCH_BLOCK = 0  # Padding and warm-up write here. No request owns it.
-SCRATCH_STATE = 0  # Likewise, among the slots for the states of linear attention.
+SCRATCH_STATE = 0  # The same among the recurrent states.
 STATES_PER_REQUEST = 3  # The committed one, and one for each step in flight.
 MIN_LOGIT_ROWS = 64
 
@@ -44,7 +46,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_step_tokens: int
     num_blocks: int  # The scratch block included.
-    num_states: int = 0  # Slots, the scratch one included. Only a model with linear attention has any.
+    num_states: int = 0  # The scratch state included. 0 unless a layer asks for a `State`.
     standby: bool = True
     dummy_weights: bool = False
     enforce_eager: bool = False
@@ -66,29 +68,33 @@ class Deployment(Struct, frozen=True, kw_only=True):
         return (*(shard.vocab.start for shard in self.shards), self.shape.vocab)
 
     @property
-    def blocks_per_row(self) -> int:
-        return blocks_for(self.max_model_len)
+    def cache_layout(self) -> CacheLayout:
+        item_bytes = ITEM_BYTES[self.cache_dtype]
+        return cache_layout(self.shape, self.shards, item_bytes, self.max_model_len, self.max_step_tokens)
+
+    @property
+    def table_width(self) -> int:
+        """Of a request's row of block tables, in which those of all cache groups lie side by side."""
+        return len(self.cache_layout.groups) * blocks_for(self.max_model_len)
+
+    def request_blocks(self, tokens: int | None = None) -> int:
+        """What one request needs at once, by default at full length."""
+        tokens = self.max_model_len if tokens is None else tokens
+        return sum(group.most_blocks(tokens, self.max_step_tokens) for group in self.cache_layout.groups)
+
+    @property
+    def longest_request(self) -> int:
+        """`max_model_len`, or less if `num_blocks` hold no more."""
+        return bisect_right(range(1, self.max_model_len + 1), self.num_blocks - 1, key=self.request_blocks)
 
     def block_bytes(self, rank: int) -> int:
-        """Keys and values of one block in all layers. An 8-bit head has a float32 scale for each token."""
-        item = ITEM_BYTES[self.cache_dtype]
-        head = self.shape.head_dim * item + (4 if item == 1 else 0)
-        return self.shape.cache_slots * self.cached_heads(rank) * BLOCK_TOKENS * head
-
-    def cached_heads(self, rank: int) -> int:
-        """Key heads and value heads. A latent is both."""
-        return 1 if self.shape.latent else 2 * self.shards[rank].kv_heads.size
+        return self.cache_layout.ranks[rank].block_bytes
 
     def state_bytes(self, rank: int) -> int:
-        """One slot: a request's float32 states in all the layers of linear attention."""
-        shape, heads = self.shape, self.shards[rank].linear_heads.size
-        return 4 * shape.linear_layers * shape.delta_net.state_floats(heads) if shape.delta_net else 0
+        """One request's recurrent state, over all layers."""
+        return self.cache_layout.ranks[rank].state_bytes
 
     def cache_bytes(self, rank: int, blocks: int | None = None) -> int:
-        """A rank's cache is its slots for states, and then its blocks."""
+        """A rank's cache is its states, and then its blocks."""
         blocks = self.num_blocks if blocks is None else blocks
         return self.num_states * self.state_bytes(rank) + blocks * self.block_bytes(rank)
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rankguard.spec.weight_formats import Dense, WeightFormat
 
 DType = Literal["float32", "float16", "bfloat16"]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2"]  # Each is defined in kernels/reference.py.
 
 
 class Rope(Struct, frozen=True):
@@ -107,6 +107,11 @@ class AttentionSpec(_SublayerSpec, frozen=True):
     window: int = 0  # A token sees this many positions, itself included. 0 is all.
     rope: Rope | None = None  # If not the model's.
     gated: bool = False  # Each query head is followed by as many outputs, whose sigmoids multiply that head's result.
+    # Where they differ from the model's.
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    shares_kv_of: int | None = None  # An earlier layer whose keys and values it reads, having none of its own.
 
 
 class LatentAttentionSpec(_SublayerSpec, frozen=True):
@@ -188,26 +193,26 @@ class ModelShape(Struct, frozen=True, kw_only=True):
         return {layer: layers.index(layer) for layer in dict.fromkeys(layers)}
 
     @property
-    def ropes(self) -> dict[Rope, int]:
-        """Each, and how much of a head it rotates."""
-        if self.latent:
-            return {self.rope: self.latent.rope_dim}
-        ropes = (spec.rope or self.rope for spec, _ in self.layer_pattern if isinstance(spec, AttentionSpec))
-        return {rope: rope.width(self.head_dim) for rope in ropes}
+    def attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
+        """Each distinct one that reads keys and values."""
+        mixers = dict.fromkeys(mixer for mixer, _ in self.distinct_layers)
+        return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec | LatentAttentionSpec)]
+
+    @property
+    def ropes(self) -> list[tuple[Rope, int]]:
+        return list(dict.fromkeys(map(self.rope_of, self.attentions)))
+
+    def rope_of(self, spec: AttentionSpec | LatentAttentionSpec) -> tuple[Rope, int]:
+        """An attention's RoPE, and how much of a head it rotates."""
+        if isinstance(spec, AttentionSpec):
+            rope = spec.rope or self.rope
+            return rope, rope.width(spec.head_dim or self.head_dim)
+        assert self.latent
+        return self.rope, self.latent.rope_dim
 
     @property
     def score_scale(self) -> float:
         return self.attention_scale or self.head_dim**-0.5
-
-    @property
-    def cache_slots(self) -> int:
-        """A cache block has a slot for the keys and values of each attention that is not linear."""
-        return self.layers - self.linear_layers
-
-    @property
-    def linear_layers(self) -> int:
-        layers = range(self.layers if self.delta_net else 0)
-        return sum(isinstance(self.layer(index)[0], LinearAttentionSpec) for index in layers)
 
     @property
     def value_dim(self) -> int:
@@ -217,8 +222,3 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     @property
     def queries_per_kv(self) -> int:
         return self.heads // self.kv_heads
-
-    @property
-    def collectives_per_step(self) -> int:
-        """One for the embedding, one for each sublayer, and one for the logits."""
-        return 2 * self.layers + 2

@@ -7,10 +7,11 @@ import math
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import BAND
-from rankguard.spec.model_shape import MlpSpec, ModelShape
+from rankguard.spec.model_shape import AttentionSpec, LatentAttentionSpec, MlpSpec, ModelShape
 from rankguard.spec.weight_formats import Dense
 
 COLUMN_UNIT = 32
@@ -32,6 +33,8 @@ class Span(Struct, frozen=True, array_like=True):
 class Shard(Struct, frozen=True):
     """Local query head i reads local KV head (i + head_offset) // queries_per_kv, so two ranks may hold one KV head."""
 
+    rank: int
+    ranks: int
     heads: Span
     kv_heads: Span
     head_offset: int
@@ -42,29 +45,92 @@ class Shard(Struct, frozen=True):
     linear_heads: Span  # Key heads of linear attention, each with its value heads.
 
 
+class AttentionShape(Struct, frozen=True, kw_only=True):
+    """The sizes of one attention on one rank."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # Of a query and a key.
+    value_dim: int  # Less than `head_dim` only in latent attention, whose values are the ends of its keys.
+    head_offset: int  # As in `Shard`.
+    queries_per_kv: int
+    scale: float  # Of the scores.
+    window: int  # A token sees this many positions, itself included. 0 is all.
+
+    @property
+    def is_latent(self) -> bool:
+        return self.value_dim < self.head_dim
+
+
 def split(shape: ModelShape, ranks: int) -> tuple[Shard, ...]:
     has_mlp, mixture = any(isinstance(mlp, MlpSpec) for _, mlp in shape.layer_pattern), shape.mixture
     widths = shape.intermediate * has_mlp, mixture.width if mixture else 0, mixture.shared_width if mixture else 0
-    finest = 1 if isinstance(shape.weight_format, Dense) else BAND
     linear_heads = shape.delta_net.key_heads if shape.delta_net else 0
-    most = min(shape.heads, linear_heads or shape.heads, shape.vocab, *(-(-size // finest) for size in widths if size))
-    if ranks > most:
+    own_heads = (spec.heads or 0 for spec in shape.attentions if isinstance(spec, AttentionSpec))
+    sizes = shape.heads, *own_heads, linear_heads, shape.vocab, *(-(-width // _finest(shape)) for width in widths)
+    if ranks > (most := min(filter(None, sizes))):
         raise SetupError(f"--tensor-parallel-size {ranks} is more than the {most} parts that this model splits into")
+    group = shape.queries_per_kv
+    columns, experts, shared = (_columns(shape, width, ranks) for width in widths)
+    vocab = _spans(shape.vocab, ranks, COLUMN_UNIT if shape.vocab >= ranks * COLUMN_UNIT else 1)
+    parts = zip(_heads(shape, ranks), columns, vocab, experts, shared, _spans(linear_heads, ranks, 1), strict=True)
+    return tuple(
+        Shard(rank, ranks, heads, _kv_heads(heads, group), heads.start % group, *rest)
+        for rank, (heads, *rest) in enumerate(parts)
+    )
+
+
+def columns_of(shape: ModelShape, shard: Shard, width: int) -> Span:
+    """A rank's share of any `width` of independent channels, cut where the model's weight format allows."""
+    return _columns(shape, width, shard.ranks)[shard.rank]
+
+
+def attention_shard(shape: ModelShape, shard: Shard, spec: AttentionSpec) -> tuple[ModelShape, Shard]:
+    """The model and the shard, as if every layer had the heads of this one."""
+    own = {key: size for key in ("heads", "kv_heads", "head_dim") if (size := getattr(spec, key))}
+    if not own:
+        return shape, shard
+    shape = replace(shape, **own)
+    heads, group = _heads(shape, shard.ranks)[shard.rank], shape.queries_per_kv
+    return shape, replace(shard, heads=heads, kv_heads=_kv_heads(heads, group), head_offset=heads.start % group)
+
+
+def attention_shape(shape: ModelShape, shard: Shard, spec: AttentionSpec | LatentAttentionSpec) -> AttentionShape:
+    window = 0
+    if isinstance(spec, AttentionSpec):
+        (shape, shard), window = attention_shard(shape, shard, spec), spec.window
+    return AttentionShape(
+        heads=shard.heads.size,
+        kv_heads=shard.kv_heads.size,
+        head_dim=shape.head_dim,
+        value_dim=shape.value_dim,
+        head_offset=shard.head_offset,
+        queries_per_kv=shape.queries_per_kv,
+        scale=shape.score_scale,
+        window=window,
+    )
+
+
+def attention_shapes(shape: ModelShape, shard: Shard) -> list[AttentionShape]:
+    return list(dict.fromkeys(attention_shape(shape, shard, spec) for spec in shape.attentions))
+
+
+def _heads(shape: ModelShape, ranks: int) -> list[Span]:
     group = shape.queries_per_kv
     by_query, by_kv = _spans(shape.heads, ranks, 1), _spans(shape.heads, ranks, group)
     choices = [by_query, by_kv] if ranks <= shape.kv_heads else [by_query]
     # KV heads set the cache's capacity, so they are levelled first.
-    heads = min(choices, key=lambda spans: (max(_kv_heads(s, group).size for s in spans), max(s.size for s in spans)))
-    columns, experts, shared = (_columns(width, ranks, shape.weight_format.group_size, finest) for width in widths)
-    vocab = _spans(shape.vocab, ranks, COLUMN_UNIT if shape.vocab >= ranks * COLUMN_UNIT else 1)
-    parts = zip(heads, columns, vocab, experts, shared, _spans(linear_heads, ranks, 1), strict=True)
-    return tuple(Shard(span, _kv_heads(span, group), span.start % group, *rest) for span, *rest in parts)
+    return min(choices, key=lambda spans: (max(_kv_heads(s, group).size for s in spans), max(s.size for s in spans)))
 
 
-def _columns(width: int, ranks: int, group_size: int, finest: int) -> list[Span]:
+def _finest(shape: ModelShape) -> int:
+    return 1 if isinstance(shape.weight_format, Dense) else BAND
+
+
+def _columns(shape: ModelShape, width: int, ranks: int) -> list[Span]:
     if width < ranks * COLUMN_UNIT:
-        return _spans(width, ranks, finest)
-    whole_groups = math.lcm(group_size or 1, COLUMN_UNIT)
+        return _spans(width, ranks, _finest(shape))
+    whole_groups = math.lcm(shape.weight_format.group_size or 1, COLUMN_UNIT)
     units = whole_groups, math.gcd(whole_groups, 2 * COLUMN_UNIT), COLUMN_UNIT
     choices = [_spans(width, ranks, unit) for unit in units if width >= ranks * unit]
     allowed = UNEVENNESS * max(span.size for span in choices[-1])

@@ -11,7 +11,7 @@ from rankguard.rpc.messages import Activate, Masks, Result, Step
 from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.scheduler.scheduler import Capacity, Plan, Scheduler, StepRule
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.speculation import read_speculation
 from rankguard.supervisor.control import control_request
 from rankguard.supervisor.detection import Verdict, judge_result, judge_step
@@ -51,6 +51,7 @@ class Engine:
         self.outages = Outages(self.consumers, context.clock.wall)
         self.masks = MaskSupply(self.consumers, metrics, self._fail, self._advance_soon)
         self._is_advancing = False
+        self._collectives_per_step = 0
         self._control: Request | None = None
         self._shape = deployment.shape
         self._pace = Pace(deployment)
@@ -75,6 +76,9 @@ class Engine:
 
     def attach(self, group: Group) -> None:
         self.group, group.on_result = group, self._hear
+        ready = group.members[0].ready
+        assert ready
+        self._collectives_per_step = ready.collectives_per_step
         group.send(Activate(group.epoch))
         self.advance()
 
@@ -96,7 +100,7 @@ class Engine:
     def use_empty_cache(self, deployment: Deployment) -> int:
         """Returns the tokens to recompute. A request that the new cache could never hold ends."""
         recomputed = self.scheduler.resize(_capacity(deployment))
-        self.max_model_len = min(deployment.max_model_len, (deployment.num_blocks - 1) * BLOCK_TOKENS)
+        self.max_model_len = deployment.longest_request
         for request in list(self.consumers):
             if error := self._fit(request):
                 self.finish([request], "error", error)
@@ -208,7 +212,7 @@ class Engine:
         oldest = next(iter(in_flight.values()))
         if plan is not oldest and result.rank not in oldest.results:
             group.fail(Verdict("error", result.rank, f"its result of step {oldest.id} was lost", oldest.started_at))
-        elif verdict := judge_result(result, self._shape.collectives_per_step, oldest.started_at):
+        elif verdict := judge_result(result, self._collectives_per_step, oldest.started_at):
             group.fail(verdict)
         else:
             plan.results[result.rank] = result
@@ -268,7 +272,8 @@ class Engine:
 
 
 def _capacity(deployment: Deployment) -> Capacity:
-    return Capacity(deployment.num_blocks, deployment.max_num_seqs, deployment.max_logit_rows, deployment.num_states)
+    sizes = deployment.num_blocks, deployment.max_num_seqs, deployment.max_logit_rows, deployment.num_states
+    return Capacity(*sizes, deployment.cache_layout.groups, deployment.max_step_tokens)
 
 
 def _internal_error(request: Request, cause: Exception) -> RequestError:

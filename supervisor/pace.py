@@ -5,10 +5,11 @@ from operator import mul
 from typing import NamedTuple
 
 from rankguard.scheduler.scheduler import Plan
-from rankguard.spec.checkpoint.weight_plan import sublayer_plan
+from rankguard.spec.cache_kinds import State
 from rankguard.spec.deployment import Deployment
-from rankguard.spec.model_shape import Layer, LinearAttentionSpec, ModelShape
-from rankguard.spec.sharding import split
+from rankguard.spec.model_shape import AttentionSpec, LatentAttentionSpec, Layer, ModelShape
+from rankguard.spec.sharding import attention_shape, split
+from rankguard.spec.sublayer_plan import sublayer_plan
 
 ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying this many rows by it.
 SLOWEST_SECONDS_PER_OPERATION = 5e-10  # Assumed until a step has been timed.
@@ -74,12 +75,16 @@ class _Weights(NamedTuple):
 
 def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
     (whole,) = split(shape, 1)
-    forms = [matrix.form for spec in layer for matrix in sublayer_plan(shape, whole, 0, spec)[0].values()]
+    plans = [sublayer_plan(shape, whole, 0, spec) for spec in layer]
+    forms = [matrix.form for plan in plans for matrix in plan.matrices.values()]
     plain, one_expert = (
         sum(f.outputs * f.inputs * (f.heads or 1) for f in forms if bool(f.experts) == routed)
         for routed in (False, True)
     )
-    attending = 2 * shape.heads * shape.head_dim
-    if (net := shape.delta_net) and isinstance(layer[0], LinearAttentionSpec):  # A token meets its state three times.
-        plain, attending = plain + 3 * net.state_floats(net.key_heads), 0
+    attending = 0
+    if isinstance(state := plans[0].cache, State):
+        plain += 3 * state.floats  # A token meets its state about three times.
+    elif isinstance(layer[0], AttentionSpec | LatentAttentionSpec):
+        attention = attention_shape(shape, whole, layer[0])
+        attending = 2 * attention.heads * attention.head_dim
     return _Weights(plain, one_expert, max(form.experts for form in forms), attending)

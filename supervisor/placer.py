@@ -8,8 +8,9 @@ from itertools import count
 from msgspec.structs import replace
 
 from rankguard.rpc.keeper import Calibrate, Call, HostLostError, R, Survey
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.checkpoint.reader import Checkpoint
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, DeviceReport
+from rankguard.spec.deployment import Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import ALL_KERNELS, Fallback, KernelChoices
 from rankguard.spec.memory.plan import deploy

@@ -308,7 +308,7 @@ def _activate(s: State, ready: ev.GroupReady, now: float) -> Actions:
         kernels = replace(s.placement.deployment.kernels, graphs_proven=True)
         empty_cache = replace(s.placement.deployment, num_blocks=ready.num_blocks, kernels=kernels)
         s.placement, s.cache_of = replace(s.placement, deployment=empty_cache, memory_share=0), s.placement.id
-        if not s.served_epoch and s.settings.max_model_len and ready.num_blocks <= empty_cache.blocks_per_row:
+        if not s.served_epoch and s.settings.max_model_len and ready.num_blocks <= empty_cache.request_blocks():
             asked = s.settings.max_model_len
             yield ev.Exit(f"measured on the device, the KV cache has no room for --max-model-len {asked}")
             return

@@ -22,7 +22,7 @@ from rankguard.api.text.parsers.calls import CallParser, NamedCallParser
 from rankguard.api.work import wait_for_turn
 from rankguard.scheduler.pool import prefix_key
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.sampling import Logprobs
 
 COPIED_IN_A_TURN = 2**17  # Tokens of prompts, since each choice has its own.

@@ -6,6 +6,7 @@ Python between the operations would be slow, because each one's weights have jus
 import torch
 from torch import Tensor
 
+from rankguard.kernels import reference
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.bfloat16 import native_bfloat16
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
@@ -14,14 +15,17 @@ from rankguard.kernels.cpu.recorder import RUN_ROWS, Recorder, heads_together
 from rankguard.kernels.cpu.structs import FORMATS, HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
 from rankguard.kernels.cpu.threads import Phase, Program, Team
 from rankguard.kernels.ops import Batch, Collectives, Model, SamplingBatch
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
+from rankguard.spec.sharding import attention_shapes
 
 
 def preload(deployment: Deployment) -> None:
     """Loads the kernels, or compiles them the first time. It starts no thread, so the caller may still fork."""
-    if deployment.shape.head_dim % HALF_PANEL:
-        raise SetupError(f"head_dim {deployment.shape.head_dim} is not a multiple of {HALF_PANEL}, as the kernels need")
+    for attention in attention_shapes(deployment.shape, deployment.shards[0]):
+        if attention.head_dim % HALF_PANEL:
+            raise SetupError(f"head_dim {attention.head_dim} is not a multiple of {HALF_PANEL}, as the kernels need")
     if deployment.cache_dtype not in FORMATS:
         raise SetupError(f"--kv-cache-dtype {deployment.cache_dtype} does not run on CPU; use int8")
     library()
@@ -40,24 +44,30 @@ class CpuBackend:
         self._masking, self._masked = structs.Masking(), structs.Rows()
         self._mask = Program(Phase("mask_logits", self._masking, self._masked, (self._masked, "count")))
         # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
-        row = 3 * shape.head_dim + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
-        attention = PANEL + max(RUN_ROWS, heads_together(shape)) * row + BLOCK_TOKENS * PANEL
+        attentions = attention_shapes(shape, deployment.shards[rank])
+        row = 3 * max(each.head_dim for each in attentions) + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
+        attention = PANEL + max(RUN_ROWS, *map(heads_together, attentions)) * row + BLOCK_TOKENS * PANEL
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
         product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
         scratch = max(product, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        """Only shared memory's all-reduce is compiled. With other collectives the program stops at each one."""
+        """The program is cut at each operation that has no kernel, and at all-reduces that are not shared memory's."""
         recording, start = self._recording, 0
         self._point_at(batch)
         if isinstance(collectives, SharedMemoryCollectives):
-            recording.step.exchange = collectives.address
+            recording.step.exchange, cuts = collectives.address, list(recording.references)
         else:
-            for index, value in recording.all_reduces.items():
-                self._team.run(self._pass, start, index)
-                collectives.all_reduce(value.tensor())
-                start = index + 1
+            cuts = sorted([*recording.references, *recording.all_reduces])
+        for index in cuts:
+            self._team.run(self._pass, start, index)
+            if call := recording.references.get(index):
+                inputs = (value.tensor() for value in call.inputs)
+                call.result.tensor().copy_(reference.run(call.function, batch, recording.cache, call.cache, *inputs))
+            else:
+                collectives.all_reduce(recording.all_reduces[index].tensor())
+            start = index + 1
         self._team.run(self._pass, start)
         return collectives.gather_logits(recording.logits.tensor())
 
@@ -94,7 +104,7 @@ class CpuBackend:
         step.positions = batch.positions.data_ptr()
         step.token_rows = batch.token_rows.data_ptr()
         step.segment_starts, step.segments = batch.segment_starts.data_ptr(), batch.segment_starts.numel() - 1
-        step.logit_tokens, step.state_slots = batch.logit_tokens.data_ptr(), batch.state_slots.data_ptr()
+        step.logit_tokens, step.state_indices = batch.logit_tokens.data_ptr(), batch.state_indices.data_ptr()
         step.block_tables, step.table_stride = batch.block_tables.data_ptr(), batch.block_tables.stride(0)
         for rows, count in ((recording.tokens, tokens), (recording.logit_rows, logit_rows)):
             rows.count, rows.groups, rows.blocks = count, -(-count // ROW_GROUP), -(-count // ROW_BLOCK)

@@ -12,7 +12,7 @@ from llvmlite import binding
 from rankguard.kernels import ops, reference
 from rankguard.kernels.cpu import target
 from rankguard.kernels.disk import cache_folder, cached
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
 
 class Library:

@@ -1,31 +1,37 @@
 """The operations on CPU. They compute nothing: each appends its phases to one program, which every step then runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rankguard.kernels import reference
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.cpu import bfloat16, structs, target
 from rankguard.kernels.cpu.library import Library, library
 from rankguard.kernels.cpu.packing import line_inputs
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
-from rankguard.kernels.ops import Experts, Heads, Matrix, Model, Recurrence, Update, split_cache
+from rankguard.kernels.ops import AttentionParams, Experts, Matrix, Model, Recurrence, Update
+from rankguard.spec.cache_layout import CachePlace, StatePlace
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
-from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.model_shape import Activation
+from rankguard.spec.sharding import AttentionShape, attention_shapes
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
 LATENT_HEADS = 32  # All heads read the one latent. So many do it together, which leaves tasks for several threads.
 INPUTS_IN_CACHE = 2048
 INT4_DEPTH = 8 * structs.INT8_DEPTH  # A larger group's integer sum could overflow.
-ONCE = structs.Rows(count=1), "count"
+ONCE, NEVER = (structs.Rows(count=1), "count"), (structs.Rows(count=0), "count")
 NO_BIAS = np.zeros(PANEL, np.float32)
 
 
-def heads_together(shape: ModelShape) -> int:
+def heads_together(shape: AttentionShape) -> int:
     """The query heads in one task of attention."""
-    return min(shape.heads, LATENT_HEADS) if shape.latent else shape.queries_per_kv
+    return min(shape.heads, LATENT_HEADS) if shape.is_latent else shape.queries_per_kv
 
 
 @dataclass(eq=False)
@@ -42,26 +48,49 @@ class Value:
         return torch.from_numpy(self.buffer[: self.rows.count * self.width].reshape(-1, self.width))
 
 
+@dataclass(frozen=True)
+class ReferenceCall:
+    """An operation that has no kernel. The backend stops the program there, and runs it in torch."""
+
+    function: Callable[..., Tensor]
+    inputs: tuple[Value, ...]
+    cache: CachePlace | None
+    result: Value
+
+
 class Recorder:
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._deployment, self._shape, self._shard = deployment, deployment.shape, deployment.shards[rank]
-        self._model, (self._states, self._cache) = model, split_cache(deployment, rank, cache)  # Phases point into all.
-        self._block_bytes = deployment.block_bytes(rank)
+        self._model, self.cache = model, KVCache(deployment, rank, cache)  # Phases point into both.
+        attentions = attention_shapes(self._shape, self._shard)
         self._run_starts = np.empty(deployment.max_step_tokens + 1, np.int32)
-        run_tokens = max(1, RUN_ROWS // heads_together(self._shape))
+        run_tokens = max(1, RUN_ROWS // max(map(heads_together, attentions)))
         self.step = structs.Step(run_starts=address_of(self._run_starts), run_tokens=run_tokens)
         self.tokens, self.logit_rows = structs.Rows(), structs.Rows()
         # The tables of `structs.Routing`, which every layer uses in turn.
         picks = deployment.max_step_tokens * (mixture.chosen if (mixture := self._shape.mixture) else 0)
         self._picks, self._picked, self._pick_weights = structs.Rows(), np.empty(picks, np.int32), workspace(picks)
         self._pick_tokens, self._blocks = np.empty(picks, np.int32), np.empty((picks, 3), np.int32)
-        splits = structs.SPLIT_STREAMS * self._shard.heads.size * (deployment.max_model_len // structs.STRETCH + 1)
-        self._partials = workspace(splits * (self._shape.value_dim + 2 * structs.WIDEST_VECTOR))
+        splits = structs.SPLIT_STREAMS * (deployment.max_model_len // structs.STRETCH + 1)
+        floats = max(each.heads * (each.value_dim + 2 * structs.WIDEST_VECTOR) for each in attentions)
+        self._partials = workspace(splits * floats)
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
-        self.all_reduces: dict[int, Value] = {}  # By the index of the phase.
-        self._uses: dict[Value, list[tuple[int, str]]] = {}  # A phase's index, and the field of its argument.
+        # Where the program may be cut, each by the index of its phase.
+        self.all_reduces: dict[int, Value] = {}
+        self.references: dict[int, ReferenceCall] = {}
+        self._uses: dict[Value, list[tuple[int, str | None]]] = {}  # A phase's index, and any field of its argument.
         self.logits = model.forward(self, self)
         self._assign_buffers()
+
+    def run_reference(
+        self, function: Callable[..., Tensor], width: int, *inputs: Value, cache: CachePlace | None = None
+    ) -> Value:
+        result = Value(inputs[0].rows, width)
+        self.references[len(self.phases)] = ReferenceCall(function, inputs, cache, result)
+        for value in (*inputs, result):
+            self._use(value, "a reference", None)
+        self.phases.append(Phase("add_rows", structs.Sum(), result.rows, NEVER))  # Only holds its place.
+        return result
 
     def embed(self, table: Matrix) -> tuple[Value, Value]:
         residual, result = Value(self.tokens, table.form.inputs), Value(self.tokens, table.form.inputs)
@@ -85,14 +114,17 @@ class Recorder:
         self._append(Phase("normalize_rows", norm, x.rows, (x.rows, "groups")), delta=x, result=result)
         return result
 
-    def product(self, x: Value, matrix: Matrix) -> Value:
+    def linear(self, x: Value, matrix: Matrix) -> Value:
         form, packed = matrix.form, self._packed(matrix)
         rows = self._picks if form.experts else x.rows
         gathers = rows is not x.rows
         if form.inputs != x.width:
             raise ValueError(f"{form} does not take {x.width} columns")
-        result = Value(rows, form.outputs // (1 + form.gated))
-        product = structs.Product(packed, width=result.width, gated=form.gated, gelu=self._shape.activation != "silu")
+        activation = self._shape.activation
+        fused = structs.FUSED_ACTIVATIONS.get(activation, 0) if form.gated else 0
+        width = form.outputs // (1 + form.gated)
+        result = Value(rows, packed.panel_count * PANEL if form.gated and not fused else width)
+        product = structs.Product(packed, width=result.width, activation=fused)
         product.blocks = address_of(self._blocks) if form.experts else 0
         product.tokens = address_of(self._pick_tokens) if gathers else 0
         if code := self._paired_code(packed.format, form.group_size):
@@ -103,13 +135,15 @@ class Recorder:
         self._append(phase, source=x, result=result)
         # Only some chips round it in place, but a later use must fail on all.
         x.consumed = form.encoding != "float32" and not gathers
+        if form.gated and not fused:
+            return self.run_reference(partial(_activate_panels, activation, width), width, result)
         return result
 
     def mlp(self, x: Value, gate_up: Matrix, down: Matrix) -> Value:
-        """A gated matrix is packed so that its product applies the activation."""
-        return self.product(self.product(x, gate_up), down)
+        """A gated matrix is packed so that `linear` applies the activation."""
+        return self.linear(self.linear(x, gate_up), down)
 
-    def product_by_head(self, x: Value, matrix: Matrix) -> Value:
+    def linear_by_head(self, x: Value, matrix: Matrix) -> Value:
         form, packed = matrix.form, self._packed(matrix)
         result = Value(x.rows, form.heads * form.outputs)
         product = structs.Product(packed, width=result.width, pitch=x.width, outputs=form.outputs)
@@ -124,7 +158,7 @@ class Recorder:
         result = Value(x.rows, x.width)
         append("choose_experts", scores=scores)
         append("sort_picks", ONCE)
-        append("add_picks", source=self.product(self.product(x, experts.gate_up), experts.down), result=result)
+        append("add_picks", source=self.linear(self.linear(x, experts.gate_up), experts.down), result=result)
         return result
 
     def add(self, total: Value, other: Value) -> Value:
@@ -137,18 +171,19 @@ class Recorder:
         self._append(Phase("gate_rows", gate, values.rows, (values.rows, "groups")), values=values, gates=gates)
         return values
 
-    def rotate_and_store(self, qkv: Value, heads: Heads) -> Value:
+    def rotate_and_store(self, qkv: Value, params: AttentionParams) -> Value:
         """The queries are left for `attend`, which rotates them as it loads them."""
-        attention = self._attention(heads, qkv)
-        self._append(Phase("write_pages", attention, qkv.rows, (qkv.rows, "groups"), attention.kv_heads), qkv=qkv)
+        if params.stores:
+            attention = self._attention(params, qkv)
+            self._append(Phase("write_pages", attention, qkv.rows, (qkv.rows, "groups"), attention.kv_heads), qkv=qkv)
         return qkv
 
-    def rotate_and_store_latent(self, queries: Value, down: Value, heads: Heads) -> Value:
-        self._append(Phase("write_latents", self._attention(heads, down), down.rows, (down.rows, "groups")), qkv=down)
+    def rotate_and_store_latent(self, queries: Value, down: Value, params: AttentionParams) -> Value:
+        self._append(Phase("write_latents", self._attention(params, down), down.rows, (down.rows, "groups")), qkv=down)
         return queries
 
-    def attend(self, queries: Value, heads: Heads) -> Value:
-        attention = self._attention(heads, queries)
+    def attend(self, queries: Value, params: AttentionParams) -> Value:
+        attention = self._attention(params, queries)
         result = Value(self.tokens, attention.heads * attention.value_dim)
         phase = Phase("attend", attention, self.tokens, (self.step, "run_splits"), attention.kv_heads, uneven=True)
         self._append(phase, qkv=queries, result=result)
@@ -156,23 +191,22 @@ class Recorder:
         self._append(merge, result=result)
         return result
 
-    def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence) -> Value:
-        net, heads = self._shape.delta_net, len(recurrence.log_decay)
-        assert net
+    def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence, state: StatePlace) -> Value:
+        net, heads, states = recurrence.net, len(recurrence.log_decay), self.cache.states(state)
         rule = structs.DeltaRule(
             convolution=recurrence.convolution.data_ptr(),
             log_decay=recurrence.log_decay.data_ptr(),
             step_bias=recurrence.step_bias.data_ptr(),
             head_norm=recurrence.head_norm.data_ptr(),
-            epsilon=self._shape.norm_eps,
+            epsilon=recurrence.norm_eps,
             heads=heads,
             group=net.group,
             key_dim=net.key_dim,
             value_dim=net.value_dim,
             taps=net.taps,
             channels=net.channels(heads // net.group),
-            states=self._states[0, recurrence.state_layer].data_ptr(),
-            slot_floats=self._states.stride(0),
+            states=states.data_ptr(),
+            state_floats=states.stride(0),
         )
         result = Value(self.tokens, heads * net.value_dim)
         phase = Phase("apply_delta_rule", rule, self.tokens, (self.step, "segments"), heads, uneven=True)
@@ -193,10 +227,13 @@ class Recorder:
 
     def _append(self, phase: Phase, **pointers: Value) -> None:
         for name, value in pointers.items():
-            if value.consumed:
-                raise ValueError(f"{phase.function} reads an input that an earlier product may have overwritten")
-            self._uses.setdefault(value, []).append((len(self.phases), name))
+            self._use(value, phase.function, name)
         self.phases.append(phase)
+
+    def _use(self, value: Value, reader: str, field: str | None) -> None:
+        if value.consumed:
+            raise ValueError(f"{reader} reads an input that an earlier linear layer may have overwritten")
+        self._uses.setdefault(value, []).append((len(self.phases), field))
 
     def _assign_buffers(self) -> None:
         """In order of first use, each value takes the smallest buffer that holds it and that no later phase needs."""
@@ -208,7 +245,8 @@ class Recorder:
             value.buffer = former.buffer if former else workspace(size)
             holders = [holder for holder in holders if holder is not former] + [value]
             for index, name in uses:
-                setattr(self.phases[index].argument, name, address_of(value.buffer))
+                if name:
+                    setattr(self.phases[index].argument, name, address_of(value.buffer))
 
     def _most_rows(self, rows: Struct) -> int:
         if rows is self._picks:
@@ -268,27 +306,28 @@ class Recorder:
             blocks=address_of(self._blocks),
         )
 
-    def _attention(self, heads: Heads, source: Value) -> Struct:
-        shape, shard, cache_dtype = self._shape, self._shard, self._deployment.cache_dtype
-        slot_bytes, format = self._block_bytes // shape.cache_slots, structs.FORMATS[cache_dtype]
+    def _attention(self, params: AttentionParams, source: Value) -> Struct:
+        shape, pages, cache_dtype = params.shape, self.cache.pages(params.place), self._deployment.cache_dtype
+        format = structs.FORMATS[cache_dtype]
         value_width = HALF_PANEL if shape.value_dim % PANEL else PANEL
         attention = structs.Attention(
             pitch=source.width,
-            rope=heads.rope.data_ptr(),
-            rope_width=heads.rope.shape[1],
-            score_scale=shape.score_scale,
-            query_norm=_pointer(heads.query_norm),
-            key_norm=_pointer(heads.key_norm),
-            epsilon=shape.norm_eps,
-            heads=shard.heads.size,
-            kv_heads=shard.kv_heads.size,
+            rope=params.rope.data_ptr(),
+            rope_width=params.rope.shape[1],
+            score_scale=shape.scale,
+            query_norm=_pointer(params.query_norm),
+            key_norm=_pointer(params.key_norm),
+            epsilon=self._shape.norm_eps,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
-            head_offset=shard.head_offset,
+            head_offset=shape.head_offset,
             queries_per_kv=shape.queries_per_kv,
-            window=heads.window,
-            cache=self._cache.data_ptr() + heads.cache_slot * slot_bytes,
-            block_bytes=self._block_bytes,
-            page_bytes=slot_bytes // shard.kv_heads.size,
+            window=shape.window,
+            table_start=params.place.table_start,
+            cache=pages.data_ptr(),
+            block_bytes=pages.stride(0),
+            page_bytes=params.place.size // shape.kv_heads,
             format=format,
             item_bytes=ITEM_BYTES[cache_dtype],
             value_width=value_width,
@@ -300,14 +339,21 @@ class Recorder:
         if format == structs.BFLOAT16 and (code := self._paired_code(format)):
             attention.multiply_keys = code.address(structs.page_product(format, PANEL, paired=True))
             attention.paired_keys = True
-            if value_width == PANEL and not shape.latent:
+            if value_width == PANEL and not shape.is_latent:
                 attention.multiply_values, attention.paired_values = attention.multiply_keys, True
-        if latent := shape.latent:  # Groups of heads stand for KV heads, which all have the same page.
+        if shape.is_latent:  # Groups of heads stand for KV heads, which all have the same page.
+            latent = self._shape.latent
+            assert latent
             attention.queries_per_kv = together = heads_together(shape)
-            attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shard.heads.size // together), 0, 0
+            attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shape.heads // together), 0, 0
             attention.epsilon, attention.interleaved = latent.norm_eps, latent.interleaved
             attention.multiply_values = library().address(structs.page_product(structs.FLOAT32, value_width))
         return attention
+
+
+def _activate_panels(activation: Activation, width: int, panels: Tensor) -> Tensor:
+    """Each panel of a gated matrix gives some gates, and then the outputs that they multiply."""
+    return reference.activate(torch.unflatten(panels, 1, (-1, PANEL)), activation).flatten(1)[:, :width]
 
 
 def _pointer(tensor: Tensor | None) -> int:

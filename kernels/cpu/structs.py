@@ -25,6 +25,8 @@ CANDIDATE_PADDING = 4 * WIDEST_VECTOR
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, FP8_BLOCKS, NVFP4 = range(8)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8}
 ENCODINGS = {"float32": FLOAT32, "int4": INT4, "int8": INT8, "fp8": FP8, "fp8_blocks": FP8_BLOCKS, "nvfp4": NVFP4}
+SILU, GELU_TANH = 1, 2
+FUSED_ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH}  # Any other runs by its reference.
 PAIRED_FLOATS = BFLOAT16, FP8, FP8_BLOCKS, NVFP4  # The weights that AVX-512 BF16 can multiply.
 # Inputs are rounded to integers up to the first, and so many of them times 8-bit codes cannot overflow 32 bits.
 LARGEST_INPUT, INT8_DEPTH = 2**15 - 1, 512
@@ -72,7 +74,7 @@ class Step(ctypes.Structure):
     token_rows: Int32Pointer
     segment_starts: Int32Pointer
     logit_tokens: Int32Pointer
-    state_slots: Int32Pointer
+    state_indices: Int32Pointer
     block_tables: Int32Pointer
     table_stride: Int
     segments: Int
@@ -140,8 +142,7 @@ class Product(ctypes.Structure):
     source: FloatPointer
     result: FloatPointer
     width: Int
-    gated: Int
-    gelu: Int
+    activation: Int  # Of a gated matrix, from FUSED_ACTIVATIONS. With 0 the sums are the result.
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
     tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
     paired: Int  # Such rows go through `round_row` as they are gathered.
@@ -233,9 +234,10 @@ class Attention(ctypes.Structure):
     head_offset: Int
     queries_per_kv: Int
     window: Int
-    cache: BytePointer  # This cache slot's part of block 0.
+    table_start: Int  # The column where this layer's block table begins.
+    cache: BytePointer  # This layer's part of block 0.
     block_bytes: Int
-    page_bytes: Int  # A page is one KV head's part of a block in one cache slot.
+    page_bytes: Int  # One KV head's share of this layer's part of a block.
     format: Int
     item_bytes: Int
     value_width: Int
@@ -264,8 +266,8 @@ class DeltaRule(ctypes.Structure):
     value_dim: Int
     taps: Int
     channels: Int
-    states: FloatPointer  # This layer's part of slot 0.
-    slot_floats: Int
+    states: FloatPointer  # This layer's part of state 0.
+    state_floats: Int
 
 
 @record

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
 """Paged attention. A program serves all the query heads of one KV head, so it reads each key and value once.
 
-Once in a pass, a kernel cuts the segments into work items: a short segment's context into splits, which another kernel
-merges, and a longer segment into tiles of queries. A short segment is a lone token, or one with its drafts. So the host
-needs no segment's length, and one CUDA graph serves every batch of its size.
+`plan_decode` and `plan_prefill` run once in a pass, and cut the segments into work items: a short segment's context
+into splits, which another kernel merges, and a longer segment into tiles of queries. A short segment is a lone token,
+or one with its drafts. So the host needs no segment's length, and one CUDA graph serves every batch of its size.
 
 Splits are equally long throughout a batch, so a long context does not hold up the rest.
 
@@ -24,6 +24,7 @@ from rankguard.kernels.cuda.target import Tile, await_inputs, multiprocessors, o
 from rankguard.kernels.ops import Batch
 from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT
 from rankguard.spec.deployment import Deployment
+from rankguard.spec.sharding import AttentionShape
 
 # Keys are found through the block table, so it takes five stages to have two tiles of them on their way, or three
 # where a tile's blocks are carried over from the turn before.
@@ -50,25 +51,47 @@ _ITEM_FIELDS = tl.constexpr(6)
 
 
 @dataclass(frozen=True)
-class AttentionPass:
-    """What all the attentions of one pass share."""
+class AttentionPlan:
+    """What all attentions of one shape share in a pass. The chosen kernels' planners fill `work` before any layer."""
 
     batch: Batch
+    shape: AttentionShape
+    is_8_bit: bool  # The cache is.
     most_segments: int
     short: int  # The most tokens of a segment that the decode kernel takes.
-    group: int  # Query heads that read each KV head.
-    head_offset: int
-    scale: float  # Of the scores.
     out: Tensor  # [tokens, heads, value_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
     work: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
 
     @staticmethod
-    def of(deployment: Deployment, rank: int, batch: Batch) -> "AttentionPass":
-        shape, shard, dtype = deployment.shape, deployment.shards[rank], getattr(torch, deployment.dtype)
-        out = batch.tokens.new_zeros((len(batch.tokens), shard.heads.size, shape.value_dim), dtype=dtype)
-        groups = (_LATENT_GROUP, 0) if shape.latent else (shape.queries_per_kv, shard.head_offset)
+    def of(deployment: Deployment, shape: AttentionShape, batch: Batch) -> "AttentionPlan":
+        out = batch.tokens.new_zeros(
+            (len(batch.tokens), shape.heads, shape.value_dim), dtype=getattr(torch, deployment.dtype)
+        )
         short = 1 + deployment.most_drafts * (batch.longest_segment > 1)
-        return AttentionPass(batch, deployment.max_logit_rows, short, *groups, shape.score_scale, out)
+        return AttentionPlan(
+            batch, shape, deployment.cache_dtype != deployment.dtype, deployment.max_logit_rows, short, out
+        )
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.batch.longest_segment > self.short
+
+    @property
+    def group(self) -> int:
+        """The query heads that one program serves."""
+        return _LATENT_GROUP if self.shape.is_latent else self.shape.queries_per_kv
+
+    @property
+    def head_offset(self) -> int:
+        return 0 if self.shape.is_latent else self.shape.head_offset
+
+    @property
+    def groups(self) -> int:
+        return tiles(self.head_offset + self.shape.heads, self.group)
+
+    @property
+    def segments(self) -> int:
+        return len(self.batch.segment_starts) - 1
 
 
 @dataclass(frozen=True)
@@ -94,40 +117,48 @@ class Sizes:
     carried: bool
 
 
-def decode(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> None:
+def plan_decode(tile: Tile, plan: AttentionPlan) -> None:
+    splits = tiles(tile.programs * multiprocessors(plan.out.device), plan.groups)
+    plan.work["decode"] = _work_items(plan, splits + plan.segments, splits, 0, 0)
+
+
+def plan_prefill(tile: Tile, plan: AttentionPlan, least_position: int = 0) -> None:
+    """Leaves out the segments that begin before `least_position`."""
+    rows = _shrunk(tile.rows, plan.out)
+    most_items = tiles(len(plan.out) * plan.group, rows) + plan.segments
+    plan.work["prefill"] = _work_items(plan, most_items, 0, rows, least_position)
+
+
+def decode(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
     """For the short segments. Their queries lead each row of `qkv`."""
-    sizes, tables = _sizes(tile, qkv, pages, step, window), step.batch.block_tables
-    segments, queries = len(step.batch.segment_starts) - 1, step.short * sizes.group
-    wanted = tiles(tile.programs * multiprocessors(qkv.device), sizes.kv_heads)
-    items, ends = _work("decode", step, wanted + segments, wanted, 0)
-    parts = torch.empty(len(items), step.short, sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device)
+    sizes, queries, (items, ends) = _sizes(tile, qkv, pages, plan), plan.short * plan.group, plan.work["decode"]
+    parts = torch.empty(len(items), plan.short, sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device)
     log_sums = parts.new_empty(parts.shape[:3])
-    rows = max(16, min(power_of_two(queries), _shrunk(_MOST_DECODE_ROWS, step.out)))
-    results = items, ends, parts, log_sums, step.out, sizes, step.short
+    rows = max(16, min(power_of_two(queries), _shrunk(_MOST_DECODE_ROWS, plan.out)))
+    results = items, ends, parts, log_sums, plan.out, sizes, plan.short
     grid = sizes.kv_heads, len(items), tiles(queries, rows)
-    _decode[grid](qkv, pages, tables, tables.shape[1], *results, rows, **tile.options)
+    _decode[grid](qkv, pages, tables, tables.stride(0), *results, rows, **tile.options)
     heads = max(1, _MERGE_TILE.columns // (_MERGE_TILE.rows * sizes.dims))
-    _merge[segments, tiles(sizes.heads, heads), step.short](*results, heads, _MERGE_TILE.rows, **_MERGE_TILE.options)
+    _merge[plan.segments, tiles(sizes.heads, heads), plan.short](
+        *results, heads, _MERGE_TILE.rows, **_MERGE_TILE.options
+    )
 
 
-def prefill(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, least_position: int = 0) -> None:
-    """For the longer segments that begin at `least_position` or later."""
-    sizes, tables = _sizes(tile, qkv, pages, step, window), step.batch.block_tables
-    rows, segments = _shrunk(tile.rows, step.out), len(step.batch.segment_starts) - 1
-    whole = tiles(len(qkv) * sizes.group, rows)
-    items, ends = _work("prefill", step, whole + segments, 0, rows, least_position)
-    grid = sizes.kv_heads, whole + min(segments, _SPARE_PROGRAMS)
-    _prefill[grid](qkv, pages, tables, tables.shape[1], items, ends, step.out, sizes, rows, **tile.options)
+def prefill(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
+    """For the longer segments."""
+    sizes, rows, (items, ends) = _sizes(tile, qkv, pages, plan), _shrunk(tile.rows, plan.out), plan.work["prefill"]
+    grid = sizes.kv_heads, tiles(len(qkv) * sizes.group, rows) + min(plan.segments, _SPARE_PROGRAMS)
+    _prefill[grid](qkv, pages, tables, tables.stride(0), items, ends, plan.out, sizes, rows, **tile.options)
 
 
-def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> Sizes:
-    _, heads, head_dim = step.out.shape
+def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, plan: AttentionPlan) -> Sizes:
+    _, heads, head_dim = plan.out.shape
     rope_dim = qkv.shape[2] - head_dim
     return Sizes(
         heads=heads,
-        kv_heads=tiles(step.head_offset + heads, step.group),
-        group=step.group,
-        head_offset=step.head_offset,
+        kv_heads=plan.groups,
+        group=plan.group,
+        head_offset=plan.head_offset,
         head_dim=head_dim,
         dims=power_of_two(head_dim),
         rope_dim=rope_dim,
@@ -136,10 +167,10 @@ def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, step: AttentionPass, window: 
         page=0 if rope_dim else pages.shape[2],
         block=pages.stride(0),
         largest_code={torch.int8: INT8_LIMIT, torch.float8_e4m3fn: FP8_LIMIT}.get(pages.dtype, 1.0),
-        window=window,
-        scale=step.scale * math.log2(math.e),
+        window=plan.shape.window,
+        scale=plan.shape.scale * math.log2(math.e),
         operand=operand_type(qkv.dtype),
-        keys=_shrunk(tile.columns, step.out),
+        keys=_shrunk(tile.columns, plan.out),
         carried=tile.carried,
     )
 
@@ -148,16 +179,15 @@ def _shrunk(size: int, out: Tensor) -> int:
     return max(16, min(size, size * _USUAL_HEAD_BYTES // (power_of_two(out.shape[2]) * out.element_size())))
 
 
-def _work(
-    kind: str, step: AttentionPass, most_items: int, splits: int, rows: int, least_position: int = 0
+def _work_items(
+    plan: AttentionPlan, most_items: int, splits: int, rows: int, least_position: int
 ) -> tuple[Tensor, ...]:
-    """The items; and their number, followed by where each segment's end."""
-    if kind not in step.work:
-        batch, most = step.batch, power_of_two(step.most_segments)
-        step.work[kind] = batch.positions.new_empty(most_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
-        tables = batch.positions, batch.token_rows, batch.segment_starts, len(batch.segment_starts) - 1
-        _cut_into_items[(1,)](*tables, splits, least_position, *step.work[kind], step.group, step.short, rows, most)
-    return step.work[kind]
+    """The items; and their number, followed by where each segment's items end."""
+    batch, most = plan.batch, power_of_two(plan.most_segments)
+    work = batch.positions.new_empty(most_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
+    tables = batch.positions, batch.token_rows, batch.segment_starts, plan.segments
+    _cut_into_items[(1,)](*tables, splits, least_position, *work, plan.group, plan.short, rows, most)
+    return work
 
 
 @triton.jit(

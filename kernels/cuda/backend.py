@@ -1,54 +1,65 @@
 """The operations on a GPU. Each launches its kernels and waits for none, so a pass can be captured in a graph."""
 
+from collections.abc import Callable
 from copy import copy
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from rankguard.kernels import reference
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.cuda import twins
-from rankguard.kernels.cuda.attention import AttentionPass
-from rankguard.kernels.cuda.cache import slot_pages
-from rankguard.kernels.cuda.catalog import chosen_kernels, experts_names, linear_names, name_for, norm_group_size
+from rankguard.kernels.cuda.attention import AttentionPlan
+from rankguard.kernels.cuda.cache import pages_of
+from rankguard.kernels.cuda.catalog import (
+    chosen_kernels,
+    chosen_planners,
+    experts_names,
+    linear_names,
+    name_for,
+    norm_group_size,
+)
 from rankguard.kernels.cuda.fp8 import Fp8Rows
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.ops import (
+    AttentionParams,
     Batch,
     Collectives,
     Experts,
-    Heads,
     Matrix,
     Model,
     Recurrence,
     SamplingBatch,
     Update,
-    split_cache,
 )
+from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.deployment import Deployment
+from rankguard.spec.sharding import AttentionShape, attention_shapes
 
 
 class CudaBackend:
-    """Its batches may be padded: with tokens outside every segment, segment starts of 0, and logit tokens of -1."""
-
-    product_by_head = staticmethod(reference.product_by_head)
+    linear_by_head = staticmethod(reference.linear_by_head)
 
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor, ticker: Ticker) -> None:
         self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
-        self._begin_pass = partial(AttentionPass.of, deployment, rank)
-        self._pages = slot_pages(deployment, rank, cache)
-        self._states = split_cache(deployment, rank, cache)[0].unbind(1)
+        self._deployment, self._cache = deployment, KVCache(deployment, rank, cache)
+        places = deployment.cache_layout.ranks[rank].places.values()
+        self._pages = {p: pages_of(self._cache, p, deployment.cache_dtype) for p in places if isinstance(p, PagesPlace)}
+        self._attentions, self._planners = (
+            attention_shapes(self._shape, self._shard),
+            chosen_planners(deployment.kernels),
+        )
         self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
         self._norm_group_size = norm_group_size(self._shape, self._shard)
         self._normed: tuple[Tensor, Fp8Rows] | None = None  # The last norm's result, and the same in FP8.
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        self._step = self._begin_pass(batch)
+        self._batch, self._plans = batch, {shape: self._plan_attention(shape, batch) for shape in self._attentions}
         self._ticker.starts_pass = True
         try:
             return self._model.forward(self, collectives)
         finally:
-            del self._step  # These would keep a graph's working memory from the next one.
+            del self._batch, self._plans  # These would keep a graph's working memory from the next one.
             self._normed = None
 
     def abridged(self) -> "CudaBackend":
@@ -63,14 +74,23 @@ class CudaBackend:
     def mask(self, logits: Tensor, masks: Tensor) -> None:
         self._run("masking logits", logits, masks)
 
+    def run_reference(
+        self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
+    ) -> Tensor:
+        return (
+            reference.run(function, self._batch, self._cache, cache, *inputs)
+            .to(getattr(torch, self._deployment.dtype))
+            .contiguous()
+        )
+
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
-        embedded = self._run("embedding", self._step.batch.tokens, table.parts["weight"], self._shard.vocab.start)
+        embedded = self._run("embedding", self._batch.tokens, table.parts["weight"], self._shard.vocab.start)
         return torch.zeros_like(embedded, dtype=torch.float32), embedded
 
     def add_and_norm(
         self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
     ) -> Tensor:
-        picks, rounded = self._step.batch.logit_tokens if logit_rows_only else None, None
+        picks, rounded = self._batch.logit_tokens if logit_rows_only else None, None
         if self._norm_group_size is not None and not logit_rows_only:
             rounded = Fp8Rows.empty(delta, len(delta), len(weight), self._norm_group_size)
         arguments = self._ticker.take(), delta, residual, update, weight, self._shape.norm_eps, picks, rounded
@@ -81,17 +101,17 @@ class CudaBackend:
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._run("norm", x, weight, eps)
 
-    def product(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(self._as_inputs(x, matrix), matrix)
 
     def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        both, activation = self.product(x, gate_up), self._shape.activation
+        both, activation = self.linear(x, gate_up), self._shape.activation
         if down.form.fp8_inputs:
             return self._multiply(self._run("rounding to FP8", both, down.form.group_size, activation), down)
         return self._multiply(self._run("activation", both, activation), down)
 
     def run_experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        routing = self._kernels["router"](scores, self._step.batch.tokens, experts.mixture, experts.router_bias)
+        routing = self._kernels["router"](scores, self._batch.tokens, experts.mixture, experts.router_bias)
         name = name_for(len(x), experts_names(experts.mixture))
         assert name
         return self._run(name, self._as_inputs(x, experts.gate_up), *routing, experts, self._shape.activation)
@@ -102,28 +122,32 @@ class CudaBackend:
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
         return self._run("gate", values, gates)
 
-    def rotate_and_store(self, qkv: Tensor, heads: Heads) -> Tensor:
-        qkv = qkv.view(len(qkv), -1, self._shape.head_dim)[:, : self._shard.heads.size + 2 * self._shard.kv_heads.size]
-        self._run("rotate and store", qkv, self._pages[heads.cache_slot], self._step.batch, heads, self._shape.norm_eps)
+    def rotate_and_store(self, qkv: Tensor, params: AttentionParams) -> Tensor:
+        qkv = reference.split_heads(qkv, params)
+        self._run("rotate and store", qkv, self._pages[params.place], self._batch, params, self._shape.norm_eps)
         return qkv
 
-    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, heads: Heads) -> Tensor:
-        queries, pages = queries.view(len(queries), -1, self._shape.head_dim), self._pages[heads.cache_slot]
-        self._run("rotate and store latents", queries, down, pages, self._step.batch, heads, self._shape.latent)
+    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, params: AttentionParams) -> Tensor:
+        queries, pages = queries.view(len(queries), -1, params.shape.head_dim), self._pages[params.place]
+        self._run("rotate and store latents", queries, down, pages, self._batch, params, self._shape.latent)
         return queries
 
-    def attend(self, queries: Tensor, heads: Heads) -> Tensor:
-        arguments = queries, self._pages[heads.cache_slot], self._step, heads.window
-        self._run("decode attention", *arguments)
-        if self._step.batch.longest_segment > self._step.short:
-            self._run("prefill attention", *arguments)
-        return self._step.out.flatten(1)
+    def attend(self, queries: Tensor, params: AttentionParams) -> Tensor:
+        plan, tables = self._plans[params.shape], self._batch.tables_of(params.place)
+        for kernel in _attention_kernels(plan):
+            self._run(kernel, queries, self._pages[params.place], tables, plan)
+        return plan.out.flatten(1)
 
-    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
-        shape, states = self._shape, self._states[recurrence.state_layer]
-        return self._run(
-            "linear attention", qkvz, rates, states, self._step, recurrence, shape.delta_net, shape.norm_eps
-        )
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence, state: StatePlace) -> Tensor:
+        return self._run("linear attention", self._batch, self._cache.states(state), qkvz, rates, recurrence)
+
+    def _plan_attention(self, shape: AttentionShape, batch: Batch) -> AttentionPlan:
+        """Once in a pass, for all layers of this shape. A kernel that its reference replaces needs no plan."""
+        plan = AttentionPlan.of(self._deployment, shape, batch)
+        for kernel in _attention_kernels(plan):
+            if planner := self._planners.get(kernel):
+                planner(plan)
+        return plan
 
     def _as_inputs(self, x: Tensor, matrix: Matrix) -> Tensor | Fp8Rows:
         form = matrix.form
@@ -142,3 +166,7 @@ class CudaBackend:
     def _run(self, kernel: str, *arguments: object) -> Tensor:
         result: Tensor = self._kernels[kernel](*arguments)
         return result
+
+
+def _attention_kernels(plan: AttentionPlan) -> tuple[str, ...]:
+    return ("decode attention", "prefill attention") if plan.has_prompts else ("decode attention",)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """The KV cache's layout, and the kernels that fill it.
 
-The blocks are [slots, blocks, key heads then value heads, page], or have one head in latent attention. A page is
+A layer's pages are [blocks, key heads then value heads, page], or have one head in latent attention. One head's page is
 [BLOCK_TOKENS, head_dim], and in an 8-bit cache a float32 scale for each token follows it.
 """
 
@@ -11,10 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rankguard.kernels import reference
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.cuda.fp8 import nearest_code
 from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tiles
-from rankguard.kernels.ops import Batch, Heads, split_cache
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment
+from rankguard.kernels.ops import AttentionParams, Batch
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.cache_layout import PagesPlace
+from rankguard.spec.deployment import CacheDType
 from rankguard.spec.model_shape import Latent
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -25,14 +28,12 @@ TILES = (Tile(columns=1024), Tile(columns=256, warps=2), Tile(columns=512))
 LATENT_TILES = (Tile(rows=16), Tile(rows=16, warps=2))
 
 
-def slot_pages(deployment: Deployment, rank: int, cache: Tensor) -> list[Tensor]:
-    dtype = torch.float8_e4m3fn if deployment.cache_dtype == "fp8" else getattr(torch, deployment.cache_dtype)
-    _, cache = split_cache(deployment, rank, cache)
-    blocks = len(cache) // deployment.block_bytes(rank)
-    return list(cache.view(dtype).view(deployment.shape.cache_slots, blocks, deployment.cached_heads(rank), -1))
+def pages_of(cache: KVCache, place: PagesPlace, cache_dtype: CacheDType) -> Tensor:
+    dtype = torch.float8_e4m3fn if cache_dtype == "fp8" else getattr(torch, cache_dtype)
+    return torch.unflatten(cache.pages(place).view(dtype), 1, (place.kind.heads, -1))
 
 
-def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
+def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, params: AttentionParams, eps: float) -> None:
     """Norms and rotates the queries of [tokens, all heads, head_dim] in place, and caches the keys and values."""
     count, all_heads, head_dim = qkv.shape
     pairs = power_of_two(head_dim // 2)
@@ -42,19 +43,20 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads
         pages,
         batch.positions,
         batch.token_rows,
-        batch.block_tables,
-        heads.rope,
-        heads.query_norm,
-        heads.key_norm,
+        batch.tables_of(params.place),
+        params.rope,
+        params.query_norm,
+        params.key_norm if params.stores else params.query_norm,
         count,
-        batch.block_tables.shape[1],
+        batch.block_tables.stride(0),
         EPS=eps,
-        HEADS=all_heads - pages.shape[1],
-        KV_HEADS=pages.shape[1] // 2,
+        HEADS=params.shape.heads,
+        KV_HEADS=params.stored_heads,
         HEAD_DIM=head_dim,
         PITCH=qkv.stride(0),
-        ROTATED=heads.rope.shape[1],
+        ROTATED=params.rope.shape[1],
         PAGE=pages.shape[2],
+        BLOCK=pages.stride(0),
         ROWS=rows,
         PAIRS=pairs,
         **tile.options,
@@ -62,7 +64,7 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, heads
 
 
 def rotate_and_store_latent(
-    tile: Tile, queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, heads: Heads, latent: Latent
+    tile: Tile, queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, params: AttentionParams, latent: Latent
 ) -> None:
     """Rotates [tokens, heads, head_dim] in place, and caches the latent and the key that end each row of `down`."""
     _rotate_and_store_latent[len(queries), tiles(queries.shape[1], tile.rows)](
@@ -71,13 +73,14 @@ def rotate_and_store_latent(
         pages,
         batch.positions,
         batch.token_rows,
-        batch.block_tables,
-        heads.rope,
-        heads.key_norm,
-        batch.block_tables.shape[1],
+        batch.tables_of(params.place),
+        params.rope,
+        params.key_norm,
+        batch.block_tables.stride(0),
         EPS=latent.norm_eps,
         HEADS=queries.shape[1],
         PITCH=down.shape[1],
+        BLOCK=pages.stride(0),
         RANK=latent.rank,
         RANKS=power_of_two(latent.rank),
         HALF=latent.rope_dim // 2,
@@ -102,6 +105,7 @@ def _rotate_and_store_latent(
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     PITCH: tl.constexpr,
+    BLOCK: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     HALF: tl.constexpr,
@@ -122,7 +126,7 @@ def _rotate_and_store_latent(
         table = block_tables + tl.load(token_rows + token).to(tl.int64) * table_width
         block = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
         source = down + (token + 1) * PITCH - HEAD_DIM
-        line = pages + (block * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM
+        line = pages + block * BLOCK + position % PAGE_TOKENS * HEAD_DIM
         low = source + RANK + (2 * pair if INTERLEAVED else pair)
         _turn(low, low + (1 if INTERLEAVED else HALF), cosine, sine, line + pair, pair < HALF, HALF)
         dim = tl.arange(0, RANKS)
@@ -165,6 +169,7 @@ def _rotate_and_store(
     PITCH: tl.constexpr,
     ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -200,7 +205,7 @@ def _rotate_and_store(
 
     table = block_tables + tl.load(token_rows + token, live, other=0).to(tl.int64) * table_width
     block = tl.load(table + position // PAGE_TOKENS, live, other=0).to(tl.int64)
-    page, slot = pages + (block * (2 * KV_HEADS) + head - HEADS) * PAGE, position % PAGE_TOKENS
+    page, slot = pages + block * BLOCK + (head - HEADS) * PAGE, position % PAGE_TOKENS
     if PAGE > PAGE_TOKENS * HEAD_DIM:
         first, second, scale = _quantize(first, second, pages.dtype.element_ty)
         tl.store((page + PAGE_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32)) + slot, scale, live & ~is_query)

@@ -20,12 +20,13 @@ from rankguard.kernels.cuda import (
     sampling,
     twins,
 )
+from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.target import Tile
-from rankguard.spec.checkpoint.weight_plan import distinct_forms
 from rankguard.spec.kernel_choices import ALL_KERNELS, EXPERTS, KernelChoices
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.model_shape import Mixture, ModelShape
 from rankguard.spec.sharding import Shard
+from rankguard.spec.sublayer_plan import distinct_forms
 
 Kernel = Callable[..., Any]
 Candidate = Tile | Kernel
@@ -35,6 +36,13 @@ class Entry(NamedTuple):
     launch: Kernel  # It takes a tile, and then the twin's arguments.
     twin: Kernel
     candidates: tuple[Candidate, ...]  # The first fits every card, and takes what a library does not.
+    # Attention's hook, which runs once in a pass. It takes a tile, and then the `AttentionPlan` to fill.
+    plan: Kernel | None = None
+
+    def planner(self, index: int) -> Callable[[AttentionPlan], None]:
+        candidate = self.candidates[index]
+        assert self.plan
+        return partial(self.plan, candidate) if isinstance(candidate, Tile) else libraries.PLANNERS[candidate]
 
     def bound(self, index: int) -> Kernel:
         candidate = self.candidates[index]
@@ -84,11 +92,16 @@ def norm_group_size(shape: ModelShape, shard: Shard) -> int | None:
 
 # Those that tuning can gain the most on come first.
 CATALOG = {
-    "decode attention": Entry(attention.decode, partial(twins.attend, short=True), attention.DECODE_TILES),
-    "prefill attention": Entry(
-        attention.prefill, partial(twins.attend, short=False), (*attention.PREFILL_TILES, libraries.varlen_attn)
+    "decode attention": Entry(
+        attention.decode, partial(twins.attend, short=True), attention.DECODE_TILES, attention.plan_decode
     ),
-    "linear attention": Entry(delta_rule.run, twins.delta_rule, delta_rule.TILES),
+    "prefill attention": Entry(
+        attention.prefill,
+        partial(twins.attend, short=False),
+        (*attention.PREFILL_TILES, libraries.varlen_attn),
+        attention.plan_prefill,
+    ),
+    "linear attention": Entry(delta_rule.run, reference.delta_rule, delta_rule.TILES),
     **{
         name: Entry(experts.run, twins.run_experts, (*tiles, libraries.grouped_mm))
         for name, tiles in zip(EXPERTS, experts.TILES.values(), strict=True)
@@ -122,8 +135,15 @@ CATALOG = {
 
 
 def chosen_kernels(choices: KernelChoices) -> dict[str, Kernel]:
-    tiles = dict(choices.tiles)
-    return {
-        name: entry.twin if choices.replaces(name) or choices.replaces(ALL_KERNELS) else entry.bound(tiles.get(name, 0))
-        for name, entry in CATALOG.items()
-    }
+    chosen = _chosen(choices)
+    return {name: entry.bound(chosen[name]) if name in chosen else entry.twin for name, entry in CATALOG.items()}
+
+
+def chosen_planners(choices: KernelChoices) -> dict[str, Callable[[AttentionPlan], None]]:
+    return {name: CATALOG[name].planner(index) for name, index in _chosen(choices).items() if CATALOG[name].plan}
+
+
+def _chosen(choices: KernelChoices) -> dict[str, int]:
+    """Each kernel's candidate, unless its reference runs instead."""
+    tiles, names = dict(choices.tiles), () if choices.replaces(ALL_KERNELS) else CATALOG
+    return {name: tiles.get(name, 0) for name in names if not choices.replaces(name)}

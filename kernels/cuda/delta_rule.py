@@ -13,15 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankguard.kernels.cuda.attention import AttentionPass
 from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tiles
-from rankguard.kernels.ops import Recurrence
+from rankguard.kernels.ops import Batch, Recurrence
 from rankguard.kernels.reference import UNIT_LENGTH_EPS
-from rankguard.spec.model_shape import DeltaNet
 
 # The tokens in a chunk, and the columns of a state that one program holds.
 TILES = (Tile(32, 16, warps=8), Tile(32, 32, warps=8, stages=2), Tile(64, 32, warps=8), Tile(16, 16, warps=8))
-_CONVOLVED_TOKENS, _CONVOLVED_CHANNELS, _NORMED_ELEMENTS, _MARKED_TOKENS = 4, 128, 1024, 256
+_CONVOLVED_TOKENS, _CONVOLVED_CHANNELS, _NORMED_ELEMENTS = 4, 128, 1024
 _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
 
 
@@ -37,22 +35,13 @@ class Sizes:
     taps: int
     channels: int
     pitch: int  # Of the rows of `qkvz`.
-    slot: int  # The floats from one slot to the next.
+    state_floats: int  # From one state to the next.
     query_scale: float
     precision: str
 
 
-def run(
-    tile: Tile,
-    qkvz: Tensor,
-    rates: Tensor,
-    states: Tensor,
-    step: AttentionPass,
-    recurrence: Recurrence,
-    net: DeltaNet,
-    eps: float,
-) -> Tensor:
-    batch, count, heads = step.batch, len(qkvz), len(recurrence.log_decay)
+def run(tile: Tile, batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+    net, count, heads = recurrence.net, len(qkvz), len(recurrence.log_decay)
     sizes = Sizes(
         heads=heads,
         group=net.group,
@@ -62,61 +51,43 @@ def run(
         taps=net.taps,
         channels=net.channels(heads // net.group),
         pitch=qkvz.shape[1],
-        slot=states.stride(0),
+        state_floats=states.stride(0),
         query_scale=net.key_dim**-0.5,
         precision="ieee" if qkvz.dtype == torch.float32 else "tf32",
     )
-    owners, tables = _owners(step), (batch.positions, batch.segment_starts, batch.state_slots)
+    token_segments, tables = batch.token_segments, (batch.positions, batch.segment_starts, batch.state_indices)
     qkv, mixed = rates.new_empty(count, sizes.channels), rates.new_empty(count, heads * net.value_dim)
     shape = _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
     grid: tuple[int, ...] = tiles(count, shape[0]), tiles(sizes.channels, shape[1])
-    _convolve[grid](qkvz, recurrence.convolution, states, qkv, owners, *tables, count, sizes, *shape)
+    _convolve[grid](qkvz, recurrence.convolution, states, qkv, token_segments, *tables, count, sizes, *shape)
 
     grid = len(batch.segment_starts) - 1, heads, tiles(net.value_dim, tile.columns)
     arguments = qkv, rates, recurrence.log_decay, recurrence.step_bias, states, mixed, *tables, sizes, tile.columns
     _advance_token[grid](*arguments)
     if batch.longest_segment > 1:
         solved, levels = rates.new_empty(count, heads, 2, tile.rows), tile.rows.bit_length() - 1
-        inputs = qkv, rates, recurrence.log_decay, recurrence.step_bias, owners, batch.segment_starts
+        inputs = qkv, rates, recurrence.log_decay, recurrence.step_bias, token_segments, batch.segment_starts
         _solve_chunks[tiles(count, tile.rows), heads](*inputs, solved, count, sizes, tile.rows, levels, num_warps=8)
         _advance_chunks[grid](solved, *arguments, tile.rows, **tile.options)
 
     out, dims = torch.empty_like(mixed, dtype=qkvz.dtype), power_of_two(net.value_dim)
     rows = _NORMED_ELEMENTS // dims
     _gated_norm[(tiles(count * heads, rows),)](
-        mixed, qkvz, recurrence.head_norm, owners, out, count, sizes, eps, rows, dims
+        mixed, qkvz, recurrence.head_norm, token_segments, out, count, sizes, recurrence.norm_eps, rows, dims
     )
     return out
 
 
-def _owners(step: AttentionPass) -> Tensor:
-    """Each token's segment, or -1."""
-    if "owners" not in step.work:
-        starts, owners = step.batch.segment_starts, torch.full_like(step.batch.positions, -1)
-        _mark_owners[(len(starts) - 1,)](starts, owners, _MARKED_TOKENS)
-        step.work["owners"] = (owners,)
-    return step.work["owners"][0]
-
-
-@triton.jit(do_not_specialize=["segment_starts"])
-def _mark_owners(segment_starts: tl.tensor, owners: tl.tensor, TOKENS: tl.constexpr) -> None:
-    segment = tl.program_id(0)
-    stop = tl.load(segment_starts + segment + 1)
-    for first in range(tl.load(segment_starts + segment), stop, TOKENS):
-        token = first + tl.arange(0, TOKENS)
-        tl.store(owners + token, segment, token < stop)
-
-
-@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots", "count"])
+@triton.jit(do_not_specialize=["token_segments", "positions", "segment_starts", "state_indices", "count"])
 def _convolve(
     qkvz: tl.tensor,
     weights: tl.tensor,
     states: tl.tensor,
     qkv: tl.tensor,
-    owners: tl.tensor,
+    token_segments: tl.tensor,
     positions: tl.tensor,
     segment_starts: tl.tensor,
-    state_slots: tl.tensor,
+    state_indices: tl.tensor,
     count: tl.int32,
     S: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -125,14 +96,14 @@ def _convolve(
     """What a segment's last token sees, less the oldest input, is the new state's tail."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    segment = tl.load(owners + token, token < count, other=-1)
+    segment = tl.load(token_segments + token, token < count, other=-1)
     live = segment >= 0
     index = token - tl.load(segment_starts + segment, live, other=0)
     is_last = token + 1 == tl.load(segment_starts + segment + 1, live, other=0)
     position, inside = tl.load(positions + token, live, other=0), live & (channel < S.channels)
     tails = states + S.heads * S.key_dim * S.value_dim + channel
-    old = tails + tl.load(state_slots + 2 * segment, live, other=0).to(tl.int64) * S.slot
-    new = tails + tl.load(state_slots + 2 * segment + 1, live, other=0).to(tl.int64) * S.slot
+    old = tails + tl.load(state_indices + 2 * segment, live, other=0).to(tl.int64) * S.state_floats
+    new = tails + tl.load(state_indices + 2 * segment + 1, live, other=0).to(tl.int64) * S.state_floats
     total = tl.full([TOKENS, CHANNELS], 0.0, tl.float32)
     TAPS: tl.constexpr = S.taps
     for tap in tl.static_range(TAPS):
@@ -152,17 +123,17 @@ def _silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _open_state(
-    states: tl.tensor, state_slots: tl.tensor, position: tl.tensor, S: tl.constexpr, COLUMNS: tl.constexpr
+    states: tl.tensor, state_indices: tl.tensor, position: tl.tensor, S: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     """This program's columns of the old state, where they go in the new one, and which of them exist."""
     row, column = tl.arange(0, S.key_dims)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     cells, slots = (
         states + (tl.program_id(1) * S.key_dim + row) * S.value_dim + column,
-        state_slots + 2 * tl.program_id(0),
+        state_indices + 2 * tl.program_id(0),
     )
     inside = (row < S.key_dim) & (column < S.value_dim)
-    state = tl.load(cells + tl.load(slots).to(tl.int64) * S.slot, inside & (position > 0), other=0.0)
-    return state, cells + tl.load(slots + 1).to(tl.int64) * S.slot, inside
+    state = tl.load(cells + tl.load(slots).to(tl.int64) * S.state_floats, inside & (position > 0), other=0.0)
+    return state, cells + tl.load(slots + 1).to(tl.int64) * S.state_floats, inside
 
 
 @triton.jit
@@ -186,7 +157,7 @@ def _rates(
     return tl.where(live, strength, 0.0), tl.where(live, -tl.exp(tl.load(log_decay + head)) * softplus, 0.0)
 
 
-@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots"])
+@triton.jit(do_not_specialize=["positions", "segment_starts", "state_indices"])
 def _advance_token(
     qkv: tl.tensor,
     rates: tl.tensor,
@@ -196,14 +167,14 @@ def _advance_token(
     mixed: tl.tensor,
     positions: tl.tensor,
     segment_starts: tl.tensor,
-    state_slots: tl.tensor,
+    state_indices: tl.tensor,
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     start = tl.load(segment_starts + tl.program_id(0))
     if tl.load(segment_starts + tl.program_id(0) + 1) != start + 1:
         return
-    state, target, inside = _open_state(states, state_slots, tl.load(positions + start), S, COLUMNS)
+    state, target, inside = _open_state(states, state_indices, tl.load(positions + start), S, COLUMNS)
     token, live = start.to(tl.int64), start >= 0
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     own, held = tl.program_id(1) * S.value_dim + column, column < S.value_dim
@@ -216,13 +187,13 @@ def _advance_token(
     tl.store(mixed + token * (S.heads * S.value_dim) + own, tl.sum(query * state, 0)[None, :] * S.query_scale, held)
 
 
-@triton.jit(do_not_specialize=["segment_starts", "count"])
+@triton.jit(do_not_specialize=["token_segments", "segment_starts", "count"])
 def _solve_chunks(
     qkv: tl.tensor,
     rates: tl.tensor,
     log_decay: tl.tensor,
     step_bias: tl.tensor,
-    owners: tl.tensor,
+    token_segments: tl.tensor,
     segment_starts: tl.tensor,
     solved: tl.tensor,
     count: tl.int32,
@@ -237,7 +208,7 @@ def _solve_chunks(
     """
     later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)
     own = tl.program_id(0) * CHUNK + earlier
-    segment = tl.load(owners + own, own < count, other=-1)
+    segment = tl.load(token_segments + own, own < count, other=-1)
     starts = tl.load(segment_starts + segment, segment >= 0, other=0)
     stops = tl.load(segment_starts + segment + 1, segment >= 0, other=0)
     begins = (stops > starts + 1) & ((own - starts) % CHUNK == 0)
@@ -255,7 +226,7 @@ def _solve_chunks(
         tl.store(target, _invert(overlaps, S, CHUNK, LEVELS) * strength[None, :], live)
 
 
-@triton.jit(do_not_specialize=["positions", "segment_starts", "state_slots"])
+@triton.jit(do_not_specialize=["positions", "segment_starts", "state_indices"])
 def _advance_chunks(
     solved: tl.tensor,
     qkv: tl.tensor,
@@ -266,7 +237,7 @@ def _advance_chunks(
     mixed: tl.tensor,
     positions: tl.tensor,
     segment_starts: tl.tensor,
-    state_slots: tl.tensor,
+    state_indices: tl.tensor,
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -275,7 +246,7 @@ def _advance_chunks(
     start, stop = tl.load(segment_starts + tl.program_id(0)), tl.load(segment_starts + tl.program_id(0) + 1)
     if stop <= start + 1:
         return
-    state, target, inside = _open_state(states, state_slots, tl.load(positions + start), S, COLUMNS)
+    state, target, inside = _open_state(states, state_indices, tl.load(positions + start), S, COLUMNS)
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     own, later, earlier = tl.program_id(1) * S.value_dim + column, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)
     for first in range(start, stop, CHUNK):
@@ -316,12 +287,12 @@ def _invert(matrix: tl.tensor, S: tl.constexpr, SIZE: tl.constexpr, LEVELS: tl.c
     return inverse
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["token_segments", "count"])
 def _gated_norm(
     mixed: tl.tensor,
     qkvz: tl.tensor,
     weight: tl.tensor,
-    owners: tl.tensor,
+    token_segments: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
     S: tl.constexpr,
@@ -332,7 +303,7 @@ def _gated_norm(
     """A row of the tile is one head of one token. Padding gets zeros."""
     row, dim = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
     token = row // S.heads
-    inside = (tl.load(owners + token, token < count, other=-1) >= 0) & (dim < S.value_dim)
+    inside = (tl.load(token_segments + token, token < count, other=-1) >= 0) & (dim < S.value_dim)
     heads = tl.load(mixed + row * S.value_dim + dim, inside, other=0.0)
     gates = tl.load(qkvz + (token + 1) * S.channels + row * S.value_dim + dim, inside, other=0.0).to(tl.float32)
     heads *= tl.rsqrt(tl.sum(heads * heads, 1) / S.value_dim + EPS)[:, None] * _silu(gates)

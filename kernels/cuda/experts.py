@@ -61,7 +61,7 @@ def run(
     def product(rows: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
         form = matrix.form
         out = weights.new_empty(picks, form.outputs // (1 + form.gated), dtype=x.dtype)
-        rest = lengths, lists, out, count, mixture, activation != "silu", power_of_two(mixture.experts)
+        rest = lengths, lists, out, count, mixture, activation, power_of_two(mixture.experts)
         if form.quantized and not form.fp8_inputs:
             halves = matrices.Form.of(form, x.dtype)
             sizes = halves, form.gated, tile.rows, tile.columns, halves.depth(tile.depth * 2 // x.dtype.itemsize)
@@ -197,7 +197,7 @@ def _linear_picks(
     out: tl.tensor,
     count: tl.int32,
     M: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LANES: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
@@ -209,7 +209,7 @@ def _linear_picks(
     row, first = pick // M.chosen if GATED else pick, tl.program_id(0) * S.block_n
     sums, others = multiply_tile(x, x_scales, pitch, row, live, weights, scales, factors, expert, first, 0, S.steps, S)
     if GATED:
-        sums = activated(sums, GELU) * others
+        sums = activated(sums, ACTIVATION) * others
     column = first + tl.arange(0, S.block_n)[None, :]
     tl.store(out + pick[:, None] * S.width + column, sums, live[:, None] & (column < S.width))
 
@@ -226,7 +226,7 @@ def _multiply_picks(
     out: tl.tensor,
     count: tl.int32,
     M: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LANES: tl.constexpr,
     F: tl.constexpr,
     GATED: tl.constexpr,
@@ -243,7 +243,7 @@ def _multiply_picks(
     rows, steps = x + (pick // M.chosen if GATED else pick) * F.inputs, (F.inputs + DEPTH - 1) // DEPTH
     low, high = multiply_halves(rows, live, codes, scales, zeros, factors, expert, column, 0, steps, F, DEPTH)
     if GATED:
-        tl.store(out + pick * F.half + column, activated(low, GELU) * high, live & (column < F.half))
+        tl.store(out + pick * F.half + column, activated(low, ACTIVATION) * high, live & (column < F.half))
     else:
         tl.store(out + pick * F.outputs + column, low, live & (column < F.half))
         tl.store(out + pick * F.outputs + F.half + column, high, live & (column + F.half < F.outputs))

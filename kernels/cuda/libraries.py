@@ -5,6 +5,7 @@ an error in the proof.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels.cuda import attention, rowwise
-from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.experts import add_picks, as_inputs
 from rankguard.kernels.cuda.fp8 import Fp8Rows
 from rankguard.kernels.cuda.linear import stored_parts
 from rankguard.kernels.ops import Experts, Matrix
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.matrix_form import BAND
 from rankguard.spec.model_shape import Activation
 
@@ -65,29 +66,39 @@ def grouped_mm(
     return add_picks(torch.empty_like(results).index_copy_(0, order, results), chosen, weights)
 
 
-def varlen_attn(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int) -> Tensor | None:
-    """For the segments that have no earlier context, since torch 2.11 takes no pages. The kernel does the others."""
+def plan_varlen_attn(plan: AttentionPlan) -> None:
+    """torch takes the segments that have no earlier context, since 2.11 takes no pages. The kernel does the others."""
+    batch, shape = plan.batch, plan.shape
+    has_whole_groups = not (shape.is_latent or shape.head_offset or shape.heads % shape.queries_per_kv)
+    is_taken = has_whole_groups and not shape.window and not plan.is_8_bit
+    attention.plan_prefill(attention.PREFILL_TILES[0], plan, least_position=int(is_taken))
+    if is_taken:
+        starts = batch.segment_starts.cummax(0).values  # Those of padding are 0.
+        token, segment = torch.arange(len(plan.out), dtype=starts.dtype, device=starts.device), batch.token_segments
+        start, stop = starts[segment], starts[segment + 1]
+        is_fresh = (segment >= 0) & (batch.positions == token - start) & (stop - start > plan.short)
+        columns, slots = batch.positions.long() // BLOCK_TOKENS, batch.positions.long() % BLOCK_TOKENS
+        plan.work["fresh"] = starts, is_fresh[:, None, None], batch.token_rows.long(), columns, slots
+
+
+def varlen_attn(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> Tensor | None:
     from torch.nn.attention import varlen
 
-    batch, (count, heads, head_dim) = step.batch, step.out.shape
-    if window or pages.dtype != qkv.dtype or head_dim != qkv.shape[2] or step.head_offset or heads % step.group:
+    if "fresh" not in plan.work:
         return None
-    attention.prefill(attention.PREFILL_TILES[0], qkv, pages, step, window, least_position=1)
-    if "fresh" not in step.work:
-        starts = batch.segment_starts.cummax(0).values  # Those of padding are 0.
-        token = torch.arange(count, dtype=starts.dtype, device=starts.device)
-        segment = torch.searchsorted(starts, token, right=True)
-        start, stop = starts[segment - 1], starts[segment.clamp(max=len(starts) - 1)]
-        is_fresh = (batch.positions == token - start) & (stop - start > step.short)
-        blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
-        step.work["fresh"] = starts, is_fresh[:, None, None], blocks.long(), batch.positions.long() % BLOCK_TOKENS
-    starts, is_fresh, blocks, slots = step.work["fresh"]
+    attention.prefill(attention.PREFILL_TILES[0], qkv, pages, tables, plan)
+    batch, (starts, is_fresh, rows, columns, slots) = plan.batch, plan.work["fresh"]
+    blocks, heads = tables[rows, columns], plan.shape.heads
     keys, values = torch.unflatten(pages, 2, (BLOCK_TOKENS, -1))[blocks, :, slots].chunk(2, 1)
     is_asked = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # torch 2.11 groups heads unasked.
     grouping: dict[str, Any] = {"enable_gqa": True} if is_asked else {}
     segments = starts, starts, batch.longest_segment, batch.longest_segment
     mixed = varlen.varlen_attn(
-        qkv[:, :heads], keys, values, *segments, scale=step.scale, window_size=(-1, 0), **grouping
+        qkv[:, :heads], keys, values, *segments, scale=plan.shape.scale, window_size=(-1, 0), **grouping
     )
     assert isinstance(mixed, Tensor)
-    return torch.where(is_fresh, mixed, step.out, out=step.out)
+    return torch.where(is_fresh, mixed, plan.out, out=plan.out)
+
+
+# A library that stands behind attention brings its own hook for planning a step.
+PLANNERS: dict[object, Callable[[AttentionPlan], None]] = {varlen_attn: plan_varlen_attn}

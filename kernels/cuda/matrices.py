@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rankguard.kernels.cuda.target import Tile, await_inputs, multiprocessors, operand_type, tiles
 from rankguard.kernels.ops import Layout, Matrix, MatrixValues
-from rankguard.kernels.reference import ReferencePacking
+from rankguard.kernels.reference_backend import ReferencePacking
 from rankguard.spec.matrix_form import BAND, MatrixForm
 
 # A tile with a depth is fused, and one without dequantizes for cuBLAS.

@@ -70,7 +70,7 @@ def activate(tile: Tile, gate_up: Tensor, activation: Activation) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
     grid = (tiles(out.numel(), tile.columns),)
-    _activate[grid](gate_up, out, count, activation != "silu", width, tile.columns, **tile.options)
+    _activate[grid](gate_up, out, count, activation, width, tile.columns, **tile.options)
     return out
 
 
@@ -80,7 +80,7 @@ def round_to_fp8(tile: Tile, x: Tensor, group_size: int, activation: Activation 
     rounded = Fp8Rows.empty(x, count, width, group_size)
     columns = min(power_of_two(width), tile.columns) if group_size else power_of_two(width)
     rows, warps = max(1, tile.columns // columns), min(32, max(tile.warps, columns // 1024))
-    constants = bool(activation), activation != "silu", width, rounded.group_size, rows, columns
+    constants = activation, width, rounded.group_size, rows, columns
     grid = tiles(count, rows), tiles(width, columns)
     _round_to_fp8[grid](x, *operands(rounded), count, *constants, **tile._replace(warps=warps).options)
     return rounded
@@ -198,21 +198,28 @@ def _normed(rows: tl.tensor, weight: tl.tensor, column: tl.tensor, EPS: tl.const
 
 
 @triton.jit
-def activated(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    bent = gate * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * gate * gate) if GELU else gate
+def activated(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Any other activation fails the kernel's proof, and so runs by its reference."""
+    tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "gelu_tanh", "no kernel has this activation")
+    bent = gate if ACTIVATION == "silu" else gate * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * gate * gate)
     return gate / (1 + tl.exp(-bent))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate(
-    gate_up: tl.tensor, out: tl.tensor, count: tl.int32, GELU: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     await_inputs()
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     row = index // WIDTH
     gate = tl.load(gate_up + index + row * WIDTH, row < count, other=0.0).to(tl.float32)
     up = tl.load(gate_up + index + row * WIDTH + WIDTH, row < count, other=0.0).to(tl.float32)
-    tl.store(out + index, activated(gate, GELU) * up, row < count)
+    tl.store(out + index, activated(gate, ACTIVATION) * up, row < count)
 
 
 @triton.jit(do_not_specialize=["pitch", "count"])
@@ -222,8 +229,7 @@ def _round_to_fp8(
     scales: tl.tensor,
     pitch: tl.int32,
     count: tl.int32,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -232,10 +238,10 @@ def _round_to_fp8(
     await_inputs()
     row, first_column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
     column = first_column + tl.arange(0, COLUMNS)[None, :]
-    source, inside = x + row * (2 * WIDTH if GATED else WIDTH) + column, (row < count) & (column < WIDTH)
+    source, inside = x + row * (WIDTH if ACTIVATION is None else 2 * WIDTH) + column, (row < count) & (column < WIDTH)
     values = tl.load(source, inside, other=0.0).to(tl.float32)
-    if GATED:
-        values = activated(values, GELU) * tl.load(source + WIDTH, inside, other=0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        values = activated(values, ACTIVATION) * tl.load(source + WIDTH, inside, other=0.0).to(tl.float32)
     store_rounded(values, (codes, scales, pitch), row, row < count, first_column, WIDTH, GROUP)
 
 

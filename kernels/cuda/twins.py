@@ -4,7 +4,7 @@ A twin is what its kernel is proven against, and what runs in its place if the p
 experts wait for the device, so a CUDA graph can hold all the others.
 """
 
-from itertools import pairwise
+from functools import partial
 from typing import cast
 
 import torch
@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels import reference
-from rankguard.kernels.cuda.attention import AttentionPass
+from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.fp8 import Fp8Rows
 from rankguard.kernels.cuda.matrices import BY_GROUP, linear_in_parts
 from rankguard.kernels.cuda.progress import Ticks
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, Batch, Experts, Heads, Matrix, Recurrence, Update
-from rankguard.spec.deployment import BLOCK_TOKENS, CacheDType
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, AttentionParams, Batch, Experts, Matrix, Update
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.deployment import CacheDType
 from rankguard.spec.matrix_form import BAND
-from rankguard.spec.model_shape import Activation, DeltaNet, Latent, Mixture
-
-_QUERIES_AT_ONCE = 64  # Bounds the scores.
+from rankguard.spec.model_shape import Activation, Latent, Mixture
 
 
 def add_and_norm(
@@ -93,24 +92,17 @@ def linear_quantized(x: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
     return linear_in_parts(rows, matrix, lambda first, into: into.copy_(_dense_rows(matrix, first, first + len(into))))
 
 
-def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, heads: Heads, eps: float) -> None:
-    kv_heads = pages.shape[1] // 2
-    queries, cached = reference.norm_and_rotate(qkv.float(), kv_heads, batch.positions, heads, eps)
-    qkv[:, : queries.shape[1]] = queries
-    _store(pages, batch, cached)
+def rotate_and_store(qkv: Tensor, pages: Tensor, batch: Batch, params: AttentionParams, eps: float) -> None:
+    qkv[:, : params.shape.heads], cached = reference.norm_and_rotate(qkv.float(), batch.positions, params, eps)
+    if params.stores:
+        _store(pages, batch, params, cached)
 
 
 def rotate_and_store_latent(
-    queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, heads: Heads, latent: Latent
+    queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, params: AttentionParams, latent: Latent
 ) -> None:
-    queries[:], cached = reference.rotate_latent(queries.float(), down.float(), batch.positions, heads, latent)
-    _store(pages, batch, cached)
-
-
-def delta_rule(
-    qkvz: Tensor, rates: Tensor, states: Tensor, step: AttentionPass, recurrence: Recurrence, net: DeltaNet, eps: float
-) -> Tensor:
-    return reference.delta_rule(qkvz, rates, states, step.batch, recurrence, net, eps)
+    queries[:], cached = reference.rotate_latent(queries.float(), down.float(), batch.positions, params, latent)
+    _store(pages, batch, params, cached)
 
 
 def write_cache(pages: Tensor, blocks: Tensor, slots: Tensor, cached: Tensor) -> None:
@@ -125,21 +117,11 @@ def read_cache(pages: Tensor, head_dim: int, blocks: Tensor, slots: Tensor) -> T
     return reference.decode_heads(stored, _cache_dtype(pages))
 
 
-def attend(qkv: Tensor, pages: Tensor, step: AttentionPass, window: int, *, short: bool) -> None:
-    batch, (_, heads, value_dim) = step.batch, step.out.shape
-    kv_head_of = (torch.arange(heads, device=qkv.device) + step.head_offset) // step.group
-    positions, rows = batch.positions.tolist(), batch.token_rows.tolist()
-    for start, stop in pairwise(batch.segment_starts.tolist()):
-        if stop <= start or (stop - start <= step.short) != short:
-            continue
-        context = torch.arange(positions[stop - 1] + 1, device=qkv.device)
-        blocks = batch.block_tables[rows[start], context // BLOCK_TOKENS]
-        cached = read_cache(pages, qkv.shape[2], blocks, context % BLOCK_TOKENS)
-        keys, values = reference.keys_and_values(cached, value_dim, kv_head_of)
-        for first in range(start, stop, _QUERIES_AT_ONCE):
-            some = slice(first, min(first + _QUERIES_AT_ONCE, stop))
-            queries = qkv[some, :heads].float()
-            step.out[some] = reference.attend(queries, keys, values, batch.positions[some], window, step.scale)
+def attend(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan, *, short: bool) -> None:
+    read = partial(read_cache, pages, plan.shape.head_dim)
+    reference.attend(
+        plan.batch, qkv, read, plan.shape, tables, plan.out, lambda length: (length <= plan.short) == short
+    )
 
 
 def _fill(rounded: Fp8Rows, values: Tensor) -> Fp8Rows:
@@ -152,8 +134,8 @@ def _values(x: Tensor | Fp8Rows) -> Tensor:
     return x.values() if isinstance(x, Fp8Rows) else x.float()
 
 
-def _store(pages: Tensor, batch: Batch, cached: Tensor) -> None:
-    blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_TOKENS]
+def _store(pages: Tensor, batch: Batch, params: AttentionParams, cached: Tensor) -> None:
+    blocks = batch.tables_of(params.place)[batch.token_rows, batch.positions // BLOCK_TOKENS]
     write_cache(pages, blocks, batch.positions % BLOCK_TOKENS, cached)
 
 

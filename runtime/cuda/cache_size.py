@@ -8,6 +8,7 @@ from rankguard.runtime.cuda.graphs import buckets
 from rankguard.spec.deployment import ITEM_BYTES
 from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
+from rankguard.spec.sharding import attention_shapes
 from rankguard.spec.units import format_bytes
 from rankguard.spec.weight_formats import Dense
 
@@ -40,7 +41,7 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     on_card = profile.at_peak - to_come
     in_share = min(on_card, int(launch.memory_share * profile.total) - used - to_come)
 
-    block, needed = sharers * deployment.block_bytes(launch.rank), deployment.blocks_per_row + 1
+    block, needed = sharers * deployment.block_bytes(launch.rank), deployment.request_blocks() + 1
     if on_card < needed * block:
         raise SetupError(
             f"the card is {format_bytes(needed * block - on_card)} short of the KV cache for one request of "
@@ -56,7 +57,8 @@ def graph_bytes(launch: Launch) -> int:
     shape, shard = deployment.shape, deployment.shards[launch.rank]
     sizes = buckets(deployment, DECODE_GRAPHS) + buckets(deployment, MIXED_GRAPHS)
     logits = min(max(sizes), deployment.max_logit_rows) * (shard.vocab.size + shape.vocab)  # Its own, and gathered.
-    for_a_token = 6 * shape.hidden + 4 * shard.heads.size * shape.head_dim + 3 * shard.columns.size
+    attention = sum(each.heads * each.head_dim for each in attention_shapes(shape, shard))
+    for_a_token = 6 * shape.hidden + 4 * attention + 3 * shard.columns.size
     if net := shape.delta_net:  # Its own results are float32.
         for_a_token += 6 * net.channels(shard.linear_heads.size)
     working = max(sizes) * for_a_token

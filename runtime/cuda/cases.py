@@ -9,9 +9,10 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.cuda import matrices, twins
-from rankguard.kernels.cuda.attention import AttentionPass
-from rankguard.kernels.cuda.cache import slot_pages
+from rankguard.kernels.cuda.attention import AttentionPlan
+from rankguard.kernels.cuda.cache import pages_of
 from rankguard.kernels.cuda.catalog import experts_names, linear_names, norm_group_size
 from rankguard.kernels.cuda.fp8 import Fp8Rows
 from rankguard.kernels.cuda.progress import Ticker, Ticks
@@ -20,9 +21,9 @@ from rankguard.kernels.ops import (
     FIRST_BAD_TICK,
     PROGRESS_FIELDS,
     TICKS,
+    AttentionParams,
     Batch,
     Experts,
-    Heads,
     Matrix,
     Recurrence,
     SamplingBatch,
@@ -32,15 +33,20 @@ from rankguard.rpc.messages import Segment
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.card import AnyCard
 from rankguard.runtime.step.rows import make_batch
-from rankguard.spec.checkpoint.weight_plan import distinct_forms, sublayer_plan, vocabulary_matrix
-from rankguard.spec.deployment import BLOCK_TOKENS, Deployment, blocks_for
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.cache_layout import PagesPlace
+from rankguard.spec.checkpoint.weight_plan import vocabulary_matrix
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import EXPERTS
 from rankguard.spec.matrix_form import BAND, MatrixForm
-from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, LinearAttentionSpec, Mixture, ModelShape
+from rankguard.spec.model_shape import AttentionSpec, ExpertsSpec, LatentAttentionSpec, Mixture, ModelShape
+from rankguard.spec.sharding import AttentionShape, attention_shape
+from rankguard.spec.sublayer_plan import distinct_forms, sublayer_plan
 
 TOKENS = 37  # No multiple of any tile.
 # The keys that decode attention is timed on are more than a card's L2 cache holds.
 _REQUESTS, _KEY_ELEMENTS, _PROMPT_TOKENS = (3, 0, 70) if INTERPRETED else (32, 2**25, 512)
+_ROTATED_SEGMENTS = (0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)
 _MOST_TRIED_TOKENS = 4096
 _FP8_STEP = 1 / 14  # Of the largest value. One that lies half-way between two codes may go to either.
 _FP8_SUMS = 1e-2  # Tensor cores add FP8 products with fewer bits than float32 has.
@@ -100,7 +106,7 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
 
 
 def _attentions(shape: ModelShape) -> list[AttentionSpec]:
-    return [spec for spec, _ in shape.distinct_layers if isinstance(spec, AttentionSpec)]
+    return [spec for spec in shape.attentions if isinstance(spec, AttentionSpec)]
 
 
 def _plain_forms(deployment: Deployment, rank: int) -> list[MatrixForm]:
@@ -127,17 +133,21 @@ def token_ranges(deployment: Deployment) -> dict[str, tuple[int, int]]:
 
 
 class Cases:
-    def __init__(self, deployment: Deployment, rank: int, card: AnyCard) -> None:
+    def __init__(
+        self, deployment: Deployment, rank: int, card: AnyCard, planner: Callable[[AttentionPlan], None] | None = None
+    ) -> None:
+        """`planner` is that of the attention kernel under proof."""
         self._deployment, self._rank, self._card, self._device = deployment, rank, card, card.device
         self._shape, self._shard = deployment.shape, deployment.shards[rank]
         self._dtype: torch.dtype = getattr(torch, deployment.dtype)
+        self._planner = planner
 
     def attention(self, *, has_prompts: bool) -> Iterator[Case]:
-        usual = _KEY_ELEMENTS // (_REQUESTS * self._shard.kv_heads.size * self._shape.head_dim)
-        for window in {attention.window for attention in _attentions(self._shape)} or {0}:
-            context = min(max(usual, _SHORTEST_CONTEXT, window + _PROMPT_TOKENS), _LONGEST_CONTEXT)
+        for shape, spec in {self._shape_of(spec): spec for spec in self._shape.attentions}.items():
+            usual = _KEY_ELEMENTS // (_REQUESTS * shape.kv_heads * shape.head_dim)
+            context = min(max(usual, _SHORTEST_CONTEXT, shape.window + _PROMPT_TOKENS), _LONGEST_CONTEXT)
             requests = max(3, min(_REQUESTS, _REQUESTS * usual // context))
-            pages, batch_of = self._cache(requests, context)
+            pages, _, batch_of = self._cache(spec, requests, context)
             lone = [(row, context - 1 - 7 * row, context - 7 * row) for row in range(requests)]
             ragged = [(0, 0, 1), (1, 33, 34), (2, context - 1, context)]
             if has_prompts:
@@ -146,44 +156,25 @@ class Cases:
             elif drafts := self._deployment.most_drafts:
                 ragged += [(0, context - 1 - drafts, context), (1, 0, 2), (2, context // 2, context // 2 + drafts)]
             for segments in (lone, ragged):
-                yield self._attention_case(pages, batch_of(segments), window)
+                yield self._attention_case(spec, pages, batch_of(segments))
 
     def rotate_and_store(self) -> Iterator[Case]:
-        head_dim, (pages, batch_of) = self._shape.head_dim, self._cache(2, 2 * TOKENS)
-        batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
-        qkv, specs = self._qkv(batch), _attentions(self._shape)
-
-        def arguments(heads: Heads) -> tuple[Any, ...]:
-            return (
-                qkv.new_empty_strided(qkv.shape, qkv.stride()).copy_(qkv),
-                pages.clone(),
-                batch,
-                heads,
-                self._shape.norm_eps,
-            )
-
-        def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
-            return [qkv[:, : self._shard.heads.size], twins.read_cache(pages, head_dim, *self._all_places(pages))]
-
-        for normed, width in {
-            (bool(spec.head_norms), (spec.rope or self._shape.rope).width(head_dim)) for spec in specs
-        }:
-            rope = self._random(2 * TOKENS, width).float()
-            heads = Heads(0, rope, 0, *(self._random(2, head_dim).float() if normed else ()))
-            step = {"int8": 1 / 127, "fp8": _FP8_STEP}.get(self._deployment.cache_dtype, 0.0)
-            yield Case(partial(arguments, heads), outcome, step)
+        specs = (structs.replace(spec, formats=()) for spec in _attentions(self._shape))
+        yield from map(self._rotation_case, dict.fromkeys(specs))
 
     def latents(self) -> Iterator[Case]:
-        shape, (pages, batch_of) = self._shape, self._cache(2, 2 * TOKENS)
+        shape, spec = self._shape, self._shape.attentions[0]
         assert shape.latent
-        batch = batch_of([(0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)])
+        pages, place, batch_of = self._cache(spec, 2, 2 * TOKENS)
+        batch = batch_of(_ROTATED_SEGMENTS)
         rope, weight = self._random(2 * TOKENS, shape.latent.rope_dim).float(), self._random(shape.latent.rank).float()
-        queries, down, heads = self._qkv(batch), self._latents(), Heads(0, rope, 0, key_norm=weight)
+        queries, down = self._qkv(spec, batch), self._latents()
+        params = AttentionParams(self._shape_of(spec), place, rope, key_norm=weight)
 
         def outcome(_: None, queries: Tensor, down: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
             return [queries, twins.read_cache(pages, shape.head_dim, *self._all_places(pages))]
 
-        yield Case(lambda: (queries.clone(), down, pages.clone(), batch, heads, shape.latent), outcome)
+        yield Case(lambda: (queries.clone(), down, pages.clone(), batch, params, shape.latent), outcome)
 
     def linear_attention(self) -> Iterator[Case]:
         lone = [(7 * row, 7 * row + 1) for row in range(_REQUESTS)]
@@ -214,7 +205,7 @@ class Cases:
         shape = self._shape
         assert shape.mixture
         for spec in dict.fromkeys(mlp for _, mlp in shape.distinct_layers if isinstance(mlp, ExpertsSpec)):
-            plans = sublayer_plan(shape, self._shard, 0, spec)[0]
+            plans = sublayer_plan(shape, self._shard, 0, spec).matrices
             experts = Experts(shape.mixture, self._matrix(plans["gate_up"].form), self._matrix(plans["down"].form))
             for count in counts:
                 routing = twins.route(*self._routing_arguments(count))
@@ -324,9 +315,29 @@ class Cases:
         scores = torch.randn(count, mixture.experts, device=self._device)
         return scores, torch.where(tokens == max(1, count - 1), -1, tokens), mixture, bias
 
-    def _attention_case(self, pages: Tensor, batch: Batch, window: int) -> Case:
-        qkv, begin = self._qkv(batch), partial(AttentionPass.of, self._deployment, self._rank, batch)
-        return Case(lambda: (qkv, pages, begin(), window), lambda _, qkv, pages, step, window: [step.out])
+    def _attention_case(self, spec: AttentionSpec | LatentAttentionSpec, pages: Tensor, batch: Batch) -> Case:
+        qkv = self._qkv(spec, batch)
+
+        def arguments() -> tuple[Any, ...]:
+            plan = AttentionPlan.of(self._deployment, self._shape_of(spec), batch)
+            assert self._planner
+            self._planner(plan)
+            return qkv, pages, batch.block_tables, plan
+
+        return Case(arguments, lambda _, qkv, pages, tables, plan: [plan.out])
+
+    def _rotation_case(self, spec: AttentionSpec) -> Case:
+        shape, (pages, place, batch_of) = self._shape_of(spec), self._cache(spec, 2, 2 * TOKENS)
+        batch, stores = batch_of(_ROTATED_SEGMENTS), spec.shares_kv_of is None
+        qkv, rope = self._qkv(spec, batch), self._random(2 * TOKENS, self._shape.rope_of(spec)[1]).float()
+        query_norm, key_norm = self._random(2, shape.head_dim).float() if spec.head_norms else (None, None)
+        params = AttentionParams(shape, place, rope, query_norm, key_norm if stores else None, stores)
+
+        def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
+            return [qkv[:, : shape.heads], twins.read_cache(pages, shape.head_dim, *self._all_places(pages))]
+
+        step = {"int8": 1 / 127, "fp8": _FP8_STEP}.get(self._deployment.cache_dtype, 0.0)
+        return Case(lambda: (_copy(qkv), pages.clone(), batch, params, self._shape.norm_eps), outcome, step)
 
     def _linear_case(self, spans: list[tuple[int, int]]) -> Case:
         net, key_heads = self._shape.delta_net, self._shard.linear_heads.size
@@ -341,39 +352,46 @@ class Cases:
         rates, states = self._random(len(qkvz), 2 * heads), self._random(2 * len(spans), net.state_floats(key_heads))
         sizes = net.taps * net.channels(key_heads), heads, heads, net.value_dim
         convolution, log_decay, step_bias, norm = (self._random(size).float() for size in sizes)
-        rest = Recurrence(0, convolution, log_decay - 2, step_bias, norm), net, self._shape.norm_eps
+        recurrence = Recurrence(net, self._shape.norm_eps, convolution, log_decay - 2, step_bias, norm)
+        return Case(
+            lambda: (batch, states.to(torch.float32, copy=True), qkvz, rates.float(), recurrence),
+            lambda out, batch, states, *rest: [out, states],
+            1e-2 * (self._dtype.itemsize == 2),  # The chunked form multiplies in TF32.
+        )
 
-        def arguments() -> tuple[Any, ...]:
-            step = AttentionPass.of(self._deployment, self._rank, batch)
-            return qkvz, rates.float(), states.to(torch.float32, copy=True), step, *rest
+    def _shape_of(self, spec: AttentionSpec | LatentAttentionSpec) -> AttentionShape:
+        return attention_shape(self._shape, self._shard, spec)
 
-        # The chunked form multiplies in TF32.
-        return Case(arguments, lambda out, _, rates, states, *rest: [out, states], 1e-2 * (self._dtype.itemsize == 2))
-
-    def _cache(self, requests: int, context: int) -> tuple[Tensor, Callable[[trial.Segments], Batch]]:
-        """One layer's pages, full of random keys and values, and what makes a batch over them."""
-        sizes = {"max_num_seqs": requests, "max_model_len": context, "num_blocks": 1 + requests * blocks_for(context)}
-        layer = next(each for each in self._shape.layer_pattern if not isinstance(each[0], LinearAttentionSpec))
-        shape = structs.replace(self._shape, layers=1, layer_pattern=(layer,))
-        small = structs.replace(self._deployment, shape=shape, **sizes)
-        (pages,) = slot_pages(small, self._rank, trial.nan_cache(small, self._rank, self._device))
-        values = self._random(len(pages) * BLOCK_TOKENS, pages.shape[1], self._shape.head_dim)
+    def _cache(
+        self, spec: AttentionSpec | LatentAttentionSpec, requests: int, context: int
+    ) -> tuple[Tensor, PagesPlace, Callable[[trial.Segments], Batch]]:
+        """One layer's pages, full of random keys and values, their place, and what makes a batch over them."""
+        owner = structs.replace(spec, shares_kv_of=None) if isinstance(spec, AttentionSpec) else spec
+        shape = structs.replace(self._shape, layers=1, layer_pattern=((owner, self._shape.layer(0)[1]),))
+        small = structs.replace(self._deployment, shape=shape, max_num_seqs=requests, max_model_len=context)
+        small = trial.with_blocks_for_every_row(small)
+        place, data = small.cache_layout.ranks[self._rank].places[0], trial.nan_cache(small, self._rank, self._device)
+        assert isinstance(place, PagesPlace)
+        pages = pages_of(KVCache(small, self._rank, data), place, small.cache_dtype)
+        values = self._random(len(pages) * BLOCK_TOKENS, place.kind.heads, place.kind.head_dim)
         twins.write_cache(pages, *self._all_places(pages), values.float())
-        return pages, partial(trial.make_batch, small, block_tables=trial.shuffled_block_tables(small, self._device))
+        tables = trial.shuffled_block_tables(small, self._device)
+        return pages, place, partial(trial.make_batch, small, block_tables=tables)
 
     def _all_places(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         places = torch.arange(len(pages) * BLOCK_TOKENS, device=self._device)
         return places // BLOCK_TOKENS, places % BLOCK_TOKENS
 
-    def _qkv(self, batch: Batch) -> Tensor:
+    def _qkv(self, spec: AttentionSpec | LatentAttentionSpec, batch: Batch) -> Tensor:
         """With the strides that it has in a step."""
-        shape, queries = self._shape, self._shard.heads.size
-        heads = queries + (0 if shape.latent else 2 * self._shard.kv_heads.size)
-        gates = queries * any(spec.gated for spec in _attentions(shape))
+        shape = self._shape_of(spec)
+        heads, gates = shape.heads, 0
+        if isinstance(spec, AttentionSpec):
+            heads, gates = heads + 2 * shape.kv_heads * (spec.shares_kv_of is None), heads * spec.gated
         return self._random(len(batch.tokens), heads + gates, shape.head_dim)[:, :heads]
 
     def _latents(self) -> Tensor:
-        matrices, _ = sublayer_plan(self._shape, self._shard, 0, self._shape.layer(0)[0])
+        matrices = sublayer_plan(self._shape, self._shard, 0, self._shape.attentions[0]).matrices
         return self._random(TOKENS, matrices["down"].form.outputs)
 
     def _ticks(self) -> Ticks:
@@ -387,6 +405,11 @@ class Cases:
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, dtype=self._dtype, device=self._device)
+
+
+def _copy(view: Tensor) -> Tensor:
+    """With the same strides."""
+    return view.new_empty_strided(view.shape, view.stride()).copy_(view)
 
 
 def _pure(*arguments: object) -> Case:

@@ -24,7 +24,7 @@ from rankguard.runtime.cuda.graphs import Graphs
 from rankguard.runtime.cuda.small_all_reduce import SymmetricBuffer, why_unavailable
 from rankguard.runtime.device import Region
 from rankguard.runtime.distributed import Communicator
-from rankguard.runtime.step.rows import NO_TOKEN
+from rankguard.runtime.step.rows import NO_SEGMENT, NO_TOKEN
 from rankguard.runtime.step.stages import Compute, Forward, Stages
 from rankguard.spec.deployment import SCRATCH_STATE, Deployment
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS, NVLS, SMALL_ALL_REDUCE, SmallAllReduce
@@ -162,10 +162,12 @@ def compile_everything(deployment: Deployment, forward: Forward, backend: Backen
     counts = sorted({1, *(fewest for fewest, _ in token_ranges(deployment).values())})
     for tokens, longest in ((1, 1), *((count, max(count, 2 + deployment.most_drafts)) for count in counts)):
         rows = min(tokens, deployment.max_logit_rows)
-        padding = [(tokens, NO_TOKEN), (tokens, 0), (tokens, deployment.scratch_row), (rows + 1, 0), (rows, NO_TOKEN)]
-        ids, positions, token_rows, starts, picks = (block_tables.new_full((size,), each) for size, each in padding)
-        slots = block_tables.new_full((2 * rows,), SCRATCH_STATE)
-        logits = forward(Batch(ids, positions, token_rows, starts, picks, slots, block_tables, longest))[:1]
+        padding = [(tokens, NO_TOKEN), (tokens, 0), (tokens, deployment.scratch_row), (tokens, NO_SEGMENT)]
+        padding += [(rows + 1, 0), (rows, NO_TOKEN), (2 * rows, SCRATCH_STATE)]
+        ids, positions, token_rows, segments, starts, picks, states = (
+            block_tables.new_full((n,), v) for n, v in padding
+        )
+        logits = forward(Batch(ids, positions, token_rows, segments, starts, picks, states, block_tables, longest))[:1]
     backend.mask(logits, block_tables.new_zeros(1, 1 + tiles(deployment.shape.vocab, 32)))
     backend.sample(logits, None)
     backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

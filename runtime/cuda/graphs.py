@@ -6,6 +6,7 @@ A step replays two graphs, one for each of its stages. All graphs read their inp
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ from rankguard.runtime.step.inputs import Inputs, Sizes, pack, unpack
 from rankguard.runtime.step.rows import longest_segment
 from rankguard.runtime.step.stages import Computed, Forward, Stages
 from rankguard.runtime.trial import tolerance
-from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment, blocks_for
+from rankguard.spec.cache_kinds import blocks_for
+from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 from rankguard.spec.sampling import Sampling
 
@@ -83,8 +85,11 @@ class Graphs:
     def prove(self, family: str) -> None:
         """Holds each graph to an eager step, on inputs that it was not captured with. It overwrites the KV cache."""
         deployment, stages, rows = self._deployment, self._stages, self._stages.rows
-        blocks = blocks_for(min(self._graphs[family][-1].sizes.tokens, deployment.max_model_len))
-        rows.block_tables[0, :blocks] = torch.arange(blocks, device=rows.tokens.device) + SCRATCH_BLOCK + 1
+        tokens, blocks = min(self._graphs[family][-1].sizes.tokens, deployment.max_model_len), count(SCRATCH_BLOCK + 1)
+        tables = rows.block_tables[0].chunk(len(groups := deployment.cache_layout.groups))
+        for group, table in zip(groups, tables, strict=True):
+            own = list(islice(blocks, blocks_for(tokens, group.block_tokens)))
+            table[: len(own)] = table.new_tensor(own)
         if deployment.num_states:  # Every made-up segment starts from this state, and writes to the scratch one.
             rows.admit(Admission(0, [0], 1, Sampling()))
             stages.eager(rows.describe([Segment(0, 0, 1, samples=True, writes_state=_MADE_UP_STATE)]))
@@ -115,10 +120,10 @@ class Graphs:
     def _made_up_segments(self, family: str, size: int) -> list[Segment]:
         """One request's first tokens, cut into segments as if they were several requests'. The same on every rank."""
         deployment = self._deployment
-        count = max(1, min(size - 1, deployment.max_model_len))
-        lone = count if family == DECODE_GRAPHS else min(count, deployment.max_num_seqs) // 2
-        spans = [(start, start + 1) for start in range(lone)] + [(lone, count)] * (lone < count)
+        length = max(1, min(size - 1, deployment.max_model_len))
+        lone = length if family == DECODE_GRAPHS else min(length, deployment.max_num_seqs) // 2
+        spans = [(start, start + 1) for start in range(lone)] + [(lone, length)] * (lone < length)
         generator = torch.Generator().manual_seed(2 * size + (family == MIXED_GRAPHS))
-        tokens = torch.randint(deployment.shape.vocab, (count,), generator=generator).tolist()
-        self._stages.rows.admit(Admission(0, tokens, count, Sampling(temperature=1, seed=size)))
+        tokens = torch.randint(deployment.shape.vocab, (length,), generator=generator).tolist()
+        self._stages.rows.admit(Admission(0, tokens, length, Sampling(temperature=1, seed=size)))
         return [Segment(0, *span, samples=True, reads_state=_MADE_UP_STATE) for span in spans]

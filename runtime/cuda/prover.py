@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -120,7 +120,7 @@ def _root_cause(error: Exception) -> Exception:
 def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int, timed: bool) -> float | str:
     torch.manual_seed(tile)  # Or a tile that writes nothing could pass on what the last one left in memory.
     kernel, twin, seconds = CATALOG[name].bound(tile), CATALOG[name].twin, 0.0
-    for case in needed_kernels(deployment)[name](Cases(deployment, rank, card)):
+    for case in _cases(card, deployment, rank, name, tile):
         errors = map(relative_errors, _outcome(kernel, case), _outcome(twin, case))
         error = float(torch.stack([rows.max() for rows in errors]).max())
         if error > (allowed := TOLERANCES[deployment.dtype] + case.slack):
@@ -132,8 +132,13 @@ def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: 
 
 
 def _launch_only(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int) -> None:
-    for case in needed_kernels(deployment)[name](Cases(deployment, rank, card)):
+    for case in _cases(card, deployment, rank, name, tile):
         CATALOG[name].bound(tile)(*case.arguments())
+
+
+def _cases(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int) -> Iterator[Case]:
+    planner = CATALOG[name].planner(tile) if CATALOG[name].plan else None
+    return needed_kernels(deployment)[name](Cases(deployment, rank, card, planner))
 
 
 def _outcome(kernel: Kernel, case: Case) -> list[torch.Tensor]:

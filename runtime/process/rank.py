@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from rankguard.kernels.ops import TICKS, Collectives, Model, split_cache
+from rankguard.kernels.cache import KVCache
+from rankguard.kernels.ops import TICKS, Collectives, Model
 from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper import STOP_SIGNALS, Descriptors, Keep
@@ -94,14 +95,12 @@ class Rank:
         cache = self._open_cache(device, decoder, collectives)
         self._hand_over("cache", cache)
         runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
-        runner.warm_up(self._announce)
-        blocks = len(split_cache(launch.deployment, launch.rank, cache.data)[1]) // launch.deployment.block_bytes(
-            launch.rank
-        )
+        collectives_per_step = runner.warm_up(self._announce)
         ready = Ready(
             launch.epoch,
             launch.rank,
-            blocks,
+            KVCache(launch.deployment, launch.rank, cache.data).num_blocks,
+            collectives_per_step,
             kept_cache="cache" in self._descriptors,
             weight_bytes=len(weights.data),
             cache_bytes=len(cache.data),

@@ -20,15 +20,16 @@ class Inputs(NamedTuple, Generic[T]):
     keys: T
     sample_places: T
     sampling_params: T
-    # The rest is what the pass reads. A segment may append one block to its row's table.
+    # The rest is what the pass reads. There is room for as many new blocks as there are segments.
     token_places: T
     block_places: T
     blocks: T
     positions: T
     token_rows: T
+    token_segments: T
     segment_starts: T
     logit_tokens: T
-    state_slots: T
+    state_indices: T
 
 
 class Sizes(NamedTuple):
@@ -40,7 +41,18 @@ class Sizes(NamedTuple):
     def items(self) -> Inputs[int]:
         tokens, segments, rows = self
         return Inputs(
-            2 * rows, rows, 4 * rows, tokens, segments, segments, tokens, tokens, segments + 1, rows, 2 * segments
+            2 * rows,
+            rows,
+            4 * rows,
+            tokens,
+            segments,
+            segments,
+            tokens,
+            tokens,
+            tokens,
+            segments + 1,
+            rows,
+            2 * segments,
         )
 
     @property
@@ -48,7 +60,7 @@ class Sizes(NamedTuple):
         return [count * kind.itemsize // 4 for count, kind in zip(self.items, _TYPES, strict=True)]
 
 
-_TYPES = Inputs(torch.int64, torch.int64, torch.float32, torch.int64, torch.int64, *[torch.int32] * 6)
+_TYPES = Inputs(torch.int64, torch.int64, torch.float32, torch.int64, torch.int64, *[torch.int32] * 7)
 _HOST_TYPES = [torch.empty(0, dtype=kind).numpy().dtype for kind in _TYPES]
 
 

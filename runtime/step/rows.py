@@ -13,17 +13,18 @@ from torch import Tensor
 from rankguard.kernels.ops import Batch
 from rankguard.rpc.messages import Admission, Segment
 from rankguard.runtime.step.inputs import Inputs, Upload
+from rankguard.spec.cache_kinds import blocks_for
 from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment
 from rankguard.spec.sampling import Sampling
 
 NO_TOKEN = -1  # Outside every rank's vocabulary, and outside every batch.
+NO_SEGMENT = -1
 
 
 @dataclass(slots=True)
 class Row:
     sampling: Sampling
     prompt_length: int
-    blocks: int = 0
     bias: tuple[Tensor, Tensor] | None = None  # Token ids, and their amounts.
     stop_tokens: Tensor | None = None  # Only under min_tokens.
 
@@ -33,7 +34,8 @@ class Rows:
 
     def __init__(self, deployment: Deployment, where: torch.device, upload: Upload) -> None:
         scratch = deployment.scratch_row
-        self._width, self._table_width = deployment.max_model_len + 2, deployment.blocks_per_row
+        self._width, self._table_width = deployment.max_model_len + 2, deployment.table_width
+        self._group_width = blocks_for(deployment.max_model_len)
         self.tokens = torch.empty((scratch + 1, self._width), dtype=torch.int32, device=where)
         self.block_tables = torch.full((scratch + 1, self._table_width), SCRATCH_BLOCK, dtype=torch.int32, device=where)
         self.states = {scratch: Row(Sampling(), 0)}
@@ -50,9 +52,10 @@ class Rows:
             blocks=SCRATCH_BLOCK,
             positions=0,
             token_rows=scratch,
+            token_segments=NO_SEGMENT,
             segment_starts=0,
             logit_tokens=NO_TOKEN,
-            state_slots=SCRATCH_STATE,
+            state_indices=SCRATCH_STATE,
         )
 
     def admit(self, admission: Admission) -> None:
@@ -66,7 +69,7 @@ class Rows:
         self.tokens[admission.row, : len(admission.tokens)] = self._upload(admission.tokens)
 
     def describe(self, segments: list[Segment]) -> Inputs[list[Any]]:
-        """Once for each step, since it also notes the new blocks, and writes what the inputs have no room for."""
+        """Also writes to the device what the inputs have no room for: drafts, and any surplus of new blocks."""
         if drafts := [(p.row, p.start + 1 + at, token) for p in segments for at, token in enumerate(p.drafts)]:
             rows, positions, tokens = self._upload(drafts).unbind(1)
             self.tokens.index_put_((rows, positions), tokens)
@@ -96,12 +99,10 @@ class Rows:
         places: list[int] = []
         blocks: list[int] = []
         for segment in segments:
-            if segment.new_blocks:
-                state = self.states[segment.row]
-                first = segment.row * self._table_width + state.blocks
-                places += range(first, first + len(segment.new_blocks))
-                blocks += segment.new_blocks
-                state.blocks += len(segment.new_blocks)
+            for new in segment.new_blocks or ():
+                first = segment.row * self._table_width + new.group * self._group_width + new.first
+                places += range(first, first + len(new.blocks))
+                blocks += new.blocks
         if len(blocks) <= len(segments):
             return places, blocks
         where, numbers = self._upload([places, blocks])
@@ -133,21 +134,25 @@ def make_batch(
     """For a pass outside any step. `tokens` and `block_tables` have a row for each request."""
     lists = _batch_lists(segments)
     positions, rows, *rest = upload(list(chain(*lists))).split_with_sizes([len(values) for values in lists])
-    starts, logit_tokens, slots = rest
     longest = max(segment.stop - segment.start for segment in segments)
-    return Batch(tokens[rows, positions], positions, rows, starts, logit_tokens, slots, block_tables, longest)
+    token_segments, starts, logit_tokens, states = rest
+    return Batch(
+        tokens[rows, positions], positions, rows, token_segments, starts, logit_tokens, states, block_tables, longest
+    )
 
 
-def _batch_lists(segments: list[Segment]) -> tuple[list[int], list[int], list[int], list[int], list[int]]:
-    """The fields of a `Batch` from its positions to its slots."""
+def _batch_lists(segments: list[Segment]) -> tuple[list[int], list[int], list[int], list[int], list[int], list[int]]:
+    """The fields of a `Batch` from its positions to its state indices."""
     starts = list(accumulate((segment.stop - segment.start for segment in segments), initial=0))
     positions: list[int] = []
     token_rows: list[int] = []
     logit_tokens: list[int] = []
-    slots: list[int] = []
-    for segment, end in zip(segments, starts[1:], strict=True):
+    token_segments: list[int] = []
+    states: list[int] = []
+    for index, (segment, end) in enumerate(zip(segments, starts[1:], strict=True)):
         positions += range(segment.start, segment.stop)
         token_rows += [segment.row] * (segment.stop - segment.start)
         logit_tokens += range(end - segment.logit_rows, end)
-        slots += segment.reads_state, segment.writes_state
-    return positions, token_rows, starts, logit_tokens, slots
+        token_segments += [index] * (segment.stop - segment.start)
+        states += segment.reads_state, segment.writes_state
+    return positions, token_rows, token_segments, starts, logit_tokens, states

@@ -33,11 +33,17 @@ class Runner:
         self._compute: Compute = self._stages.eager
         self._ticks = self._waited_ns = 0
 
-    def warm_up(self, announce: Callable[[str], None]) -> None:
-        """Leaves nothing to compile or to map for the first real step. It writes no block that a request holds."""
+    def warm_up(self, announce: Callable[[str], None]) -> int:
+        """Leaves nothing to compile or to map for the first real step, and returns the collectives in a step.
+
+        It writes no block that a request holds.
+        """
         self._compute = self._device.accelerate(self._stages, announce)
         deployment = self._launch.deployment
-        self.result(self.launch(self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])))
+        (tally,) = self._device.download([self._device.tally()]).wait()
+        self._ticks = int(tally[TICKS])
+        step = self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])
+        return self.result(self.launch(step)).collectives
 
     def run_largest_step(self) -> None:
         deployment = self._launch.deployment

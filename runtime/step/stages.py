@@ -47,9 +47,10 @@ class Stages:
             tokens=self.rows.tokens.view(-1).gather(0, inputs.token_places),
             positions=inputs.positions,
             token_rows=inputs.token_rows,
+            token_segments=inputs.token_segments,
             segment_starts=inputs.segment_starts,
             logit_tokens=inputs.logit_tokens,
-            state_slots=inputs.state_slots,
+            state_indices=inputs.state_indices,
             block_tables=tables,
             longest_segment=longest,
         )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -13,35 +12,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels import reference
-from rankguard.kernels.ops import Experts, Heads, Matrix, MatrixValues, Packing, Recurrence, Update
+from rankguard.kernels.ops import Matrix, MatrixValues, Packing, Update
 from rankguard.runtime.cpu.cores import cores_of
 from rankguard.runtime.decoder import (
-    Attention,
     Decoder,
-    LatentAttention,
-    LinearAttention,
-    MixtureOfExperts,
-    Mlp,
     Sublayer,
+    Weights,
+    build_block,
 )
 from rankguard.runtime.device import Device, Region
 from rankguard.runtime.weights.checksums import Checksums, checksum_files, with_room_for_checksums
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.runtime.weights.sources import CheckpointWeights, DummyWeights
 from rankguard.spec.checkpoint.stamps import one_version_of_weights
-from rankguard.spec.checkpoint.weight_plan import MatrixPlan, VectorPlan, final_norm, sublayer_plan, vocabulary_matrix
+from rankguard.spec.checkpoint.weight_plan import MatrixPlan, VectorPlan, final_norm, vocabulary_matrix
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.memory.host import host_report
 from rankguard.spec.model_shape import (
-    AttentionSpec,
-    ExpertsSpec,
     Latent,
-    LatentAttentionSpec,
-    LinearAttentionSpec,
-    MlpSpec,
     SublayerSpec,
 )
+from rankguard.spec.sublayer_plan import sublayer_plan
 from rankguard.spec.weight_formats import Projection
 
 ALIGNMENT = 256
@@ -86,7 +78,7 @@ def _fill(
     on_progress: Callable[[float], None],
     share_of_host: tuple[int, int],
 ) -> None:
-    for rope, table in arrangement.ropes.items():
+    for (rope, _), table in arrangement.ropes.items():
         fill_rope_table(table, rope)
     for plan, vector in arrangement.vectors:
         stored = source.vector(plan).float()
@@ -140,9 +132,9 @@ class Arrangement:
         self.matrices: list[tuple[MatrixPlan, Matrix]] = []
         self.vectors: list[tuple[VectorPlan, Tensor]] = []
         self.ropes = {
-            rope: self._tensor((deployment.max_model_len, width), torch.float32) for rope, width in shape.ropes.items()
+            (rope, width): self._tensor((deployment.max_model_len, width), torch.float32) for rope, width in shape.ropes
         }
-        self._cache_slots, self._state_layers = count(), count()
+        self._cache_places = deployment.cache_layout.ranks[rank].places
         embedding = self._matrix(vocabulary_matrix(shape.names.embedding, shape, shard))
         self.decoder = Decoder(
             embedding,
@@ -159,31 +151,14 @@ class Arrangement:
 
     def _sublayer(self, layer: int, spec: SublayerSpec) -> Sublayer:
         shape = self._shape
-        matrix_plans, vector_plans = sublayer_plan(shape, self._shard, layer, spec)
-        vectors = {key: self._vector(plan) for key, plan in vector_plans.items()}
-        held = {key: self._matrix(plan) for key, plan in matrix_plans.items()}
+        plan = sublayer_plan(shape, self._shard, layer, spec)
+        vectors = {key: self._vector(vector) for key, vector in plan.vectors.items()}
+        matrices = {key: self._matrix(matrix) for key, matrix in plan.matrices.items()}
         norm, update = vectors.pop("norm"), Update(shape.residual_scale, vectors.pop("result_norm", None))
-        match spec:
-            case AttentionSpec():
-                heads = Heads(next(self._cache_slots), self.ropes[spec.rope or shape.rope], spec.window, **vectors)
-                return Sublayer(norm, Attention(heads=heads, gated=spec.gated, **held), update)
-            case LatentAttentionSpec():
-                assert shape.latent
-                heads = Heads(next(self._cache_slots), self.ropes[shape.rope], 0, key_norm=vectors["latent_norm"])
-                eps, query_norm = shape.latent.norm_eps, vectors.get("query_norm")
-                return Sublayer(norm, LatentAttention(heads=heads, norm_eps=eps, query_norm=query_norm, **held), update)
-            case LinearAttentionSpec():
-                recurrence = Recurrence(next(self._state_layers), **vectors)
-                return Sublayer(norm, LinearAttention(recurrence=recurrence, **held), update)
-            case MlpSpec():
-                return Sublayer(norm, Mlp(**held), update)
-            case ExpertsSpec():
-                assert shape.mixture
-                experts = Experts(shape.mixture, held["gate_up"], held["down"], **vectors)
-                shared = Mlp(held["shared_gate_up"], held["shared_down"]) if shape.mixture.shared_width else None
-                return Sublayer(
-                    norm, MixtureOfExperts(held["router"], experts, shared, held.get("shared_gate")), update
-                )
+        cache = self._cache_places[layer] if plan.cache else None
+        return Sublayer(
+            norm, build_block(shape, self._shard, spec, Weights(matrices, vectors, self.ropes), cache), update
+        )
 
     def _matrix(self, plan: MatrixPlan) -> Matrix:
         form = plan.form

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT, SMALLEST_SCALE
 from rankguard.spec.checkpoint.tensor_index import index_tensors
-from rankguard.spec.checkpoint.weight_plan import VectorPlan, sublayer_plan
+from rankguard.spec.checkpoint.weight_plan import VectorPlan
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import BAND, Encoding
+from rankguard.spec.sublayer_plan import sublayer_plan
 from rankguard.spec.weight_formats import Projection, Values
 
 _BLOCK_WORDS = 2**17
@@ -105,7 +106,7 @@ class DummyWeights:
 
     def __init__(self, deployment: Deployment) -> None:
         shape, shard = deployment.shape, deployment.shards[0]
-        plans = (sublayer_plan(shape, shard, 0, spec)[0] for layer in shape.distinct_layers for spec in layer)
+        plans = (sublayer_plan(shape, shard, 0, spec).matrices for layer in shape.distinct_layers for spec in layer)
         wholes = [whole for plan in plans for matrix in plan.values() for whole, _ in matrix.slices]
         widest = max(shape.vocab, *(max(whole.outputs, whole.inputs) for whole in wholes))
         size = self._OFFSETS + widest * (self._ROW_STEP + 1)

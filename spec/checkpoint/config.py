@@ -8,7 +8,16 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rankguard.spec.errors import SetupError
-from rankguard.spec.model_shape import DType, Layer, Mixture, ModelShape, Rope, TensorNames, shortest_pattern
+from rankguard.spec.model_shape import (
+    Activation,
+    DType,
+    Layer,
+    Mixture,
+    ModelShape,
+    Rope,
+    TensorNames,
+    shortest_pattern,
+)
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=1, le=2**26)]
@@ -19,6 +28,14 @@ Experts = Annotated[int, Meta(ge=1, le=1024)]
 
 KEPT_FROM_ROPE = {"rope_theta", "partial_rotary_factor"}  # When its scaling is replaced.
 SIZE_UNIT = 16  # The kernels' narrowest tile.
+# By their names in config.json.
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu2": "relu2",
+}
 
 
 class Config(Struct, kw_only=True):
@@ -84,7 +101,7 @@ class Config(Struct, kw_only=True):
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
         head_dim, rope = self.head_dim or self.hidden_size // heads, read_rope(self)
         if self.hidden_act not in self.activations:
-            raise unsupported(f"hidden_act {self.hidden_act!r}", self.activations[0])
+            raise unsupported(f"hidden_act {self.hidden_act!r}", ", ".join(self.activations))
         if unknown := [kind for kind in self.layer_types or () if kind not in self.kinds_of_layers]:
             raise unsupported(f"{unknown[0]!r} in layer_types", ", ".join(self.kinds_of_layers))
         for key in ("dual_chunk_attention_config", "rope_interleaved"):
@@ -96,7 +113,7 @@ class Config(Struct, kw_only=True):
         if rope.share != 1 and (not self.has_partial_rope or not (width := rope.width(head_dim)) or width % 2):
             raise unsupported(f"partial_rotary_factor {rope.share}")
         layers = tuple(map(self.layer, range(self.num_hidden_layers)))
-        return ModelShape(
+        shape = ModelShape(
             layers=len(layers),
             hidden=self.hidden_size,
             heads=heads,
@@ -112,7 +129,11 @@ class Config(Struct, kw_only=True):
             names=self.names,
             layer_pattern=shortest_pattern(layers),
             mixture=_checked(mixture) if (mixture := self.mixture()) else None,
+            activation=ACTIVATIONS[self.hidden_act],
         )
+        if not shape.attentions:
+            raise unsupported("a model with no layer of full attention")
+        return shape
 
 
 class _RopeConfig(Struct, kw_only=True):

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rankguard.spec.checkpoint.config import convert, unsupported, without_nulls
-from rankguard.spec.checkpoint.weight_plan import with_formats, with_head_format
+from rankguard.spec.checkpoint.matrix_formats import with_formats, with_head_format
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import BAND
 from rankguard.spec.model_shape import ModelShape

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rankguard.spec.checkpoint.matrix_formats import with_formats, with_head_format
 from rankguard.spec.checkpoint.tensor_names import by_family_names
 from rankguard.spec.checkpoint.weight_files import StoredTensor, read_headers
-from rankguard.spec.checkpoint.weight_plan import final_norm, sublayer_plan, with_formats, with_head_format
+from rankguard.spec.checkpoint.weight_plan import final_norm
 from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import split
+from rankguard.spec.sublayer_plan import sublayer_plan
 from rankguard.spec.weight_formats import FLOATS, Dense, Expected, Fp8, Projection, WeightFormat
 
 log = logging.getLogger("rankguard")
@@ -105,7 +107,7 @@ def _expected_tensors(index: Index, shape: ModelShape) -> Iterator[tuple[str, Ex
         yield from _tensors_of(Projection(names.head, shape.vocab, shape.hidden, shape.head_format))
     for layer in range(shape.layers):
         for spec in shape.layer(layer):
-            matrices, vectors = sublayer_plan(shape, whole, layer, spec)
+            matrices, vectors, _ = sublayer_plan(shape, whole, layer, spec)
             yield from ((vector.name, ((vector.size, vector.taps), FLOATS)) for vector in vectors.values())
             for plan in (matrix.expert(each) for matrix in matrices.values() for each in range(matrix.experts or 1)):
                 for projection in dict(plan.slices):

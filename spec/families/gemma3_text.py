@@ -68,7 +68,6 @@ class Family(Config, kw_only=True):
             dtype="bfloat16" if shape.dtype == "float16" else shape.dtype,
             overflows_float16=True,
             max_positions=self.max_position_embeddings,  # Its linear scaling is already counted there.
-            activation="gelu_tanh",
             norm_offset=1.0,
             embedding_scale=self.hidden_size**0.5,
             attention_scale=self.query_pre_attn_scalar**-0.5,

@@ -1,9 +1,10 @@
-from rankguard.spec.checkpoint.config import Config, Layers, Size
+from rankguard.spec.checkpoint.config import ACTIVATIONS, Config, Layers, Size
 from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
 
 
 class Family(Config, kw_only=True):
     architecture = "LlamaForCausalLM"
+    activations = tuple(ACTIVATIONS)
     # A multimodal checkpoint leaves out the sizes that are these.
     num_hidden_layers: Layers = 32
     hidden_size: Size = 4096

@@ -48,6 +48,5 @@ class Family(Config, kw_only=True):
         require_whole_tiles(linear_key_head_dim=key_dim, linear_value_head_dim=value_dim)
         net = DeltaNet(key_heads=keys, value_heads=values, key_dim=key_dim, value_dim=value_dim, taps=taps)
         shape = replace(super().shape(), delta_net=net, norm_offset=1.0)
-        if not shape.cache_slots:
-            raise unsupported("a model with no layer of full attention")
-        return shape if shape.linear_layers else replace(shape, delta_net=None)
+        is_hybrid = any(isinstance(mixer, LinearAttentionSpec) for mixer, _ in shape.layer_pattern)
+        return shape if is_hybrid else replace(shape, delta_net=None)

@@ -1,4 +1,4 @@
-"""How much KV cache, and how many states of linear attention, a deployment's devices have room for."""
+"""How much KV cache, and how many recurrent states, a deployment's devices have room for."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from rankguard.spec.memory.footprint import footprint
 from rankguard.spec.units import format_bytes
 
 CPU_CACHE_BYTES = 4 * 2**30  # For the blocks, and again for the states.
-_SLOTS_PER_REQUEST = STATES_PER_REQUEST + 1  # And a snapshot for its next turn.
+_STATES_WITH_SNAPSHOT = STATES_PER_REQUEST + 1  # And a snapshot for its next turn.
 _SPARE_SNAPSHOTS = 32
-FEWEST_STATES = 1 + _SLOTS_PER_REQUEST
+FEWEST_STATES = 1 + _STATES_WITH_SNAPSHOT
 
 
 class Shortfall(NamedTuple):
@@ -23,7 +23,7 @@ class Shortfall(NamedTuple):
 
 def fewest_blocks(deployment: Deployment) -> int:
     """One request at full length, and the scratch block."""
-    return deployment.blocks_per_row + 1
+    return deployment.request_blocks() + 1
 
 
 def largest_block(deployment: Deployment) -> int:
@@ -71,9 +71,9 @@ class Budget:
             spare = min(spare, (self.stated_cache_bytes - smallest_cache(deployment)) // largest_state(deployment))
         elif self.device.kind == "cpu":
             spare = min(spare // 2, 2 * CPU_CACHE_BYTES // max(device.state for device in devices))
-        wanted = 1 + _SLOTS_PER_REQUEST * deployment.max_num_seqs + _SPARE_SNAPSHOTS
+        wanted = 1 + _STATES_WITH_SNAPSHOT * deployment.max_num_seqs + _SPARE_SNAPSHOTS
         states = min(wanted, deployment.num_states + max(0, spare) // 2)
-        requests = min(deployment.max_num_seqs, (states - 1) // _SLOTS_PER_REQUEST)
+        requests = min(deployment.max_num_seqs, (states - 1) // _STATES_WITH_SNAPSHOT)
         return replace(deployment, num_states=states, max_num_seqs=requests)
 
     def blocks(self, deployment: Deployment) -> int:
@@ -86,7 +86,7 @@ class Budget:
         if self.device.kind == "cuda":
             return room
         modest = min(room // 2, CPU_CACHE_BYTES // max(each.block for each in devices))  # The host is not ours alone.
-        all_requests = deployment.max_num_seqs * deployment.blocks_per_row + 1
+        all_requests = deployment.max_num_seqs * deployment.table_width + 1
         return min(room, all_requests, max(modest, fewest_blocks(deployment)))
 
     def shortfall(self, deployment: Deployment) -> Shortfall:

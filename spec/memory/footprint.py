@@ -4,8 +4,9 @@ from collections import Counter
 
 from msgspec import Struct
 
-from rankguard.spec.checkpoint.weight_plan import sublayer_plan, vocabulary_matrix
+from rankguard.spec.checkpoint.weight_plan import vocabulary_matrix
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
+from rankguard.spec.sublayer_plan import sublayer_plan
 
 # What a rank costs before it computes. On a card: a CUDA context, NCCL's buffers and the graphs.
 PROCESS_BYTES = {"cpu": 128 * 2**20, "cuda": 2**30}
@@ -25,7 +26,7 @@ class Footprint(Struct, frozen=True):
 def footprint(deployment: Deployment, rank: int) -> Footprint:
     """All but the cache."""
     shape, shard, item = deployment.shape, deployment.shards[rank], ITEM_BYTES[deployment.dtype]
-    rope_tables = 4 * deployment.max_model_len * sum(shape.ropes.values())
+    rope_tables = 4 * deployment.max_model_len * sum(width for _, width in shape.ropes)
     tables = [shape.names.embedding] if shape.tied else [shape.names.embedding, shape.names.head]
     weights = sum(vocabulary_matrix(name, shape, shard).form.packed_bytes(item) for name in tables)
     weights += 4 * shape.hidden + rope_tables
@@ -33,13 +34,13 @@ def footprint(deployment: Deployment, rank: int) -> Footprint:
     widest_layer = 0  # In floats for each token.
     for layer, count in Counter(map(shape.layer, range(shape.layers))).items():
         plans = [sublayer_plan(shape, shard, 0, spec) for spec in layer]
-        forms = [matrix.form for matrices, _ in plans for matrix in matrices.values()]
+        forms = [matrix.form for plan in plans for matrix in plan.matrices.values()]
         weights += count * sum(form.packed_bytes(item) for form in forms)
-        weights += count * sum(4 * vector.floats for _, vectors in plans for vector in vectors.values())
+        weights += count * sum(4 * vector.floats for plan in plans for vector in plan.vectors.values())
         floats = sum((form.inputs + form.outputs) * (chosen if form.experts else form.heads or 1) for form in forms)
         widest_layer = max(widest_layer, floats)
     activations = 4 * deployment.max_step_tokens * widest_layer
     logits = 4 * _LOGIT_COPIES * deployment.max_logit_rows * shape.vocab
-    block_tables = 4 * (deployment.max_num_seqs + 1) * deployment.blocks_per_row
+    block_tables = 4 * (deployment.max_num_seqs + 1) * deployment.table_width
     process = PROCESS_BYTES[deployment.device]
     return Footprint(weights, process + activations + logits + block_tables, process if deployment.standby else 0)

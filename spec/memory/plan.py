@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rankguard.spec.cache_layout import has_states
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import ITEM_BYTES, CacheDType, Deployment, DeviceReport
 from rankguard.spec.errors import SetupError
@@ -144,7 +145,7 @@ class Planner:
             max_num_seqs=min(settings.max_num_seqs, step_tokens),  # Each running request has a token in every step.
             max_step_tokens=step_tokens,
             num_blocks=0,
-            num_states=FEWEST_STATES if shape.linear_layers else 0,
+            num_states=FEWEST_STATES if has_states(shape) else 0,
             standby=settings.standby,
             dummy_weights=settings.load_format == "dummy",
             enforce_eager=settings.enforce_eager,
@@ -175,5 +176,5 @@ def _concessions(wanted: Deployment, chosen: Deployment) -> Iterator[str]:
     if chosen.max_model_len != wanted.max_model_len:
         yield f"requests are limited to {chosen.max_model_len:,} tokens, which is all that the KV cache holds"
     if chosen.max_num_seqs != wanted.max_num_seqs:
-        states = f"{chosen.num_states:,} states of linear attention ({format_bytes(largest_state(chosen))} a rank each)"
+        states = f"{chosen.num_states:,} recurrent states ({format_bytes(largest_state(chosen))} a rank each)"
         yield f"--max-num-seqs is lowered to {chosen.max_num_seqs}, since the cache holds {states}"

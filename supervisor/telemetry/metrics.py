@@ -15,7 +15,7 @@ from prometheus_client.utils import floatToGoString
 from rankguard.rpc.messages import Result
 from rankguard.scheduler.request import FinishReason, Output, Request
 from rankguard.scheduler.scheduler import Totals
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.supervisor.telemetry.log import LOG
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 

@@ -10,7 +10,7 @@ import anthropic
 import openai
 import pytest
 
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from tests.gateway.support import Gateway
 from tests.support.server import Server, wait_until
 from tests.support.talking import ANSWER, CITY, IN_ARGUMENTS, PARSERS, write_talking_checkpoint

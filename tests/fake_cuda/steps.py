@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 from torch import distributed
 
-from rankguard.rpc.messages import Admission, Segment, Step
+from rankguard.rpc.messages import Admission, NewBlocks, Segment, Step
 from rankguard.runtime import trial
 from rankguard.runtime.cuda.cache_size import graph_bytes
 from rankguard.runtime.cuda.device import CudaDevice
@@ -76,7 +76,9 @@ def start(ranks, model):
 
 
 def measure(runner, decodes, prompt_tokens, grammars=0):
-    segments = [Segment(row, 1024, 1025, samples=True, new_blocks=[1] * (not row)) for row in range(decodes)]
+    segments = [
+        Segment(row, 1024, 1025, samples=True, new_blocks=[NewBlocks(0, 32, [1])] * (not row)) for row in range(decodes)
+    ]
     for segment in segments[:grammars]:
         segment.allowed = bytes(SHAPE["vocab"] // 8)
     segments += [Segment(decodes, 0, prompt_tokens, samples=True)] * bool(prompt_tokens)

@@ -92,6 +92,16 @@ ODD_LAYERS = {
     "attention_scale": 0.4,
     "residual_scale": 0.6,
 }
+# Heads and their sizes differ by layer, a window has cache groups of its own, and the last layer reads the first's.
+_WIDE = {"heads": 4, "kv_heads": 1, "head_dim": 32, "head_norms": ("q", "k")}
+_UNLIKE = AttentionSpec(**_WIDE), AttentionSpec(window=20), AttentionSpec(**_WIDE, shares_kv_of=0)
+UNLIKE_LAYERS = {
+    "layers": 3,
+    "heads": 4,
+    "kv_heads": 4,
+    "max_model_len": 1024,
+    "layer_pattern": tuple((attention, MlpSpec()) for attention in _UNLIKE),
+}
 
 
 def random_matrix(form, packing, generator, device=HOST):

@@ -9,11 +9,11 @@ from itertools import pairwise
 import torch
 from msgspec.structs import replace
 
-from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
+from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from rankguard.rpc.messages import Segment
 from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.step.rows import make_batch
-from rankguard.runtime.trial import nan_cache
+from rankguard.runtime.trial import nan_cache, with_blocks_for_every_row
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
@@ -94,10 +94,10 @@ def logits(deployment, ids, stops, kernels="cpu"):
     packing, make_backend = backend(kernels, deployment.dtype)
     group = []
     for rank in range(len(deployment.shards)):
-        cache = nan_cache(deployment, rank)
+        cache = nan_cache(with_blocks_for_every_row(deployment), rank)
         group.append(make_backend(deployment, rank, load(deployment, rank, packing)[0], cache))
-    tables = torch.zeros((2, deployment.blocks_per_row), dtype=torch.int32)
-    tables[0] = torch.arange(deployment.blocks_per_row, 0, -1)
+    tables = torch.zeros((2, deployment.table_width), dtype=torch.int32)
+    tables[0] = torch.arange(deployment.table_width, 0, -1)
     segments = [
         Segment(0, start, stop, samples=False, scores=True, reads_state=1 + step % 2, writes_state=2 - step % 2)
         for step, (start, stop) in enumerate(pairwise([0, *stops]))

@@ -96,6 +96,8 @@ MORE_ATTENTIONS = {
     "deepseek_v3 bfloat16": {"family": "deepseek_v3", "dtype": "bfloat16", "q_lora_rank": None, "hidden_size": 64},
 }
 MORE_MODELS = {
+    "llama gelu": {"hidden_act": "gelu"},
+    "mistral relu2": {"family": "mistral", "hidden_act": "relu2"},
     "qwen3_5 odd": {
         "family": "qwen3_5_text",
         "attention_bias": True,
@@ -205,6 +207,20 @@ def test_however_a_prompt_is_cut(checkpoints, request, name, kernels):
     assert_matches(actual, checkpoints[name])
 
 
+@pytest.mark.parametrize("kernels", ["cpu", "twin", pytest.param("triton", marks=pytest.mark.slow)])
+def test_windows_with_block_tables_of_their_own(checkpoints, request, kernels):
+    folder = checkpoints["gemma3 compressed nvfp4"]
+    device = in_process.CARD if kernels == "triton" else in_process.HOST  # A card lays its pages out by layer.
+    deployment = in_process.deployment_of(folder, 1, device, max_model_len=1024, max_num_batched_tokens=64)
+    assert [group.window for group in deployment.cache_layout.groups] == [20, 0]
+    arguments = deployment, IDS, [25, 40, 41], kernels
+    if kernels == "triton":
+        actual = request.getfixturevalue("interpreter").submit(in_process.logits, *arguments).result()
+    else:
+        actual = in_process.logits(*arguments)
+    assert_matches(actual, folder)
+
+
 @pytest.mark.parametrize("name", MODELS | FAMILIES_AND_FORMATS)
 def test_the_twin(checkpoints, name):
     deployment = in_process.deployment_of(checkpoints[name], 2)
@@ -223,6 +239,7 @@ def test_more_ranks_than_kv_heads(checkpoints, name):
         ("qwen2 yarn awq", {"rope_scaling": None}),
         ("qwen3 linear", {"rope_parameters": None}),
         ("mistral window", {"sliding_window": 21}),
+        ("llama gelu", {"hidden_act": "gelu_pytorch_tanh"}),
         ("llama biases", {"mlp_bias": False}),
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("mixtral", {"num_experts_per_tok": 3}),

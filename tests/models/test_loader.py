@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from rankguard.kernels.reference import ReferencePacking
+from rankguard.kernels.reference_backend import ReferencePacking
 from rankguard.runtime.weights.checksums import Checksums
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.errors import SetupError

@@ -130,7 +130,7 @@ def test_malformed_bytes_reach_nobody_and_break_no_connection(front):
 def test_malformed_messages_from_a_rank_are_dropped(front):
     """They are of a past epoch, so that those which happen to be well formed are dropped too."""
     noise, past = random.Random(0), EPOCH + 0x7000
-    messages = Ready(past, 0, 9, True, 1, 1), RankError(past, 0, "error", "é" * 9, "stack")
+    messages = Ready(past, 0, 9, 6, True, 1, 1), RankError(past, 0, "error", "é" * 9, "stack")
     messages += (Result(past, 0, 1, 5, 0.1, 0, [1, 2], [], {}, {}),)
     payloads = [b"", msgspec.msgpack.encode(Step(EPOCH, 0, [], []))]
     payloads.append(b"\x96" + msgspec.msgpack.encode(Heartbeat(past, 0, 0, 0.0))[1:] + b"\x91" * 100_000)

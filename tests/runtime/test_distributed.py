@@ -8,7 +8,7 @@ import pytest
 import torch.distributed
 
 from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
-from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
+from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
 from rankguard.runtime.trial import (

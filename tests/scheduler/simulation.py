@@ -5,8 +5,11 @@ import zlib
 from rankguard.rpc.messages import Result
 from rankguard.scheduler.request import Request
 from rankguard.scheduler.scheduler import Capacity, Scheduler, StepRule
-from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK, SCRATCH_STATE
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
+from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE
 from rankguard.spec.sampling import Logprobs, Sampling
+
+GROWING, STEP_TOKENS = (CacheGroup(),), 40
 
 
 def next_token(context):
@@ -29,12 +32,14 @@ def request(prompt, max_tokens, **fields):
     return Request("id", list(prompt), max_tokens, fields.pop("sampling", Sampling()), **fields)
 
 
-def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True, num_states=0, **options):
-    return Scheduler(Capacity(num_blocks, max_num_seqs, 8, num_states), prefix_caching=prefix_caching, **options)
+def scheduler(num_blocks=64, max_num_seqs=4, prefix_caching=True, num_states=0, groups=GROWING, **options):
+    capacity = Capacity(num_blocks, max_num_seqs, 8, num_states, groups, STEP_TOKENS)
+    return Scheduler(capacity, prefix_caching=prefix_caching, **options)
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, groups=GROWING):
+        self.groups = groups
         self.cache, self.rows = {}, {}  # A state is in the cache too, as all the tokens that went into it.
 
     def replace_group(self):
@@ -42,18 +47,19 @@ class Ranks:
 
     def scribble(self, plan):
         """What a step that is cut off may leave behind."""
-        for slots, segment in zip(self._slots(plan), plan.segments, strict=True):
-            self.cache |= dict.fromkeys(slots[segment.start :], 255)
+        self._hear(plan)
+        for segment in plan.segments:
+            self._store(segment, [None] * segment.stop)
             self.cache[segment.writes_state] = [255]
 
     def run(self, plan):
         sampled, scores = [], {}
-        for slots, segment in zip(self._slots(plan), plan.segments, strict=True):
+        self._hear(plan)
+        self._write(plan)
+        for segment in plan.segments:
             (tokens, _, prompt_length), index = self.rows[segment.row], len(sampled)
             first = segment.stop - len(segment.drafts)
-            tokens[first : segment.stop] = segment.drafts
-            self.cache |= zip(slots[segment.start :], tokens[segment.start : segment.stop], strict=True)
-            context = [self.cache[slot] for slot in slots]
+            context = tokens[: segment.stop] if self._reads_its_own(segment) else [255] * segment.stop
             if segment.writes_state != SCRATCH_STATE:
                 before = self.cache[segment.reads_state] if segment.start else []
                 state = self.cache[segment.writes_state] = before + context[segment.start :]
@@ -67,20 +73,47 @@ class Ranks:
                 ]
         return Result(0, 0, plan.id, 0, 0, 0, sampled, [], {}, scores)
 
-    def _slots(self, plan):
-        self.rows |= {entry.row: (list(entry.tokens), [], entry.prompt_length) for entry in plan.admissions}
+    def _hear(self, plan):
+        self.rows |= {entry.row: (list(entry.tokens), {}, entry.prompt_length) for entry in plan.admissions}
         for segment in plan.segments:
-            blocks = self.rows[segment.row][1]
-            blocks += segment.new_blocks or []
-            assert SCRATCH_BLOCK not in blocks
-            yield [(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(segment.stop)]
+            for new in segment.new_blocks or ():
+                assert SCRATCH_BLOCK not in new.blocks
+                self.rows[segment.row][1].update({(new.group, at): b for at, b in enumerate(new.blocks, new.first)})
+
+    def _write(self, plan):
+        """All segments write before any reads, as in a kernel."""
+        for segment in plan.segments:
+            tokens = self.rows[segment.row][0]
+            tokens[segment.stop - len(segment.drafts) : segment.stop] = segment.drafts
+            self._store(segment, tokens)
+
+    def _store(self, segment, tokens):
+        for block, slots, positions in self._pages(segment, lambda group: segment.start):
+            self.cache.setdefault(("block", block), [None] * 4 * BLOCK_TOKENS)[slots] = tokens[positions]
+
+    def _reads_its_own(self, segment):
+        pages = self._pages(segment, lambda group: max(0, segment.start + 1 - group.window) if group.window else 0)
+        tokens = self.rows[segment.row][0]
+        return all(self.cache.get(("block", block), [])[slots] == tokens[at] for block, slots, at in pages)
+
+    def _pages(self, segment, first_of):
+        """Each block from a position to the segment's end, with the slots in it and their positions."""
+        table = self.rows[segment.row][1]
+        blocks = [table[key] for key in table if key[1] >= self.groups[key[0]].first_block(segment.start)]
+        assert len(set(blocks)) == len(blocks), "a request has one block twice"
+        for index, group in enumerate(self.groups):
+            first, size = first_of(group), group.block_tokens
+            for base in range(first - first % size, segment.stop, size):
+                start, stop = max(first, base), min(segment.stop, base + size)
+                yield table[index, base // size], slice(start - base, stop - base), slice(start, stop)
 
 
 def plan_in_place(pool, request, segment):
     """A planted bug for `StatePool.plan`."""
-    segment.reads_state = segment.writes_state = request.states[-1]
-    pool.share(request.states[-1:])
-    request.states.append(segment.writes_state)
+    indices = request.states.indices
+    segment.reads_state = segment.writes_state = indices[-1]
+    pool.share(indices[-1:])
+    indices.append(segment.writes_state)
 
 
 def oldest(scheduler):

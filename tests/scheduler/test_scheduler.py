@@ -2,24 +2,47 @@ import random
 
 import pytest
 
+from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.scheduler import StepRule
 from rankguard.scheduler.states import StatePool
-from rankguard.spec.deployment import BLOCK_TOKENS, STATES_PER_REQUEST
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
+from rankguard.spec.deployment import STATES_PER_REQUEST
 from rankguard.spec.sampling import Sampling
 from rankguard.spec.speculation import Speculation
-from tests.scheduler.simulation import Ranks, answer, oldest, plan_in_place, request, run_to_the_end, scheduler
+from tests.scheduler.simulation import (
+    GROWING,
+    STEP_TOKENS,
+    Ranks,
+    answer,
+    oldest,
+    plan_in_place,
+    request,
+    run_to_the_end,
+    scheduler,
+)
+
+KINDS_OF_CACHE = [
+    (CacheGroup(), CacheGroup(20), CacheGroup(20)),
+    (CacheGroup(33),),
+    (CacheGroup(1), CacheGroup(64), CacheGroup()),
+    (CacheGroup(0, 4 * BLOCK_TOKENS), CacheGroup(40), CacheGroup(70, 2 * BLOCK_TOKENS)),
+    (CacheGroup(), CacheGroup(0, 2 * BLOCK_TOKENS)),
+]
+LONGEST_REQUEST = 250
 
 
 @pytest.mark.parametrize("has_states", [False, True])
-@pytest.mark.parametrize("seed", range(150))
-def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, has_states):
+@pytest.mark.parametrize(("seed", "has_groups"), [(seed, seed >= 150) for seed in range(270)])
+def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, has_states, has_groups):
     rng = random.Random(seed)
     options, rows = {"by_priority": seed % 3 == 0, "longest_segment": rng.choice([0, 0, 5])}, rng.choice([1, 3, 6])
     options["num_states"] = has_states * (1 + STATES_PER_REQUEST * rows + rng.choice([0, 2, 20]))
     options["drafter"] = NgramDrafter(Speculation(), 64) if seed % 2 else None
-    under_test = scheduler(rng.choice([9, 11, 30]), rows, seed % 4 > 0, **options)
-    ranks, requests = Ranks(), []
+    groups = KINDS_OF_CACHE[seed % len(KINDS_OF_CACHE)] if has_groups else GROWING
+    fewest = 1 + sum(group.most_blocks(LONGEST_REQUEST, STEP_TOKENS) for group in groups)
+    under_test = scheduler(fewest + rng.choice([0, 2, 21]), rows, seed % 4 > 0, groups=groups, **options)
+    ranks, requests = Ranks(groups), []
     outputs, aborted = [], set()
     stem = [rng.randrange(200, 250) if seed % 2 else rng.randrange(200) for _ in range(160)]
     for _ in range(400):
@@ -45,6 +68,8 @@ def test_any_order_of_events_gives_each_request_its_answer_and_returns_every_blo
                 ranks.scribble(plan)
             under_test.roll_back()
             ranks.replace_group()
+            for block in under_test.pool._blank:
+                ranks.cache.pop(("block", block), None)
             if event == "replay":
                 under_test.replay(under_test.running)
                 ranks.cache.clear()
@@ -66,7 +91,20 @@ def test_a_state_that_is_written_in_place_would_be_caught(monkeypatch):
     monkeypatch.setattr(StatePool, "plan", plan_in_place)
     with pytest.raises(AssertionError, match="At index"):
         for seed in range(0, 40, 4):  # With no prefix cache, so that only the faults do harm.
-            test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, has_states=True)
+            test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, True, False)
+
+
+def test_a_window_that_slides_before_the_commit_would_be_caught(monkeypatch):
+    def slide_ahead(pool, request):
+        computed, request.computed = request.computed, request.planned
+        slide(pool, request)
+        request.computed = computed
+
+    slide = BlockPool.slide_windows
+    monkeypatch.setattr(BlockPool, "slide_windows", slide_ahead)
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(0, 200, 4):
+            test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, False, True)
 
 
 def cached_tokens_of_second(first, second):

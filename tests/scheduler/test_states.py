@@ -55,7 +55,7 @@ def test_a_snapshot_is_published_at_its_commit_and_pinned_until_its_readers():
     served, prompt = Served(num_states=13), text(100, 0)
     served.scheduler.add(writer := request(prompt, 1))
     served.scheduler.plan(StepRule(64))
-    assert served.scheduler.states.longest_snapshot(writer, 2) == 0
+    assert not any(served.scheduler.states.has_snapshot(writer, position) for position in (32, 64))
     run_to_the_end(served.scheduler, served.ranks)
 
     served.scheduler.add(reader := request(prompt, 1))

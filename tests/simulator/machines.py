@@ -10,12 +10,13 @@ from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, Masks, Provin
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.kernel_choices import MIXED_GRAPHS, NVLS, SMALL_ALL_REDUCE, SmallAllReduce
 from rankguard.supervisor.cluster import Slot
-from tests.simulator.model import POISON, SHAPE, Rows
+from tests.simulator.model import POISON, Rows
 
 FORK_SECONDS, REAP_SECONDS, START_SECONDS = 0.01, 0.015, 0.08
 STEP_SECONDS, TOKEN_SECONDS = 0.012, 0.002
 HOST_SILENCE_SECONDS, VERIFY_SECONDS = 0.5, 3
-TICKS_IN_A_STEP = 2 * SHAPE.collectives_per_step
+COLLECTIVES = 6
+TICKS_IN_A_STEP = 2 * COLLECTIVES
 
 # What can strike one rank in one step.
 SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV}
@@ -125,7 +126,8 @@ class Group:
             for index, rank in self.ranks.items():
                 launch, files = rank.launch, self.memory["files"] * (rank.launch.local_rank == 0)
                 self.machines.to_front(
-                    rank, Ready(launch.epoch, index, launch.deployment.num_blocks, kept, 1, 1, files, chosen)
+                    rank,
+                    Ready(launch.epoch, index, launch.deployment.num_blocks, COLLECTIVES, kept, 1, 1, files, chosen),
                 )
 
     def _all_run(self):
@@ -178,7 +180,7 @@ class Group:
             self.rows.scribble(step)
         for index, rank in self.ranks.items():
             fault, rank.ticks = faults.get(index), rank.ticks + TICKS_IN_A_STEP - 1
-            collectives = rank.launch.deployment.shape.collectives_per_step - (fault == "skip_collective")
+            collectives = COLLECTIVES - (fault == "skip_collective")
             own = [token + 1 for token in tokens] if fault == "wrong_token" else tokens
             result = Result(step.epoch, index, step.id, collectives, 0.0, int(fault == "nan"), own, non_finite, {}, {})
             if fault != "lost_result":

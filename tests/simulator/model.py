@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from rankguard.spec.deployment import BLOCK_TOKENS, SCRATCH_BLOCK
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.deployment import SCRATCH_BLOCK
 from rankguard.spec.model_shape import AttentionSpec, DeltaNet, LinearAttentionSpec, MlpSpec, ModelShape, Rope
 
 SHAPE = ModelShape(
@@ -14,6 +15,8 @@ LINEAR_SHAPE = replace(
     layer_pattern=((LinearAttentionSpec(), MlpSpec()), (AttentionSpec(), MlpSpec())),
     delta_net=DeltaNet(key_heads=6, value_heads=6, key_dim=16, value_dim=16, taps=4),
 )
+WINDOW = 40
+WINDOWED_SHAPE = replace(SHAPE, layer_pattern=((AttentionSpec(), MlpSpec()), (AttentionSpec(window=WINDOW), MlpSpec())))
 POISON = 500  # The model never samples it.
 
 
@@ -42,12 +45,18 @@ class Rows:
 
     def __init__(self, cache):
         self._cache, self._rows = cache, {}
+        self._windows = {}  # Each row's table for the second group of WINDOWED_SHAPE.
 
     def admit(self, step):
         self._rows |= {each.row: (list(each.tokens), [], each.sampling) for each in step.admissions}
+        self._windows |= {each.row: {} for each in step.admissions}
         for segment in step.segments:
-            self._rows[segment.row][1].extend(segment.new_blocks or ())
-            assert SCRATCH_BLOCK not in self._rows[segment.row][1]
+            for new in segment.new_blocks or ():
+                assert SCRATCH_BLOCK not in new.blocks
+                if new.group:
+                    self._windows[segment.row].update(enumerate(new.blocks, new.first))
+                else:
+                    self._rows[segment.row][1][new.first :] = new.blocks
 
     def holds(self, segment, token):
         return token in self._rows[segment.row][0][segment.start : segment.stop]
@@ -57,14 +66,22 @@ class Rows:
         for segment in step.segments:
             blocks, self._cache[segment.writes_state] = self._rows[segment.row][1], -1
             for at in range(segment.start, segment.stop):
-                self._cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = -1
+                for table in filter(None, (blocks, self._windows[segment.row])):
+                    self._cache[table[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = -1
 
     def compute(self, segment, mask=None):
         """A mask here is one byte, which is added to the token, so that a stale or missing one shows."""
         (tokens, blocks, sampling), cache, before = self._rows[segment.row], self._cache, segment.start - 1
         state = cache.get((blocks[before // BLOCK_TOKENS], before % BLOCK_TOKENS), -1) if segment.start else 0
         if segment.writes_state and segment.start and cache.get(segment.reads_state) != state:
-            state = -1  # With linear attention, a slot must hold the same.
+            state = -1  # With linear attention, the recurrent state must hold the same.
+        if window := self._windows[segment.row]:
+            for at in range(max(0, segment.start + 1 - WINDOW), segment.stop):
+                slot = window[at // BLOCK_TOKENS], at % BLOCK_TOKENS
+                if at >= segment.start:
+                    cache[slot] = at, tokens[at]
+                elif cache.get(slot) != (at, tokens[at]):
+                    state = -1
         for at in range(segment.start, segment.stop):
             state = cache[blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS] = hash((state, tokens[at]))
         cache[segment.writes_state] = state

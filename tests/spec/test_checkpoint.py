@@ -74,7 +74,7 @@ def test_an_override_wins_in_either_spelling(tmp_path, config):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' with model_type 'gpt2'"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 7}, "num_key_value_heads 7 does not divide"),
         ({"head_dim": 100}, "head_dim 100 is not supported"),
@@ -125,7 +125,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, change, message):
 
 def test_a_multimodal_config_that_leaves_out_the_defaults(tmp_path):
     checkpoint = opened(tmp_path, GEMMA_27B)
-    shape, (local, whole) = checkpoint.shape, checkpoint.shape.ropes
+    shape, ((local, _), (whole, _)) = checkpoint.shape, checkpoint.shape.ropes
     assert (shape.vocab, shape.tied, shape.dtype, shape.max_positions) == (262208, True, "bfloat16", 131072)
     assert [attention.window for attention, _ in shape.layer_pattern] == [1024] * 5 + [0]
     assert (local.theta, local.factor, whole.theta, whole.factor, checkpoint.end_token_ids) == (

@@ -167,8 +167,8 @@ def test_a_named_chat_template_is_downloaded_and_used(hub, has_lists):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
-    with pytest.raises(SetupError, match="gelu"):
-        files_of(hf_overrides={"hidden_act": "gelu"})
+    with pytest.raises(SetupError, match="mish"):
+        files_of(hf_overrides={"hidden_act": "mish"})
     assert not [path for path in hub.paths if path.endswith(".safetensors")]
 
 

@@ -76,7 +76,7 @@ def test_long_chats_fits_and_would_on_seven_cards(plan, long_chats):
         (QWEN3_235B_FP8, 8, 94 * 512),
         (GLM_4_5_AIR, 4, 46 * 1024),
         (LLAMA_70B_FP8, 2, 80 * 2048),
-        (GEMMA_27B, 2, 62 * 4096),
+        (GEMMA_27B | {"text_config": GEMMA_27B["text_config"] | {"sliding_window": 32768}}, 2, 62 * 4096),
     ],
     ids=["qwen3 235b", "glm 4.5 air", "llama 70b", "gemma 27b"],
 )
@@ -89,6 +89,18 @@ def test_large_models_weigh_what_transformers_counts(plan, tmp_path, config, ran
         rank["weight_bytes"] == pytest.approx(size / ranks, rel=0.015) for rank in report["ranks"]
     )
     assert report["ranks"][0]["cache_bytes"] == (report["kv_cache_tokens"] + 32) * kv_bytes_per_token
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_gemma_27b_at_128k_takes_at_most_a_quarter_of_the_whole_context(plan, tmp_path, device, ranks):
+    flags = write_config(tmp_path, GEMMA_27B), "--device", device, "--device-memory", "80GiB", "-tp", ranks
+    report, layer_bytes = plan(*flags, "--max-model-len", 2**17), 8192 // ranks
+    assert report["fits"] and report["concurrent_requests"] >= 1
+    least = (10 * 2**17 + 52 * 1024) * layer_bytes
+    assert least < report["request_cache_bytes"] <= 62 * 2**17 * layer_bytes / 4
+    requests = report["ranks"][0]["cache_bytes"] / report["request_cache_bytes"]
+    assert report["kv_cache_tokens"] == pytest.approx(requests * 2**17, rel=0.001)
 
 
 @pytest.mark.parametrize(

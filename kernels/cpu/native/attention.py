@@ -33,7 +33,7 @@ from rankguard.kernels.cpu.native.vectors import (
     sum_of,
 )
 from rankguard.kernels.cpu.structs import INT8, KEY_SPAN, PANEL, SCORE_STRIDE, SPLIT_STREAMS, STRETCH
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
 prefetch = primitive(types.void, None)(lambda builder, address: Emitter(builder).prefetch(address))
 
@@ -140,7 +140,7 @@ def _lay_out(attn: Struct, step: Struct, kv_head: int, token: int, tokens: int, 
     peaks = scores + rows * SCORE_STRIDE
     totals = peaks + rows * LANES
     partials = totals + rows * LANES
-    table, position = table_of(step, token), step.positions[token]
+    table, position = table_of(attn, step, token), step.positions[token]
     return Run(table, kv_head, position, tokens, heads, rows, scratch, queries, sums, scores, peaks, totals, partials)
 
 

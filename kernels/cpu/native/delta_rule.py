@@ -34,8 +34,8 @@ def apply_delta_rule(rule: Struct, step: Struct, rows: Struct, first: int, stop:
     for task in range(first, stop):
         segment, head = step.segments - 1 - task // heads, task % heads
         start, count = step.segment_starts[segment], step.segment_starts[segment + 1] - step.segment_starts[segment]
-        old = rule.states + step.state_slots[2 * segment] * rule.slot_floats
-        new = rule.states + step.state_slots[2 * segment + 1] * rule.slot_floats
+        old = rule.states + step.state_indices[2 * segment] * rule.state_floats
+        new = rule.states + step.state_indices[2 * segment + 1] * rule.state_floats
         inputs = Inputs(rule.qkvz + start * pitch, pitch, old + heads * size, step.positions[start])
         before, after = old + head * size, new + head * size
         if not inputs.position:

@@ -1,6 +1,6 @@
 """Writing keys and values to the cache.
 
-A block holds a page for each cache slot and KV head. A page is laid out as the panels that attention multiplies by:
+A layer's page holds each KV head in turn, laid out as the panels that attention multiplies by:
 
     keys    [head_dim, 32 tokens]
     values  [head_dim / value_width, 32 tokens, value_width]
@@ -16,7 +16,7 @@ from rankguard.kernels.cpu.native.formats import place_of, write_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, as_floats, inlined, is_null, phase
 from rankguard.kernels.cpu.native.norms import normalize
 from rankguard.kernels.cpu.structs import INT8, ROW_GROUP
-from rankguard.spec.deployment import BLOCK_TOKENS
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
 
 @phase(structs.Attention)
@@ -29,7 +29,7 @@ def write_pages(attn: Struct, step: Struct, rows: Struct, first: int, stop: int,
             position = step.positions[token]
             rotate(attn, head_of(attn, token, attn.heads + kv_head), attn.key_norm, position, 1.0, key)
             value = head_of(attn, token, attn.heads + attn.kv_heads + kv_head)
-            page, slot = page_of(attn, table_of(step, token), kv_head, position), position % BLOCK_TOKENS
+            page, slot = page_of(attn, table_of(attn, step, token), kv_head, position), position % BLOCK_TOKENS
             if attn.format == INT8:
                 scales = scales_of(attn, page)
                 scales[slot], scales[BLOCK_TOKENS + slot] = _scale_to_int8(key, size), _scale_to_int8(value, size)
@@ -46,7 +46,7 @@ def write_latents(attn: Struct, step: Struct, rows: Struct, first: int, stop: in
             head[index // 2 + index % 2 * half if attn.interleaved else index] = latent[attn.value_dim + index]
         normalize(latent, attn.key_norm, attn.value_dim, attn.epsilon, head + attn.rope_width)
         rotate(attn, head, attn.query_norm, position, 1.0, key)  # That norm is null.
-        _write_key(attn, page_of(attn, table_of(step, token), 0, position), position % BLOCK_TOKENS, key)
+        _write_key(attn, page_of(attn, table_of(attn, step, token), 0, position), position % BLOCK_TOKENS, key)
 
 
 @inlined
@@ -55,8 +55,8 @@ def head_of(attn: Struct, token: int, head: int) -> Pointer:
 
 
 @inlined
-def table_of(step: Struct, token: int) -> Pointer:
-    return step.block_tables + step.token_rows[token] * step.table_stride
+def table_of(attn: Struct, step: Struct, token: int) -> Pointer:
+    return step.block_tables + (step.token_rows[token] * step.table_stride + attn.table_start)
 
 
 @inlined

@@ -34,7 +34,7 @@ multiply = caller(None, types.int64, types.int64, None, types.int64, types.int64
 def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one block of rows times one panel."""
     matrix, width = product.matrix, product.width
-    columns = HALF_PANEL if product.gated else PANEL
+    columns = HALF_PANEL if product.activation else PANEL
     for task in range(first, stop):
         first_row, panel = task // matrix.panel_count * ROW_BLOCK, task % matrix.panel_count
         count, kept, expert = min(ROW_BLOCK, rows.count - first_row), min(columns, width - panel * columns), 0
@@ -123,11 +123,11 @@ def _multiply_panel(
 @inlined
 def _finish(product: Struct, sums: Pointer, result: Pointer, count: int) -> None:
     """Both activations are the gate times a sigmoid: of the gate itself, or of a cubic in it."""
-    if product.gated:
+    if product.activation:
         gates = result if count == HALF_PANEL else sums
         for column in range(0, HALF_PANEL, LANES):
-            gate = load(sums + column)
-            bent = gate * fma(gate * gate, GELU_SLOPE * GELU_CUBIC, GELU_SLOPE) if product.gelu else gate
+            gate, is_gelu = load(sums + column), product.activation == structs.GELU_TANH
+            bent = gate * fma(gate * gate, GELU_SLOPE * GELU_CUBIC, GELU_SLOPE) if is_gelu else gate
             decay = exp2(0.0 - larger(bent * LOG2_E, -126.0))
             store(gates + column, gate / (decay + 1.0) * load(sums + (HALF_PANEL + column)))
         if count == HALF_PANEL:

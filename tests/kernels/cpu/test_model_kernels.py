@@ -16,8 +16,8 @@ from rankguard.kernels.cpu.backend import CpuBackend, preload
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.recorder import INT4_DEPTH
 from rankguard.kernels.cpu.target import TARGET
-from rankguard.kernels.ops import MatrixValues, split_cache
-from rankguard.runtime.trial import state_slot
+from rankguard.kernels.ops import MatrixValues
+from rankguard.runtime.trial import state_index
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.memfd import memfd_create
@@ -26,6 +26,7 @@ from tests.kernels.harness import (
     GATED_EXPERTS,
     GROUPED_ROUTER,
     ODD_LAYERS,
+    UNLIKE_LAYERS,
     Tap,
     assert_matches_twin,
     latent_of,
@@ -68,6 +69,9 @@ MODELS = {
         "head_dim": 64,
     },
     "odd layers": ODD_LAYERS,
+    "layers that differ": {key: value for key, value in UNLIKE_LAYERS.items() if key not in LONG},
+    "an activation with no kernel": {"activation": "relu2", "intermediate": 101, **BIASES},
+    "experts with such an activation": mixture_of(width=37, shared_width=48) | {"activation": "gelu"},
     "fp8": {"weight_format": Fp8(), "hidden": 2112, "intermediate": 48, "layers": 1, **BIASES},
     "int8, odd sizes": INT8 | {"hidden": 77, "intermediate": 102},
     "int8 in float16": INT8 | {"dtype": "float16", "hidden": 1037, "intermediate": 99, "layers": 1},
@@ -177,7 +181,7 @@ def test_integer_sums_do_not_overflow(inputs, group, size):
     packing.pack(four_bits if group else MatrixValues(codes + 128, factors=torch.ones(32)), matrix)
 
     def forward(ops, ranks):
-        return ops.product(ranks.all_reduce(ops.embed(table)[1]), matrix)
+        return ops.linear(ranks.all_reduce(ops.embed(table)[1]), matrix)
 
     backend = CpuBackend(deployment, 0, SimpleNamespace(forward=forward), nan_cache(deployment, 0), threads=1)
     batch = make_batch(deployment, [(0, 0, 3)], shuffled_block_tables(deployment))
@@ -188,12 +192,16 @@ def test_integer_sums_do_not_overflow(inputs, group, size):
 
 def test_a_step_leaves_the_state_that_it_starts_from():
     model = Model(make_deployment(**MODELS["linear"]))
-    states, _ = split_cache(model.deployment, 0, model.cache)
+    states = (
+        model.cache[: model.deployment.cache_bytes(0, blocks=0)]
+        .view(torch.float32)
+        .view(model.deployment.num_states, -1)
+    )
     model.logits([(0, 0, 40)])
     before = states.clone()
     model.logits([(0, 40, 42)])
     changed = (states.view(torch.int32) != before.view(torch.int32)).flatten(1).any(1)
-    assert changed.nonzero().flatten().tolist() == [state_slot(0, 42)]
+    assert changed.nonzero().flatten().tolist() == [state_index(0, 42)]
 
 
 def test_blocks_past_two_to_the_31_elements():

@@ -9,7 +9,7 @@ from rankguard.kernels.cpu import recorder
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.ops import Update
-from rankguard.kernels.reference import ReferenceBackend, ReferencePacking
+from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from tests.kernels.harness import Tap, make_batch, make_deployment, nan_cache, random_decoder, shuffled_block_tables
 
 
@@ -39,7 +39,7 @@ def test_a_value_keeps_its_buffer_until_its_last_use():
             for result in results[:-1]:
                 ops.add_and_norm(starts[0][0], result, Update(), decoder.final_norm)
             x = ops.add_and_norm(starts[0][0], results[-1], Update(), decoder.final_norm, logit_rows_only=True)
-            return ranks.gather_logits(ops.product(x, decoder.head))
+            return ranks.gather_logits(ops.linear(x, decoder.head))
 
         return SimpleNamespace(forward=forward)
 
@@ -54,9 +54,9 @@ def test_a_value_keeps_its_buffer_until_its_last_use():
 @pytest.mark.parametrize(
     ("misuse", "cause"),
     [
-        (lambda ops, x, mlp: [ops.product(x, mlp.gate_up) for _ in range(2)], "overwritten"),
-        (lambda ops, x, mlp: ops.product(x, mlp.down), "does not take 96 columns"),
-        (lambda ops, x, mlp: ops.all_reduce(ops.product(x, mlp.gate_up)), "no room for rows of 160"),
+        (lambda ops, x, mlp: [ops.linear(x, mlp.gate_up) for _ in range(2)], "overwritten"),
+        (lambda ops, x, mlp: ops.linear(x, mlp.down), "does not take 96 columns"),
+        (lambda ops, x, mlp: ops.all_reduce(ops.linear(x, mlp.gate_up)), "no room for rows of 160"),
     ],
 )
 def test_what_would_corrupt_memory_is_refused_while_recording(misuse, cause):

@@ -97,10 +97,10 @@ def test_a_pass_that_stops_at_each_collective_has_the_same_bits_and_ticks(ranks)
         cut, whole = (CpuBackend(deployment, rank, decoder, nan_cache(deployment, rank), 2) for _ in range(2))
         batches, spy = [make_batch(deployment, segments, tables) for segments in STEPS], Mock(wraps=own)
         expected = [cut.forward(batch, spy).tolist() for batch in batches]
-        assert len(spy.method_calls) == len(STEPS) * deployment.shape.collectives_per_step
+        assert len(spy.method_calls) == len(STEPS) * (2 * deployment.shape.layers + 2)
         with patch.object(own, "all_reduce", side_effect=AssertionError("the pass came back to Python")):
             return [whole.forward(batch, own).tolist() for batch in batches] == expected
 
     deployment, group, progress = make_group(ranks)
     assert all(on_each(group, work))
-    assert (progress[:, TICKS] == 2 * 2 * len(STEPS) * deployment.shape.collectives_per_step).all()
+    assert (progress[:, TICKS] == 2 * 2 * len(STEPS) * (2 * deployment.shape.layers + 2)).all()

@@ -11,15 +11,16 @@ import torch
 from msgspec.structs import replace
 
 from rankguard.kernels import reference
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.cuda import matrices, sampling, twins
 from rankguard.kernels.cuda.backend import CudaBackend
-from rankguard.kernels.cuda.cache import slot_pages
 from rankguard.kernels.cuda.catalog import CATALOG, DENSE_PRODUCTS, FP8_PRODUCTS
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import Tile
-from rankguard.kernels.ops import SamplingBatch, split_cache
-from rankguard.rpc.messages import Admission, Segment
+from rankguard.kernels.ops import SamplingBatch
+from rankguard.kernels.reference_backend import ReferencePacking
+from rankguard.rpc.messages import Admission, NewBlocks, Segment
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.cases import Cases, needed_kernels
 from rankguard.runtime.cuda.device import CudaDevice
@@ -27,7 +28,8 @@ from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
 from rankguard.runtime.step.rows import Rows
 from rankguard.runtime.step.stages import Stages
-from rankguard.runtime.trial import standalone_launch, state_slot
+from rankguard.runtime.trial import standalone_launch, state_index
+from rankguard.spec.cache_layout import StatePlace
 from rankguard.spec.kernel_choices import (
     ALL_KERNELS,
     DECODE_GRAPHS,
@@ -44,6 +46,7 @@ from tests.kernels.harness import (
     GATED_EXPERTS,
     GROUPED_ROUTER,
     ODD_LAYERS,
+    UNLIKE_LAYERS,
     fp8_inputs,
     latent_of,
     layers_of,
@@ -65,6 +68,8 @@ TWIN_CASES = {
     "no grouping, and an odd head size": SMALL | {"kv_heads": 4, "head_dim": 80, **layers_of(head_norms=True)},
     "a group above 16": SMALL | {"heads": 18, "kv_heads": 1},
     "a window": SMALL | {"layers": 2, **layers_of(0, 20)},
+    "layers that differ in their heads": UNLIKE_LAYERS | {"ranks": 2, "rank": 1},
+    "layers that differ, in an int8 cache": UNLIKE_LAYERS | {"cache_dtype": "int8"},
     "several splits": SMALL | {"max_model_len": 320, "steps": LONG},
     "several splits of a window": SMALL | {"max_model_len": 320, "steps": LONG, **layers_of(150, 0)},
     "int8 cache": SMALL | {"cache_dtype": "int8", "head_dim": 48},
@@ -111,7 +116,7 @@ def matches_twin(device, case, kernels=KernelChoices()):  # noqa: B008
 def multiplies_quantized(device, tile, tokens, group_size, dtype, encoding="int4"):
     form = MatrixForm(150 if encoding == "int4" else 176, 6 * group_size or 96, encoding, group_size, biased=True)
     matrix = harness.random_matrix(form, CudaPacking(dtype), torch.Generator().manual_seed(0), device)
-    twin = harness.random_matrix(form, reference.ReferencePacking(dtype), torch.Generator().manual_seed(0))
+    twin = harness.random_matrix(form, ReferencePacking(dtype), torch.Generator().manual_seed(0))
     x = torch.randn(tokens, form.inputs, generator=torch.Generator().manual_seed(1)).to(getattr(torch, dtype))
     precision = 1e-5 if dtype == "float32" else 2e-2
     with patch.object(matrices, "SCRATCH_WEIGHTS", 100 * form.inputs):  # Two parts.
@@ -150,9 +155,9 @@ def solves_for_repeated_keys(device):
     _, case = Cases(deployment, 0, open_card(0)).linear_attention()
     outcomes = []
     for kernel in (CATALOG["linear attention"].twin, *map(CATALOG["linear attention"].bound, range(4))):
-        qkvz, rates, *rest = case.arguments()
+        *_, qkvz, rates, _ = arguments = case.arguments()
         qkvz[:, :32], rates[:, 0], rates[:, 1] = qkvz[0, :32].clone(), 20, -20
-        outcomes.append(case.outcome(kernel(qkvz, rates, *rest), qkvz, rates, *rest))
+        outcomes.append(case.outcome(kernel(*arguments), *arguments))
         torch.testing.assert_close(outcomes[-1], outcomes[0], atol=2e-3, rtol=1e-3)
 
 
@@ -188,6 +193,14 @@ def passes_the_proof(device, options, every_tile, names=None):
         for tile in tiles if every_tile else [0]:
             answer = try_tile(open_card(0), deployment, len(deployment.shards) - 1, name, tile, timed=False)
             assert answer == 0, (name, tile, answer)
+
+
+def lacks_an_activation(device):
+    """The proof fails, so the reference runs, and no other activation is taken for it."""
+    options = SMALL | {"activation": "relu2"}
+    with pytest.raises(Exception, match="no kernel has this activation"):
+        passes_the_proof(device, options, False, ["activation"])
+    matches_twin(device, options, KernelChoices(fallbacks=(Fallback("activation", "twin", "a test"),)))
 
 
 def samples_in_proportion(device):
@@ -260,15 +273,17 @@ def graphs_pad_on_the_scratch_row(device, options):
     steps += [[(2, 6, 7), (0, 4, 5), (1, 5, 6)], [(3, 7, 8)], [(1, 6, 12), (0, 5, 6), (2, 7, 9)], [(3, 8, 10)]]
 
     def segment(row, start, stop):
-        slots = {"reads_state": state_slot(row, start), "writes_state": state_slot(row, stop)}
-        return Segment(row, start, stop, True, None if start else [5 - row], **slots)
+        slots = {"reads_state": state_index(row, start), "writes_state": state_index(row, stop)}
+        return Segment(row, start, stop, True, None if start else [NewBlocks(0, 0, [5 - row])], **slots)
 
     outcomes = []
     for eager in (True, False):
         rank, stages, cache = stages_of(replace(deployment, enforce_eager=eager), device)
         compute, logits = rank.accelerate(stages, lambda part: None), []
-        states, _ = split_cache(deployment, 0, cache)
-        owned = states[1:].flatten(), *(pages[1:].flatten() for pages in slot_pages(deployment, 0, cache))
+        views, places = KVCache(deployment, 0, cache), deployment.cache_layout.ranks[0].places.values()
+        owned = [
+            (views.states(p) if isinstance(p, StatePlace) else views.pages(p).view(torch.float32))[1:] for p in places
+        ]
         assert all(part.isnan().all() for part in owned) and not stages.rows.block_tables.any()
         ticks = int(rank.tally()[0])
         for row in range(4):
@@ -279,8 +294,8 @@ def graphs_pad_on_the_scratch_row(device, options):
             sampled, sums = computed.sample()[:, : len(spans)]
             assert sampled.tolist() == [int(stages.rows.tokens[row, stop]) for row, _, stop in spans]
             torch.testing.assert_close(sums.view(torch.float32), logits[-1].sum(1), atol=1e-3, rtol=1e-3)
-        assert rank.tally()[:3].tolist() == [ticks + 2 * len(steps) * deployment.shape.collectives_per_step, 0, 0]
-        outcomes.append((torch.cat(logits), torch.cat(owned), stages.rows.tokens[:4, :13]))
+        assert rank.tally()[:3].tolist() == [ticks + 2 * len(steps) * (2 * deployment.shape.layers + 2), 0, 0]
+        outcomes.append((torch.cat(logits), torch.cat([part.flatten() for part in owned]), stages.rows.tokens[:4, :13]))
     assert outcomes[0][0].isfinite().all()
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
 
@@ -339,6 +354,8 @@ CASES = {
         True,
         EXPERTS,
     ),
+    "proof of layers that differ": (passes_the_proof, UNLIKE_LAYERS, False, ["decode attention", "rotate and store"]),
+    "an activation that no kernel has": (lacks_an_activation,),
     "proof of drafts": (passes_the_proof, SMALL | {"most_drafts": 3}, False, ["decode attention", "prefill attention"]),
     "routing whatever the scores": (routes_to_distinct_experts,),
     "only chosen experts are read": (reads_only_chosen_experts,),

@@ -73,7 +73,7 @@ def _assemble(deployment):
 
 
 def _misaligned_batch(lengths, tables, skipped):
-    sizes = [skipped, *[sum(lengths)] * 3, len(lengths) + 1, len(lengths), 2 * len(lengths)]
+    sizes = [skipped, *[sum(lengths)] * 4, len(lengths) + 1, len(lengths), 2 * len(lengths)]
     return Batch(*torch.empty(sum(sizes), dtype=torch.int32).split(sizes)[1:], tables, max(lengths))
 
 

@@ -27,7 +27,7 @@ class Device:
 
 def admitted(requests):
     device = Device()
-    deployment = SimpleNamespace(scratch_row=len(requests), max_model_len=4096, blocks_per_row=1, max_logit_rows=64)
+    deployment = SimpleNamespace(scratch_row=len(requests), max_model_len=4096, table_width=1, max_logit_rows=64)
     rows = Rows(deployment, device.torch_device, device.upload)
     for row, (tokens, sampling) in enumerate(requests):
         rows.admit(Admission(row, tokens, PROMPT, sampling))

@@ -1,0 +1,30 @@
+"""A rank's cache as tensors: each layer's pages, or its recurrent state. The backend lays out a page's inside."""
+
+import torch
+from torch import Tensor
+
+from rankguard.spec.cache_layout import PagesPlace, StatePlace
+from rankguard.spec.deployment import Deployment
+
+
+class KVCache:
+    def __init__(self, deployment: Deployment, rank: int, data: Tensor) -> None:
+        """`data` is uint8: the states, and then as many whole blocks as there is room for."""
+        layout, state_bytes = deployment.cache_layout.ranks[rank], deployment.cache_bytes(rank, blocks=0)
+        self.num_blocks = (len(data) - state_bytes) // layout.block_bytes
+        self._states = data[:state_bytes].view(torch.float32).view(deployment.num_states, layout.state_bytes // 4)
+        self._blocks = data[state_bytes:]
+        # On a card, a layer's pages lie together, so its attention needs few TLB entries. Pages of unequal sizes
+        # cannot, since a block that passes to another group would overlap its neighbours.
+        sizes = {place.size for place in layout.places.values() if isinstance(place, PagesPlace)}
+        self._is_by_layer = deployment.device == "cuda" and len(sizes) == 1
+
+    def pages(self, place: PagesPlace) -> Tensor:
+        """uint8 [blocks, bytes of a page]. Only the rows are contiguous."""
+        if self._is_by_layer:
+            return self._blocks.view(-1, self.num_blocks, place.size)[place.offset // place.size]
+        return self._blocks.view(self.num_blocks, -1)[:, place.offset : place.offset + place.size]
+
+    def states(self, place: StatePlace) -> Tensor:
+        """float32 [states, floats]. Only the rows are contiguous."""
+        return self._states[:, place.offset : place.offset + place.size]

@@ -1,0 +1,135 @@
+"""A backend of nothing but the references, which the tuned backends are judged against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rankguard.kernels import reference
+from rankguard.kernels.cache import KVCache
+from rankguard.kernels.ops import (
+    AttentionParams,
+    Batch,
+    Collectives,
+    Experts,
+    Layout,
+    Matrix,
+    MatrixValues,
+    Model,
+    Recurrence,
+    Update,
+)
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
+from rankguard.spec.cache_layout import CachePlace, StatePlace
+from rankguard.spec.deployment import Deployment
+from rankguard.spec.matrix_form import BAND, MatrixForm
+from rankguard.spec.model_shape import DType
+
+
+class ReferencePacking:
+    """Keeps a matrix as it is given, with dense weights and biases rounded to `dtype`."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype: torch.dtype = getattr(torch, dtype)
+
+    def layout(self, form: MatrixForm) -> Layout:
+        dtype = {"dense": self._dtype, "float32": torch.float32}.get(form.encoding, torch.uint8)
+        layout: Layout = {"weight": ((form.outputs, form.inputs), dtype)}
+        groups = (form.outputs, form.inputs // (form.group_size or 1))
+        match form.encoding:
+            case "int4":
+                layout |= {"scales": (groups, torch.float16), "zeros": (groups, torch.uint8)}
+            case "fp8_blocks":
+                layout["scales"] = ((form.outputs // BAND, groups[1]), torch.float32)
+            case "nvfp4":
+                layout["scales"] = (groups, torch.uint8)
+        if form.encoding in ("int8", "fp8", "nvfp4"):
+            layout["factors"] = ((form.outputs,), torch.float32)
+        if form.biased:
+            layout["bias"] = ((form.outputs,), self._dtype)
+        return layout
+
+    def pack(self, values: MatrixValues, into: Matrix) -> None:
+        for name, part in into.parts.items():
+            part.copy_(getattr(values, name))
+
+
+class ReferenceBackend:
+    linear = staticmethod(reference.linear)
+    linear_by_head = staticmethod(reference.linear_by_head)
+    gate = staticmethod(reference.gate)
+    mask = staticmethod(reference.mask_logits)
+    sample = staticmethod(reference.sample)
+
+    def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
+        self._shape, self._shard = deployment.shape, deployment.shards[rank]
+        self._model, self._cache_dtype = model, deployment.cache_dtype
+        self._cache = KVCache(deployment, rank, cache)
+
+    def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
+        self._batch = batch
+        return self._model.forward(self, collectives)
+
+    def run_reference(
+        self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
+    ) -> Tensor:
+        return reference.run(function, self._batch, self._cache, cache, *inputs)
+
+    def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
+        embedded = reference.embed(self._batch.tokens, reference.dense(table), self._shard.vocab.start)
+        return torch.zeros_like(embedded), embedded
+
+    def add_and_norm(
+        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
+    ) -> Tensor:
+        eps = self._shape.norm_eps
+        normed = reference.rms_norm(residual.add_(reference.updated(delta, update, eps)), weight, eps)
+        return normed[self._batch.logit_tokens] if logit_rows_only else normed
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return reference.rms_norm(x[:, : len(weight)], weight, eps)
+
+    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        return self.linear(reference.activate(self.linear(x, gate_up), self._shape.activation), down)
+
+    def run_experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        def expert(index: int, rows: Tensor) -> Tensor:
+            return self.mlp(rows, experts.gate_up.expert(index), experts.down.expert(index))
+
+        return reference.mix_experts(x, *reference.route(scores, experts.mixture, experts.router_bias), expert)
+
+    def add(self, total: Tensor, other: Tensor) -> Tensor:
+        return total.add_(other)
+
+    def rotate_and_store(self, qkv: Tensor, params: AttentionParams) -> Tensor:
+        qkv = reference.split_heads(qkv, params)
+        return self._store(params, *reference.norm_and_rotate(qkv, self._batch.positions, params, self._shape.norm_eps))
+
+    def rotate_and_store_latent(self, queries: Tensor, down: Tensor, params: AttentionParams) -> Tensor:
+        latent, queries = self._shape.latent, torch.unflatten(queries, 1, (-1, params.shape.head_dim))
+        assert latent
+        return self._store(params, *reference.rotate_latent(queries, down, self._batch.positions, params, latent))
+
+    def attend(self, queries: Tensor, params: AttentionParams) -> Tensor:
+        def read(blocks: Tensor, slots: Tensor) -> Tensor:
+            return reference.decode_heads(self._pages(params)[blocks, slots], self._cache_dtype)
+
+        out = queries.new_zeros(len(queries), params.shape.heads, params.shape.value_dim)
+        reference.attend(self._batch, queries, read, params.shape, self._batch.tables_of(params.place), out)
+        return out.flatten(1)
+
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence, state: StatePlace) -> Tensor:
+        return reference.delta_rule(self._batch, self._cache.states(state), qkvz, rates, recurrence)
+
+    def _store(self, params: AttentionParams, queries: Tensor, cached: Tensor) -> Tensor:
+        if params.stores:
+            batch = self._batch
+            blocks = batch.tables_of(params.place)[batch.token_rows, batch.positions // BLOCK_TOKENS]
+            self._pages(params)[blocks, batch.positions % BLOCK_TOKENS] = reference.encode_heads(
+                cached, self._cache_dtype
+            )
+        return queries
+
+    def _pages(self, params: AttentionParams) -> Tensor:
+        """uint8 [blocks, slots, cached heads, bytes]."""
+        return torch.unflatten(self._cache.pages(params.place), 1, (BLOCK_TOKENS, params.place.kind.heads, -1))

@@ -1,0 +1,140 @@
+"""Where each layer's pages and state lie in a rank's cache.
+
+All blocks are equally large and come from one pool, so memory that a window gives back can serve any layer of any
+request. A block holds one page for each layer of its group. Layers that keep their entries equally long make up
+groups, and as many of them as it takes to fit the blocks.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from rankguard.spec.cache_kinds import CacheGroup, CacheKind, Pages, SharedPages, State, blocks_for
+from rankguard.spec.errors import SetupError
+from rankguard.spec.model_shape import ModelShape
+from rankguard.spec.sharding import Shard, split
+from rankguard.spec.sublayer_plan import sublayer_plan
+
+MOST_GROUPS = 8  # Unless no size of block gives so few. Each group costs the scheduler time.
+_STATE_ALIGNMENT = 16  # Floats in a cache line.
+
+_Grouping = list[tuple[CacheGroup, list[int]]]  # With the layers of each group.
+
+
+@dataclass(frozen=True)
+class PagesPlace:
+    kind: Pages
+    table_start: int  # The column at which its group's table begins, in a request's row of block tables.
+    offset: int  # Bytes from the start of a block.
+    size: int
+
+
+@dataclass(frozen=True)
+class StatePlace:
+    offset: int  # Floats from the start of a request's state.
+    size: int
+
+
+CachePlace = PagesPlace | StatePlace
+
+
+@dataclass(frozen=True)
+class RankLayout:
+    places: dict[int, CachePlace]  # By layer.
+    block_bytes: int
+    state_bytes: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: tuple[CacheGroup, ...]
+    ranks: tuple[RankLayout, ...]
+
+
+@lru_cache(maxsize=64)
+def cache_layout(
+    shape: ModelShape, shards: tuple[Shard, ...], item_bytes: int, max_model_len: int, step_tokens: int
+) -> CacheLayout:
+    """Groups leave parts of their blocks empty, so windows are used only where the longest request gains by them."""
+    kinds = layer_caches(shape, split(shape, 1)[0])
+    pages = {layer: kind for layer, kind in kinds.items() if isinstance(kind, Pages)}
+    sizes = {layer: kind.page_bytes(item_bytes) for layer, kind in pages.items()}
+
+    def request_bytes(grouping: _Grouping) -> int:
+        blocks = sum(group.most_blocks(max_model_len, step_tokens) for group, _ in grouping)
+        return blocks * _block_bytes(grouping, sizes)
+
+    windowed = {layer: kind.group for layer, kind in pages.items()}
+    whole = {layer: CacheGroup(0, group.block_tokens) for layer, group in windowed.items()}
+    grouping = min(_best_grouping(whole, sizes), _best_grouping(windowed, sizes), key=request_bytes)
+    ranks = (_place(layer_caches(shape, shard), grouping, item_bytes, blocks_for(max_model_len)) for shard in shards)
+    return CacheLayout(tuple(group for group, _ in grouping), tuple(ranks))
+
+
+@lru_cache(maxsize=256)
+def layer_caches(shape: ModelShape, shard: Shard) -> dict[int, CacheKind]:
+    """What each layer asks for on one rank."""
+    asked = {layer: sublayer_plan(shape, shard, 0, layer[0]).cache for layer in shape.distinct_layers}
+    return {index: kind for index in range(shape.layers) if (kind := asked[shape.layer(index)])}
+
+
+def has_states(shape: ModelShape) -> bool:
+    return any(isinstance(kind, State) for kind in layer_caches(shape, split(shape, 1)[0]).values())
+
+
+def _best_grouping(groups: dict[int, CacheGroup], sizes: dict[int, int]) -> _Grouping:
+    """Wastes the least in the groups that grow with the context, and then in all."""
+    alike = {group: [layer for layer in groups if groups[layer] == group] for group in groups.values()}
+    sums = {total for layers in alike.values() for total in accumulate(sizes[layer] for layer in layers)}
+    choices = [
+        [(group, layers) for group in alike for layers in _pack(alike[group], sizes, limit)]
+        for limit in sorted(sums)
+        if limit >= max(sizes.values())
+    ]
+    most = max(MOST_GROUPS, min(map(len, choices)))
+
+    def cost(grouping: _Grouping) -> tuple[float, int, int]:
+        block = _block_bytes(grouping, sizes)
+        growth = sum(block / group.block_tokens for group, _ in grouping if not group.window)
+        return growth, block * len(grouping), len(grouping)
+
+    return min((grouping for grouping in choices if len(grouping) <= most), key=cost)
+
+
+def _pack(layers: Iterable[int], sizes: dict[int, int], limit: int) -> list[list[int]]:
+    runs: list[list[int]] = []
+    room = 0
+    for layer in layers:
+        if sizes[layer] > room:
+            runs.append([])
+            room = limit
+        runs[-1].append(layer)
+        room -= sizes[layer]
+    return runs
+
+
+def _block_bytes(grouping: _Grouping, sizes: dict[int, int]) -> int:
+    return max(sum(sizes[layer] for layer in layers) for _, layers in grouping)
+
+
+def _place(kinds: dict[int, CacheKind], grouping: _Grouping, item_bytes: int, table_width: int) -> RankLayout:
+    places: dict[int, CachePlace] = {}
+    block_bytes = state_floats = 0
+    for index, (_, layers) in enumerate(grouping):
+        offset = 0
+        for layer in layers:
+            pages = kinds[layer]
+            assert isinstance(pages, Pages)
+            places[layer] = PagesPlace(pages, index * table_width, offset, pages.page_bytes(item_bytes))
+            offset += places[layer].size
+        block_bytes = max(block_bytes, offset)
+    for layer, kind in kinds.items():
+        if isinstance(kind, State):
+            places[layer] = StatePlace(state_floats, kind.floats)
+            state_floats += -(-kind.floats // _STATE_ALIGNMENT) * _STATE_ALIGNMENT
+        elif isinstance(kind, SharedPages):
+            if kind.layer >= layer or kinds.get(kind.layer) != kind.pages:
+                raise SetupError(f"layer {layer} cannot share the KV cache of layer {kind.layer}, which differs")
+            places[layer] = places[kind.layer]
+    return RankLayout(places, block_bytes, 4 * state_floats)

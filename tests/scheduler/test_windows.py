@@ -1,0 +1,56 @@
+"""What a window gives back, and what the prefix cache then still holds."""
+
+from rankguard.scheduler.scheduler import StepRule
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
+from tests.scheduler.simulation import STEP_TOKENS, Ranks, answer, oldest, request, run_to_the_end, scheduler
+
+GROUPS = CacheGroup(), CacheGroup(40), CacheGroup(40)
+TEXT = [position * 7 % 191 for position in range(1000)]
+FEWEST_BLOCKS = 1 + sum(group.most_blocks(len(TEXT) + 10, STEP_TOKENS) for group in GROUPS)
+
+
+def served(under_test, ranks, *prompts, max_tokens=10):
+    requests = [request(prompt, max_tokens) for prompt in prompts]
+    for each in requests:
+        under_test.add(each)
+    run_to_the_end(under_test, ranks)
+    assert [each.tokens for each in requests] == [prompt + answer(prompt, max_tokens) for prompt in prompts]
+    return requests
+
+
+def test_a_prompt_takes_its_windowed_blocks_step_by_step():
+    under_test, ranks, held = scheduler(999, groups=GROUPS), Ranks(GROUPS), []
+    under_test.add(long := request(TEXT, 100))
+    while under_test.plan(StepRule(STEP_TOKENS)):
+        held.append(len(long.tables[1].blocks))
+        under_test.commit(ranks.run(oldest(under_test)))
+    assert long.finished and max(held) <= GROUPS[1].most_blocks(len(TEXT), STEP_TOKENS) < len(TEXT) // BLOCK_TOKENS // 4
+
+
+def test_prompts_that_each_fill_the_cache_take_turns_with_no_preemption():
+    under_test = scheduler(FEWEST_BLOCKS, groups=GROUPS)
+    served(under_test, Ranks(GROUPS), TEXT, TEXT[::-1])
+    assert not under_test.totals.preemptions
+
+
+def test_a_prefix_hit_needs_only_its_last_window():
+    under_test, ranks = scheduler(FEWEST_BLOCKS, groups=GROUPS), Ranks(GROUPS)
+    served(under_test, ranks, TEXT)  # Its later steps have reused the early blocks of its windows.
+    (same,) = served(under_test, ranks, TEXT)
+    (half,) = served(under_test, ranks, TEXT[:500])
+    assert (same.cached_tokens, half.cached_tokens) == (992, 0)
+
+
+def test_a_released_window_serves_a_shared_prefix_until_its_memory_is_needed():
+    under_test, ranks = scheduler(999, groups=GROUPS), Ranks(GROUPS)
+    served(under_test, ranks, TEXT)
+    (half,) = served(under_test, ranks, TEXT[:500])
+    assert half.cached_tokens == 480
+
+
+def test_a_prefix_ends_with_a_block_of_every_group():
+    groups = CacheGroup(40), CacheGroup(0, 4 * BLOCK_TOKENS)
+    under_test, ranks = scheduler(999, groups=groups), Ranks(groups)
+    served(under_test, ranks, TEXT)
+    (half,) = served(under_test, ranks, TEXT[:500])
+    assert half.cached_tokens == 384
