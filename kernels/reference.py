@@ -218,6 +218,26 @@ def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence) ->
     return torch.stack(mixed)
 
 
+def short_conv(batch: Batch, states: Tensor, bcx: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """C * convolution(B * x). `weight` is [taps * channels], and a state is the last `taps - 1` values of B * x."""
+    before, after, x = bcx.chunk(3, 1)
+    inputs, weight = before * x, weight.view(-1, x.shape[1])
+    taps, tails = len(weight), torch.unflatten(states, 1, (-1, x.shape[1]))
+    reads, writes = batch.state_indices.long().view(-1, 2).unbind(1)
+
+    # For each token, the inputs that its taps meet: from this step, from the state, or zeros before position 0.
+    token, back = torch.arange(len(x), device=x.device)[:, None], torch.arange(taps - 1, -1, -1, device=x.device)
+    segment = batch.token_segments.long().clamp(min=0)[:, None]
+    offset = token - back - batch.segment_starts[segment]
+    kept = tails[reads[segment], (offset + taps - 1).clamp(0, taps - 2)]
+    met = torch.where((offset >= 0)[..., None], inputs[(token - back).clamp(min=0)], kept)
+    met = torch.where((back <= batch.positions[:, None])[..., None], met, 0)
+
+    tails[writes] = met[(batch.segment_starts[1:].long() - 1).clamp(min=0), 1:]
+    convolved = (met * weight).sum(1)
+    return after * (convolved if bias is None else convolved + bias)
+
+
 def dense(matrix: Matrix) -> Tensor:
     """The float32 [outputs, inputs] that a matrix in `ReferencePacking` stands for."""
     form, parts = matrix.form, matrix.parts

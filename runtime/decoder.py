@@ -5,10 +5,12 @@ A rank holds some of the heads, MLP columns and vocabulary, so each result is pa
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from rankguard.kernels import reference
 from rankguard.kernels.ops import (
     Activations,
     AttentionParams,
@@ -28,6 +30,7 @@ from rankguard.spec.model_shape import (
     MlpSpec,
     ModelShape,
     Rope,
+    ShortConvSpec,
     SublayerSpec,
 )
 from rankguard.spec.sharding import Shard, attention_shape
@@ -82,6 +85,20 @@ class LinearAttention:
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         rates = ops.linear(x, self.rates)
         return ops.linear(ops.delta_rule(ops.linear(x, self.qkvz), rates, self.recurrence, self.state), self.output)
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    in_proj: Matrix  # This rank's channels of the gate before the convolution, the gate after it, and its input.
+    out_proj: Matrix
+    state: StatePlace
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
+        convolve = partial(reference.short_conv, weight=self.weight, bias=self.bias)
+        mixed = ops.run_reference(convolve, self.out_proj.form.inputs, ops.linear(x, self.in_proj), cache=self.state)
+        return ops.linear(mixed, self.out_proj)
 
 
 @dataclass(frozen=True)
@@ -162,6 +179,8 @@ def build_block(
         case LinearAttentionSpec(), StatePlace() as state if shape.delta_net:
             recurrence = Recurrence(shape.delta_net, shape.norm_eps, **vectors)
             return LinearAttention(recurrence=recurrence, state=state, **matrices)
+        case ShortConvSpec(), StatePlace() as state:
+            return ShortConv(matrices["in_proj"], matrices["out_proj"], state, **vectors)
         case MlpSpec(), _:
             return Mlp(**matrices)
         case ExpertsSpec(), _ if shape.mixture:

@@ -125,6 +125,15 @@ class LinearAttentionSpec(_SublayerSpec, frozen=True):
     by_key_head: bool = False  # Its projections are fused, with all of one key head's outputs together.
 
 
+class ShortConvSpec(_SublayerSpec, frozen=True):
+    """LFM2's gated causal convolution, which treats each channel alone."""
+
+    norm: str = "operator_norm"
+    block: str = "conv"
+    taps: int = 3
+    bias: bool = False
+
+
 class MlpSpec(_SublayerSpec, frozen=True):
     norm: str = "post_attention_layernorm"
     gate_up: tuple[str, str] = ("mlp.gate_proj", "mlp.up_proj")
@@ -143,7 +152,7 @@ class ExpertsSpec(_SublayerSpec, frozen=True):
     shared_gate: str = "mlp.shared_expert_gate"
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec | LinearAttentionSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | LinearAttentionSpec | ShortConvSpec
 SublayerSpec = MixerSpec | MlpSpec | ExpertsSpec
 Layer = tuple[MixerSpec, MlpSpec | ExpertsSpec]  # One sublayer that mixes tokens, then one that treats each alone.
 

@@ -14,9 +14,10 @@ from rankguard.spec.model_shape import (
     LinearAttentionSpec,
     MlpSpec,
     ModelShape,
+    ShortConvSpec,
     SublayerSpec,
 )
-from rankguard.spec.sharding import Shard, Span, attention_shard
+from rankguard.spec.sharding import Shard, Span, attention_shard, columns_of
 from rankguard.spec.weight_formats import Dense, Fp8, Projection
 
 # Rounding a router would change which experts are chosen.
@@ -76,6 +77,17 @@ def sublayer_plan(shape: ModelShape, shard: Shard, layer: int, spec: SublayerSpe
             matrices = _linear_attention(shape, shard, spec, projection)
             cache = State(shape.delta_net.state_floats(shard.linear_heads.size))
             vectors |= _recurrence(shape, shard, prefix + spec.block)
+        case ShortConvSpec():
+            held, size, name = columns_of(shape, shard, shape.hidden), shape.hidden, f"{prefix}{spec.block}.conv"
+            thirds = [slice(first + held.start, first + held.stop) for first in range(0, 3 * size, size)]
+            in_proj = projection("in_proj", f"{spec.block}.in_proj", 3 * size, size, spec.bias)
+            out_proj = projection("out_proj", f"{spec.block}.out_proj", size, size, spec.bias)
+            matrices["in_proj"] = MatrixPlan(_of(in_proj, thirds), hidden)
+            matrices["out_proj"] = MatrixPlan([(out_proj, hidden)], held.scaled())
+            vectors["weight"] = VectorPlan(f"{name}.weight", size, held=(held.scaled(),), taps=spec.taps)
+            if spec.bias:
+                vectors["bias"] = VectorPlan(f"{name}.bias", size, held=(held.scaled(),))
+            cache = State((spec.taps - 1) * held.size)
         case MlpSpec():
             add_mlp("", [*spec.gate_up, spec.down], shape.intermediate, shard.columns, spec.bias)
         case ExpertsSpec():

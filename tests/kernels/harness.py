@@ -28,6 +28,7 @@ from rankguard.spec.model_shape import (
     Mixture,
     MlpSpec,
     Rope,
+    ShortConvSpec,
 )
 from rankguard.spec.weight_formats import Fp8
 
@@ -82,6 +83,7 @@ def latent_of(mlp=MlpSpec(), **fields):  # noqa: B008
     return {"layer_pattern": pattern, "latent": latent, "kv_heads": 1, "head_dim": latent.rank + latent.rope_dim}
 
 
+SHORT_CONV = {"layers": 2, "layer_pattern": ((ShortConvSpec(taps=4), MlpSpec()), (AttentionSpec(), MlpSpec()))}
 GATED_EXPERTS = mixture_of(shared_width=32, gates_shared=True) | linear_of(ExpertsSpec())
 GROUPED_ROUTER = {"experts": 24, "chosen": 5, "sigmoid": True, "groups": 6, "chosen_groups": 2, "scale": 2.5}
 # What Gemma, Granite and GLM add to a dense layer.

@@ -1,5 +1,6 @@
 """Every family, RoPE type and weight format against transformers, in float32."""
 
+import json
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
@@ -59,6 +60,13 @@ FAMILIES_AND_FORMATS = {
     "granitemoe": {"family": "granitemoe", "tie_word_embeddings": True, **SMALL},
     "granite fp8 tensor": {"family": "granite", "quantization": "fp8 tensor", "attention_bias": True, **SMALL},
     "gemma3 compressed nvfp4": {"family": "gemma3_text", "quantization": "compressed nvfp4", **SMALL},
+    "lfm2": {
+        "family": "lfm2",
+        "conv_bias": True,
+        **SMALL,
+        "num_hidden_layers": 2,
+        "layer_types": ["conv", "full_attention"],
+    },
     "qwen3_5 bfloat16": {
         "family": "qwen3_5_text",
         "dtype": "bfloat16",
@@ -96,6 +104,7 @@ MORE_ATTENTIONS = {
     "deepseek_v3 bfloat16": {"family": "deepseek_v3", "dtype": "bfloat16", "q_lora_rank": None, "hidden_size": 64},
 }
 MORE_MODELS = {
+    "lfm2 awq": {"family": "lfm2", "quantization": "awq", "conv_L_cache": 5},
     "llama gelu": {"hidden_act": "gelu"},
     "mistral relu2": {"family": "mistral", "hidden_act": "relu2"},
     "qwen3_5 odd": {
@@ -196,7 +205,7 @@ def test_more_attentions_in_triton_kernels(checkpoints, interpreter, name):
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "twin", pytest.param("triton", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["qwen3_5 bfloat16", "deepseek_v3 halves"])
+@pytest.mark.parametrize("name", ["qwen3_5 bfloat16", "deepseek_v3 halves", "lfm2"])
 def test_however_a_prompt_is_cut(checkpoints, request, name, kernels):
     """Into steps that are shorter than the convolution, and longer than a chunk."""
     arguments = in_process.deployment_of(checkpoints[name], 1), IDS, [1, 3, 4, 7, 24, 41], kernels
@@ -240,6 +249,7 @@ def test_more_ranks_than_kv_heads(checkpoints, name):
         ("qwen3 linear", {"rope_parameters": None}),
         ("mistral window", {"sliding_window": 21}),
         ("llama gelu", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("lfm2", {"conv_bias": False}),
         ("llama biases", {"mlp_bias": False}),
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("mixtral", {"num_experts_per_tok": 3}),
@@ -273,6 +283,16 @@ def test_kimi_k2_is_deepseek_under_another_name(checkpoints):
     folder = checkpoints["deepseek_v3 plain router"]
     deployment = in_process.deployment_of(folder, 2, hf_overrides={"model_type": "kimi_k2"})
     assert_matches(in_process.logits(deployment, IDS, STOPS), folder)
+
+
+def test_lfm2_in_the_spelling_of_its_first_editions(tmp_path):
+    folder = write_checkpoint(tmp_path, "lfm2", intermediate_size=128, tie_word_embeddings=True)
+    config = json.loads((folder / "config.json").read_text())
+    config = {key: config[key] for key in config.keys() - {"layer_types", "intermediate_size", "tie_word_embeddings"}}
+    config |= {"full_attn_idxs": [1], "tie_embedding": True, "norm_eps": 0.01, "block_auto_adjust_ff_dim": True}
+    config |= {"block_ff_dim": 130, "block_ffn_dim_multiplier": 1.2, "block_multiple_of": 32}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches(in_process.logits(in_process.deployment_of(folder, 3), IDS, STOPS), folder)
 
 
 def test_a_draft_head_is_passed_over(checkpoints, tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
+    "lfm2": "Lfm2ForCausalLM",
 }
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 1.5}
 _SIX_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
@@ -58,11 +60,27 @@ _GROUPED_EXPERTS = {
     "routed_scaling_factor": 2.5,
 }
 _LATENT = {"q_lora_rank": 48, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16}
+_LFM2_NAMES = {
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "q_norm": "q_layernorm",
+    "k_norm": "k_layernorm",
+    "o_proj": "out_proj",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "model.norm": "model.embedding_norm",
+}
 FAMILY_CONFIGS = {
     "qwen3_5_text": _LINEAR,
     "qwen3_5_moe_text": _LINEAR | _GATED_EXPERTS,
     "qwen3_next": _LINEAR | _GATED_EXPERTS,
     "deepseek_v3": _GROUPED_EXPERTS | _LATENT | {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_auto_adjust_ff_dim": False,
+    },
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
     "mixtral": _SIX_EXPERTS,
@@ -173,6 +191,12 @@ def _default_config(family, dtype, head_dim):
 
 
 def random_tensors(config, generator):
+    names = _LFM2_NAMES if config["model_type"] == "lfm2" else {}
+    for name, tensor in _tensors_named_as_llamas(config, generator):
+        yield reduce(lambda name, pair: name.replace(*pair), names.items(), name), tensor
+
+
+def _tensors_named_as_llamas(config, generator):
     """Attention is sharp and outweighs the embedding, so greedy answers vary and hang on tokens far back."""
 
     def normal(*size, deviation):
@@ -205,12 +229,18 @@ def random_tensors(config, generator):
         if is_hybrid and config["layer_types"][layer] == "linear_attention":
             mixer, vectors = _linear_attention(config, normal)
             yield from ((f"{prefix}.linear_attn.{name}", vector) for name, vector in vectors.items())
+        elif family == "lfm2" and config["layer_types"][layer] == "conv":
+            biased = config.get("conv_bias", False)
+            mixer = {"conv.in_proj": (3 * hidden, hidden, 1.0, biased), "conv.out_proj": (hidden, hidden, 1.0, biased)}
+            yield f"{prefix}.conv.conv.weight", normal(hidden, 1, config.get("conv_L_cache", 3), deviation=0.4)
+            if biased:
+                yield f"{prefix}.conv.conv.bias", normal(hidden, deviation=0.2)
         elif "kv_lora_rank" in config:
             mixer = _latent_projections(config)
             yield f"{prefix}.self_attn.kv_a_layernorm.weight", norm(config["kv_lora_rank"])
             if config["q_lora_rank"]:
                 yield f"{prefix}.self_attn.q_a_layernorm.weight", norm(config["q_lora_rank"])
-        elif family in ("qwen3", "qwen3_moe", "gemma3_text") or is_hybrid or config.get("use_qk_norm"):
+        elif family in ("qwen3", "qwen3_moe", "gemma3_text", "lfm2") or is_hybrid or config.get("use_qk_norm"):
             yield f"{prefix}.self_attn.q_norm.weight", norm(head_dim, 1.7)
             yield f"{prefix}.self_attn.k_norm.weight", norm(head_dim, 1.7)
         for name, (outputs, inputs, gain, biased) in (mixer | _mlp_projections(config, layer)).items():

@@ -139,6 +139,12 @@ FAMILIES = {
         "fp8_block",
         "int4_packed",
     ),
+    # LFM2-1.2B
+    "lfm2": (
+        _widths(2048, 32, 8, 64, 8192, layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
+        "fp8_row",
+        "int4_packed",
+    ),
     # Granite-3.1-3B-A800M
     "granitemoe": (
         _widths(1536, 24, 8, 64, 512, num_local_experts=40, num_experts_per_tok=8) | _GRANITE,

@@ -46,6 +46,7 @@ from tests.kernels.harness import (
     GATED_EXPERTS,
     GROUPED_ROUTER,
     ODD_LAYERS,
+    SHORT_CONV,
     UNLIKE_LAYERS,
     fp8_inputs,
     latent_of,
@@ -377,6 +378,7 @@ CASES = {
     "graphs": (graphs_pad_on_the_scratch_row, SMALL),
     "graphs of experts": (graphs_pad_on_the_scratch_row, SMALL | mixture_of(shared_width=32)),
     "graphs of states": (graphs_pad_on_the_scratch_row, SMALL | ONE_LINEAR_HEAD),
+    "graphs of an operation with no kernel": (graphs_pad_on_the_scratch_row, SMALL | SHORT_CONV),
     "proof of graphs": (a_graph_with_stale_inputs_fails_its_proof, SMALL | ONE_LINEAR_HEAD),
     "proof, linear": (
         passes_the_proof,
