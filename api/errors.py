@@ -23,8 +23,8 @@ class CannotFinish(RequestError):
         super().__init__(503, reason, retry=True)
 
 
-def past_context(field: str, limit: int, detail: str) -> PastContext:
-    return PastContext(field, f"this model's maximum context length is {limit} tokens, {detail}")
+def past_context(field: str, max_model_len: int, detail: str) -> PastContext:
+    return PastContext(field, f"this model's maximum context length is {max_model_len} tokens, {detail}")
 
 
 def only_text(field: str, kind: str) -> BadField:

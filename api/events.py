@@ -60,7 +60,7 @@ class Finish(Struct, gc=False):
 Event = Start | Text | Reasoning | CallStart | Arguments | Tokens | Usage | Finish
 
 
-class Sent(Struct):
+class StreamProgress(Struct):
     """What a gateway knows of a stream that it may have to end."""
 
     origin: Origin

@@ -59,7 +59,7 @@ class PartWriter(ABC):
         return self._answer(usage)
 
     def chunk(self, index: int, events: list[Event]) -> bytes:
-        return self._write([said for event in events for said in self._take(event)])
+        return self._write([messages for event in events for messages in self._take(event)])
 
     def text_template(self) -> None:
         return None
@@ -67,8 +67,8 @@ class PartWriter(ABC):
     def ending(self, outcome: Usage | RequestError) -> bytes:
         return self._write(self._ended(outcome))
 
-    def _write(self, said: list[Json]) -> bytes:
-        return b"".join(map(named_event, said))
+    def _write(self, messages: list[Json]) -> bytes:
+        return b"".join(map(named_event, messages))
 
     def _take(self, event: Event) -> list[Json]:
         match event:
@@ -84,22 +84,22 @@ class PartWriter(ABC):
             case Start():
                 return self._started(len(event.prompt))
             case Finish():
-                said = [] if self._parts else self._open("text")  # Clients take a first part for granted.
+                messages = [] if self._parts else self._open("text")  # Clients take a first part for granted.
                 self._finish, self._parts[-1].cut = event, event.reason != "stop"
-                return said + self._closed(self._parts[-1])
+                return messages + self._closed(self._parts[-1])
         return []
 
     def _add(self, kind: PartKind, text: str) -> list[Json]:
         if not text:
             return []
-        said = [] if self._parts and self._parts[-1].kind == kind else self._open(kind)
+        messages = [] if self._parts and self._parts[-1].kind == kind else self._open(kind)
         self._parts[-1].pieces.append(text)
-        return [*said, self._grew(self._parts[-1], text)]
+        return [*messages, self._grew(self._parts[-1], text)]
 
     def _open(self, kind: PartKind, name: str = "", call_id: str = "") -> list[Json]:
-        said = self._closed(self._parts[-1]) if self._parts else []
+        messages = self._closed(self._parts[-1]) if self._parts else []
         self._parts.append(Part(kind, len(self._parts), name, call_id))
-        return said + self._opened(self._parts[-1])
+        return messages + self._opened(self._parts[-1])
 
 
 def named_event(content: Json) -> bytes:

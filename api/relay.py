@@ -21,15 +21,15 @@ CHECKSUM_BYTES = 4
 VERSION_HEADER = "x-rankguard-protocol"  # A request that has it has a Ticket for its body.
 FRAMES_TYPE = "application/vnd.rankguard.frames"
 WATCH_PATH = "/replica"
-BEAT_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 MAX_RECORD_BYTES = 2**26  # A stream whose record outgrows this stays where it is.
-MAX_TICKET_EXTRA_BYTES = MAX_RECORD_BYTES + 2**17  # Beside the client's body.
+MAX_FORWARDED_EXTRA_BYTES = MAX_RECORD_BYTES + 2**17  # Beside the client's body.
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Beat(Struct):
+class Heartbeat(Struct):
     """WATCH_PATH sends one every BEAT_SECONDS, from the event loop that sends the tokens."""
 
     state: str
@@ -46,11 +46,11 @@ class StreamRecord(Struct):
 
     fingerprint: str
     resolved: bytes
-    notes: bytearray
+    deltas: bytearray = msgspec.field(name="notes")  # Framed TokenDeltas. Older releases know the field by that name.
     checksums: bytearray = bytearray()  # Of each chunk's text, as the client got it.
 
 
-class Ticket(Struct):
+class ForwardedRequest(Struct):
     origin: Origin
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # For a request that brings none.
     body: bytes
@@ -82,7 +82,7 @@ class Opening(Struct, array_like=True, tag=0):
 class Chunk(Struct, array_like=True, tag=1, gc=False):
     """Tokens and the client's bytes for them. They share a frame, so neither is ever had without the other."""
 
-    note: bytes
+    delta: bytes
     text: bytes
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rankguard.api.generation.backend import Backend
 from rankguard.api.generation.choice import Choice
-from rankguard.api.generation.record import make_records
+from rankguard.api.generation.params import make_choice_params
 from rankguard.api.http.access import Access, Exchange
 from rankguard.api.query import Query
 from rankguard.spec.checkpoint.reader import open_checkpoint
@@ -42,8 +42,8 @@ def finished_exchange():
     settings = Settings(model=REAL_MODEL)
     backend = Backend(Supervisor(settings))
     backend.load(settings, open_checkpoint(settings, weights=False))
-    (record,) = make_records(Query(id="0" * 32, source=[prompt(16)]), backend._model, 2048)
-    choice = Choice(record, backend._model, None)
+    (params,) = make_choice_params(Query(id="0" * 32, source=[prompt(16)]), backend._model, 2048)
+    choice = Choice(params, backend._model, None)
     choice.finish_reason = "length"
     choice.request.times.scheduled = choice.request.times.first_token = time.monotonic()
     return Exchange(time.monotonic() - 1, 200, [choice])

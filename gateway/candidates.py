@@ -5,10 +5,10 @@ from typing import NamedTuple
 from rankguard.gateway.fleet import Fleet
 from rankguard.gateway.replica import Replica
 
-TELLS_PARSERS = 2  # From this revision on, a replica can go on with a stream whose fingerprint has other parsers.
+ANY_PARSER_REVISION = 2  # From this revision on, a replica can go on with a stream whose fingerprint has other parsers.
 
 
-class Needs(NamedTuple):
+class ResumeRequirements(NamedTuple):
     """What a replica must have to go on from a record."""
 
     fingerprint: str
@@ -19,16 +19,16 @@ class Needs(NamedTuple):
 class Candidates:
     def __init__(self, fleet: Fleet, model: str | None) -> None:
         self.model = model
-        self.needs: Needs | None = None
+        self.requirements: ResumeRequirements | None = None
         self.last: Replica | None = None  # That accepted it.
         self.declined: set[Replica] = set()  # While it was new.
-        self.shunned: set[Replica] = set()  # They ended it with a 503, and come last.
+        self.last_resorts: set[Replica] = set()  # They ended it with a 503, and come last.
         self._fleet = fleet
         self._paused: dict[Replica, float] = {}  # Until it has sent that many beats.
         self._refusals: dict[Replica, tuple[int, str]] = {}  # For as long as it is in that incarnation.
 
-    def pause(self, replica: Replica, beats: float) -> None:
-        self._paused[replica] = replica.beats + beats
+    def pause(self, replica: Replica, heartbeats: float) -> None:
+        self._paused[replica] = replica.heartbeats + heartbeats
 
     def rule_out(self, replica: Replica, incarnation: int, reason: str) -> None:
         self._refusals[replica] = incarnation, reason
@@ -40,11 +40,11 @@ class Candidates:
             for each in self._fleet.replicas
             if each.fingerprint == replica.fingerprint
             and each.max_model_len <= replica.max_model_len
-            and each.beat.revision <= replica.beat.revision
+            and each.heartbeat.revision <= replica.heartbeat.revision
         )
 
     def forget_record(self) -> None:
-        self.needs = None
+        self.requirements = None
         self._refusals.clear()
 
     def fit(self) -> list[Replica]:
@@ -53,14 +53,20 @@ class Candidates:
 
     def ready(self) -> list[Replica]:
         """Those to ask now. A shorter context is a last resort: most answers end long before their limit."""
-        fit = [each for each in self.fit() if each not in self.declined and each.beats >= self._paused.get(each, 0)]
-        fit = [each for each in fit if each not in self.shunned] or fit
-        length = min(self.needs.length, max((each.max_model_len for each in fit), default=0)) if self.needs else 0
+        fit = [
+            each for each in self.fit() if each not in self.declined and each.heartbeats >= self._paused.get(each, 0)
+        ]
+        fit = [each for each in fit if each not in self.last_resorts] or fit
+        length = (
+            min(self.requirements.length, max((each.max_model_len for each in fit), default=0))
+            if self.requirements
+            else 0
+        )
         return [each for each in fit if each.max_model_len >= length]
 
     def successors(self) -> list[Replica]:
         """For a hand-over, which must not leave the answer with less room than it has."""
-        length = min(self.needs.length, self.last.max_model_len) if self.needs and self.last else 0
+        length = min(self.requirements.length, self.last.max_model_len) if self.requirements and self.last else 0
         return [each for each in self.ready() if each.max_model_len >= length]
 
     def obstacles(self) -> str:
@@ -77,7 +83,7 @@ class Candidates:
         return any(map(self._has_model, self._fleet.serving()))
 
     def _related(self) -> list[Replica]:
-        fingerprint = self.needs and self.needs.fingerprint
+        fingerprint = self.requirements and self.requirements.fingerprint
         return [
             each
             for each in self._fleet.replicas
@@ -90,12 +96,12 @@ class Candidates:
     def _obstacle(self, replica: Replica) -> str | None:
         if (refusal := self._refusals.get(replica)) and refusal[0] == replica.incarnation:
             return refusal[1]
-        needs, revision = self.needs, replica.beat.revision
-        if not (needs and replica.fingerprint == needs.fingerprint):
+        requirements, revision = self.requirements, replica.heartbeat.revision
+        if not (requirements and replica.fingerprint == requirements.fingerprint):
             if not self._has_model(replica):
                 return "it has another model"
-            if needs and revision < TELLS_PARSERS:
+            if requirements and revision < ANY_PARSER_REVISION:
                 return "it has other weights, another config or tokenizer, or other parsers"
-        if needs and revision < needs.revision:
+        if requirements and revision < requirements.revision:
             return "it is of an older release, which would go on differently"
         return None

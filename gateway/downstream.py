@@ -5,7 +5,7 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rankguard.api.events import Sent
+from rankguard.api.events import StreamProgress
 from rankguard.api.http.dialects import dialect_of
 from rankguard.api.http.guards import error_response
 from rankguard.api.http.streams import KEEP_ALIVE_SECONDS, STREAM_HEADERS
@@ -21,7 +21,7 @@ class Downstream:
         self.is_streaming = False  # A stream's status line is out.
         self._path, self._scope, self._receive = path, scope, receive
         self._send_head, self._send = send, scope["send_body"]
-        self._sent = Sent(origin, "")
+        self._sent = StreamProgress(origin, "")
         self._now = asyncio.get_running_loop().time
         self._keeping_alive: asyncio.Task[None] | None = None
         self._silent = False

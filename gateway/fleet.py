@@ -74,7 +74,7 @@ class Fleet:
 
     def choose(self, prefix: Prefix, able: list[Replica]) -> Replica | None:
         """One that is in a failover of its own comes last."""
-        if not (able := [replica for replica in able if replica.beat.state == "serving"] or able):
+        if not (able := [replica for replica in able if replica.heartbeat.state == "serving"] or able):
             return None
         most = BUSIER_FACTOR * min(len(replica.links) for replica in able) + BUSIER_STREAMS
         chosen = min(
@@ -89,8 +89,8 @@ class Fleet:
         """Names that have no address come last, so that a replica has the number that an obstacle gives it."""
         shown = []
         for each in self.replicas:
-            beat = each.beat
-            told = beat.fingerprint or None, each.problem, beat.models or list(each.cards), beat.release
+            heartbeat = each.heartbeat
+            told = heartbeat.fingerprint or None, each.problem, heartbeat.models or list(each.cards), heartbeat.release
             shown.append(ReplicaStatus(each.url, each.state, len(each.links), *told))
         return shown + [ReplicaStatus(url, "down", 0, None, problem) for url, problem in self._unresolved.items()]
 
@@ -103,8 +103,8 @@ class Fleet:
         for link in replica.links:
             patience = ANSWER_SILENCE_SECONDS if link.is_answered else HEAD_SILENCE_SECONDS
             _give_up_after(min(LAST_BYTES_SECONDS, timeout) if is_silent else max(patience, timeout), link, passed)
-            still_beats = replica.silent_seconds < LAST_BYTES_SECONDS
-            if is_leaving and still_beats and link.may_move():
+            is_alive = replica.silent_seconds < LAST_BYTES_SECONDS
+            if is_leaving and is_alive and link.may_move():
                 link.interrupt(HandOver())
 
     async def _follow_name(self, url: str, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:

@@ -23,21 +23,21 @@ from rankguard.api.http.bodies import while_connected
 from rankguard.api.http.guards import refusal_of
 from rankguard.api.query import Origin
 from rankguard.api.relay import (
-    BEAT_SECONDS,
+    HEARTBEAT_SECONDS,
     MAX_RECORD_BYTES,
     Alive,
     Chunk,
     Ending,
     Failure,
+    ForwardedRequest,
     Opening,
     Refusal,
     StreamRecord,
-    Ticket,
     checksum_of,
 )
-from rankguard.gateway.candidates import Candidates, Needs
+from rankguard.gateway.candidates import Candidates, ResumeRequirements
 from rankguard.gateway.downstream import Downstream
-from rankguard.gateway.history import Trail
+from rankguard.gateway.history import RequestHistory
 from rankguard.gateway.models import check_name
 from rankguard.gateway.prefixes import prefix_of
 from rankguard.gateway.replica import HandOver, Link, Lost, Replica, Unreachable
@@ -47,7 +47,7 @@ from rankguard.scheduler.request import RequestError
 
 logger = logging.getLogger("rankguard")
 
-FRESH_BEATS = 2  # After a failure, these tell a replica's state afresh. The first may have been under way.
+FRESH_HEARTBEATS = 2  # After a failure, these tell a replica's state afresh. The first may have been under way.
 BUSY_SECONDS = 1  # Until a replica that had no room is asked again.
 TRACE_HEADERS = ("traceparent", "tracestate")
 
@@ -61,9 +61,9 @@ class Forwarding(Response):
         self.id = origin.id
         self.held_bytes = 0
         self._method, self._path = method, path
-        self._ticket = Ticket(origin, secrets.randbits(63), body, records_whole=True)
+        self._forwarded = ForwardedRequest(origin, secrets.randbits(63), body, records_whole=True)
         self._prefix = prefix_of(body)
-        self._trail = Trail(traffic.history)
+        self._history = RequestHistory(traffic.history)
         self._candidates = Candidates(traffic.fleet, model)
         self._suspicion = Suspicion(traffic.fleet)
         self._now = asyncio.get_running_loop().time
@@ -74,10 +74,10 @@ class Forwarding(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._traffic.is_draining:
             raise self._refuse(shutting_down())
-        if not self._traffic.make_room(len(self._ticket.body)):
+        if not self._traffic.make_room(len(self._forwarded.body)):
             problem = "the gateway holds as many requests as its memory limit allows"
             raise self._refuse(RequestError(429, problem, retry=True))
-        self._client = Downstream(self._path, self._ticket.origin, scope, receive, send)
+        self._client = Downstream(self._path, self._forwarded.origin, scope, receive, send)
         self._exchange: Exchange = scope["exchange"]
         traced = {name: Headers(scope=scope).get(name, "") for name in TRACE_HEADERS}
         self._passed_on = {name: value for name, value in traced.items() if value and value.isprintable()}
@@ -102,10 +102,10 @@ class Forwarding(Response):
                 with self._registered():
                     outcome = await self._forward()
             if isinstance(outcome, Failure):
-                self._trail.note_replica_error(self.id, outcome.status, outcome.refusal.message)
+                self._history.note_replica_error(self.id, outcome.status, outcome.refusal.message)
             elif outcome.error_status:
                 self._exchange.error_status = outcome.error_status
-                self._trail.note_replica_error(self.id, outcome.error_status, "")
+                self._history.note_replica_error(self.id, outcome.error_status, "")
         except BadField as error:  # Its model's name, which is the client's own mistake.
             outcome = Failure(error.status, refusal_of(self._path, error))
         except RequestError as error:
@@ -115,7 +115,7 @@ class Forwarding(Response):
         except Exception:
             logger.exception("request %s failed", self.id)
             outcome = self._give_up(internal_error())
-        self._trail.advance()
+        self._history.advance()
         if isinstance(outcome, Failure):
             self._exchange.error_status = outcome.status
         await self._client.finish(outcome)
@@ -123,13 +123,13 @@ class Forwarding(Response):
     @contextmanager
     def _registered(self) -> Iterator[None]:
         self._traffic.requests.add(self)
-        self._hold(len(self._ticket.body))
+        self._hold(len(self._forwarded.body))
         try:
             yield
         finally:
             self._traffic.requests.discard(self)
             self._hold(-self.held_bytes)
-            self._ticket.body, self._ticket.record = b"", None
+            self._forwarded.body, self._forwarded.record = b"", None
             self._suspicion.clear()
             self._client.stop_keeping_alive()
 
@@ -140,9 +140,9 @@ class Forwarding(Response):
                     link = await self._hand_over(link)
                 if not (isinstance(outcome, Failure) and self._may_go_on(outcome, link)):
                     return outcome
-                self._trail.leave(f"the replica ended it with a {outcome.status}")
+                self._history.leave(f"the replica ended it with a {outcome.status}")
             except Lost as error:
-                self._trail.leave(f"the replica was lost: {error}")
+                self._history.leave(f"the replica was lost: {error}")
                 self._count_death(link.replica)
             finally:
                 link.close()
@@ -151,13 +151,13 @@ class Forwarding(Response):
     def _may_go_on(self, failure: Failure, link: Link) -> bool:
         """A 503 that is about the request, as when a replica has shrunk below its length, is worth the others' try."""
         candidates = self._candidates
-        candidates.pause(link.replica, FRESH_BEATS)
+        candidates.pause(link.replica, FRESH_HEARTBEATS)
         if failure.refusal.lasting:
             candidates.rule_out(link.replica, link.incarnation, failure.refusal.message)
         if failure.refusal.elsewhere or failure.refusal.lasting:
             return True
-        candidates.shunned.add(link.replica)
-        return failure.status == 503 and not candidates.shunned.issuperset(candidates.fit())
+        candidates.last_resorts.add(link.replica)
+        return failure.status == 503 and not candidates.last_resorts.issuperset(candidates.fit())
 
     async def _connect(self) -> Link | Ending | Failure:
         """A link whose replica has accepted the request, or else the whole answer."""
@@ -173,7 +173,7 @@ class Forwarding(Response):
             try:
                 result = await self._open(replica)
             except Unreachable:
-                candidates.pause(replica, FRESH_BEATS)
+                candidates.pause(replica, FRESH_HEARTBEATS)
                 continue
             except Lost:
                 self._count_death(replica)
@@ -183,7 +183,7 @@ class Forwarding(Response):
             if candidates.last:
                 self._note_refused_move(replica, incarnation, result, BUSY_SECONDS)
             elif result.refusal.elsewhere or result.status == 401:
-                candidates.pause(replica, FRESH_BEATS)
+                candidates.pause(replica, FRESH_HEARTBEATS)
             elif result.status in (429, 503):
                 candidates.declined.add(replica)
                 refusal = result
@@ -196,9 +196,9 @@ class Forwarding(Response):
     def _note_refused_move(self, replica: Replica, incarnation: int, failure: Failure, busy_seconds: float) -> None:
         """One replica has accepted the request, so another's 400 says something of that other."""
         if failure.refusal.elsewhere or failure.status == 401:
-            self._candidates.pause(replica, FRESH_BEATS)
+            self._candidates.pause(replica, FRESH_HEARTBEATS)
         elif failure.status in (408, 429, 503) and not failure.refusal.lasting:  # It has its place, and waits for room.
-            self._candidates.pause(replica, busy_seconds / BEAT_SECONDS)
+            self._candidates.pause(replica, busy_seconds / HEARTBEAT_SECONDS)
         else:
             # Other messages may quote the client's text, and this one reaches the log.
             reason = (
@@ -218,7 +218,7 @@ class Forwarding(Response):
                         raise RequestError(503, f"no replica can finish this answer ({obstacles})", retry=True)
                     if obstacles != shown:
                         traffic.change_obstacle(shown, shown := obstacles)
-                    await asyncio.sleep(BEAT_SECONDS)
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
                 return replica
         except TimeoutError:
             kind = "replica with this stream's model" if self._client.is_streaming else "replica"
@@ -241,14 +241,14 @@ class Forwarding(Response):
             await suspicion.wait_for_turn()
             if (replica := self._fleet.choose(self._prefix, candidates.ready())) and await suspicion.isolate(replica):
                 return replica
-        suspicion.adjourn()
+        suspicion.end_trial()
         return None
 
     def _must_start_again(self) -> bool:
         """The client of an unstreamed answer has seen nothing, so a replica that cannot use its record will do."""
         candidates = self._candidates
         return (
-            bool(self._ticket.record and not self._client.is_streaming and not candidates.fit())
+            bool(self._forwarded.record and not self._client.is_streaming and not candidates.fit())
             and candidates.serves_its_model()
         )
 
@@ -270,7 +270,7 @@ class Forwarding(Response):
         try:
             new = await self._open(replica)
         except Lost:
-            self._candidates.pause(replica, FRESH_BEATS)
+            self._candidates.pause(replica, FRESH_HEARTBEATS)
             return old
         if isinstance(new, Link):
             old.close()
@@ -285,9 +285,9 @@ class Forwarding(Response):
         replica.links.add(link)
         try:
             async with link.guarded():
-                ticket = msgspec.msgpack.encode(self._ticket) if self._method == "POST" else b""
-                response = await link.send(self._method, self._path, ticket, self._passed_on)
-                del ticket
+                forwarded = msgspec.msgpack.encode(self._forwarded) if self._method == "POST" else b""
+                response = await link.send(self._method, self._path, forwarded, self._passed_on)
+                del forwarded
                 if not link.has_frames:
                     return self._whole_answer(response.status, await response.read())
                 await link.fill()
@@ -309,7 +309,7 @@ class Forwarding(Response):
             return Failure(503, refusal_of(self._path, RequestError(503, f"a replica answered {status}", retry=True)))
 
     async def _note_opening(self, opening: Opening, replica: Replica) -> None:
-        self._trail.arrive(replica.url)
+        self._history.arrive(replica.url)
         candidates = self._candidates
         if candidates.last:
             self._traffic.moved += 1
@@ -317,11 +317,15 @@ class Forwarding(Response):
             logger.debug("request %s moved to %s", self.id, replica.url)
         candidates.last = replica
         candidates.declined.clear()
-        if candidates.needs:
-            candidates.needs = candidates.needs._replace(revision=max(candidates.needs.revision, opening.revision))
+        if candidates.requirements:
+            candidates.requirements = candidates.requirements._replace(
+                revision=max(candidates.requirements.revision, opening.revision)
+            )
         elif opening.resolved:
-            candidates.needs = Needs(opening.fingerprint, opening.revision, opening.length or replica.max_model_len)
-            self._ticket.record = StreamRecord(opening.fingerprint, opening.resolved, bytearray())
+            candidates.requirements = ResumeRequirements(
+                opening.fingerprint, opening.revision, opening.length or replica.max_model_len
+            )
+            self._forwarded.record = StreamRecord(opening.fingerprint, opening.resolved, bytearray())
             self._hold(len(opening.resolved))
             if not opening.is_whole:
                 await self._client.open_stream(next(iter(replica.cards), ""), opening.keep_alive)
@@ -349,7 +353,7 @@ class Forwarding(Response):
         """Of an unstreamed answer. One that had to start again must pass its furthest token to be cleared."""
         if tokens > self._furthest:
             self._furthest, link.has_advanced = tokens, True
-            self._trail.advance()
+            self._history.advance()
             self._suspicion.clear()
         elif 0 < link.tokens < tokens:  # That may take minutes, in which its replica must not stand idle for it.
             link.has_advanced = True
@@ -364,33 +368,33 @@ class Forwarding(Response):
                 self._suspicion.clear()
             if text := b"".join([chunk.text for chunk in chunks]):
                 self._hold(await self._client.write(text))
-            self._trail.advance()
+            self._history.advance()
             checksums = b"".join([checksum_of(chunk.text) for chunk in chunks])
-        if record := self._ticket.record:
-            notes = b"".join([chunk.note for chunk in chunks])
-            record.notes += notes
+        if record := self._forwarded.record:
+            deltas = b"".join([chunk.delta for chunk in chunks])
+            record.deltas += deltas
             record.checksums += checksums
-            self._hold(len(notes) + len(checksums))
+            self._hold(len(deltas) + len(checksums))
             if _size_of(record) > MAX_RECORD_BYTES:
                 self._drop_record()
 
     @property
     def _is_pinned(self) -> bool:
         """A stream cannot move once its record has grown too long."""
-        return self._client.is_streaming and not self._ticket.record
+        return self._client.is_streaming and not self._forwarded.record
 
     def _drop_record(self) -> None:
-        assert self._ticket.record
-        self._hold(-_size_of(self._ticket.record))
-        self._ticket.record = None
+        assert self._forwarded.record
+        self._hold(-_size_of(self._forwarded.record))
+        self._forwarded.record = None
         self._candidates.forget_record()
 
     def _choose(self, replicas: list[Replica]) -> Replica | None:
         return self._fleet.choose(self._prefix, [each for each in replicas if each is not self._fleet.reserved])
 
     def _count_death(self, replica: Replica) -> None:
-        self._candidates.pause(replica, FRESH_BEATS)
-        if replica.beat.state != "draining":
+        self._candidates.pause(replica, FRESH_HEARTBEATS)
+        if replica.heartbeat.state != "draining":
             self._suspicion.count_death()
 
     def _hold(self, size: int) -> None:
@@ -398,15 +402,15 @@ class Forwarding(Response):
         self._traffic.held_bytes += size
 
     def _refuse(self, error: RequestError) -> RequestError:
-        self._trail.lose(self.id, error.status, str(error))
+        self._history.lose(self.id, error.status, str(error))
         return error
 
     def _give_up(self, error: RequestError) -> Failure:
-        self._trail.lose(self.id, error.status, str(error))
+        self._history.lose(self.id, error.status, str(error))
         self._traffic.failed += 1
         logger.warning("request %s failed: %s", self.id, error)
         return Failure(error.status, refusal_of(self._path, error))
 
 
 def _size_of(record: StreamRecord) -> int:
-    return len(record.resolved) + len(record.notes) + len(record.checksums)
+    return len(record.resolved) + len(record.deltas) + len(record.checksums)

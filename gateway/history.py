@@ -36,7 +36,7 @@ class History:
             loss.request_ids.append(request_id)
 
 
-class Trail:
+class RequestHistory:
     """Records one request's moves, how long its client waited for each, and its loss."""
 
     def __init__(self, history: History) -> None:

@@ -49,7 +49,7 @@ def check_name(name: str, replicas: list[Replica]) -> None:
     names = ", ".join(cards_of(known))
     if not name:
         raise BadField("model", f"must be given, since this gateway has several: {names}")
-    if any(replica.beat.state == "starting" and not (replica.cards or replica.retired) for replica in replicas):
+    if any(replica.heartbeat.state == "starting" and not (replica.cards or replica.retired) for replica in replicas):
         problem = f"no replica has this model so far, and one is still starting; this gateway has {names}"
         raise RequestError(503, problem, retry=True)
     raise BadField("model", f"`{name[:256]}` does not exist; this gateway has {names}", status=404)

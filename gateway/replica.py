@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from rankguard.api import relay
-from rankguard.api.relay import Beat, Frame, take_frames
+from rankguard.api.relay import Frame, Heartbeat, take_frames
 from rankguard.gateway.prefixes import PrefixMemory
 from rankguard.gateway.status import ReplicaState
 
@@ -48,8 +48,8 @@ class _ModelList(msgspec.Struct):
 class Replica:
     def __init__(self, session: aiohttp.ClientSession, url: str, address: str) -> None:
         self.url = url  # As /status shows it.
-        self.beat = Beat("", "", [])  # The newest.
-        self.beats = 0
+        self.heartbeat = Heartbeat("", "", [])  # The newest.
+        self.heartbeats = 0
         # These are from when it was last up.
         self.cards: dict[str, dict[str, Any]] = {}  # Its /v1/models, by name.
         self.fingerprint = ""
@@ -70,7 +70,7 @@ class Replica:
     def state(self) -> ReplicaState:
         if self.problem:
             return "down"
-        return "draining" if self.retired or self.beat.state == "draining" else "serving"
+        return "draining" if self.retired or self.heartbeat.state == "draining" else "serving"
 
     async def request(self, method: str, path: str, data: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         """Of a client's headers, only those in `headers` are passed on."""
@@ -109,14 +109,14 @@ class Replica:
             described = None
             while True:
                 for data in await link.receive():
-                    beat = msgspec.msgpack.decode(data, type=Beat)
-                    traits = beat.fingerprint, beat.models, beat.max_model_len
-                    if traits != described and beat.state in _UP and relay.VERSION in beat.versions:
+                    heartbeat = msgspec.msgpack.decode(data, type=Heartbeat)
+                    traits = heartbeat.fingerprint, heartbeat.models, heartbeat.max_model_len
+                    if traits != described and heartbeat.state in _UP and relay.VERSION in heartbeat.versions:
                         link.is_awaited, described = True, traits
-                        await self._read_models(beat)
-                    self._hear(beat)
+                        await self._read_models(heartbeat)
+                    self._on_heartbeat(heartbeat)
 
-    async def _read_models(self, beat: Beat) -> None:
+    async def _read_models(self, heartbeat: Heartbeat) -> None:
         async with await self.request("GET", "/v1/models", b"", {}) as response:
             if response.status != 200:
                 raise Lost(f"it answers {response.status} to /v1/models")
@@ -124,14 +124,14 @@ class Replica:
         cards = msgspec.convert(listed, list[_Card])
         self.cards = {card.id: whole for card, whole in zip(cards, listed, strict=True)}
         self.max_model_len = min((card.max_model_len for card in cards), default=0)
-        self.fingerprint, self.incarnation = beat.fingerprint, self.incarnation + 1
+        self.fingerprint, self.incarnation = heartbeat.fingerprint, self.incarnation + 1
 
-    def _hear(self, beat: Beat) -> None:
-        self.beat, self.beats, self.silent_seconds = beat, self.beats + 1, 0.0
-        if relay.VERSION not in beat.versions:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat, self.heartbeats, self.silent_seconds = heartbeat, self.heartbeats + 1, 0.0
+        if relay.VERSION not in heartbeat.versions:
             self._note(f"it does not speak version {relay.VERSION} of the gateway's protocol")
-        elif beat.state not in _UP:
-            self._note(f"its state is {beat.state!r:.40}")
+        elif heartbeat.state not in _UP:
+            self._note(f"its state is {heartbeat.state!r:.40}")
         else:
             self._note(None)
 

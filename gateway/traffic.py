@@ -16,7 +16,7 @@ MAX_HELD_BYTES = 2**30  # Of all bodies and records.
 LARGE_BODY_BYTES, LARGE_BODIES_SHARE = 2**20, 7 / 8  # So that ordinary requests get in beside the largest.
 
 
-class Holder(Protocol):
+class HeldRequest(Protocol):
     id: str
     held_bytes: int
 
@@ -30,7 +30,7 @@ class Holder(Protocol):
 class Traffic:
     fleet: Fleet
     recovery_timeout: float
-    requests: set[Holder] = field(default_factory=set)
+    requests: set[HeldRequest] = field(default_factory=set)
     history: History = field(default_factory=History)
     obstacles: Counter[str] = field(default_factory=Counter)  # How many requests wait because of each.
     held_bytes: int = 0

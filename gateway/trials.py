@@ -31,10 +31,10 @@ class Suspicion:
 
     async def isolate(self, replica: Replica) -> bool:
         """Keeps others off it, and waits for its newest requests' tokens. False if it stops serving first."""
-        self._fleet.reserved, beats = replica, replica.beats
+        self._fleet.reserved, heartbeats = replica, replica.heartbeats
         while replica.state == "serving" and replica in self._fleet.replicas:
             # A fresh beat shows that it had not frozen before the suspect came.
-            if replica.beats > beats and all(link.has_advanced for link in replica.links):
+            if replica.heartbeats > heartbeats and all(link.has_advanced for link in replica.links):
                 return True
             await asyncio.sleep(0.01)
         return False
@@ -44,7 +44,7 @@ class Suspicion:
         if self._is_on_trial and self.deaths == DEATHS_OF_A_SUSPECT:
             self._fleet.reserved = None
 
-    def adjourn(self) -> None:
+    def end_trial(self) -> None:
         """While it has no replica, it holds up no other suspect."""
         if self._is_on_trial:
             self._fleet.reserved, self._is_on_trial = None, False
@@ -52,7 +52,7 @@ class Suspicion:
 
     def clear(self) -> None:
         self.deaths = 0
-        self.adjourn()
+        self.end_trial()
 
     def count_death(self) -> None:
         self.deaths += 1

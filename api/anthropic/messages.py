@@ -49,9 +49,9 @@ def translate_messages(body: MessagesRequest, model: Model, origin: Origin) -> t
     return query, MessageWriter(origin, model.names[0], is_empty=only_prefills)
 
 
-def count_tokens(body: CountTokensRequest, model: Model, limit: int) -> dict[str, int]:
+def count_tokens(body: CountTokensRequest, model: Model, max_model_len: int) -> dict[str, int]:
     text = model.templates.render(_conversation_of(body, model))
-    return {"input_tokens": len(tokens_of(text, "messages", model, limit))}
+    return {"input_tokens": len(tokens_of(text, "messages", model, max_model_len))}
 
 
 def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:

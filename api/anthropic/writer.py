@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from rankguard.api.errors import BadField, is_past_context, message_of
-from rankguard.api.events import Event, Finish, Sent, Usage
+from rankguard.api.events import Event, Finish, StreamProgress, Usage
 from rankguard.api.parts import Json, Part, PartWriter, named_event
 from rankguard.api.query import Origin
 from rankguard.api.values import parse_json
@@ -93,7 +93,7 @@ def error_body(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": lead + message_of(error)} | details}
 
 
-def error_event(error: RequestError, sent: Sent) -> bytes:
+def error_event(error: RequestError, sent: StreamProgress) -> bytes:
     return named_event(error_body(error))
 
 

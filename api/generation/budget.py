@@ -7,7 +7,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from rankguard.api.errors import BadField
 from rankguard.api.generation.backend import Model
-from rankguard.api.generation.record import ThinkingBudget
+from rankguard.api.generation.params import ThinkingBudget
 from rankguard.api.structured.grammar import Grammar
 from rankguard.api.text.detokenize import Detokenizer
 from rankguard.api.text.tokenizer import Vocabulary
@@ -15,7 +15,7 @@ from rankguard.scheduler.request import Request
 from rankguard.spec.speculation import MOST_DRAFTS
 
 # A step is planned before the one ahead of it is committed, so masks are asked for well before they are needed.
-_NEAR = 3 * (MOST_DRAFTS + 1)
+_MASK_LEAD_TOKENS = 3 * (MOST_DRAFTS + 1)
 
 
 class BudgetedGrammar:
@@ -70,7 +70,7 @@ class BudgetedGrammar:
 
     def _ask_for_masks(self) -> None:
         """Far from the budget, and past the reasoning, a request costs the steps no more than any other."""
-        self._request.constrained = self._grammar is not None or (self._may_reason and self._left <= _NEAR)
+        self._request.constrained = self._grammar is not None or (self._may_reason and self._left <= _MASK_LEAD_TOKENS)
 
     def _any_token(self) -> bytes:
         return b"\xff" * -(-self._vocabulary.size // 8)

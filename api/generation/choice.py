@@ -12,7 +12,7 @@ import msgspec
 from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
 from rankguard.api.generation.backend import Model
 from rankguard.api.generation.budget import BudgetedGrammar
-from rankguard.api.generation.record import Record
+from rankguard.api.generation.params import ChoiceParams
 from rankguard.api.generation.stops import AnswerScanner, stop_scanner
 from rankguard.api.structured.free_text import check_grammars
 from rankguard.api.structured.grammar import Grammar
@@ -41,16 +41,16 @@ class Choice:
         "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "text_sink", "tokens_heard", "tokens_read",
     )  # fmt: skip
 
-    def __init__(self, record: Record, model: Model, grammar: Grammar | None) -> None:
-        prompt, query = record.prompt, record.query
-        self.record = record
+    def __init__(self, params: ChoiceParams, model: Model, grammar: Grammar | None) -> None:
+        prompt, query = params.prompt, params.query
+        self.params = params
         self.model = model  # A moved stream's has the parsers and end tokens that it began with.
-        self.index = record.index
+        self.index = params.index
         self.request = Request(
             query.id,
             list(prompt.tokens),
             prompt.max_tokens,
-            record.sampling,
+            params.sampling,
             may_shorten=query.max_tokens is None,
             constrained=grammar is not None,
             score_prompt=query.scores_prompt,
@@ -61,23 +61,23 @@ class Choice:
         # While this is set, a token that ends nothing counts as read, and its text goes here in place of any news.
         self.text_sink: TextSink | None = None
         self.logprobs: list[Logprobs] = []
-        self.tokens_heard = self.tokens_read = 0
+        self.tokens_generated = self.tokens_read = 0
         self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
         self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0  # With their markers. It is known after the last read.
         self.error: RequestError | None = None
 
-        parsed = query.tools is not None or record.reasoning != "past"
+        parsed = query.tools is not None or params.reasoning != "past"
         pieces = model.vocabulary.pieces_for(query.skip_special_tokens, keep_markers=parsed)
         self._query = query
         self._detailed = query.detailed or query.logprobs is not None
         self.is_plain = not (parsed or self._detailed)  # Between its first and last, a token's only event is its text.
-        self._stop_token_ids = record.sampling.stop_token_ids
-        self._grammar = BudgetedGrammar(record.budget, model, self.request, grammar) if record.budget else grammar
+        self._stop_token_ids = params.sampling.stop_token_ids
+        self._grammar = BudgetedGrammar(params.budget, model, self.request, grammar) if params.budget else grammar
         self._detokenizer = Detokenizer(pieces)
-        self._stops = stop_scanner(record, model)
+        self._stops = stop_scanner(params, model)
         self._stopped_by: str | int | None = None
-        self._parser = _Parser(record, model) if parsed else None
+        self._parser = _Parser(params, model) if parsed else None
         self._texts: list[str] = []  # What each unread token let out. It may be nothing.
         self._parsed_lengths: list[int] = []  # Of each token's text, once the parser has had it.
         self._prompt_logprobs: list[Logprobs | None] = [None]
@@ -87,10 +87,10 @@ class Choice:
     @property
     def answer_bytes(self) -> int:
         """Roughly, for the tokens so far."""
-        query, alternatives = self._query, self.record.sampling.logprobs
-        each = 4 if alternatives is None else 64 * (alternatives + 1)
+        query, num_top = self._query, self.params.sampling.logprobs
+        each = 4 if num_top is None else 64 * (num_top + 1)
         has_prompt = query.echo or query.detailed or query.scores_prompt
-        return 128 + each * (self.tokens_heard + (self.request.prompt_length if has_prompt else 0))
+        return 128 + each * (self.tokens_generated + (self.request.prompt_length if has_prompt else 0))
 
     @property
     def cached_tokens(self) -> int:
@@ -114,9 +114,9 @@ class Choice:
                 text = self._detokenizer.step(token)
                 if self._stops is not None:
                     text, stopped = self._until_stop_string(self._stops, text)
-            self.tokens_heard += 1
+            self.tokens_generated += 1
             if self.text_sink is not None and not (stopped or output.finish_reason):
-                self.tokens_read = self.tokens_heard
+                self.tokens_read = self.tokens_generated
                 self.text_sink.put_text(text)
                 return False
             self._texts.append(text)
@@ -131,7 +131,7 @@ class Choice:
         self.on_news(self)
         return stopped
 
-    def repeat(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
+    def restore_token(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
         """Takes a token that was generated before. `stopped` says that it ended the answer then."""
         if stopped and isinstance(self._stops, AnswerScanner):
             self._stops.ends_reasoning = True
@@ -181,7 +181,7 @@ class Choice:
         return self._held_text() + self._detokenizer.step(token) if self._query.include_stop_str_in_output else ""
 
     def _until_stop_string(self, stops: Scanner, text: str) -> tuple[str, bool]:
-        text, found, _ = stops.feed(text, armed=self.tokens_heard >= self._query.min_tokens)
+        text, found, _ = stops.feed(text, armed=self.tokens_generated >= self._query.min_tokens)
         self._stopped_by = found
         return text + found if found and self._query.include_stop_str_in_output else text, found is not None
 
@@ -190,15 +190,15 @@ class Choice:
         return self._stops.flush() if self._stops else ""
 
     def _opening(self) -> list[Event]:
-        prompt, query = self.record.prompt, self._query
+        prompt, query = self.params.prompt, self._query
         echoed = None if prompt.offsets is None else self._scored_prompt(query.logprobs or 0, prompt.offsets)
         scored = None if query.prompt_logprobs is None else self._scored_prompt(query.prompt_logprobs, [])
         return [Start(prompt.tokens, echoed, scored), *([Text(prompt.echo)] if prompt.echo else [])]
 
-    def _scored_prompt(self, alternatives: int, offsets: list[int]) -> Tokens:
+    def _scored_prompt(self, num_top: int, offsets: list[int]) -> Tokens:
         known = len(self._prompt_logprobs)  # Short of the whole prompt only if the request was ended early.
-        scores = [each and _with_best(each, alternatives) for each in self._prompt_logprobs]
-        return Tokens(self.record.prompt.tokens[:known], scores, offsets[:known])
+        scores = [each and _with_best(each, num_top) for each in self._prompt_logprobs]
+        return Tokens(self.params.prompt.tokens[:known], scores, offsets[:known])
 
     def _details(self, start: int, stop: int) -> Tokens:
         ids, logprobs = self.tokens_between(start, stop), self.logprobs[start:stop]
@@ -218,12 +218,12 @@ def _with_best(score: Logprobs, count: int) -> Logprobs:
 class _Parser:
     """Sorts a choice's text into reasoning, content and tool calls."""
 
-    def __init__(self, record: Record, model: Model) -> None:
-        (calls, reasoning), tools = model.formats, record.query.tools
-        self._record = record
+    def __init__(self, params: ChoiceParams, model: Model) -> None:
+        (calls, reasoning), tools = model.formats, params.query.tools
+        self._params = params
         # A grammar makes the model close its reasoning, and does not check what is written inside.
-        unclosed = calls(tools) if tools and not record.grammar else None
-        self._reasoning = reasoning(record.reasoning, unclosed) if reasoning else None
+        unclosed = calls(tools) if tools and not params.grammar else None
+        self._reasoning = reasoning(params.reasoning, unclosed) if reasoning else None
         self._calls: CallParser | NamedCallParser | None = None
         if tools:
             self._calls = NamedCallParser(tools) if tools.mode == "named" else calls(tools)
@@ -243,7 +243,7 @@ class _Parser:
     def feed(self, text: str, last: bool, is_cut: bool) -> list[Event]:
         thought, content = self._reasoning.feed(text, last) if self._reasoning else ("", text)
         self.reasoning_characters += len(text) - len(content)
-        events: list[Event] = [Reasoning(thought)] if thought and self._record.query.include_reasoning else []
+        events: list[Event] = [Reasoning(thought)] if thought and self._params.query.include_reasoning else []
         if self._calls is None:
             return [*events, Text(content)] if content else events
         for event in self._calls.feed(content, last, is_cut):
@@ -256,23 +256,23 @@ class _Parser:
     @cached_property
     def _digest(self) -> bytes:
         """What tells this choice from every other. The turns of a conversation may share an id and a seed."""
-        record = self._record
-        identity = record.query.id, record.index, record.prompt.tokens, record.sampling
+        params = self._params
+        identity = params.query.id, params.index, params.prompt.tokens, params.sampling
         return hashlib.sha256(msgspec.json.encode(identity, order="deterministic")).digest()
 
 
-async def open_choices(records: list[Record], model: Model) -> list[Choice]:
+async def open_choices(all_params: list[ChoiceParams], model: Model) -> list[Choice]:
     """The records are those of one query."""
-    source = records[0].grammar
-    grammars = await model.grammars.compile(*source, len(records)) if source else [None] * len(records)
-    if schemas := records[0].schemas:
+    source = all_params[0].grammar
+    grammars = await model.grammars.compile(*source, len(all_params)) if source else [None] * len(all_params)
+    if schemas := all_params[0].schemas:
         await check_schemas(schemas)
-    await check_grammars(records[0].query.input_grammars)
+    await check_grammars(all_params[0].query.input_grammars)
     choices: list[Choice] = []
     copied = 0
-    for record, grammar in zip(records, grammars, strict=True):
-        choices.append(choice := Choice(record, model, grammar))
-        if len(choices) > 1 and record.prompt is choices[-2].record.prompt:
+    for params, grammar in zip(all_params, grammars, strict=True):
+        choices.append(choice := Choice(params, model, grammar))
+        if len(choices) > 1 and params.prompt is choices[-2].params.prompt:
             choice.request.block_keys += choices[-2].request.block_keys
         elif model.settings.enable_prefix_caching:
             await _make_block_keys(choice.request)
@@ -292,7 +292,7 @@ async def _make_block_keys(request: Request) -> None:
 
 def usage_of(choices: list[Choice]) -> Usage:
     """Of the tokens that have been read. A prompt counts once, with what its first choice found in the cache."""
-    firsts = choices[:: choices[0].record.query.n]
+    firsts = choices[:: choices[0].params.query.n]
     return Usage(
         sum(choice.request.prompt_length for choice in firsts),
         sum(choice.tokens_read for choice in choices),

@@ -6,10 +6,12 @@ from rankguard.api.limits import MAX_TOKENIZED
 from rankguard.api.text.tokenizer import check_length
 
 
-def tokens_of(text: str, field: str, model: Model, limit: int, *, add_special_tokens: bool = False) -> list[int]:
-    """Goes beyond `limit`, the model's context, since clients count to learn how much to cut."""
-    check_length(text, field, limit)
-    tokens = model.vocabulary.encode(text, max(limit, MAX_TOKENIZED), add_special_tokens=add_special_tokens)
+def tokens_of(
+    text: str, field: str, model: Model, max_model_len: int, *, add_special_tokens: bool = False
+) -> list[int]:
+    """Goes beyond `max_model_len`, the model's context, since clients count to learn how much to cut."""
+    check_length(text, field, max_model_len)
+    tokens = model.vocabulary.encode(text, max(max_model_len, MAX_TOKENIZED), add_special_tokens=add_special_tokens)
     if tokens is None:
-        raise BadField(field, f"has more than {max(limit, MAX_TOKENIZED)} tokens")
+        raise BadField(field, f"has more than {max(max_model_len, MAX_TOKENIZED)} tokens")
     return tokens

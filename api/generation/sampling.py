@@ -38,7 +38,7 @@ def read_sampling(query: Query, model: Model) -> Sampling:
         logit_bias=_read_bias(query.logit_bias, size),
         min_tokens=query.min_tokens,
         stop_token_ids=stop_token_ids,
-        logprobs=_alternatives(query, model),
+        logprobs=_num_top_logprobs(query, model),
     )
     temperature = _first(query.temperature, defaults.temperature, 1.0)
     top_k = _first(query.top_k, defaults.top_k, 0)
@@ -62,18 +62,20 @@ def seeded(sampling: Sampling, query: Query, model: Model) -> Iterator[Sampling]
     return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(query.n))
 
 
-def answer_length(query: Query, model: Model, prompt_length: int, limit: int, field: str) -> int:
+def answer_length(query: Query, model: Model, prompt_length: int, max_model_len: int, field: str) -> int:
     """The most tokens that the answer may have. A default shrinks to the room left; a given value must fit."""
     asked = query.max_tokens
-    room = limit - prompt_length
+    room = max_model_len - prompt_length
     if prompt_length == 0:
         raise BadField(field, "must not be empty")
     if room < 0 or (room == 0 and asked != 0):
-        raise past_context(field, limit, f"and the prompt alone has {prompt_length}")
+        raise past_context(field, max_model_len, f"and the prompt alone has {prompt_length}")
     if asked is None:
         asked = min(room, max(query.default_max_tokens or room, query.min_tokens))
     elif asked > room:
-        raise past_context("max_tokens", limit, f"so a prompt of {prompt_length} leaves room for {room}, not {asked}")
+        raise past_context(
+            "max_tokens", max_model_len, f"so a prompt of {prompt_length} leaves room for {room}, not {asked}"
+        )
     # The operator's max_new_tokens is a cap, as in vLLM. The model's own is only a default.
     if "max_new_tokens" in model.settings.override_generation_config:
         asked = min(asked, model.defaults.max_new_tokens or asked)
@@ -82,7 +84,7 @@ def answer_length(query: Query, model: Model, prompt_length: int, limit: int, fi
     return asked
 
 
-def _alternatives(query: Query, model: Model) -> int | None:
+def _num_top_logprobs(query: Query, model: Model) -> int | None:
     """The ranks report one number of them for prompt and answer alike, and a choice drops the surplus."""
     size = model.vocabulary.size
     asked = {

@@ -1,7 +1,7 @@
 """A client's stop strings, which end the answer and not the reasoning before it."""
 
 from rankguard.api.generation.backend import Model
-from rankguard.api.generation.record import Record
+from rankguard.api.generation.params import ChoiceParams
 from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.parsers.reasoning import ReasoningParser
 
@@ -36,11 +36,11 @@ class AnswerScanner(Scanner):
         return super().flush() + text
 
 
-def stop_scanner(record: Record, model: Model) -> Scanner | None:
-    given, parser = record.query.stop, model.formats.reasoning
+def stop_scanner(params: ChoiceParams, model: Model) -> Scanner | None:
+    given, parser = params.query.stop, model.formats.reasoning
     if not (stops := [stop for stop in ([given] if isinstance(given, str) else given) if stop]):
         return None
     # A client that stops at the closing marker asks for the reasoning alone.
-    if not parser or record.reasoning == "past" or any(parser.MARKERS[1] in stop for stop in stops):
+    if not parser or params.reasoning == "past" or any(parser.MARKERS[1] in stop for stop in stops):
         return Scanner(stops)
-    return AnswerScanner(stops, parser(record.reasoning))
+    return AnswerScanner(stops, parser(params.reasoning))

@@ -6,24 +6,28 @@ from rankguard.api.generation.counting import tokens_of
 from rankguard.api.query import Query
 
 
-def _tokens_to_keep(asked: int, query: Query, limit: int) -> int:
+def _tokens_to_keep(asked: int, query: Query, max_model_len: int) -> int:
     """-1 asks for as many as leave room for the answer."""
     if asked == -1:
-        return max(1, limit - (max(1, query.min_tokens) if query.max_tokens is None else query.max_tokens))
-    if not 1 <= asked <= limit:
-        raise BadField("truncate_prompt_tokens", f"must be -1, or from 1 to the context's length, which is {limit}")
+        return max(1, max_model_len - (max(1, query.min_tokens) if query.max_tokens is None else query.max_tokens))
+    if not 1 <= asked <= max_model_len:
+        raise BadField(
+            "truncate_prompt_tokens", f"must be -1, or from 1 to the context's length, which is {max_model_len}"
+        )
     return asked
 
 
 def truncated(
-    given: str | list[int], query: Query, model: Model, limit: int, field: str, kept_earlier: int | None
+    given: str | list[int], query: Query, model: Model, max_model_len: int, field: str, kept_earlier: int | None
 ) -> str | list[int]:
     """A prompt that is short enough comes back as it is. The tokens that a tokenizer adds, such as BOS, stay."""
     if query.truncate_prompt_tokens is None:
         return given
-    most = kept_earlier or _tokens_to_keep(query.truncate_prompt_tokens, query, limit)
+    most = kept_earlier or _tokens_to_keep(query.truncate_prompt_tokens, query, max_model_len)
     special = isinstance(given, str) and query.add_special_tokens
-    tokens = tokens_of(given, field, model, limit, add_special_tokens=special) if isinstance(given, str) else given
+    tokens = (
+        tokens_of(given, field, model, max_model_len, add_special_tokens=special) if isinstance(given, str) else given
+    )
     if len(tokens) <= most:
         return given
     # A 1 for each token that the tokenizer adds around a text, and a 0 for the text.

@@ -10,7 +10,7 @@ from rankguard.api.errors import BadField
 from rankguard.api.events import Arguments, CallStart, Event, Text
 from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import Choice
-from rankguard.api.generation.record import Prompt
+from rankguard.api.generation.params import Prompt
 from rankguard.api.structured.free_text import validate_inputs
 from rankguard.api.structured.schemas import Value, validate
 from rankguard.api.work import stop_if_abandoned
@@ -20,12 +20,12 @@ _BYTES_PER_TOKEN = 16  # Reading a token takes about as long as tokenizing this 
 
 async def validate_answer(choice: Choice, backend: Backend) -> None:
     """Call it before a finished choice's last read. It raises if the answer breaks its schema."""
-    schemas, tools = choice.record.schemas, choice.record.query.tools
-    grammars = choice.record.query.input_grammars
+    schemas, tools = choice.params.schemas, choice.params.query.tools
+    grammars = choice.params.query.input_grammars
     if not (schemas or grammars) or choice.finish_reason != "stop":
         return
     job = partial(_text_and_calls, choice, choice.model)
-    text, calls = await backend.workers.run(job, _BYTES_PER_TOKEN * choice.tokens_heard)
+    text, calls = await backend.workers.run(job, _BYTES_PER_TOKEN * choice.tokens_generated)
     values = [
         Value("tools", f"the model's call of `{name}`", schemas.calls[name], arguments)
         for name, arguments in calls
@@ -45,13 +45,13 @@ async def validate_answer(choice: Choice, backend: Backend) -> None:
 
 def _text_and_calls(choice: Choice, model: Model) -> tuple[str, list[tuple[str, str]]]:
     """Reads the tokens again, so that a stream need not keep what it has sent."""
-    query = replace(choice.record.query, skip_special_tokens=True, logprobs=None, detailed=False)
-    again = Choice(structs.replace(choice.record, query=query, prompt=Prompt([], 0), budget=None), model, None)
-    for token in choice.tokens_between(0, choice.tokens_heard):
+    query = replace(choice.params.query, skip_special_tokens=True, logprobs=None, detailed=False)
+    again = Choice(structs.replace(choice.params, query=query, prompt=Prompt([], 0), budget=None), model, None)
+    for token in choice.tokens_between(0, choice.tokens_generated):
         stop_if_abandoned()
-        again.repeat(token)
+        again.restore_token(token)
     again.finish_reason = "stop"
-    return _joined(again.read(again.tokens_heard, True))
+    return _joined(again.read(again.tokens_generated, True))
 
 
 def _joined(events: list[Event]) -> tuple[str, list[tuple[str, str]]]:

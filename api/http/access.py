@@ -103,7 +103,7 @@ def _fields(request_id: str, route: str, exchange: Exchange, now: float) -> dict
             "finish_reason": "error" if error else choices[-1].finish_reason,
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
-            "completion_tokens": sum(choice.tokens_heard for choice in choices),
+            "completion_tokens": sum(choice.tokens_generated for choice in choices),
             "queue_seconds": since_arrival(request.times.scheduled for request in requests),
             "first_token_seconds": since_arrival(request.times.first_token for request in requests),
         }

@@ -63,7 +63,7 @@ class Answer(Response):
             events = []
             for choice in choices:
                 stop_if_abandoned()
-                events.append(choice.read(choice.tokens_heard, True))
+                events.append(choice.read(choice.tokens_generated, True))
             return json_response(self._writer.whole(events, usage_of(choices)))
 
         size = sum(choice.answer_bytes for choice in choices)

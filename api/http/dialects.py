@@ -7,7 +7,7 @@ from rankguard.api.anthropic import schemas as anthropic_schemas
 from rankguard.api.anthropic import writer as anthropic
 from rankguard.api.anthropic.messages import count_tokens, translate_messages
 from rankguard.api.anthropic.schemas import CountTokensRequest, MessagesRequest
-from rankguard.api.events import Sent, Writer
+from rankguard.api.events import StreamProgress, Writer
 from rankguard.api.generation.backend import Model
 from rankguard.api.openai import tokens
 from rankguard.api.openai.chat import translate_chat
@@ -33,7 +33,7 @@ class Dialect(NamedTuple):
     error_body: Callable[[RequestError], object]
     error_schema: object
     # Ends a stream whose Writer is out of reach, as it is for a gateway.
-    error_event: Callable[[RequestError, Sent], bytes]
+    error_event: Callable[[RequestError, StreamProgress], bytes]
     key_header: bytes | None = None  # It may carry the API key too.
     streams_overflow: bool = False  # A stream whose prompt is too long opens, and then fails.
 

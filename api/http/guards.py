@@ -59,7 +59,7 @@ class Guards:
             request_id = uuid.uuid4().hex.encode()
         scope["request_id"] = request_id.decode()
         scope["app"] = self  # The router then raises its 405, and does not answer it itself.
-        started, relayed = False, self._is_replica and VERSION_HEADER.encode() in headers
+        started, is_forwarded = False, self._is_replica and VERSION_HEADER.encode() in headers
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal started
@@ -79,13 +79,13 @@ class Guards:
         except ClientDisconnect:
             return
         except RequestError as error:
-            response = _refusal(scope["path"], error, relayed)
+            response = _refusal(scope["path"], error, is_forwarded)
         except HTTPException as error:
-            response = _refusal(scope["path"], RequestError(error.status_code, error.detail, retry=False), relayed)
+            response = _refusal(scope["path"], RequestError(error.status_code, error.detail, retry=False), is_forwarded)
             response.headers.update(error.headers or {})
         except Exception:
             logger.exception("request %s failed", scope["request_id"])
-            response = _refusal(scope["path"], internal_error(), relayed)
+            response = _refusal(scope["path"], internal_error(), is_forwarded)
         if not started:
             await response(scope, receive, send_with_id)
 
@@ -127,6 +127,10 @@ def error_response(status: int, refusal: Refusal) -> Response:
     return response
 
 
-def _refusal(path: str, error: RequestError, relayed: bool) -> Response:
+def _refusal(path: str, error: RequestError, is_forwarded: bool) -> Response:
     refusal = refusal_of(path, error)
-    return Response(msgspec.msgpack.encode(refusal), error.status) if relayed else error_response(error.status, refusal)
+    return (
+        Response(msgspec.msgpack.encode(refusal), error.status)
+        if is_forwarded
+        else error_response(error.status, refusal)
+    )

@@ -12,19 +12,19 @@ from rankguard import __version__
 from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import open_choices
-from rankguard.api.generation.record import Record, make_records
+from rankguard.api.generation.params import ChoiceParams, make_choice_params
 from rankguard.api.generation.tokenizer_info import tokenizer_info
 from rankguard.api.http.access import Access
 from rankguard.api.http.answers import Answer
 from rankguard.api.http.bodies import Bodies, json_response, while_connected
 from rankguard.api.http.dashboard import dashboard_operations
 from rankguard.api.http.dialects import ROUTES, GenerationRoute, TextRoute
+from rankguard.api.http.forwarded import Heartbeats, is_forwarded, prepare_ticket, read_forwarded, relayed_answer
 from rankguard.api.http.guards import origin_of, salt_for
 from rankguard.api.http.openapi import Operation, openapi_document
 from rankguard.api.http.overflow import StreamedOverflow, streaming_overflow
-from rankguard.api.http.relayed import Beats, is_relayed, prepare_ticket, read_ticket, relayed_answer
 from rankguard.api.http.streams import StreamedAnswer
-from rankguard.api.relay import MAX_TICKET_EXTRA_BYTES, Ticket
+from rankguard.api.relay import MAX_FORWARDED_EXTRA_BYTES, ForwardedRequest
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.settings.schema import Settings
@@ -64,11 +64,13 @@ class Routes:
             try:
                 return await self._answer(route, request)
             except StreamedOverflow as overflow:
-                return overflow.for_gateway(self._backend.fingerprint) if is_relayed(request) else overflow.for_client()
+                return (
+                    overflow.for_gateway(self._backend.fingerprint) if is_forwarded(request) else overflow.for_client()
+                )
         return await self._work_on(route, request, lambda _, *given: json_response(route.answer(*given)))
 
     async def watch(self, request: Request) -> Response:
-        return Beats(self._backend)
+        return Heartbeats(self._backend)
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._backend.model.names]})
@@ -115,16 +117,16 @@ class Routes:
 
     async def _answer(self, route: GenerationRoute, request: Request) -> Answer:
         backend = self._backend
-        if is_relayed(request):
+        if is_forwarded(request):
             job = partial(prepare_ticket, backend, route, request.scope["key_digest"])
             prepared = await self._work_on(route, request, job)
             return await while_connected(request.receive, relayed_answer(backend, prepared))
 
-        def prepare(_: object, body: object, model: Model, limit: int) -> tuple[list[Record], Writer]:
+        def prepare(_: object, body: object, model: Model, max_model_len: int) -> tuple[list[ChoiceParams], Writer]:
             query, writer = route.translate(body, model, origin_of(request))
             query.cache_salt = salt_for(request.scope["key_digest"], query.cache_salt)
             with streaming_overflow(route.dialect, query, writer):
-                return make_records(query, model, limit), writer
+                return make_choice_params(query, model, max_model_len), writer
 
         records, writer = await self._work_on(route, request, prepare)
         choices = await while_connected(request.receive, open_choices(records, backend.model))
@@ -133,18 +135,23 @@ class Routes:
         return Answer(backend, choices, writer)
 
     async def _work_on(
-        self, route: GenerationRoute | TextRoute, request: Request, work: Callable[[Ticket | None, Any, Model, int], T]
+        self,
+        route: GenerationRoute | TextRoute,
+        request: Request,
+        work: Callable[[ForwardedRequest | None, Any, Model, int], T],
     ) -> T:
         """Parsing, rendering and tokenizing all run in a thread."""
-        relayed = is_relayed(request)
-        async with self._bodies.read(request, MAX_TICKET_EXTRA_BYTES if relayed else 0) as data:
-            model, limit = self._backend.model, self._backend.service.max_model_len
+        relayed = is_forwarded(request)
+        async with self._bodies.read(request, MAX_FORWARDED_EXTRA_BYTES if relayed else 0) as data:
+            model, max_model_len = self._backend.model, self._backend.service.max_model_len
             ignored = "" if self._settings.scheduling_policy == "priority" else "priority"
 
             def job() -> T:
-                ticket = read_ticket(data) if relayed else None
-                self._bodies.check_size(len(body := ticket.body if ticket else data))
-                return work(ticket, parse_body(body, route.body, route.dialect.refused_fields, ignored), model, limit)
+                forwarded = read_forwarded(data) if relayed else None
+                self._bodies.check_size(len(body := forwarded.body if forwarded else data))
+                return work(
+                    forwarded, parse_body(body, route.body, route.dialect.refused_fields, ignored), model, max_model_len
+                )
 
             return await while_connected(request.receive, self._backend.workers.run(job, len(data)))
 

@@ -26,7 +26,7 @@ LAST_WRITES_SECONDS = 2
 DRAINING_IDLE_SECONDS = 0.5  # A connection in constant use is closed by its next answer, which loses no request.
 ACCEPTS_IN_A_TURN = 8  # Few, since those that are dropped to make room keep their descriptors until the next turn.
 # Without it, Linux takes megabytes for each client that stops reading. It does not limit the bytes in flight.
-MOST_UNSENT_BYTES = 2**17
+MAX_UNSENT_BYTES = 2**17
 _TCP_NOTSENT_LOWAT = 25  # Some Pythons lack the name.
 _SIOCOUTQNSD = 0x894B  # Asks Linux how many of a socket's bytes it has not sent.
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
@@ -44,7 +44,7 @@ class HttpServer(uvicorn.Server):
             room = descriptors - RESERVED_DESCRIPTORS - RESERVED_FOR_EACH_RANK * settings.tensor_parallel_size
         else:
             room = (descriptors - RESERVED_DESCRIPTORS) // GATEWAY_SOCKETS_EACH
-        self.most_connections = min(max(room, descriptors // 8), limits.MAX_CONNECTIONS)
+        self.max_connections = min(max(room, descriptors // 8), limits.MAX_CONNECTIONS)
         self.connections: set[Connection] = set()
         # Those that wait for their client, each with the time since when, oldest first.
         self.idle: OrderedDict[Connection, float] = OrderedDict()  # For a request's head.
@@ -102,9 +102,9 @@ class HttpServer(uvicorn.Server):
 
     def _take(self, client: socket.socket) -> None:
         client.setblocking(False)
-        if len(self.connections) >= self.most_connections and (useless := self._least_useful()):
+        if len(self.connections) >= self.max_connections and (useless := self._least_useful()):
             useless.drop()
-        if len(self.connections) < self.most_connections:
+        if len(self.connections) < self.max_connections:
             Connection(self, client)
             return
         with client, suppress(OSError):
@@ -214,7 +214,7 @@ class Connection(NoUpgradeProtocol):
 
     async def _open(self) -> None:
         try:
-            self._client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MOST_UNSENT_BYTES)
+            self._client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
             await self.loop.connect_accepted_socket(lambda: self, self._client, ssl=self.config.ssl)
         except OSError:  # The handshake failed.
             self._forget()

@@ -85,7 +85,7 @@ class StreamedAnswer(Answer):
         while self._backend.service.state in ("recovering", "failed") and not self._news:
             await self._woken.wait()
             self._woken.clear()
-        if not any(choice.tokens_heard for choice in self._news):
+        if not any(choice.tokens_generated for choice in self._news):
             self._raise_first_error()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
 
@@ -112,7 +112,7 @@ class StreamedAnswer(Answer):
         while news:
             choice = next(iter(news))
             del news[choice]
-            start, heard = choice.tokens_read, choice.tokens_heard
+            start, heard = choice.tokens_read, choice.tokens_generated
             if choice.error and start == heard:
                 raise choice.error
             stop = start + BACKLOG_TOKENS if heard - start > BACKLOG_TOKENS else min(start + 1, heard)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rankguard.api import limits
 from rankguard.api.errors import BadField
-from rankguard.api.structured.trial import TrialInterrupted, safe_grammar
+from rankguard.api.structured.precompile import PrecompileInterrupted, safe_grammar
 from rankguard.api.text.tokenizer import Vocabulary
 from rankguard.api.work import Workers, stop_if_abandoned
 from rankguard.supervisor.interface import Unavailable
@@ -155,7 +155,7 @@ class GrammarCompiler:
             source = safe_grammar(source)
         except ValueError as error:
             raise BadField(field, str(error)) from None
-        except TrialInterrupted:
+        except PrecompileInterrupted:
             raise Unavailable("the process that tries a grammar keeps being killed or stopped") from None
         tokenizer = self.index()
         stop_if_abandoned()

@@ -34,7 +34,7 @@ _HOLD_UNENFORCED = (
 _NAME_UNENFORCED = ("dependentSchemas", "dependencies")
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _PATTERNS = {"uuid": _UUID % "[1-8]"} | {f"uuid{version}": _UUID % version for version in range(1, 9)}
-_NOTES = {"title", "description", "type", "default", "examples"}  # Of a key, which is a string whatever they say.
+_ANNOTATIONS = {"title", "description", "type", "default", "examples"}  # Of a key, which is a string whatever they say.
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 BOUNDS = (_LOWER, _UPPER)
 _LARGEST = 922 * 10**16  # llguidance holds a bound as a float, and then as an int64.
@@ -185,7 +185,7 @@ def _fix_keys(node: Schema, root: Schema) -> int:
         names = target(root, field(names, "$ref", str))
     if not isinstance(names := {} if names is True else names, dict):
         return 0
-    demands = {key: value for key, value in names.items() if key not in _NOTES}
+    demands = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
     values, size = node.get("additionalProperties", True), len(names) + len(msgspec.json.encode(demands))
     if demands and (node.get("properties") or node.get("patternProperties")):
         return size

@@ -16,7 +16,7 @@ JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
 # Otherwise each mask spells out and tokenizes all the text that must follow, however long it is.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 ANY_TEXT = "/(?s:.*)/"
-_MOST_STEPS = 2**19  # Through the references and alternatives of all schemas. Nested unions multiply them.
+_MAX_STEPS = 2**19  # Through the references and alternatives of all schemas. Nested unions multiply them.
 
 
 class Rules:
@@ -80,7 +80,7 @@ class Rules:
     def count_steps(self, steps: int) -> None:
         stop_if_abandoned()
         self._steps += steps
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise BadField(self.field, "has too many alternatives, or a `$ref` that is its own alternative")
 
     def rule(self, kind: str, expression: str, attributes: str = "") -> str:

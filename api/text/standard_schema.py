@@ -8,7 +8,7 @@ from rankguard.api.text.json_schema import BOUNDS, Schema, field, fix_type, sche
 from rankguard.api.work import stop_if_abandoned
 
 # They demand nothing, and a validator refuses a schema in which one has the wrong type.
-_NOTES = (
+_ANNOTATIONS = (
     "$comment", "$schema", "$vocabulary", "contentEncoding", "contentMediaType", "contentSchema", "deprecated",
     "description", "examples", "readOnly", "title", "writeOnly",
 )  # fmt: skip
@@ -29,7 +29,11 @@ def standard_schema(schema: Schema) -> str:
         _fix_older_drafts(node)
         fix_type(node)
         for key, value in list(node.items()):
-            if key in _NOTES or (value is None and key != "const") or (value == [] and key in _EMPTY_SAYS_NOTHING):
+            if (
+                key in _ANNOTATIONS
+                or (value is None and key != "const")
+                or (value == [] and key in _EMPTY_SAYS_NOTHING)
+            ):
                 del node[key]
             elif key in ("required", "type") and isinstance(value, list) and all(type(each) is str for each in value):
                 node[key] = list(dict.fromkeys(value))

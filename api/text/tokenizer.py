@@ -20,7 +20,7 @@ from rankguard.spec.errors import SetupError
 REPLACEMENT = "\ufffd"
 _CHARACTERS_PER_TOKEN = 8  # Twice the usual, so that a prompt that fits is nearly always tokenized once.
 _CUT_SLACK = 64  # Cutting a text changes the few tokens before the cut.
-_MOST_LISTED_IDS = 2**16  # Beyond those of tokenizer.json.
+_MAX_LISTED_IDS = 2**16  # Beyond those of tokenizer.json.
 
 _TEKKEN_FIRST_BYTE = 1000
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -167,7 +167,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], model: str = "", *, req
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, dict[str, Any]]) -> None:
     """A new token gets the next free id, so the gaps in the list are filled. Kimi's has some."""
     first = max(tokenizer.get_vocab_size(), max(tokenizer.get_added_tokens_decoder(), default=-1) + 1)
-    ids = range(first, min(max(listed, default=0) + 1, first + _MOST_LISTED_IDS))
+    ids = range(first, min(max(listed, default=0) + 1, first + _MAX_LISTED_IDS))
     fields = (listed.get(id, {"content": f"<|reserved_token_{id}|>", "special": True}) for id in ids)
     tokenizer.add_tokens([AddedToken(**each) for each in fields])
 

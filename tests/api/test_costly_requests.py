@@ -167,7 +167,7 @@ def test_a_grammar_whose_conversion_would_take_an_hour_is_refused_and_holds_up_n
     with ThreadPoolExecutor(1) as pool:
         body = {"prompt": "a", "guided_grammar": f'root ::= r0\n{chain}r40000 ::= "b"'}
         slow = pool.submit(scripted.http.post, "/v1/completions", json=body, timeout=300)
-        until(lambda: any("trial.py" in " ".join(child.cmdline()) for child in psutil.Process().children()))
+        until(lambda: any("precompile.py" in " ".join(child.cmdline()) for child in psutil.Process().children()))
         assert post(scripted, guided_regex="1").status_code == 200 and not slow.done()
         assert "too complex" in slow.result().text
 

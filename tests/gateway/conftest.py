@@ -28,7 +28,7 @@ def _replicas(marked_model):  # noqa: F811
 @pytest.fixture
 def replicas(_replicas, monkeypatch):
     for module in (relay, forwarding):
-        monkeypatch.setattr(module, "BEAT_SECONDS", 0.01)
+        monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.01)
     for replica in _replicas:
         replica.say("Hello there, all")
         replica.service.files_checksum = 1

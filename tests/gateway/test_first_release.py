@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from rankguard.api.query import Origin
-from rankguard.api.relay import Refusal, StreamRecord, Ticket
+from rankguard.api.relay import ForwardedRequest, Refusal, StreamRecord
 from tests.gateway.support import GatewayProcess
 from tests.gateway.test_processes import FLAGS, KEY, PARSERS, SCHEMA, TOOL, USER
 from tests.gateway.test_resuming import CALLS, CHAT, KINDS, TEXT, TOOLS, begin, frames_of, send, with_record
@@ -97,15 +97,15 @@ def old(first_release, marked_model):
 
 
 def begun_on(replica, path, body):
-    ticket = Ticket(Origin("id", 7), 5, msgspec.json.encode(body | {"stream": True}))
-    opening, *frames = frames_of(send(replica, ticket, path))
-    ticket.record = StreamRecord(opening.fingerprint, opening.resolved, bytearray())
-    return ticket, frames
+    forwarded = ForwardedRequest(Origin("id", 7), 5, msgspec.json.encode(body | {"stream": True}))
+    opening, *frames = frames_of(send(replica, forwarded, path))
+    forwarded.record = StreamRecord(opening.fingerprint, opening.resolved, bytearray())
+    return forwarded, frames
 
 
-def moved(replica, path, ticket, chunks):
-    notes = b"".join(chunk.note for chunk in chunks)
-    return send(replica, with_record(ticket, notes=notes, checksums=checksums_of(chunks)), path)
+def moved(replica, path, forwarded, chunks):
+    deltas = b"".join(chunk.delta for chunk in chunks)
+    return send(replica, with_record(forwarded, deltas=deltas, checksums=checksums_of(chunks)), path)
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"custom tool", "truncated"}))
@@ -113,9 +113,9 @@ def test_its_streams_go_on_here_with_the_same_bytes_from_any_chunk(old, replicas
     path, body, text = KINDS[kind]
     for replica in (old, replicas[0]):
         replica.say(text)
-    ticket, frames = begun_on(old, path, body)
+    forwarded, frames = begun_on(old, path, body)
     for count in range(0, len(frames), 1 + len(frames) // 25):
-        rest = frames_of(moved(replicas[0], path, ticket, frames[:count]))[1:]
+        rest = frames_of(moved(replicas[0], path, forwarded, frames[:count]))[1:]
         assert sorted(frame.text for frame in rest) == sorted(frame.text for frame in frames[count:])
 
 
@@ -123,8 +123,8 @@ def test_a_call_that_it_passed_on_unmended_does_not_go_on_here(old, replicas):
     damaged = CALLS.replace('{"x": "世界"}', "{'x': 'a long value'}")
     for replica in (old, replicas[0]):
         replica.say(damaged)
-    ticket, frames = begun_on(old, CHAT, {"messages": [USER], "tools": TOOLS})
-    refusal = msgspec.msgpack.decode(moved(replicas[0], CHAT, ticket, frames[:-6]).content, type=Refusal)
+    forwarded, frames = begun_on(old, CHAT, {"messages": [USER], "tools": TOOLS})
+    refusal = msgspec.msgpack.decode(moved(replicas[0], CHAT, forwarded, frames[:-6]).content, type=Refusal)
     assert refusal.lasting and "differently" in refusal.message
 
 
@@ -135,8 +135,8 @@ def test_a_call_that_it_passed_on_unmended_does_not_go_on_here(old, replicas):
 def test_it_takes_only_those_of_todays_streams_that_it_would_end_alike(old, replicas, fields, is_taken):
     for replica in (old, replicas[0]):
         replica.say('<think>END</think>{"a": 1}')
-    ticket, frames = begin(replicas[0], **fields)
-    answer = moved(old, CHAT, ticket, frames[:3])
+    forwarded, frames = begin(replicas[0], **fields)
+    answer = moved(old, CHAT, forwarded, frames[:3])
     assert answer.is_success == is_taken
     if is_taken:
         assert [frame.text for frame in frames_of(answer)[1:]] == [frame.text for frame in frames[3:]]

@@ -276,7 +276,7 @@ def test_a_requests_id_and_trace_reach_the_replica_and_the_gateway_logs_and_coun
     assert f"request_id='mine' route='{TEXT}' status=200" in caplog.text and "it cut nothing" in caplog.text
 
 
-def test_guards_hold_and_neither_keys_nor_tickets_pass(replicas, wires, caplog):
+def test_guards_hold_and_neither_keys_nor_forwarded_requests_pass(replicas, wires, caplog):
     caplog.set_level(logging.DEBUG, "rankguard")
     with open_gateway(wires[0], api_key=("new-key", "old-key")) as gateway:
 
@@ -286,9 +286,9 @@ def test_guards_hold_and_neither_keys_nor_tickets_pass(replicas, wires, caplog):
             )
 
         answers = [post(key, json={"prompt": "a"}) for key in ("new-key", "old-key", REPLICA_KEY)]
-        ticket = bytes(wires[0].posts[0]).partition(b"\r\n\r\n")[2]
-        assert replicas[0].http.post(TEXT, content=ticket, headers={relay.VERSION_HEADER: "1"}).status_code == 200
-        answers += [post("new-key", content=ticket), gateway.http.get("/v1/models/..%2F..%2Fstatus")]
+        forwarded = bytes(wires[0].posts[0]).partition(b"\r\n\r\n")[2]
+        assert replicas[0].http.post(TEXT, content=forwarded, headers={relay.VERSION_HEADER: "1"}).status_code == 200
+        answers += [post("new-key", content=forwarded), gateway.http.get("/v1/models/..%2F..%2Fstatus")]
         answers += [gateway.http.get(path) for path in (relay.WATCH_PATH, "/v1/models", "/v1/models/tiny", "/status")]
         assert [answer.status_code for answer in answers] == [200, 200, 401, 400, 404, 404, 200, 200, 200]
         assert "not a JSON object" in answers[3].text and "POST /v1/completions" in answers[5].text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankguard.api.generation.resume import Note
+from rankguard.api.generation.resume import TokenDelta
 from rankguard.api.relay import framed
 from tests.api.scripted import events_of
 from tests.gateway.conftest import REPLICA_KEY
@@ -24,11 +24,11 @@ TWO_KEYS, TWICE = {"guided_json": {"type": "object", "minProperties": 2}}, '{"a"
 def test_the_next_replica_ends_it_the_same(replicas, fields, said, in_the_end):
     for replica in replicas:
         replica.say(said)
-    ticket, frames = begin(replicas[0], **fields)
+    forwarded, frames = begin(replicas[0], **fields)
     assert in_the_end in b"".join(frame.text for frame in frames[-2:])
     for count in range(0, len(frames), 1 + len(frames) // 30):
-        notes = b"".join(frame.note for frame in frames[:count])
-        assert frames_of(send(replicas[1], with_record(ticket, notes=notes)))[1:] == frames[count:]
+        deltas = b"".join(frame.delta for frame in frames[:count])
+        assert frames_of(send(replicas[1], with_record(forwarded, deltas=deltas)))[1:] == frames[count:]
     assert set(replicas[1].service.forbidden) == ({61} if "thinking_token_budget" in fields else set())
 
 
@@ -36,12 +36,12 @@ def test_an_ambiguous_grammar_goes_on_far_into_its_answer(replicas):
     """Following all the tokens so far takes longer than any one of them may."""
     replica, grammar = replicas[0], 'root ::= expr\nexpr ::= expr op expr | [0-9]\nop ::= "+"'
     replica.say("1")
-    ticket, _ = begin(replica, guided_grammar=grammar)
+    forwarded, _ = begin(replica, guided_grammar=grammar)
     replica.say("1+" * 491 + "1")
     script = replica.service.script
     assert len(script) == 984
-    notes = b"".join(framed(Note(0, [token])) for token in script[:980])
-    rest = b"".join(frame.text for frame in frames_of(send(replica, with_record(ticket, notes=notes)))[1:])
+    deltas = b"".join(framed(TokenDelta(0, [token])) for token in script[:980])
+    rest = b"".join(frame.text for frame in frames_of(send(replica, with_record(forwarded, deltas=deltas)))[1:])
     assert rest.count(b'"content"') >= 3 and b'"finish_reason":"stop"' in rest and not replica.service.forbidden
 
 
@@ -59,7 +59,7 @@ def test_a_gateway_passes_the_error_on_after_a_move(replicas, wires):
 def test_a_choice_that_an_older_replica_stopped_in_its_reasoning_stays_stopped(replicas):
     replica = replicas[0]
     replica.say("<think>a END b</think>c")
-    ticket, _ = begin(replica, stop="END", n=2)
-    notes = framed(Note(0, replica.tokens("<think>a END"), 0, "stop"))
-    rest = b"".join(frame.text for frame in frames_of(send(replica, with_record(ticket, notes=notes)))[1:])
+    forwarded, _ = begin(replica, stop="END", n=2)
+    deltas = framed(TokenDelta(0, replica.tokens("<think>a END"), 0, "stop"))
+    rest = b"".join(frame.text for frame in frames_of(send(replica, with_record(forwarded, deltas=deltas)))[1:])
     assert b'"index":0' not in rest and b'"content":"c"' in rest and b'"error"' not in rest

@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from rankguard.api import relay
-from rankguard.api.generation.resume import Note, read_resolved
+from rankguard.api.generation.resume import TokenDelta, read_resolved
 from rankguard.api.http.dialects import ROUTES, GenerationRoute
 from rankguard.api.query import Origin
-from rankguard.api.relay import Chunk, Ending, Frame, Refusal, StreamRecord, Ticket, framed, take_frames
+from rankguard.api.relay import Chunk, Ending, ForwardedRequest, Frame, Refusal, StreamRecord, framed, take_frames
 from rankguard.spec.sampling import Logprobs
 from tests.gateway.conftest import REPLICA_KEY
 from tests.gateway.support import Gateway
@@ -72,8 +72,8 @@ def test_every_generation_route_is_among_those_kinds():
     }
 
 
-def send(replica, ticket, path=CHAT, version=relay.VERSION):
-    data = ticket if isinstance(ticket, bytes) else msgspec.msgpack.encode(ticket)
+def send(replica, forwarded, path=CHAT, version=relay.VERSION):
+    data = forwarded if isinstance(forwarded, bytes) else msgspec.msgpack.encode(forwarded)
     return replica.http.post(path, content=data, headers={relay.VERSION_HEADER: str(version)})
 
 
@@ -83,24 +83,24 @@ def frames_of(response):
 
 
 def begin(replica, **fields):
-    """A ticket whose record has no notes yet, and the frames that followed."""
-    ticket = Ticket(Origin("id", 7), 5, msgspec.json.encode({"messages": USER, "stream": True} | fields))
-    opening, *frames = frames_of(send(replica, ticket))
-    return replace(ticket, record=StreamRecord(opening.fingerprint, opening.resolved, bytearray())), frames
+    """A forwarded request whose record has no deltas yet, and the frames that followed."""
+    forwarded = ForwardedRequest(Origin("id", 7), 5, msgspec.json.encode({"messages": USER, "stream": True} | fields))
+    opening, *frames = frames_of(send(replica, forwarded))
+    return replace(forwarded, record=StreamRecord(opening.fingerprint, opening.resolved, bytearray())), frames
 
 
-def with_record(ticket, **changes):
-    return replace(ticket, record=replace(ticket.record, **changes))
+def with_record(forwarded, **changes):
+    return replace(forwarded, record=replace(forwarded.record, **changes))
 
 
 def test_the_next_replica_runs_the_first_ones_prompt_settings_and_seed(replicas):
     first, second = replicas
-    ticket, frames = begin(first, stream_options={"include_usage": True})
+    forwarded, frames = begin(first, stream_options={"include_usage": True})
     [original] = first.service.submitted
     for count in range(len(frames)):
-        notes = b"".join(frame.note for frame in frames[:count])
+        deltas = b"".join(frame.delta for frame in frames[:count])
         second.service.submitted.clear()
-        rest = frames_of(send(second, with_record(ticket, notes=notes)))[1:]
+        rest = frames_of(send(second, with_record(forwarded, deltas=deltas)))[1:]
         assert [frame for frame in rest if isinstance(frame, Chunk | Ending)] == frames[count:]
         runs = [(each.tokens, each.prompt_length, each.max_tokens, each.sampling) for each in second.service.submitted]
         expected = original.tokens, original.prompt_length, original.max_tokens, original.sampling
@@ -109,68 +109,72 @@ def test_the_next_replica_runs_the_first_ones_prompt_settings_and_seed(replicas)
 
 
 def test_cached_tokens_are_those_that_the_first_replica_found(replicas):
-    ticket, frames = begin(replicas[0], stream_options={"include_usage": True})
-    notes = framed(Note(0, replicas[0].service.script[:1], cached_tokens=3))
+    forwarded, frames = begin(replicas[0], stream_options={"include_usage": True})
+    deltas = framed(TokenDelta(0, replicas[0].service.script[:1], cached_tokens=3))
     assert b'"cached_tokens":0' in frames[-1].text
-    assert b'"cached_tokens":3' in frames_of(send(replicas[1], with_record(ticket, notes=notes)))[-1].text
+    assert b'"cached_tokens":3' in frames_of(send(replicas[1], with_record(forwarded, deltas=deltas)))[-1].text
 
 
 def test_a_bad_record_is_refused_before_it_reaches_the_engine(replicas):
     replica = replicas[0]
-    ticket, _ = begin(replica, max_tokens=8, stop="H")
+    forwarded, _ = begin(replica, max_tokens=8, stop="H")
     scored, _ = begin(replica, logprobs=True)
-    resolved, stop = read_resolved(ticket.record.resolved), replica.tokens("H")
+    resolved, stop = read_resolved(forwarded.record.resolved), replica.tokens("H")
     size = replica.backend.model.vocabulary.size
 
-    def noted(*notes, base=ticket):
-        return with_record(base, notes=b"".join(map(framed, notes)))
+    def recorded(*deltas, base=forwarded):
+        return with_record(base, deltas=b"".join(map(framed, deltas)))
 
     def changed(**changes):
-        return with_record(ticket, resolved=msgspec.msgpack.encode(replace(resolved, **changes)))
+        return with_record(forwarded, resolved=msgspec.msgpack.encode(replace(resolved, **changes)))
 
     bad = {
-        "not a gateway's ticket": [b"{}", b"", replace(ticket, seed=-1)],
+        "not a forwarded request": [b"{}", b"", replace(forwarded, seed=-1)],
         "outside the vocabulary": [
-            noted(Note(0, [size])),
+            recorded(TokenDelta(0, [size])),
             changed(prompts=[(array("I", [size]).tobytes(), 8)]),
-            noted(Note(0, [9], logprobs=[Logprobs(0, [size], [0])]), base=scored),
+            recorded(TokenDelta(0, [9], logprobs=[Logprobs(0, [size], [0])]), base=scored),
         ],
         "- at `$": [
-            noted(Note(0, [-1])),
+            recorded(TokenDelta(0, [-1])),
             changed(defaults={"temperature": -1}),
             changed(reasoning="?"),
             changed(prompts=[]),
         ],
-        "is not running": [noted(Note(1, [9])), noted(Note(0, [9], 0, "length"), Note(0, [9]))],
-        "after a stop": [noted(Note(0, stop)), noted(Note(0, [*stop, 9], 0, "stop"))],
-        "is empty": [noted(Note(0, []))],
-        "too long": [noted(Note(0, [9] * 10**4))],
-        "half a": [with_record(ticket, notes=framed(Note(0, [9]))[:-1]), changed(prompts=[(b"12345", 8)])],
+        "is not running": [recorded(TokenDelta(1, [9])), recorded(TokenDelta(0, [9], 0, "length"), TokenDelta(0, [9]))],
+        "after a stop": [recorded(TokenDelta(0, stop)), recorded(TokenDelta(0, [*stop, 9], 0, "stop"))],
+        "is empty": [recorded(TokenDelta(0, []))],
+        "too long": [recorded(TokenDelta(0, [9] * 10**4))],
+        "half a": [with_record(forwarded, deltas=framed(TokenDelta(0, [9]))[:-1]), changed(prompts=[(b"12345", 8)])],
         "log-probabilities": [
-            noted(Note(0, [9]), base=scored),
-            noted(Note(0, [9], logprobs=[Logprobs(0, [1], [])]), base=scored),
+            recorded(TokenDelta(0, [9]), base=scored),
+            recorded(TokenDelta(0, [9], logprobs=[Logprobs(0, [1], [])]), base=scored),
         ],
         "must not be empty": [changed(prompts=[(b"", 8)])],
         "other prompts": [changed(prompts=resolved.prompts * 2)],
-        "no room": [noted(Note(0, [9] * 8)), noted(Note(0, [9] * 9)), changed(prompts=[(bytes(4 * 4090), 8)])],
-        "other weights": [with_record(ticket, fingerprint="other")],
-        "only a stream": [replace(ticket, body=msgspec.json.encode({"messages": USER}))],
-        "temperature": [replace(ticket, body=msgspec.json.encode({"messages": USER, "temperature": -1}))],
+        "no room": [
+            recorded(TokenDelta(0, [9] * 8)),
+            recorded(TokenDelta(0, [9] * 9)),
+            changed(prompts=[(bytes(4 * 4090), 8)]),
+        ],
+        "other weights": [with_record(forwarded, fingerprint="other")],
+        "only a stream": [replace(forwarded, body=msgspec.json.encode({"messages": USER}))],
+        "temperature": [replace(forwarded, body=msgspec.json.encode({"messages": USER, "temperature": -1}))],
     }
     replica.service.submitted.clear()
-    for problem, tickets in bad.items():
-        for each in tickets:
+    for problem, requests in bad.items():
+        for each in requests:
             response = send(replica, each)
             assert response.status_code in (400, 503), each
             assert problem in msgspec.msgpack.decode(response.content, type=Refusal).message
-    assert send(replica, ticket, version=0).status_code == 503
+    assert send(replica, forwarded, version=0).status_code == 503
     assert replica.service.submitted == []
 
 
-def test_no_damage_to_a_ticket_causes_a_500(replicas):
+def test_no_damage_to_a_forwarded_request_causes_a_500(replicas):
     replicas[0].say(CALLS)
-    ticket, frames = begin(replicas[0], tools=TOOLS, logprobs=True, top_logprobs=1, max_tokens=20)
-    whole = msgspec.msgpack.encode(with_record(ticket, notes=b"".join(frame.note for frame in frames[:9])))
+    forwarded, frames = begin(replicas[0], tools=TOOLS, logprobs=True, top_logprobs=1, max_tokens=20)
+    whole = msgspec.msgpack.encode(with_record(forwarded, deltas=b"".join(frame.delta for frame in frames[:9])))
     chance, statuses = random.Random(0), set()
     for _ in range(100):
         damaged = bytearray(whole)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from rankguard.api.generation.resume import Note
+from rankguard.api.generation.resume import TokenDelta
 from rankguard.api.relay import Refusal, checksum_of, framed
 from rankguard.api.text.parsers.formats import CALL_PARSERS
 from rankguard.scheduler.request import RequestError
@@ -47,10 +47,10 @@ def test_a_stream_keeps_the_settings_parsers_and_end_tokens_that_it_began_with(r
     _, fields, text = KINDS[kind]
     replicas[0].say(text)
     unlike.service.script = replicas[0].service.script
-    ticket, frames = begin(replicas[0], **fields | {"n": 1})
+    forwarded, frames = begin(replicas[0], **fields | {"n": 1})
     for count in range(0, len(frames), 3):
-        notes, checksums = (b"".join(each.note for each in frames[:count]), checksums_of(frames[:count]))
-        assert frames_of(send(unlike, with_record(ticket, notes=notes, checksums=checksums)))[1:] == frames[count:]
+        deltas, checksums = (b"".join(each.delta for each in frames[:count]), checksums_of(frames[:count]))
+        assert frames_of(send(unlike, with_record(forwarded, deltas=deltas, checksums=checksums)))[1:] == frames[count:]
     assert unlike.service.submitted[0].sampling == replicas[0].service.submitted[0].sampling
 
 
@@ -77,19 +77,19 @@ def test_a_replica_that_refuses_a_moved_stream_is_passed_over(replicas, wires, u
         assert (stream.finish(), stream.error, len(small.posts)) == (SCRIPT, None, 1)
 
 
-def test_a_replica_that_would_replay_a_stream_differently_refuses_it(replicas, monkeypatch):
+def test_a_replica_that_would_write_a_stream_differently_refuses_it(replicas, monkeypatch):
     replicas[0].say(CALLS)
-    ticket, frames = begin(replicas[0], tools=TOOLS)
-    notes, checksums = b"".join(each.note for each in frames[:9]), checksums_of(frames[:9])
+    forwarded, frames = begin(replicas[0], tools=TOOLS)
+    deltas, checksums = b"".join(each.delta for each in frames[:9]), checksums_of(frames[:9])
     replicas[0].service.submitted.clear()
-    other = refusal(send(replicas[0], with_record(ticket, notes=notes, checksums=checksums[:-4] + bytes([1] * 4))))
+    other = refusal(send(replicas[0], with_record(forwarded, deltas=deltas, checksums=checksums[:-4] + bytes([1] * 4))))
     assert other.lasting and "differently" in other.message
-    assert "older release" in refusal(send(replicas[0], with_record(ticket, notes=framed(99) + notes))).message
-    # The first release's notes, from the first release's gateway.
-    unmarked = with_record(ticket, notes=framed(Note(0, replicas[0].service.script[:1])))
+    assert "older release" in refusal(send(replicas[0], with_record(forwarded, deltas=framed(99) + deltas))).message
+    # The first release's deltas, from the first release's gateway.
+    unmarked = with_record(forwarded, deltas=framed(TokenDelta(0, replicas[0].service.script[:1])))
     monkeypatch.setattr(CALL_PARSERS[PARSERS["tool_call_parser"]], "REVISION", "2")
     assert "holds back" in refusal(send(replicas[0], unmarked)).message and not replicas[0].service.submitted
-    assert send(replicas[0], with_record(ticket, notes=notes)).status_code == 200
+    assert send(replicas[0], with_record(forwarded, deltas=deltas)).status_code == 200
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -145,7 +145,7 @@ def test_a_replica_that_was_full_is_tried_again(replicas, wires):
 
 
 def test_an_unstreamed_answer_goes_on_from_its_record(replicas, wires, monkeypatch):
-    monkeypatch.setattr("rankguard.api.http.relayed.PROGRESS_SECONDS", 0.005)
+    monkeypatch.setattr("rankguard.api.http.forwarded.PROGRESS_SECONDS", 0.005)
     service, script, begun_at = replicas[0].service, [100 + place % 50 for place in range(3010)], []
 
     def submit(requests, original=service.submit):

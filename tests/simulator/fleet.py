@@ -19,7 +19,7 @@ from rankguard.api.errors import CannotFinish
 from rankguard.api.http.access import Exchange
 from rankguard.api.http.guards import refusal_of
 from rankguard.api.query import Origin
-from rankguard.api.relay import Alive, Beat, Chunk, Ending, Failure, Opening, Ticket, checksum_of, framed
+from rankguard.api.relay import Alive, Chunk, Ending, Failure, ForwardedRequest, Heartbeat, Opening, checksum_of, framed
 from rankguard.gateway import fleet
 from rankguard.gateway.forwarding import Forwarding
 from rankguard.gateway.models import model_named_in
@@ -101,22 +101,22 @@ class Replica:
         if self.state == "dead":
             key = types.SimpleNamespace(host="replica", port=80, ssl=None)
             raise aiohttp.ClientConnectorError(key, ConnectionRefusedError(111, "refused"))
-        ticket = msgspec.msgpack.decode(data.read(), type=Ticket) if method == "POST" else None
-        client = ticket and self._world.clients[ticket.origin.id]
+        forwarded = msgspec.msgpack.decode(data.read(), type=ForwardedRequest) if method == "POST" else None
+        client = forwarded and self._world.clients[forwarded.origin.id]
         await self.thawed.wait()
         if self.state == "dead":
             raise aiohttp.ServerDisconnectedError
         if path == "/v1/models":
             return Answer(200, "", json.dumps({"data": [{"id": self.model, "max_model_len": self.context}]}).encode())
         if not client:
-            return self._start(self._beat, None)
-        if error := self._refusal(ticket, client):
-            self._world.seen["refused moves" if ticket.record else "refused requests"] += 1
+            return self._start(self._send_heartbeats, None)
+        if error := self._refusal(forwarded, client):
+            self._world.seen["refused moves" if forwarded.record else "refused requests"] += 1
             return Answer(error.status, "", msgspec.msgpack.encode(self._refusal_of(error)))
-        return self._start(lambda answer: self._generate(answer, ticket, client), client)
+        return self._start(lambda answer: self._generate(answer, forwarded, client), client)
 
-    def _refusal(self, ticket, client):
-        record = ticket.record
+    def _refusal(self, forwarded, client):
+        record = forwarded.record
         if self.state != "serving":
             return Unavailable(self.state)
         if self.is_full:
@@ -129,10 +129,10 @@ class Replica:
         if record.fingerprint.split()[0] != self.weights:
             return CannotFinish("other weights")
         if client.is_streamed:
-            assert record.checksums == b"".join(checksum_of(b"%d\n\n" % token) for token in record.notes)
+            assert record.checksums == b"".join(checksum_of(b"%d\n\n" % token) for token in record.deltas)
         if self.is_strict:
             return RequestError(400, "a setting of this replica's", retry=False)
-        return CannotFinish("no room") if self.context <= len(record.notes) < client.length else None
+        return CannotFinish("no room") if self.context <= len(record.deltas) < client.length else None
 
     def _refusal_of(self, error):
         refusal = refusal_of(PATH, error)
@@ -151,17 +151,17 @@ class Replica:
         await asyncio.sleep(seconds)
         await self.thawed.wait()
 
-    async def _beat(self, answer):
+    async def _send_heartbeats(self, answer):
         while True:
             news = {"revision": self.revision, "max_model_len": self.context} if self.revision > 1 else {}
-            answer.write(Beat(self.state, f"{self.weights} {self.parser}", [relay.VERSION], **news))
-            await self._wait(relay.BEAT_SECONDS)
+            answer.write(Heartbeat(self.state, f"{self.weights} {self.parser}", [relay.VERSION], **news))
+            await self._wait(relay.HEARTBEAT_SECONDS)
 
-    async def _generate(self, answer, ticket, client):
+    async def _generate(self, answer, forwarded, client):
         is_new = self.revision > 1
-        tokens, is_recorded = list(ticket.record.notes if ticket.record else ()), client.is_streamed or is_new
-        opening = Opening(f"{self.weights} {self.parser}", b"r" * (is_recorded and not ticket.record), b"\n")
-        if not ticket.record:
+        tokens, is_recorded = list(forwarded.record.deltas if forwarded.record else ()), client.is_streamed or is_new
+        opening = Opening(f"{self.weights} {self.parser}", b"r" * (is_recorded and not forwarded.record), b"\n")
+        if not forwarded.record:
             client.weights, client.revision = self.weights, 1
         if is_new:
             opening.is_whole, opening.length = not client.is_streamed, client.length

@@ -7,7 +7,7 @@ from msgspec.json import decode, encode
 
 from rankguard.api import limits
 from rankguard.api.errors import is_past_context, message_of
-from rankguard.api.events import Sent, Usage
+from rankguard.api.events import StreamProgress, Usage
 from rankguard.api.openai.responses.schemas import ResponsesRequest, TextFormat
 from rankguard.api.openai.responses.tools import Callee, Functions
 from rankguard.api.openai.writer import error_body, keep_alive_for
@@ -65,11 +65,11 @@ class ResponseWriter(PartWriter):
     def keep_alive(self) -> bytes:
         return keep_alive_for(self._origin)
 
-    def _write(self, said: list[Json]) -> bytes:
-        for event in said:
+    def _write(self, messages: list[Json]) -> bytes:
+        for event in messages:
             event["sequence_number"] = self._events_sent
             self._events_sent += 1
-        return super()._write(said)
+        return super()._write(messages)
 
     def _started(self, prompt_tokens: int) -> list[Json]:
         return _opening_events(self._envelope)
@@ -96,27 +96,27 @@ class ResponseWriter(PartWriter):
         item = self._item(part)
         match item["type"]:
             case "function_call":
-                said = [self._text_event(part, "done", "arguments", part.text) | {"name": item["name"]}]
+                messages = [self._text_event(part, "done", "arguments", part.text) | {"name": item["name"]}]
             case "custom_tool_call":
-                said = [self._grew(part, item["input"]), self._text_event(part, "done", "input", item["input"])]
+                messages = [self._grew(part, item["input"]), self._text_event(part, "done", "input", item["input"])]
             case "tool_search_call":
-                said = []
+                messages = []
             case _:
                 whole = self._about(part, "response.content_part.done") | {"part": item["content"][0]}
-                said = [self._text_event(part, "done", "text", part.text), whole]
-        return [*said, {"type": "response.output_item.done", "output_index": part.index, "item": item}]
+                messages = [self._text_event(part, "done", "text", part.text), whole]
+        return [*messages, {"type": "response.output_item.done", "output_index": part.index, "item": item}]
 
     def _ended(self, outcome: Usage | RequestError) -> list[Json]:
         if isinstance(outcome, Usage):
             response = self._answer(outcome)
             return [{"type": f"response.{response['status']}", "response": response}]
-        said = [] if self._events_sent else self._started(0)
+        messages = [] if self._events_sent else self._started(0)
         for part in self._parts[-1:]:
             part.cut = True
             # Codex then runs a patch that it can read, or tells the model what is wrong with it, and asks again.
             is_whole = self._type_of(part) == "custom_tool_call" and input_of(part.text) != part.text
-            said += self._closed(part) if is_whole and isinstance(outcome, BrokenInput) else []
-        return said + _failure_events(outcome, self._envelope | {"output": list(map(self._item, self._parts))})
+            messages += self._closed(part) if is_whole and isinstance(outcome, BrokenInput) else []
+        return messages + _failure_events(outcome, self._envelope | {"output": list(map(self._item, self._parts))})
 
     def _answer(self, usage: Usage) -> Json:
         cut = self._parts[-1].cut
@@ -166,7 +166,7 @@ class ResponseWriter(PartWriter):
         return event | {"logprobs": []} if part.kind == "text" else event
 
 
-def error_event(error: RequestError, sent: Sent) -> bytes:
+def error_event(error: RequestError, sent: StreamProgress) -> bytes:
     """The events that a replica would end with, less the output so far, which only a replica can read."""
     if sent.first_event:
         response = decode(sent.first_event.partition(b"data: ")[2])["response"]
@@ -174,9 +174,9 @@ def error_event(error: RequestError, sent: Sent) -> bytes:
         response = {"id": f"resp_{sent.origin.id}", "object": "response", "created_at": sent.origin.created}
         response |= {"status": "in_progress", "model": sent.model, "output": []}
         response |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-    said = [] if sent.events else _opening_events(response)
-    said += _failure_events(error, response)
-    return b"".join(named_event(event | {"sequence_number": at}) for at, event in enumerate(said, sent.events))
+    messages = [] if sent.events else _opening_events(response)
+    messages += _failure_events(error, response)
+    return b"".join(named_event(event | {"sequence_number": at}) for at, event in enumerate(messages, sent.events))
 
 
 def _opening_events(response: Json) -> list[Json]:

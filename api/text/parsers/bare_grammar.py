@@ -26,7 +26,7 @@ from rankguard.api.text.patterns import FORMAT_PATTERNS
 Argument = Callable[[str, str], str]  # Writes one from the grammars of its key, and of its value with its end.
 
 _LONGEST_COUNTED = 4096  # Each counted character takes some 20 of the 250,000 states that llguidance's lexer may have.
-_MOST_COUNTED_KEYS = 1024
+_MAX_COUNTED_KEYS = 1024
 _ANY_KEY = r"/[^\s<>]+/"
 
 
@@ -89,8 +89,8 @@ class _Arguments:
         most = min((limit for each in parts if isinstance(limit := each.get("maxProperties"), int)), default=None)
         if not options or most == 0:
             return ""
-        upper = most if most is not None and least <= most <= _MOST_COUNTED_KEYS else ""
-        return f"({' | '.join(options)}){{{min(least, _MOST_COUNTED_KEYS)},{upper}}}"
+        upper = most if most is not None and least <= most <= _MAX_COUNTED_KEYS else ""
+        return f"({' | '.join(options)}){{{min(least, _MAX_COUNTED_KEYS)},{upper}}}"
 
     def _value(self, schemas: list[object]) -> str:
         self._rules.count_steps(len(name := msgspec.json.encode(schemas)) // 256)

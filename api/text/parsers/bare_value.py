@@ -11,8 +11,8 @@ class ValueTags(NamedTuple):
     closing: tuple[str, ...]
     next_key: tuple[str, ...]  # Each ends the value, and begins the next argument.
     # The value may have ended at one of these. What follows is held back, until a closing tag shows that it has not.
-    doubts: tuple[str, ...]
-    proofs: tuple[str, ...]  # Each shows that it has.
+    possible_ends: tuple[str, ...]
+    confirmations: tuple[str, ...]  # Each shows that it has.
     end: re.Pattern[str]  # Finds that end in what was held back.
     lead: str = ""  # Stands before the value, and is the start of a tag if the value is empty.
 
@@ -23,8 +23,8 @@ class BareValue:
         self._tags = tags
         self._json = JsonReader() if is_json else None
         self._lead = tags.lead
-        self._doubted: list[str] | None = None
-        self._scanner = Scanner((*tags.closing, *tags.next_key, *tags.doubts))
+        self._held: list[str] | None = None
+        self._scanner = Scanner((*tags.closing, *tags.next_key, *tags.possible_ends))
 
     def read(self, text: str) -> tuple[str, str]:
         """Returns more of the value, and the text that is left to read."""
@@ -32,7 +32,7 @@ class BareValue:
 
     def finish(self) -> tuple[str, str]:
         """As `read`, where the model chose to write no more. The value ends only if some tag says so."""
-        return ("", "") if self._doubted is None else self._past_lead(*self._decide(self._scanner.flush(), False))
+        return ("", "") if self._held is None else self._past_lead(*self._decide(self._scanner.flush(), False))
 
     def _past_lead(self, value: str, rest: str) -> tuple[str, str]:
         if value:
@@ -44,27 +44,27 @@ class BareValue:
         value, tag, rest = self._scanner.feed(text)
         if self._json:
             self._json.read(value)
-        if self._doubted is not None:
-            self._doubted.append(value)
+        if self._held is not None:
+            self._held.append(value)
             value = ""
         if tag is None:
             return value, ""
         if tag in tags.closing and not (self._json and self._json.in_string and "\n" not in tag):
             self.has_ended = True
-            return value + "".join(self._doubted or ()), rest
-        if tag in tags.next_key or tag in tags.proofs:
+            return value + "".join(self._held or ()), rest
+        if tag in tags.next_key or tag in tags.confirmations:
             held, behind = self._decide(tag, tag in tags.next_key)
             return value + held, behind + rest
-        if self._doubted is None:
-            self._doubted, self._scanner = [], Scanner((*tags.closing, *tags.next_key, *tags.proofs))
+        if self._held is None:
+            self._held, self._scanner = [], Scanner((*tags.closing, *tags.next_key, *tags.confirmations))
         if tag in tags.closing:
-            self._doubted.append(tag)
+            self._held.append(tag)
             return value, rest
         return value, tag + rest  # It may begin a proof.
 
     def _decide(self, last: str, ends_anyway: bool) -> tuple[str, str]:
-        held, self._doubted, tags = "".join(self._doubted or ()), None, self._tags
-        self._scanner = Scanner((*tags.closing, *tags.next_key, *tags.doubts))
+        held, self._held, tags = "".join(self._held or ()), None, self._tags
+        self._scanner = Scanner((*tags.closing, *tags.next_key, *tags.possible_ends))
         if end := tags.end.search(held + last):
             self.has_ended = True
             return (held + last)[: end.start()], (held + last)[end.start() :]

@@ -39,7 +39,7 @@ class CallParser(ABC):
         self._read: Callable[[str], str] = self._read_text
         self._events: list[Event] = []
         self._hidden = Scanner(() if self.MAY_BE_MENTIONED else (*self.MARKERS, *self.TAGS))
-        self._said = 0  # Characters, hidden ones included.
+        self._content_length = 0  # Characters, hidden ones included.
         self._space = ""  # Content's trailing whitespace, which is dropped if a call follows.
         self._closing = ""  # What followed a call, while it may yet be the marker that closes it.
         self._arguments: JsonReader | None = None
@@ -70,7 +70,7 @@ class CallParser(ABC):
             if self._arguments:
                 self._add_arguments("" if is_cut else self._arguments.finish())
                 self._end_arguments(not (self._arguments.is_broken or (is_cut and self._arguments.depth)))
-            self._say_words(self._hidden.flush())
+            self._emit_words(self._hidden.flush())
             if self._space and not self.count:
                 self._events.append(Text(self._space))
         events, self._events = self._events, []
@@ -83,7 +83,7 @@ class CallParser(ABC):
                 text = self._read(text)
 
     def _read_text(self, text: str) -> str:
-        self._say(text)
+        self._emit(text)
         return ""
 
     def _expect_json(self, then: Callable[[str], str], ends: tuple[str, ...] = ()) -> None:
@@ -114,25 +114,25 @@ class CallParser(ABC):
 
     def _hide_markers(self) -> None:
         """From here on, since the model has tried to make a call."""
-        self._say_words(self._hidden.flush())
+        self._emit_words(self._hidden.flush())
         self._hidden = Scanner((*self.MARKERS, *self.TAGS))
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         for start in range(0, len(text), _PIECE):
             rest = text[start : start + _PIECE]
             while rest:
                 words, marker, rest = self._hidden.feed(rest)
-                self._say_words(words)
-                self._said += len(marker or "")
+                self._emit_words(words)
+                self._content_length += len(marker or "")
 
-    def _say_words(self, text: str) -> None:
+    def _emit_words(self, text: str) -> None:
         if words := text.rstrip():
             self._events.append(Text(self._space + words))
             self._space = ""
             if not self.count:
-                self.content_before_calls = self._said + len(words)
+                self.content_before_calls = self._content_length + len(words)
         self._space += text[len(words) :]
-        self._said += len(text)
+        self._content_length += len(text)
 
     def _start_call(self, name: str) -> None:
         self._hide_markers()

@@ -24,8 +24,8 @@ _NEXT = (KEY, CLOSE, OPEN)
 _OPENED = ValueTags(
     closing=(VALUE_END,),
     next_key=(),
-    doubts=(*_NEXT, *(f"\n{tag}" for tag in _NEXT)),
-    proofs=(VALUE,),
+    possible_ends=(*_NEXT, *(f"\n{tag}" for tag in _NEXT)),
+    confirmations=(VALUE,),
     end=re.compile(r"</arg_value>(?=\s*(<arg_key>|</?tool_call>|\Z))|\n?(<arg_key>|</?tool_call>)"),
 )
 _NOT_OPENED = _OPENED._replace(next_key=(KEY, f"\n{KEY}"))
@@ -78,14 +78,14 @@ class Calls(TaggedCallParser):
 
     def _read_text(self, text: str) -> str:
         content, tag, rest = self._scanner.feed(text)
-        self._say(self._name.feed(content, armed=False)[0])
+        self._emit(self._name.feed(content, armed=False)[0])
         if tag is None:
             return ""
         name = self._name.flush()
         if tag != OPEN and self._is_offered(name.strip()):
             self._open_call(name.strip())
             return tag + rest
-        self._say(name)
+        self._emit(name)
         if tag == OPEN:
             self._scanned, self._read = [tag], self._read_start
         else:
@@ -106,7 +106,7 @@ class Calls(TaggedCallParser):
                 self._open_call(name)
                 return KEY + key + end
         self._hide_markers()
-        self._say(head)
+        self._emit(head)
         self._seek_call()
         return end
 
@@ -119,7 +119,7 @@ class Calls(TaggedCallParser):
         return None
 
     def _end(self, is_cut: bool) -> str:
-        self._say(self._name.flush())
+        self._emit(self._name.flush())
         return super()._end(is_cut)
 
 

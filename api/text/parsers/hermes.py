@@ -33,14 +33,14 @@ class Calls(MarkedCallParser):
     def write(calls: Written) -> str:
         return "\n".join(f"{OPEN}\n{dumps({'name': name, 'arguments': given})}\n{CLOSE}" for name, given in calls)
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         """A call that lacks its opening in the middle of a text is content, but its closing marker is not."""
         _, found, rest = self._lost_call.feed(text) if self._lost_call else ("", None, "")
         if found:
             self._lost_call = None
-            super()._say(text.removesuffix(rest))
+            super()._emit(text.removesuffix(rest))
             self._hide_markers()
-        super()._say(rest if found else text)
+        super()._emit(rest if found else text)
 
 
 def _rest_of_call(rules: Rules, tools: ToolUse) -> str:

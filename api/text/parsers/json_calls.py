@@ -93,7 +93,7 @@ class JsonCallParser(CallParser):
         return True
 
     def _give_up(self) -> None:
-        self._say(self._gap + "".join(self._written))
+        self._emit(self._gap + "".join(self._written))
         self._gap, self._object, self._written, self._read = "", None, [], self._read_text
 
     def _end(self, is_cut: bool) -> str:
@@ -121,7 +121,7 @@ class MarkedCallParser(JsonCallParser):
 
     def _read_text(self, text: str) -> str:
         content, opened, rest = self._open.feed(text)
-        self._say(content)
+        self._emit(content)
         if opened:
             self._gap, self._read = opened, self._read_gap
         return rest
@@ -179,7 +179,7 @@ class MarkedCallParser(JsonCallParser):
         if self._read == self._read_gap:
             self._gap += self._closing
         super()._end(is_cut)
-        self._say(self._open.flush())
+        self._emit(self._open.flush())
         return ""
 
 

@@ -86,7 +86,7 @@ class JsonReader:
             self._step, self._is_empty = self._in_word, False
             return False
         else:
-            self._step = self._astray
+            self._step = self._in_invalid
             return False
         self._is_empty = character in _CLOSERS
         self._written.append(character)
@@ -95,7 +95,7 @@ class JsonReader:
     def _end_brackets(self, character: str) -> bool:
         """The bracket of the outer value closes the inner one too."""
         if character not in self._open[-2:]:
-            self._step = self._astray
+            self._step = self._in_invalid
             return False
         self._written.append(closer := self._open.pop())
         self._expects, self._is_empty = "comma", False
@@ -105,7 +105,7 @@ class JsonReader:
     def _behind_end(self, character: str) -> bool:
         """A quote shows that the bracket stood in a string, behind a quote that was not escaped."""
         if character == '"':
-            self._open, self._quote, self._step = ["}"], '"', self._astray
+            self._open, self._quote, self._step = ["}"], '"', self._in_invalid
         self.has_ended = character != '"'
         return False
 
@@ -127,7 +127,7 @@ class JsonReader:
             self._written.append("u" if character == "u" else "u00")
             self._step, self._digits = self._in_digits, 4 if character == "u" else 2
         elif character == "U" and is_python:  # JSON has no such escape.
-            self._step = self._astray
+            self._step = self._in_invalid
             return False
         elif character in "\"\\/bfnrt'":
             self._written.append("u0027" if character == "'" else character)
@@ -138,7 +138,7 @@ class JsonReader:
 
     def _in_digits(self, character: str) -> bool:
         if character not in string.hexdigits:
-            self._step = self._astray
+            self._step = self._in_invalid
             return False
         self._written.append(character)
         self._digits -= 1
@@ -163,10 +163,10 @@ class JsonReader:
             word = f'"{word}"' if self._expects == "key" else WORDS.get(word.lower(), word)
             self._written.append(word)
         if self._expects == "value" and not _SCALAR.fullmatch(word):
-            self.is_broken, self._step = True, self._astray
+            self.is_broken, self._step = True, self._in_invalid
         self._word, self._expects = [], "colon" if self._expects == "key" else "comma"
 
-    def _astray(self, character: str) -> bool:
+    def _in_invalid(self, character: str) -> bool:
         """Unless this is a marker, the rest passes as it is, as far as its brackets or a marker say."""
         text, marker, _ = self._markers.feed(character)
         self.is_broken |= bool(text)

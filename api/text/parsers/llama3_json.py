@@ -44,7 +44,7 @@ class Calls(JsonCallParser):
 
     def _read_text(self, text: str) -> str:
         content, opened, rest = self._open.feed(text)
-        self._say(content)
+        self._emit(content)
         if opened:
             self._gap, self._read = opened, self._read_after_call
         return rest
@@ -79,5 +79,5 @@ class Calls(JsonCallParser):
     def _end(self, is_cut: bool) -> str:
         self._gap += self._start
         super()._end(is_cut)
-        self._say(self._open.flush())
+        self._emit(self._open.flush())
         return ""

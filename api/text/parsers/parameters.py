@@ -10,9 +10,9 @@ from rankguard.api.text.json_schema import Schema, field
 from rankguard.api.text.parsers.calls import dumps
 from rankguard.api.text.parsers.json_reader import loose_json
 
-_MOST_STEPS = 2048  # Through a schema's references and alternatives, which may run in a circle.
-_MOST_STEPS_TO_MATCH = 32  # For each alternative and key.
-_MOST_KEYS_TO_MATCH = 16
+_MAX_STEPS = 2048  # Through a schema's references and alternatives, which may run in a circle.
+_MAX_STEPS_TO_MATCH = 32  # For each alternative and key.
+_MAX_KEYS_TO_MATCH = 16
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Chat templates print these, so models do.
 
 
@@ -36,7 +36,7 @@ class Parameters:
 
     def narrow(self, given: Mapping[str, str]) -> None:
         """Keeps the alternatives that a whole call may have meant, if there are any."""
-        some = list(islice(given.items(), _MOST_KEYS_TO_MATCH))
+        some = list(islice(given.items(), _MAX_KEYS_TO_MATCH))
         self._objects = [
             each
             for each in self._objects
@@ -56,15 +56,15 @@ class Parameters:
         return required or listed
 
     def _admits(self, alternative: Schema, key: str, text: str) -> bool:
-        steps = list(islice(walk({"allOf": value_schemas(alternative, key)}, self._root), _MOST_STEPS_TO_MATCH))
-        return len(steps) == _MOST_STEPS_TO_MATCH or any(
+        steps = list(islice(walk({"allOf": value_schemas(alternative, key)}, self._root), _MAX_STEPS_TO_MATCH))
+        return len(steps) == _MAX_STEPS_TO_MATCH or any(
             all(text in map(bare, constants) for constants in map(constants_of, parts_of(each)) if constants)
             for each in steps
             if each is not None
         )
 
     def _alternatives(self, schema: Schema) -> list[Schema]:
-        return [each for each in islice(walk(schema, self._root), _MOST_STEPS) if each is not None]
+        return [each for each in islice(walk(schema, self._root), _MAX_STEPS) if each is not None]
 
 
 def bare(value: object) -> str:

@@ -16,8 +16,8 @@ FUNCTION_END, PARAMETER_END = "</function>", "</parameter>"
 _ON_ITS_LINES = ValueTags(
     closing=(f"\n{PARAMETER_END}",),
     next_key=(f"\n{PARAMETER}",),
-    doubts=(PARAMETER_END, FUNCTION_END, CLOSE, *(f"\n{tag}" for tag in (FUNCTION_END, CLOSE, OPEN, FUNCTION))),
-    proofs=(PARAMETER, f"{FUNCTION_END}\n{CLOSE}", FUNCTION_END + CLOSE),
+    possible_ends=(PARAMETER_END, FUNCTION_END, CLOSE, *(f"\n{tag}" for tag in (FUNCTION_END, CLOSE, OPEN, FUNCTION))),
+    confirmations=(PARAMETER, f"{FUNCTION_END}\n{CLOSE}", FUNCTION_END + CLOSE),
     end=re.compile(
         r"</parameter>(?=\s*(</function>|</tool_call>|<parameter=|\Z))"
         r"|\n?</function>(?=\s*(</?tool_call>|<function=|\Z))|\n?</tool_call>|\n(<tool_call>\s*)?<function="

@@ -64,7 +64,7 @@ class SectionCallParser(CallParser):
 
     def _read_text(self, text: str) -> str:
         content, opened, rest = self._scanner.feed(text)
-        self._say(content)
+        self._emit(content)
         if opened:
             self._scanner, self._read = Scanner(("{", *self.SECTION, *self.CALL)), self._read_head
         return (opened or "") + rest
@@ -76,13 +76,13 @@ class SectionCallParser(CallParser):
             return ""
         words, name = self._split("".join(self._head))
         if name and end in ("{", self.CALL[1], self.SECTION[1]):
-            self._say_between(words)
+            self._emit_between(words)
             self._start_call(name)
             self._in_call, self._head = False, []
             self._expect_json(partial(self._read_closing, ("}", *self.FENCE, self.CALL[1]), self._go_on), self.FENCE)
             return end + rest if end == "{" else "{}" + end + rest
-        self._say_between("".join([*self._head, end]) if end == "{" else "".join(self._head))
-        self._say("" if end == "{" else end)
+        self._emit_between("".join([*self._head, end]) if end == "{" else "".join(self._head))
+        self._emit("" if end == "{" else end)
         self._in_section = end == self.SECTION[0] or (self._in_section and end not in ("{", self.SECTION[1]))
         self._in_call, self._head = end == self.CALL[0], []
         return self._go_on(rest)
@@ -106,14 +106,14 @@ class SectionCallParser(CallParser):
         head = self.HEAD.fullmatch(text.lstrip()) if len(text) <= _LONGEST_HEAD and self.SEPARATOR in text else None
         return "", head[1].strip() if head and len(head[1].split()) == 1 else None
 
-    def _say_between(self, text: str) -> None:
+    def _emit_between(self, text: str) -> None:
         """Whitespace between two markers belongs to them."""
         if text.strip():
-            self._say(text)
+            self._emit(text)
         else:
-            self._said += len(text)
+            self._content_length += len(text)
 
     def _end(self, is_cut: bool) -> str:
-        self._say_between("".join(self._head))
-        self._say(self._scanner.flush())
+        self._emit_between("".join(self._head))
+        self._emit(self._scanner.flush())
         return ""

@@ -61,7 +61,7 @@ class TaggedCallParser(CallParser):
 
     def _read_text(self, text: str) -> str:
         content, opened, rest = self._scanner.feed(text)
-        self._say(content)
+        self._emit(content)
         if opened:
             self._scanned, self._read = [opened], self._read_start
         return rest
@@ -82,7 +82,7 @@ class TaggedCallParser(CallParser):
             self._start_call(call.name)
             self._add_arguments(call.arguments or "{}")
         else:
-            self._say(text + end)
+            self._emit(text + end)
         self._seek_call()
 
     def _end_name(self, head: str, end: str) -> str:
@@ -97,7 +97,7 @@ class TaggedCallParser(CallParser):
     def _give_up(self, head: str, end: str = "") -> None:
         if head.startswith((f"{OPEN}\n", f"{OPEN}{{")) or self.KEY[0] in head + end or head == end == OPEN:
             self._hide_markers()
-        self._say(head)
+        self._emit(head)
 
     def _open_call(self, name: str) -> None:
         self._call = TaggedArguments(name, self._parameters_of(name), self._add_arguments)
@@ -174,7 +174,7 @@ class TaggedCallParser(CallParser):
     def _end_call(self, is_whole: bool) -> None:
         assert self._call
         self._end_arguments(is_whole and self._call.close())
-        self._say(self._call.words)
+        self._emit(self._call.words)
         self._call, self._value = None, None
         self._seek_call()
         self._read = partial(self._read_closing, (CLOSE,), self._read_text)

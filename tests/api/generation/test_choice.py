@@ -1,4 +1,4 @@
-"""A choice's events, and its grammar's state, are functions of its record and its tokens."""
+"""A choice's events, and its grammar's state, are functions of its parameters and its tokens."""
 
 import asyncio
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rankguard.api.events import Arguments, CallStart, Finish, Reasoning, Start, Text, Tokens, Usage
 from rankguard.api.generation.choice import open_choices
-from rankguard.api.generation.record import Record, make_records
+from rankguard.api.generation.params import ChoiceParams, make_choice_params
 from rankguard.api.query import Constraint, Conversation, Function, Query, TemplateOptions, ToolUse, Turn
 from rankguard.scheduler.request import Output
 from rankguard.spec.sampling import Logprobs
@@ -52,18 +52,18 @@ def models(plain_model, marked_model):
     ]
 
 
-def open_choice(record, model):
-    return asyncio.run(open_choices([record], model))[0]
+def open_choice(params, model):
+    return asyncio.run(open_choices([params], model))[0]
 
 
 def give(choice, token, last):
-    scores = None if choice.record.query.logprobs is None else Logprobs(-token, [token], [-token])
+    scores = None if choice.params.query.logprobs is None else Logprobs(-token, [token], [-token])
     choice.request.tokens.append(token)
     choice.consume(Output(choice.request, token, scores, finish_reason="length" if last else None))
 
 
 def read(choice):
-    return choice.read(choice.tokens_heard, choice.finish_reason is not None)
+    return choice.read(choice.tokens_generated, choice.finish_reason is not None)
 
 
 def mask(choice):
@@ -96,8 +96,8 @@ def test_an_answer_that_is_cut_at_any_token_and_rebuilt_has_the_same_events(mode
         st.randoms(use_true_random=True),
     )
     def check(model, query, words, random):
-        [record] = make_records(query, model, 4096)
-        original, tokens, events, masks = open_choice(record, model), [], [], []
+        [params] = make_choice_params(query, model, 4096)
+        original, tokens, events, masks = open_choice(params, model), [], [], []
         wishes = model.vocabulary.tokenizer.encode("".join(words), add_special_tokens=False).ids
         while original.finish_reason is None:
             masks.append(mask(original))
@@ -109,9 +109,9 @@ def test_an_answer_that_is_cut_at_any_token_and_rebuilt_has_the_same_events(mode
             events.append(read(original))
         seen.update(type(event) for each in events for event in each)
 
-        stored = msgspec.json.encode(record)
+        stored = msgspec.json.encode(params)
         for cut in {len(tokens), *random.choices(range(len(tokens)), k=3)}:
-            rebuilt, before = open_choice(msgspec.json.decode(stored, type=Record), model), []
+            rebuilt, before = open_choice(msgspec.json.decode(stored, type=ChoiceParams), model), []
             for count, token in enumerate(tokens[:cut], 1):
                 give(rebuilt, token, count == len(wishes))
                 if count == cut or random.random() < 0.1:

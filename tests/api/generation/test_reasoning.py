@@ -6,7 +6,7 @@ import pytest
 
 from rankguard.api.events import Reasoning, Text
 from rankguard.api.generation.choice import open_choices
-from rankguard.api.generation.record import make_records
+from rankguard.api.generation.params import make_choice_params
 from rankguard.api.query import Constraint, Conversation, Query, TemplateOptions, Turn
 from tests.api.named_events import message_of
 from tests.api.scripted import ScriptedServer, allows, events_of
@@ -63,16 +63,18 @@ def servers(request):
 def open_choice(server, budget, **fields):
     query = Query(id="", source=Conversation([Turn("user", "hi")], TemplateOptions()), **fields)
     query.thinking_token_budget, model = budget, server.backend.model
-    return asyncio.run(open_choices(make_records(query, model, 4096), model))[0]
+    return asyncio.run(open_choices(make_choice_params(query, model, 4096), model))[0]
 
 
 def write(choice, server, wishes):
     """Returns the reasoning and the content. Where a wish is forbidden, it writes the first token that is allowed."""
     for token in wishes:
         while choice.request.constrained and not allows(mask := choice.allowed_tokens(), token):
-            choice.repeat(next(each for each in range(server.backend.model.vocabulary.size) if allows(mask, each)))
-        choice.repeat(token)
-    events = choice.read(choice.tokens_heard, False)
+            choice.restore_token(
+                next(each for each in range(server.backend.model.vocabulary.size) if allows(mask, each))
+            )
+        choice.restore_token(token)
+    events = choice.read(choice.tokens_generated, False)
     return tuple("".join(each.text for each in events if isinstance(each, kind)) for kind in (Reasoning, Text))
 
 

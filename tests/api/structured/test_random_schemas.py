@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator, FormatChecker
 from rankguard.api.errors import BadField
 from rankguard.api.events import Arguments, Text
 from rankguard.api.generation.choice import open_choices
-from rankguard.api.generation.record import make_records
+from rankguard.api.generation.params import make_choice_params
 from rankguard.api.generation.validation import validate_answer
 from rankguard.api.query import Constraint, Function, Query, ToolUse
 from tests.api.scripted import ScriptedServer, allows
@@ -75,15 +75,17 @@ def write(choice, server, chance):
     closing = [*tokens(*'"}]>\n<', "</arg_value>", "</tool_call>"), *server.backend.model.end_token_ids]
     likely, plain = tokens(*'aab112,:"[{'), tokens(*map(chr, range(32, 127)))
     ending = []  # Of a bare value, which it would never hit upon by chance.
-    while not choice.finish_reason and choice.tokens_heard < 300:
+    while not choice.finish_reason and choice.tokens_generated < 300:
         mask = choice.allowed_tokens()
         if not ending and chance.random() < 0.2:
             ending = tokens(*"\n</parameter>")
         if ending and allows(mask, ending[0]):
-            choice.repeat(ending.pop(0))
+            choice.restore_token(ending.pop(0))
             continue
         ending, kinds = [], [closing] * (chance.random() < 0.35) + [likely, plain, every]
-        choice.repeat(chance.choice(next(filter(None, ([t for t in kind if allows(mask, t)] for kind in kinds)))))
+        choice.restore_token(
+            chance.choice(next(filter(None, ([t for t in kind if allows(mask, t)] for kind in kinds))))
+        )
     return choice.finish_reason == "stop" and not choice.error
 
 
@@ -98,13 +100,13 @@ def test_an_answer_ends_with_stop_only_if_it_fits_its_schema(marked_model, parse
         else:
             query.constraint = Constraint("response_format", "json", schema)
         try:
-            choices = await open_choices(make_records(query, server.backend.model, 4096), server.backend.model)
+            choices = await open_choices(make_choice_params(query, server.backend.model, 4096), server.backend.model)
         except BadField:
             return
         for choice in choices:
             if write(choice, server, chance):
                 [error] = await asyncio.gather(validate_answer(choice, server.backend), return_exceptions=True)
-                events = choice.read(choice.tokens_heard, True)
+                events = choice.read(choice.tokens_generated, True)
                 value = json.loads("".join(each.text for each in events if isinstance(each, Arguments | Text)))
                 fits = Draft202012Validator(schema, format_checker=FormatChecker()).is_valid(value)
                 assert (choice.finish_reason == "stop") == fits == (error is None), (schema, value, error)

@@ -243,7 +243,7 @@ def test_a_bare_string_keeps_to_its_format(style, name, good, bad):
 
 @pytest.mark.parametrize("style", STYLES[2:])
 def test_unions_that_multiply_are_refused(style, monkeypatch):
-    monkeypatch.setattr("rankguard.api.text.lark._MOST_STEPS", 2**12)
+    monkeypatch.setattr("rankguard.api.text.lark._MAX_STEPS", 2**12)
     with pytest.raises(BadField, match="too many alternatives"):
         compiled({"allOf": [{"anyOf": [{"title": "a"}, {"title": "b"}]}] * 40}, style)
 

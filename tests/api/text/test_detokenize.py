@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rankguard.api.events import Text
 from rankguard.api.generation.choice import Choice
-from rankguard.api.generation.record import Prompt, Record
+from rankguard.api.generation.params import ChoiceParams, Prompt
 from rankguard.api.query import Constraint, Query
 from rankguard.api.structured.constraints import write_grammar
 from rankguard.api.structured.grammar import GrammarCompiler
@@ -39,11 +39,11 @@ def heard(pieces, **fields):
     """Returns the text that a choice lets out for these tokens' bytes, and how many of them it took."""
     model = SimpleNamespace(vocabulary=SimpleNamespace(pieces_for=lambda *_, **__: dict(enumerate(pieces))))
     model.formats = SimpleNamespace(reasoning=None)
-    choice = Choice(Record(Query(id="", source=[], **fields), 0, Prompt([0], 99), Sampling()), model, None)
+    choice = Choice(ChoiceParams(Query(id="", source=[], **fields), 0, Prompt([0], 99), Sampling()), model, None)
     if not any(choice.consume(Output(choice.request, token)) for token in range(len(pieces))):
         choice.consume(Output(choice.request, finish_reason="length"))
-    events = choice.read(choice.tokens_heard, True)
-    return "".join(event.text for event in events if isinstance(event, Text)), choice.tokens_heard
+    events = choice.read(choice.tokens_generated, True)
+    return "".join(event.text for event in events if isinstance(event, Text)), choice.tokens_generated
 
 
 @many

@@ -35,7 +35,7 @@ class ThinkingBudget(Struct, frozen=True):
     start: ReasoningStart
 
 
-class Record(Struct, frozen=True):
+class ChoiceParams(Struct, frozen=True):
     """Plain data. With the tokens so far, it is all that a choice's events and its grammar's state depend on."""
 
     query: Query  # Without what the other fields were made from.
@@ -51,14 +51,16 @@ class Record(Struct, frozen=True):
 Prompts = tuple[list[Prompt], ReasoningStart]
 
 
-def make_records(query: Query, model: Model, limit: int, earlier: Prompts | None = None) -> list[Record]:
-    """Blocks. `limit` is the context's length. `earlier` is what another replica made of the same query."""
+def make_choice_params(
+    query: Query, model: Model, max_model_len: int, earlier: Prompts | None = None
+) -> list[ChoiceParams]:
+    """Blocks. `max_model_len` is the context's length. `earlier` is what another replica made of the same query."""
     try:
         sampling = read_sampling(query, model)
         may_choose = model.settings.enable_auto_tool_choice and model.settings.tool_call_parser
         if query.tools and query.tools.mode == "auto" and not may_choose:
             raise BadField("tool_choice", '"auto" needs a server with --enable-auto-tool-choice and --tool-call-parser')
-        prompts, reasoning = _read_prompts(query, model, limit, earlier)
+        prompts, reasoning = _read_prompts(query, model, max_model_len, earlier)
         _check_scored(query, sampling, prompts)
         grammar = write_grammar(query, reasoning, model.formats, model.vocabulary.added_ids)
         schemas = schemas_of(query)
@@ -69,11 +71,11 @@ def make_records(query: Query, model: Model, limit: int, earlier: Prompts | None
     if tools and not model.formats.calls.READS_SCHEMAS:
         tools = ToolUse(tools.mode, [Function(function.name) for function in tools.functions], tools.parallel)
     query = replace(query, source=[], logit_bias={}, constraint=None, tools=tools)
-    records: list[Record] = []
+    all_params: list[ChoiceParams] = []
     for prompt, budget in zip(prompts, budgets, strict=True):
         for each in seeded(sampling, query, model):
-            records.append(Record(query, len(records), prompt, each, reasoning, grammar, budget, schemas))
-    return records
+            all_params.append(ChoiceParams(query, len(all_params), prompt, each, reasoning, grammar, budget, schemas))
+    return all_params
 
 
 def _budget_of(query: Query, model: Model, prompt: Prompt, start: ReasoningStart) -> ThinkingBudget | None:
@@ -88,7 +90,7 @@ def _budget_of(query: Query, model: Model, prompt: Prompt, start: ReasoningStart
     return None if start == "past" else ThinkingBudget(query.thinking_token_budget, start)
 
 
-def _read_prompts(query: Query, model: Model, limit: int, earlier: Prompts | None) -> Prompts:
+def _read_prompts(query: Query, model: Model, max_model_len: int, earlier: Prompts | None) -> Prompts:
     source, parser = query.source, model.formats.reasoning
     reasoning: ReasoningStart = "past"
     is_chat = isinstance(source, Conversation)
@@ -109,7 +111,7 @@ def _read_prompts(query: Query, model: Model, limit: int, earlier: Prompts | Non
     for place, given in enumerate(source):
         stop_if_abandoned()
         field = "messages" if is_chat else "prompt"
-        prompts.append(_read_prompt(given, query, model, limit, field, earlier[0][place] if earlier else None))
+        prompts.append(_read_prompt(given, query, model, max_model_len, field, earlier[0][place] if earlier else None))
         tokens += len(prompts[-1].tokens) * query.n
         echoed += len(prompts[-1].echo) * query.n
         if tokens > limits.MAX_PROMPT_TOKENS:
@@ -131,14 +133,16 @@ def _check_scored(query: Query, sampling: Sampling, prompts: list[Prompt]) -> No
 
 
 def _read_prompt(
-    given: str | list[int], query: Query, model: Model, limit: int, field: str, earlier: Prompt | None
+    given: str | list[int], query: Query, model: Model, max_model_len: int, field: str, earlier: Prompt | None
 ) -> Prompt:
     vocabulary, special = model.vocabulary, query.add_special_tokens
-    whole, given = given, truncated(given, query, model, limit, field, len(earlier.tokens) if earlier else None)
-    tokens = vocabulary.encode_prompt(earlier.tokens if earlier else given, field, limit, add_special_tokens=special)
+    whole, given = given, truncated(given, query, model, max_model_len, field, len(earlier.tokens) if earlier else None)
+    tokens = vocabulary.encode_prompt(
+        earlier.tokens if earlier else given, field, max_model_len, add_special_tokens=special
+    )
     if earlier:
         query = replace(query, default_max_tokens=earlier.max_tokens)
-    max_tokens = answer_length(query, model, len(tokens), limit, field)
+    max_tokens = answer_length(query, model, len(tokens), max_model_len, field)
     if earlier:
         max_tokens = min(max_tokens, earlier.max_tokens)
     if not query.echo:

@@ -21,13 +21,13 @@ _MEMORY_BYTES = 2**32  # So that it aborts by itself before the kernel kills it,
 _STACK_BYTES = 2 * 2**20  # A quarter of what the front's threads have.
 
 
-class TrialInterrupted(Exception):
+class PrecompileInterrupted(Exception):
     """Each process was killed or stopped from outside, which says nothing of the grammar."""
 
 
 def safe_grammar(source: str) -> str:
     """What llguidance can be given without harm, though it may be invalid. Raises ValueError if there is none."""
-    text, problem = _tried(source) if len(source) > SAFE_CHARACTERS else _converted(source)
+    text, problem = _precompiled(source) if len(source) > SAFE_CHARACTERS else _converted(source)
     if problem:
         raise ValueError(problem)
     return text
@@ -62,27 +62,29 @@ def _all_have_a_key(schemas: list[object]) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _tried(source: str) -> tuple[str, str]:
+def _precompiled(source: str) -> tuple[str, str]:
     """Only a verdict is remembered, and no exception."""
     command, data = [sys.executable, "-P", __file__], source.encode()
     for _ in range(_TRIES):
         try:
-            trial = subprocess.run(
+            process = subprocess.run(
                 command, input=data, capture_output=True, check=False, start_new_session=True, timeout=WAIT_SECONDS
             )
         except subprocess.TimeoutExpired:
             continue
-        if trial.returncode > 0:
-            raise RuntimeError(f"the trial of a grammar could not run: {trial.stderr.decode(errors='replace')}")
-        if trial.returncode in _OWN_ENDINGS:
+        if process.returncode > 0:
+            raise RuntimeError(
+                f"the process that precompiles a grammar could not run: {process.stderr.decode(errors='replace')}"
+            )
+        if process.returncode in _OWN_ENDINGS:
             return "", "cannot be compiled: it is too deep or too complex"
-        if not trial.returncode:
-            text, problem = json.loads(trial.stdout)
+        if not process.returncode:
+            text, problem = json.loads(process.stdout)
             return text, problem
-    raise TrialInterrupted
+    raise PrecompileInterrupted
 
 
-def _try_standard_input() -> None:
+def _precompile_standard_input() -> None:
     from llguidance import LLMatcher, LLTokenizer
 
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)
@@ -98,4 +100,4 @@ def _try_standard_input() -> None:
 
 
 if __name__ == "__main__":
-    _try_standard_input()
+    _precompile_standard_input()

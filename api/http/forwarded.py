@@ -16,15 +16,15 @@ from rankguard.api.errors import BadField, internal_error
 from rankguard.api.events import Usage, Writer
 from rankguard.api.generation.backend import Backend, Model
 from rankguard.api.generation.choice import Choice, open_choices
-from rankguard.api.generation.record import Record, make_records
+from rankguard.api.generation.params import ChoiceParams, make_choice_params
 from rankguard.api.generation.resume import (
-    NOTE_TOKENS,
-    Note,
+    DELTA_TOKENS,
+    TokenDelta,
+    delta_of,
     no_room,
-    note_of,
     read_resolved,
-    replay,
     resolved_of,
+    restore_choices,
     revision_for,
 )
 from rankguard.api.http.answers import Answer
@@ -33,7 +33,17 @@ from rankguard.api.http.dialects import GenerationRoute
 from rankguard.api.http.guards import refusal_of, salt_for
 from rankguard.api.http.overflow import streaming_overflow
 from rankguard.api.http.streams import StreamedAnswer
-from rankguard.api.relay import Alive, Beat, Chunk, Ending, Failure, Opening, StreamRecord, Ticket, framed
+from rankguard.api.relay import (
+    Alive,
+    Chunk,
+    Ending,
+    Failure,
+    ForwardedRequest,
+    Heartbeat,
+    Opening,
+    StreamRecord,
+    framed,
+)
 from rankguard.scheduler.request import RequestError
 from rankguard.supervisor.interface import Unavailable
 
@@ -42,35 +52,35 @@ PROGRESS_SECONDS = 0.25
 logger = logging.getLogger(__name__)
 
 
-def is_relayed(request: Request) -> bool:
+def is_forwarded(request: Request) -> bool:
     version = request.headers.get(relay.VERSION_HEADER)
     if version not in (None, str(relay.VERSION)):
         raise Unavailable(f"this replica speaks version {relay.VERSION} of the gateway's protocol")
     return version is not None
 
 
-def read_ticket(data: bytes) -> Ticket:
+def read_forwarded(data: bytes) -> ForwardedRequest:
     try:
-        return msgspec.msgpack.decode(data, type=Ticket)
+        return msgspec.msgpack.decode(data, type=ForwardedRequest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadField("body", f"not a gateway's ticket: {error}") from None
+        raise BadField("body", f"not a forwarded request: {error}") from None
 
 
-class Beats(Response):
+class Heartbeats(Response):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["endless"] = True  # No drain waits for it.
         await send(_start())
-        await while_connected(receive, self._beat(send))
+        await while_connected(receive, self._send_heartbeats(send))
 
-    async def _beat(self, send: Send) -> None:
+    async def _send_heartbeats(self, send: Send) -> None:
         while True:
             backend, service = self._backend, self._backend.service
             traits = backend.names, __version__, relay.REVISION, service.max_model_len
-            await send(_part(Beat(service.state, backend.fingerprint, [relay.VERSION], *traits)))
-            await asyncio.sleep(relay.BEAT_SECONDS)
+            await send(_part(Heartbeat(service.state, backend.fingerprint, [relay.VERSION], *traits)))
+            await asyncio.sleep(relay.HEARTBEAT_SECONDS)
 
 
 @dataclass
@@ -78,7 +88,7 @@ class Prepared:
     """A ticket, ready to run."""
 
     model: Model
-    records: list[Record]
+    records: list[ChoiceParams]
     writer: Writer
     opening: Opening
     max_tokens: list[int]  # For each prompt, as the first replica had it.
@@ -90,28 +100,30 @@ def prepare_ticket(
     backend: Backend,
     route: GenerationRoute,
     key_digest: bytes,
-    ticket: Ticket | None,
+    forwarded: ForwardedRequest | None,
     body: object,
     model: Model,
-    limit: int,
+    max_model_len: int,
 ) -> Prepared:
     """Blocks."""
-    assert ticket
+    assert forwarded
     earlier = None
-    if record := ticket.record:
+    if record := forwarded.record:
         earlier = read_resolved(record.resolved)
         model = earlier.model_of(backend, record.fingerprint)
-    query, writer = route.translate(body, model, ticket.origin)
+    query, writer = route.translate(body, model, forwarded.origin)
     query.cache_salt = salt_for(key_digest, query.cache_salt)
-    is_recorded = query.stream or ticket.records_whole
+    is_recorded = query.stream or forwarded.records_whole
     if record and not is_recorded:
         raise BadField("record", "only a stream can be resumed")
     if query.seed in (None, -1):
-        query.seed = ticket.seed
+        query.seed = forwarded.seed
     if earlier and earlier.revision == 1:  # It had no budgets, so the reasoning may be far past this one.
         query.thinking_token_budget = -1
     with streaming_overflow(route.dialect, query, writer):
-        records = make_records(query, model, limit, earlier.unpacked(query, limit) if earlier else None)
+        records = make_choice_params(
+            query, model, max_model_len, earlier.unpacked(query, max_model_len) if earlier else None
+        )
     resolved = earlier or resolved_of(records, model)
     opening = Opening(
         backend.fingerprint,
@@ -126,9 +138,9 @@ def prepare_ticket(
 
 async def relayed_answer(backend: Backend, prepared: Prepared) -> Answer:
     choices, revision = await open_choices(prepared.records, prepared.model), 1
-    if (record := prepared.record) and record.notes:
-        job = partial(replay, record, choices, prepared.writer, backend.service.max_model_len)
-        revision = await backend.workers.run(job, len(record.notes))
+    if (record := prepared.record) and record.deltas:
+        job = partial(restore_choices, record, choices, prepared.writer, backend.service.max_model_len)
+        revision = await backend.workers.run(job, len(record.deltas))
     if prepared.opening.is_whole:
         return RelayedAnswer(backend, choices, prepared)
     return RelayedStream(backend, choices, prepared, revision)
@@ -140,7 +152,7 @@ class RelayedAnswer(Answer):
     def __init__(self, backend: Backend, choices: list[Choice], prepared: Prepared) -> None:
         super().__init__(backend, choices, prepared.writer)
         self._opening, self._max_tokens = framed(prepared.opening), prepared.max_tokens
-        self._noted = {choice: choice.tokens_heard for choice in choices} if prepared.is_recorded else {}
+        self._noted = {choice: choice.tokens_generated for choice in choices} if prepared.is_recorded else {}
 
     def _hear(self, choice: Choice) -> None:
         _fail_if_cut_short(choice, self._max_tokens)
@@ -167,17 +179,19 @@ class RelayedAnswer(Answer):
     async def _tell_progress(self, send: Send) -> None:
         while True:
             await asyncio.sleep(PROGRESS_SECONDS)
-            for choice, noted in self._noted.items():
+            for choice, recorded in self._noted.items():
                 # The next replica makes a choice's last token again, and so scores its prompt again if that is asked.
-                stop = choice.tokens_heard - (choice.finish_reason is not None)
-                for start in range(noted, stop, NOTE_TOKENS):
-                    end = self._noted[choice] = min(start + NOTE_TOKENS, stop)
+                stop = choice.tokens_generated - (choice.finish_reason is not None)
+                for start in range(recorded, stop, DELTA_TOKENS):
+                    end = self._noted[choice] = min(start + DELTA_TOKENS, stop)
                     tokens, logprobs = choice.tokens_between(start, end), choice.logprobs[start:end]
                     await send(
-                        _part(Chunk(framed(Note(choice.index, tokens, choice.cached_tokens, None, logprobs)), b""))
+                        _part(
+                            Chunk(framed(TokenDelta(choice.index, tokens, choice.cached_tokens, None, logprobs)), b"")
+                        )
                     )
                     await asyncio.sleep(0)  # A send need not wait, so many choices would have the loop to themselves.
-            await send(_part(Alive(sum(choice.tokens_heard for choice in self._choices))))
+            await send(_part(Alive(sum(choice.tokens_generated for choice in self._choices))))
 
 
 class RelayedStream(StreamedAnswer):
@@ -199,8 +213,8 @@ class RelayedStream(StreamedAnswer):
         await send({"type": "http.response.body", "body": opening, "more_body": True})
 
     def _chunk(self, choice: Choice, stop: int, last: bool) -> bytes:
-        note, self._mark = self._mark + note_of(choice, stop, last), b""
-        return framed(Chunk(note, super()._chunk(choice, stop, last)))
+        delta, self._mark = self._mark + delta_of(choice, stop, last), b""
+        return framed(Chunk(delta, super()._chunk(choice, stop, last)))
 
     def _text_template(self) -> None:
         return None  # Each chunk needs its note.
@@ -219,7 +233,7 @@ def _fail_if_cut_short(choice: Choice, max_tokens: list[int]) -> None:
     """An answer that ends at a shorter context than it began with has not ended: another replica may have the room."""
     if choice.finish_reason == "length":
         request = choice.request
-        if request.max_tokens <= request.generated < max_tokens[choice.index // choice.record.query.n]:
+        if request.max_tokens <= request.generated < max_tokens[choice.index // choice.params.query.n]:
             choice.finish_reason, choice.error = "error", no_room(len(request.tokens))
 
 
