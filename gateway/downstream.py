@@ -8,7 +8,8 @@ from starlette.types import Receive, Scope, Send
 from rankguard.api.events import StreamProgress
 from rankguard.api.http.dialects import dialect_of
 from rankguard.api.http.guards import error_response
-from rankguard.api.http.streams import KEEP_ALIVE_SECONDS, STREAM_HEADERS
+from rankguard.api.http.recipients import STREAM_HEADERS
+from rankguard.api.http.streams import KEEP_ALIVE_SECONDS
 from rankguard.api.query import Origin
 from rankguard.api.relay import Ending, Failure
 from rankguard.scheduler.request import RequestError

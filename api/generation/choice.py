@@ -2,10 +2,9 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
 
 import msgspec
 
@@ -29,16 +28,23 @@ COPIED_IN_A_TURN = 2**17  # Tokens of prompts, since each choice has its own.
 HASHED_IN_A_TURN = 2**8  # Blocks.
 
 
-class TextSink(Protocol):
-    def put_text(self, text: str) -> None: ...
+class Listener:
+    """Is told of a choice's outputs during the engine's step. A token stays in the choice until somebody reads it."""
+
+    def on_token(self, choice: "Choice") -> None:
+        """The choice has a new token, and goes on."""
+
+    def on_finish(self, choice: "Choice") -> None:
+        """The choice has finished, with or without a last token."""
 
 
 class Choice:
-    """`consume` does what decides the next step, the grammar and stop strings, and tells a listener. `read` parses."""
+    """`consume` does only what the next step depends on: the grammar and stop strings. `read` parses, maybe later."""
 
     # What every token needs lies together, since a step's time goes mostly to cache misses.
     __slots__ = (
-        "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "text_sink", "tokens_heard", "tokens_read",
+        "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "listener", "tokens_generated",
+        "tokens_read", "unread",
     )  # fmt: skip
 
     def __init__(self, params: ChoiceParams, model: Model, grammar: Grammar | None) -> None:
@@ -57,11 +63,10 @@ class Choice:
             cache_salt=query.cache_salt,
             priority=query.priority,
         )
-        self.on_news: Callable[[Choice], None] = lambda _: None  # It has a new token, or has finished.
-        # While this is set, a token that ends nothing counts as read, and its text goes here in place of any news.
-        self.text_sink: TextSink | None = None
+        self.listener = Listener()
         self.logprobs: list[Logprobs] = []
         self.tokens_generated = self.tokens_read = 0
+        self.unread: list[str] = []  # The text of each token between those two counts. A text may be empty.
         self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
         self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0  # With their markers. It is known after the last read.
@@ -78,7 +83,6 @@ class Choice:
         self._stops = stop_scanner(params, model)
         self._stopped_by: str | int | None = None
         self._parser = _Parser(params, model) if parsed else None
-        self._texts: list[str] = []  # What each unread token let out. It may be nothing.
         self._parsed_lengths: list[int] = []  # Of each token's text, once the parser has had it.
         self._prompt_logprobs: list[Logprobs | None] = [None]
         self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
@@ -101,34 +105,29 @@ class Choice:
         return self.request.tokens[self.request.prompt_length + start : self.request.prompt_length + stop]
 
     def consume(self, output: Output) -> bool:
-        """An output with no token touches no text, so an error gets through whatever is broken."""
-        token, stopped = output.token, False
         if output.prompt_logprobs:
             self._prompt_logprobs += output.prompt_logprobs
-        if token is not None:
-            if self._grammar is not None:
-                self._grammar.accept(token)
-            if token in self._stop_token_ids:
-                text, stopped = self._stop_token_text(token), True
-            else:
-                text = self._detokenizer.step(token)
-                if self._stops is not None:
-                    text, stopped = self._until_stop_string(self._stops, text)
-            self.tokens_generated += 1
-            if self.text_sink is not None and not (stopped or output.finish_reason):
-                self.tokens_read = self.tokens_generated
-                self.text_sink.put_text(text)
-                return False
-            self._texts.append(text)
-            if output.logprobs is not None and self._query.logprobs is not None:
-                self.logprobs.append(_with_best(output.logprobs, self._query.logprobs))
-        if stopped or output.finish_reason:
-            self.finish_reason = "stop" if stopped else output.finish_reason
-            self.error = output.error or (self._grammar.failure if self._grammar else None)
-            self._grammar = None  # It may be large, and the other choices may run for long.
-        elif token is None:
+        token = output.token
+        if token is None:  # No text is touched, so an error gets through even if the text handling is what broke.
+            if output.finish_reason:
+                self._finish(output.finish_reason, output.error)
             return False
-        self.on_news(self)
+        if self._grammar is not None:
+            self._grammar.accept(token)
+        if token in self._stop_token_ids:
+            text, stopped = self._stop_token_text(token), True
+        elif self._stops is not None:
+            text, stopped = self._until_stop_string(self._stops, self._detokenizer.step(token))
+        else:
+            text, stopped = self._detokenizer.step(token), False
+        self.tokens_generated += 1
+        self.unread.append(text)
+        if output.logprobs is not None and self._query.logprobs is not None:
+            self.logprobs.append(_with_best(output.logprobs, self._query.logprobs))
+        if stopped or output.finish_reason:
+            self._finish("stop" if stopped else output.finish_reason, output.error)
+        else:
+            self.listener.on_token(self)
         return stopped
 
     def restore_token(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
@@ -149,8 +148,8 @@ class Choice:
     def read(self, stop: int, last: bool) -> list[Event]:
         """The events of the unread tokens before `stop`, of which there must be one unless this is the last call."""
         start, self.tokens_read = self.tokens_read, stop
-        texts = self._texts[: stop - start]
-        del self._texts[: stop - start]
+        texts = self.unread[: stop - start]
+        del self.unread[: stop - start]
         if self._parser:
             self._parsed_lengths += map(len, texts)
         text = "".join(texts)
@@ -170,6 +169,12 @@ class Choice:
             reason = "length" if is_unfinished else self.finish_reason  # So that no client runs such a call.
             events.append(Finish(reason, self._stopped_by, bool(self._parser and self._parser.called)))
         return events
+
+    def _finish(self, reason: FinishReason | None, error: RequestError | None) -> None:
+        self.finish_reason = reason
+        self.error = error or (self._grammar.failure if self._grammar else None)
+        self._grammar = None  # A grammar may be large, and the other choices may run for long.
+        self.listener.on_finish(self)
 
     def _is_cut_by_stop_string(self) -> bool:
         """A stop string may cut a value in two, unless it is one of the format's markers."""

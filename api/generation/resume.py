@@ -94,14 +94,9 @@ def revision_for(params: ChoiceParams) -> int:
     return 2 if query.tools or params.schemas or params.budget or has_stops_and_reasoning or not query.stream else 1
 
 
-def delta_of(choice: Choice, stop: int, last: bool) -> bytes:
-    """For the read that is about to be made."""
-    new, reason = slice(choice.tokens_read, stop), choice.finish_reason if last else None
-    return framed(
-        TokenDelta(
-            choice.index, choice.tokens_between(new.start, stop), choice.cached_tokens, reason, choice.logprobs[new]
-        )
-    )
+def framed_delta(choice: Choice, start: int, stop: int, last: bool) -> bytes:
+    tokens, reason = choice.tokens_between(start, stop), choice.finish_reason if last else None
+    return framed(TokenDelta(choice.index, tokens, choice.cached_tokens, reason, choice.logprobs[start:stop]))
 
 
 def restore_choices(record: StreamRecord, choices: list[Choice], writer: Writer, max_model_len: int) -> int:

@@ -1,10 +1,9 @@
-"""Writes the chunks of streamed bodies past uvicorn, whose `send` is a coroutine. Most of the front's time is here."""
+"""Writes a stream's chunks to its socket, bypassing uvicorn's `send` coroutine. Most of the front's time is here."""
 
 import asyncio
 import socket
 from collections.abc import Callable
 
-from msgspec.json import encode
 from uvicorn.protocols.http.flow_control import FlowControl
 
 from rankguard.api.work import threads_are_working
@@ -13,74 +12,65 @@ from rankguard.api.work import threads_are_working
 class SendQueue:
     """Holds a step's chunks for all streams until the loop's next turn, and then writes once to each connection.
 
-    Writing each at once would hold up the next step, and let the kernel's work sweep Python's out of the caches.
+    Writing each chunk at once would delay the next step, and the system calls would evict Python's data from the cache.
     """
 
     def __init__(self) -> None:
-        self._outlets: list[Outlet] = []
+        self.pending: dict[Outlet, bytes] = {}
 
-    def add(self, outlet: "Outlet") -> None:
-        """The outlet is flushed before any task runs that is woken after this call."""
-        if not self._outlets:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outlets.append(outlet)
-
-    def _flush(self) -> None:
-        outlets, self._outlets = self._outlets, []
-        # A socket's own send gives up the GIL, and would wait for a working thread after each one.
+    def flush(self) -> None:
+        pending, self.pending = self.pending, {}
+        # socket.send releases the GIL, so with a worker thread running it would wait after every write.
         may_release_gil = not threads_are_working()
-        for outlet in outlets:
-            outlet.flush(may_release_gil)
+        for outlet, data in pending.items():
+            try:
+                if may_release_gil and outlet.clear_socket:
+                    data = data[outlet.clear_socket.send(data) :]
+            except OSError:
+                pass  # The socket is full, broken or closed. The transport handles each of those.
+            if data:
+                outlet.write(data)
 
 
 class Outlet:
-    """One connection, for whichever stream it carries."""
+    """The writing end of one connection. Every chunk of every stream on that connection goes through `put`."""
 
-    __slots__ = (
-        "_flow", "_is_clear", "_pending", "_queue", "_socket", "_template", "_template_bytes", "_transport",
-        "is_silent", "on_pause",
-    )  # fmt: skip
+    __slots__ = ("_flow", "_queue", "_socket", "_transport", "clear_socket", "on_pause")
 
     def __init__(
         self, queue: SendQueue, flow: FlowControl, transport: asyncio.Transport, plain: socket.socket | None
     ) -> None:
-        """`plain` is the transport's socket, unless that carries TLS."""
-        self.is_silent = False  # Every chunk clears this.
+        """`plain` is the transport's socket, or None under TLS."""
         self.on_pause: Callable[[], None] | None = None  # Called when the client falls behind.
+        # The socket, while the transport buffers nothing that a direct write would overtake.
+        self.clear_socket: socket.socket | None = None
         self._queue, self._flow, self._transport, self._socket = queue, flow, transport, plain
-        self._is_clear = False  # The transport holds no bytes, so the socket may be written past it.
-        self._pending = self._template = b""
-        self._template_bytes = 0
 
     def take_over(self) -> bool:
-        """To be called after uvicorn has written, before any chunk is put. False if the client is behind."""
-        self._is_clear = not self._transport.get_write_buffer_size()
+        """Call this after uvicorn has written, before the next `put`. Returns False if the client is behind."""
+        self._check_buffer()
         return not self._flow.write_paused
 
-    def use_template(self, template: bytes) -> None:
-        """For `put_text`: a chunk with %b for the text as JSON."""
-        self._template, self._template_bytes = b"%x\r\n" + template + b"\r\n", len(template % b"")
-
     def put(self, chunk: bytes) -> None:
-        if not self._pending:
-            self._queue.add(self)
-        self._pending += b"%x\r\n%b\r\n" % (len(chunk), chunk)
-        self.is_silent = False
+        """Queues an HTTP chunk, which must not be empty. The flush runs before any task that is woken later."""
+        pending = self._queue.pending
+        if not pending:
+            asyncio.get_running_loop().call_soon(self._queue.flush)
+        pending[self] = b"%b%x\r\n%b\r\n" % (pending.get(self, b""), len(chunk), chunk)
 
-    def put_text(self, text: str) -> None:
-        if not self._pending:
-            self._queue.add(self)
-        encoded = encode(text)
-        self._pending += self._template % (self._template_bytes + len(encoded), encoded)
-        self.is_silent = False
+    async def send(self, chunk: bytes) -> None:
+        """Waits until the client has caught up, and then writes the chunk without waiting for the queue's flush."""
+        if not chunk:  # An empty HTTP chunk would end the body.
+            return
+        if self._flow.write_paused:
+            await self._flow.drain()
+        self.put(chunk)
+        self.write(self._queue.pending.pop(self))
 
-    def flush(self, may_release_gil: bool) -> None:
-        data, self._pending = self._pending, b""
-        if may_release_gil and self._is_clear and self._socket is not None:
-            try:
-                data = data[self._socket.send(data) :]
-            except OSError:
-                self._is_clear = False  # The socket is full, broken or closed, and the transport knows what to do.
-        if data and not self._transport.is_closing():
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
             self._transport.write(data)
-            self._is_clear = not self._transport.get_write_buffer_size()
+            self._check_buffer()
+
+    def _check_buffer(self) -> None:
+        self.clear_socket = None if self._transport.get_write_buffer_size() else self._socket

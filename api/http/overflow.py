@@ -8,7 +8,7 @@ from starlette.responses import Response
 from rankguard.api.errors import BadField, is_past_context
 from rankguard.api.events import Writer
 from rankguard.api.http.dialects import Dialect
-from rankguard.api.http.streams import STREAM_HEADERS
+from rankguard.api.http.recipients import STREAM_HEADERS
 from rankguard.api.query import Query
 from rankguard.api.relay import FRAMES_TYPE, Ending, Opening, framed
 

@@ -9,21 +9,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rankguard import __version__
-from rankguard.api.events import Writer
 from rankguard.api.generation.backend import Backend, Model
-from rankguard.api.generation.choice import open_choices
-from rankguard.api.generation.params import ChoiceParams, make_choice_params
 from rankguard.api.generation.tokenizer_info import tokenizer_info
 from rankguard.api.http.access import Access
-from rankguard.api.http.answers import Answer
+from rankguard.api.http.admission import admit, open_answer
 from rankguard.api.http.bodies import Bodies, json_response, while_connected
 from rankguard.api.http.dashboard import dashboard_operations
 from rankguard.api.http.dialects import ROUTES, GenerationRoute, TextRoute
-from rankguard.api.http.forwarded import Heartbeats, is_forwarded, prepare_ticket, read_forwarded, relayed_answer
-from rankguard.api.http.guards import origin_of, salt_for
+from rankguard.api.http.forwarded import Heartbeats, is_forwarded, read_forwarded
 from rankguard.api.http.openapi import Operation, openapi_document
-from rankguard.api.http.overflow import StreamedOverflow, streaming_overflow
-from rankguard.api.http.streams import StreamedAnswer
+from rankguard.api.http.overflow import StreamedOverflow
 from rankguard.api.relay import MAX_FORWARDED_EXTRA_BYTES, ForwardedRequest
 from rankguard.api.values import parse_body
 from rankguard.scheduler.request import RequestError
@@ -45,7 +40,7 @@ class Routes:
 
     def operations(self) -> list[Operation]:
         return [
-            *(Operation("POST", each.path, partial(self.prompt, each), each.summary, each.body) for each in ROUTES),
+            *map(self._operation_for, ROUTES),
             Operation("GET", "/metrics", self.metrics, "Prometheus metrics."),
             Operation("GET", "/health", self.health, "200 while serving or recovering, and 503 otherwise."),
             Operation("GET", "/live", self.live, "200 whenever the front process runs."),
@@ -59,14 +54,16 @@ class Routes:
             Operation("GET", "/openapi.json", self.openapi, "This document."),
         ]
 
-    async def prompt(self, route: GenerationRoute | TextRoute, request: Request) -> Response:
-        if isinstance(route, GenerationRoute):
-            try:
-                return await self._answer(route, request)
-            except StreamedOverflow as overflow:
-                return (
-                    overflow.for_gateway(self._backend.fingerprint) if is_forwarded(request) else overflow.for_client()
-                )
+    async def generate(self, route: GenerationRoute, request: Request) -> Response:
+        """Serves clients and gateways alike. The answer submits its choices when it is sent."""
+        backend = self._backend
+        try:
+            admitted = await self._work_on(route, request, partial(admit, backend, route, request))
+        except StreamedOverflow as overflow:
+            return overflow.for_gateway(backend.fingerprint) if is_forwarded(request) else overflow.for_client()
+        return await while_connected(request.receive, open_answer(backend, admitted))
+
+    async def text(self, route: TextRoute, request: Request) -> Response:
         return await self._work_on(route, request, lambda _, *given: json_response(route.answer(*given)))
 
     async def watch(self, request: Request) -> Response:
@@ -115,24 +112,9 @@ class Routes:
     async def openapi(self, request: Request) -> Response:
         return json_response(openapi_document(self.operations()))
 
-    async def _answer(self, route: GenerationRoute, request: Request) -> Answer:
-        backend = self._backend
-        if is_forwarded(request):
-            job = partial(prepare_ticket, backend, route, request.scope["key_digest"])
-            prepared = await self._work_on(route, request, job)
-            return await while_connected(request.receive, relayed_answer(backend, prepared))
-
-        def prepare(_: object, body: object, model: Model, max_model_len: int) -> tuple[list[ChoiceParams], Writer]:
-            query, writer = route.translate(body, model, origin_of(request))
-            query.cache_salt = salt_for(request.scope["key_digest"], query.cache_salt)
-            with streaming_overflow(route.dialect, query, writer):
-                return make_choice_params(query, model, max_model_len), writer
-
-        records, writer = await self._work_on(route, request, prepare)
-        choices = await while_connected(request.receive, open_choices(records, backend.model))
-        if records[0].query.stream:
-            return StreamedAnswer(backend, choices, writer)
-        return Answer(backend, choices, writer)
+    def _operation_for(self, route: GenerationRoute | TextRoute) -> Operation:
+        handler = partial(self.generate, route) if isinstance(route, GenerationRoute) else partial(self.text, route)
+        return Operation("POST", route.path, handler, route.summary, route.body)
 
     async def _work_on(
         self,
@@ -140,18 +122,17 @@ class Routes:
         request: Request,
         work: Callable[[ForwardedRequest | None, Any, Model, int], T],
     ) -> T:
-        """Parsing, rendering and tokenizing all run in a thread."""
-        relayed = is_forwarded(request)
-        async with self._bodies.read(request, MAX_FORWARDED_EXTRA_BYTES if relayed else 0) as data:
+        """Reads the body, and then parses it and calls `work` in a thread. A gateway's request is unwrapped first."""
+        is_wrapped = is_forwarded(request)
+        async with self._bodies.read(request, MAX_FORWARDED_EXTRA_BYTES if is_wrapped else 0) as data:
             model, max_model_len = self._backend.model, self._backend.service.max_model_len
             ignored = "" if self._settings.scheduling_policy == "priority" else "priority"
 
             def job() -> T:
-                forwarded = read_forwarded(data) if relayed else None
-                self._bodies.check_size(len(body := forwarded.body if forwarded else data))
-                return work(
-                    forwarded, parse_body(body, route.body, route.dialect.refused_fields, ignored), model, max_model_len
-                )
+                forwarded = read_forwarded(data) if is_wrapped else None
+                self._bodies.check_size(len(raw := forwarded.body if forwarded else data))
+                body: object = parse_body(raw, route.body, route.dialect.refused_fields, ignored)
+                return work(forwarded, body, model, max_model_len)
 
             return await while_connected(request.receive, self._backend.workers.run(job, len(data)))
 

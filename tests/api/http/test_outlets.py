@@ -7,6 +7,7 @@ from threading import Event
 from unittest.mock import Mock
 
 import uvloop
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from rankguard.api.http.outlets import Outlet, SendQueue
 from rankguard.api.work import Workers, threads_are_working
@@ -37,11 +38,10 @@ async def read(client, size):
 def test_the_chunks_of_one_turn_share_a_write():
     async def scenario():
         async with connected() as (outlet, _, send, client):
-            outlet.use_template(b"100%% %b")
             outlet.put(b"a")
-            outlet.put_text("é\n")
+            outlet.put(b"100% of it")
             await asyncio.sleep(0)
-            assert (client.recv(99), send.call_count) == ('1\r\na\r\nb\r\n100% "é\\n"\r\n'.encode(), 1)
+            assert (client.recv(99), send.call_count) == (b"1\r\na\r\na\r\n100% of it\r\n", 1)
 
     uvloop.run(scenario())
 
@@ -62,13 +62,32 @@ def test_no_chunk_passes_what_a_full_socket_left_in_the_transport():
     uvloop.run(scenario())
 
 
+def test_a_chunk_that_waits_for_its_client_follows_those_that_were_queued():
+    async def scenario():
+        async with connected() as (outlet, transport, _, client):
+            outlet._flow = flow = FlowControl(transport)
+            outlet.put(b"a")
+            await outlet.send(b"b")
+            await outlet.send(b"")
+            flow.pause_writing()
+            sending = asyncio.create_task(outlet.send(b"c"))
+            assert await read(client, 12) == b"1\r\na\r\n1\r\nb\r\n"
+            await asyncio.sleep(0)
+            assert not (sending.done() or outlet.take_over())
+            flow.resume_writing()
+            assert await read(client, 6) == b"1\r\nc\r\n"
+
+    uvloop.run(scenario())
+
+
 def test_a_closed_connection_takes_nothing_and_raises_nothing():
     async def scenario():
         async with connected() as (outlet, transport, _, client):
             transport.abort()
             assert await asyncio.get_running_loop().sock_recv(client, 1) == b""
             outlet.put(b"a")
-            outlet.flush(may_release_gil=True)
+            outlet._queue.flush()
+            await outlet.send(b"b")
 
     uvloop.run(scenario())
 
