@@ -1,4 +1,4 @@
-"""Errors that a request brings on itself. Each dialect has its own form for them."""
+"""Errors that a request causes itself. Each dialect has its own format for them."""
 
 from rankguard.scheduler.request import RequestError
 
@@ -13,11 +13,11 @@ class BadField(RequestError):
 
 
 class PastContext(BadField):
-    """Agents shorten their conversation when they hear of this, and each dialect has its own sign for it."""
+    """The prompt is too long. Each dialect signals this in its own way, which makes agents shorten their history."""
 
 
 class CannotFinish(RequestError):
-    """For a gateway: this replica cannot go on with the answer, but one that differs from it may."""
+    """Tells a gateway that this replica cannot continue the answer, but that a different replica may."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(503, reason, retry=True)

@@ -1,4 +1,4 @@
-"""What an answer consists of, in the one form that every dialect is translated from."""
+"""The events that make up an answer. Every dialect writes its own format from these."""
 
 from typing import Protocol
 
@@ -18,13 +18,13 @@ class Reasoning(Struct, gc=False):
 
 
 class CallStart(Struct, gc=False):
-    index: int  # Among its choice's calls.
+    index: int  # The call's position among its choice's calls.
     name: str
     id: str = ""
 
 
 class Arguments(Struct, gc=False):
-    """More of the newest call's JSON."""
+    """The next piece of the newest call's JSON arguments."""
 
     index: int
     text: str
@@ -41,50 +41,53 @@ class Tokens(Struct, gc=False):
 class Start(Struct, gc=False):
     prompt: list[int]
     echoed: Tokens | None  # The prompt, if it is echoed with log-probabilities.
-    scored: Tokens | None = None  # The prompt, for `prompt_logprobs`. It has no offsets.
+    scored: Tokens | None = None  # The prompt with `prompt_logprobs`, and without offsets.
 
 
 class Usage(Struct, gc=False):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    reasoning_tokens: int = 0  # Among those of the completion.
+    reasoning_tokens: int = 0  # These count among the completion tokens.
 
 
 class Finish(Struct, gc=False):
     reason: FinishReason
-    stop: str | int | None  # The client's stop string or token that ended it.
-    called: bool  # It holds a tool call.
+    stop: str | int | None  # The client's stop string or stop token that ended the choice.
+    called: bool  # The choice contains a tool call.
 
 
 Event = Start | Text | Reasoning | CallStart | Arguments | Tokens | Usage | Finish
 
 
 class StreamProgress(Struct):
-    """What a gateway knows of a stream that it may have to end."""
+    """What a gateway has sent of a stream, which it needs to end that stream with an error event."""
 
     origin: Origin
     model: str
     events: int = 0
-    first_event: bytes = b""  # Empty if it was very long.
+    first_event: bytes = b""  # Empty if the event was too long to keep.
 
 
 class Writer(Protocol):
     """How a dialect writes one request's answer. A choice's events begin with Start, and end with Finish.
 
-    Its state follows from the calls of `chunk` alone: repeating them is how another replica takes a stream over.
+    A writer's state depends only on the calls of `chunk`. Another replica repeats them to take a stream over.
     """
 
     def whole(self, choices: list[list[Event]], usage: Usage) -> object:
         """The JSON body of an answer that is not streamed."""
 
     def chunk(self, index: int, events: list[Event]) -> bytes:
-        """What a stream says for a choice's next events. It may be nothing."""
+        """Returns a stream's bytes for a choice's next events. The result may be empty."""
 
     def text_template(self) -> bytes | None:
-        """The first choice's chunk for a lone Text, with %b for it as JSON. None if such a chunk changes the state."""
+        """Returns the first choice's chunk for a single Text event, with %b in place of the text's JSON.
+
+        Returns None if writing such a chunk changes the writer's state.
+        """
 
     def keep_alive(self) -> bytes:
-        """The same bytes each time. They may come between any two chunks, and before the first."""
+        """Returns the same bytes each time. A client must skip them between any two chunks, and before the first."""
 
     def ending(self, outcome: Usage | RequestError) -> bytes: ...

@@ -1,4 +1,4 @@
-"""An answer as a row of parts, for the dialects whose streams open each part, fill it, and close it."""
+"""An answer as a sequence of parts, for the dialects whose streams open each part, fill it, and close it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ PartKind = Literal["reasoning", "text", "call"]
 class Part:
     kind: PartKind
     index: int
-    name: str = ""  # Of a call, as is the id.
+    name: str = ""  # Only a call has a name and an id.
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)
-    cut: bool = False  # The answer ended before it did.
+    cut: bool = False  # The answer ended in the middle of this part.
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """For a call, this is its arguments."""
         return "".join(self.pieces)
 
 
@@ -84,7 +84,8 @@ class PartWriter(ABC):
             case Start():
                 return self._started(len(event.prompt))
             case Finish():
-                messages = [] if self._parts else self._open("text")  # Clients take a first part for granted.
+                # Clients assume that an answer has at least one part.
+                messages = [] if self._parts else self._open("text")
                 self._finish, self._parts[-1].cut = event, event.reason != "stop"
                 return messages + self._closed(self._parts[-1])
         return []

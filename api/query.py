@@ -16,14 +16,14 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-TypeName = Annotated[str, Meta(max_length=64)]  # Not a Literal, so that the error can say what we lack.
+TypeName = Annotated[str, Meta(max_length=64)]  # Not a Literal, so that the error can name the unsupported type.
 ToolMode = Literal["auto", "required", "named"]
 TruncationSide = Literal["left", "right"]
 ANY_OBJECT = {"type": "object"}
 
 
 class Origin(Struct, frozen=True):
-    """All that a dialect may know of a request beside its body. A gateway repeats it on each try."""
+    """All that a dialect may know of a request beside its body. A gateway sends the same to every replica it tries."""
 
     id: Annotated[str, Meta(max_length=256)]
     created: Annotated[int, Meta(ge=0, lt=2**53)]  # Unix time.
@@ -45,7 +45,7 @@ class SamplingDefaults:
 
 @dataclass(kw_only=True)
 class Options(SamplingDefaults):
-    """Sampling and limits. A dialect's body inherits them, or has `convert` check the ranges."""
+    """Sampling and limits. A dialect's body inherits these fields, or has `convert` check their ranges."""
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
     max_tokens: Count | None = None
@@ -65,7 +65,7 @@ class Options(SamplingDefaults):
 
 @dataclass(kw_only=True)
 class TemplateOptions:
-    """What a chat template is given beside the messages. Tools stay as they were written, since it prints them."""
+    """What a chat template is given beside the messages. Tools stay as written, since the template prints them."""
 
     tools: Annotated[list[dict[str, Any]], Meta(max_length=limits.MAX_TOOLS)] = field(default_factory=list)
     documents: list[dict[str, Any]] | None = None
@@ -87,7 +87,7 @@ class Turn(Struct):
     name: str | None = None
     reasoning: str | None = None
     calls: list[Call] = []
-    call_id: str | None = None  # Of the call that a tool's turn answers.
+    call_id: str | None = None  # The id of the call that a tool's turn answers.
     parts: list[str] | None = None  # The texts that `text` was joined from, if the client sent a list.
 
 
@@ -103,7 +103,7 @@ class Function(Struct):
 
 
 class ToolUse(Struct, frozen=True):
-    """The functions that the model may call, or must. `named` has one."""
+    """The functions that the model may or must call. The mode `named` has exactly one."""
 
     mode: ToolMode
     functions: list[Function]
@@ -111,7 +111,7 @@ class ToolUse(Struct, frozen=True):
 
 
 class InputGrammar(Struct, frozen=True):
-    """Of a tool that takes free text."""
+    """The grammar of a tool that takes free text."""
 
     syntax: Literal["lark", "regex"]
     definition: str
@@ -120,36 +120,36 @@ class InputGrammar(Struct, frozen=True):
 class Constraint(Struct, frozen=True):
     """The value is a JSON schema or its text, a pattern, a list of strings, or a GBNF or Lark grammar."""
 
-    field: str  # That asked for it.
+    field: str  # The request's field that asked for the constraint, for errors.
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
-    compact: bool = False  # JSON has no whitespace.
+    compact: bool = False  # Whether the JSON must have no whitespace.
 
 
 @dataclass(kw_only=True)
 class Query(Options):
     id: str
-    source: Conversation | list[str | list[int]]  # Or prompts to continue, as texts or token ids.
+    source: Conversation | list[str | list[int]]  # A chat, or prompts to continue as texts or token ids.
     add_special_tokens: bool = False
-    default_max_tokens: int | None = None  # None is the room left.
+    default_max_tokens: int | None = None  # None means all the room that the prompt leaves.
     constraint: Constraint | None = None
     tools: ToolUse | None = None
-    input_grammars: dict[str, InputGrammar] = field(default_factory=dict)  # By the name of their tool.
+    input_grammars: dict[str, InputGrammar] = field(default_factory=dict)  # Keyed by the tool's name.
     include_reasoning: bool = True
     echo: bool = False
-    logprobs: int | None = None  # How many alternatives go with each token.
+    logprobs: int | None = None  # How many top log-probabilities go with each token.
     prompt_logprobs: int | None = None  # The same for the prompt's tokens. -1 is the whole vocabulary.
     truncate_prompt_tokens: int | None = None
     truncation_side: TruncationSide = "left"
-    detailed: bool = False  # Text comes with its tokens and the usage so far. `logprobs` implies it.
-    field_names: dict[str, str] = field(default_factory=dict)  # The dialect's own, for errors, where they differ.
+    detailed: bool = False  # Each text comes with its token ids and the usage so far. `logprobs` implies this.
+    field_names: dict[str, str] = field(default_factory=dict)  # Maps our field names to the dialect's, for errors.
 
     @property
     def scores_prompt(self) -> bool:
         return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
 
     def limit_within_room(self, asked: int | None, default: int | None) -> None:
-        """For clients that ask for one length whatever the prompt leaves: it shrinks to fit, as a default does."""
+        """Lets `asked` shrink to fit as a default does, for clients that send one limit whatever the prompt."""
         if asked == 0:
             raise BadField("max_tokens", "must be at least 1")
         if asked and self.min_tokens > asked:
@@ -162,7 +162,7 @@ def options_of(body: Options) -> dict[str, Any]:
 
 
 def template_tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
-    """Templates know a tool in the form of chat completions."""
+    """Returns a tool in the format of chat completions, which is the one that templates know."""
     given = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 

@@ -1,4 +1,4 @@
-"""What a gateway and a replica say to each other, in MessagePack. Old and new releases meet in an upgrade.
+"""The protocol between a gateway and a replica, in MessagePack. Old and new releases meet in it during an upgrade.
 
 A field with a default may be added at the end of any struct. Any other change needs a new VERSION, beside the old one.
 """
@@ -14,45 +14,47 @@ from msgspec import Meta, Struct
 from rankguard.api.query import Origin
 
 VERSION = 1
-# Within a version: how much a replica can take over. From 2 on, it goes on with answers that are not streamed, and with
-# the parsers and end tokens of the replica that began them. It also mends calls, validates, and closes reasoning.
+# How much a replica can take over, within one VERSION. Revision 2 resumes answers that are not streamed, and adopts the
+# first replica's parsers and end tokens. It also repairs tool calls, validates answers, and enforces thinking budgets.
 REVISION = 2
 CHECKSUM_BYTES = 4
-VERSION_HEADER = "x-rankguard-protocol"  # A request that has it has a Ticket for its body.
+VERSION_HEADER = "x-rankguard-protocol"  # A request with this header has a ForwardedRequest as its body.
 FRAMES_TYPE = "application/vnd.rankguard.frames"
 WATCH_PATH = "/replica"
 HEARTBEAT_SECONDS = 0.1
-MAX_RECORD_BYTES = 2**26  # A stream whose record outgrows this stays where it is.
-MAX_FORWARDED_EXTRA_BYTES = MAX_RECORD_BYTES + 2**17  # Beside the client's body.
+MAX_RECORD_BYTES = 2**26  # A stream whose record outgrows this can no longer be moved.
+MAX_FORWARDED_EXTRA_BYTES = MAX_RECORD_BYTES + 2**17  # The most that a ForwardedRequest adds to the client's body.
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class Heartbeat(Struct):
-    """WATCH_PATH sends one every BEAT_SECONDS, from the event loop that sends the tokens."""
+    """WATCH_PATH sends one every HEARTBEAT_SECONDS, from the event loop that sends the tokens."""
 
     state: str
-    fingerprint: str  # Empty while it starts.
+    fingerprint: str  # Empty while the replica starts.
     versions: list[int]
-    models: list[str] = []  # The names that it answers to.
+    models: list[str] = []  # The model names that the replica serves.
     release: str | None = None
     revision: int = 1
-    max_model_len: int = 0  # A lost device may lower it.
+    max_model_len: int = 0  # This may drop when the replica loses a device.
 
 
 class StreamRecord(Struct):
-    """What a stream's frames said. The gateway reads only the fingerprint."""
+    """All that another replica needs to resume a stream. The gateway itself reads only the fingerprint."""
 
     fingerprint: str
-    resolved: bytes
-    deltas: bytearray = msgspec.field(name="notes")  # Framed TokenDeltas. Older releases know the field by that name.
-    checksums: bytearray = bytearray()  # Of each chunk's text, as the client got it.
+    resolved: bytes  # An encoded ResolvedRequest.
+    deltas: bytearray = msgspec.field(name="notes")  # Framed TokenDeltas, under the name that every release knows.
+    checksums: bytearray = bytearray()  # One for each chunk's text, as the client got it.
 
 
 class ForwardedRequest(Struct):
+    """A client's body as a gateway posts it. With a record, the replica resumes the answer."""
+
     origin: Origin
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # For a request that brings none.
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # Used if the request has no seed of its own.
     body: bytes
     record: StreamRecord | None = None
     records_whole: bool = False  # The gateway keeps a record of an answer that is not streamed, too.
@@ -65,7 +67,7 @@ class Refusal(Struct):
     body: bytes  # What the client would have got.
     retry: bool
     elsewhere: bool  # The replica takes no such request now, but another may.
-    lasting: bool = False  # It cannot finish this answer, however often it is asked.
+    lasting: bool = False  # This replica can never finish the answer, so asking again is useless.
 
 
 class Opening(Struct, array_like=True, tag=0):
@@ -74,33 +76,33 @@ class Opening(Struct, array_like=True, tag=0):
     fingerprint: str
     resolved: bytes
     keep_alive: bytes
-    is_whole: bool = False  # It has a record, but is not streamed.
-    length: int | None = None  # The context that it may come to need.
-    revision: int = 1  # The lowest that replays the coming chunks alike.
+    is_whole: bool = False  # The answer is not streamed.
+    length: int | None = None  # The longest context that the answer may need.
+    revision: int = 1  # The lowest revision that would write the coming chunks identically.
 
 
 class Chunk(Struct, array_like=True, tag=1, gc=False):
-    """Tokens and the client's bytes for them. They share a frame, so neither is ever had without the other."""
+    """Tokens and the client's bytes for them. They share a frame, so a gateway gets both or neither."""
 
-    delta: bytes
+    delta: bytes  # A framed TokenDelta, which the gateway appends to the record unread.
     text: bytes
 
 
 class Alive(Struct, array_like=True, tag=2):
-    tokens: int = 0  # So far, of an answer that is not streamed.
+    tokens: int = 0  # The tokens so far, for an answer that is not streamed.
 
 
 class Ending(Struct, array_like=True, tag=3):
     text: bytes  # A stream's last bytes, or a whole answer.
-    error_status: int | None = None  # If those bytes are an error event.
+    error_status: int | None = None  # Set if those bytes are an error event.
 
 
 class Failure(Struct, array_like=True, tag=4):
-    """Takes the place of Ending, if there is no stream to carry the error, or if another replica may go on."""
+    """Replaces Ending if there is no stream to carry the error, or if another replica may continue the answer."""
 
     status: int
     refusal: Refusal
-    text: bytes = b""  # A stream's last bytes, should no other replica go on.
+    text: bytes = b""  # A stream's last bytes, to be sent if no other replica continues it.
 
 
 Frame = Opening | Chunk | Alive | Ending | Failure

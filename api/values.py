@@ -18,7 +18,7 @@ _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, ...]], ignored: str = "") -> T:
-    """A null field counts as left out, and an unknown one is ignored. A refused one may have only the values given."""
+    """Null and unknown fields are ignored. A field in `refused` may have only the values that are listed for it."""
     fields = {}
     for name, raw in _fields_of(body.removeprefix(codecs.BOM_UTF8)).items():
         stop_if_abandoned()
@@ -32,14 +32,14 @@ def parse_body(body: bytes, kind: type[T], refused: Mapping[str, tuple[object, .
 
 
 def parse_json(text: str, field: str) -> Any:
-    """For JSON within a string, whose escapes may have hidden its size from the body's checks."""
+    """Parses JSON that came inside a string, whose escapes may have hidden its size from the body's checks."""
     data = text.encode()
     _check_size(data, field)
     return _decode(data, field)
 
 
 def convert(value: object, kind: type[T], field: str = "") -> T:
-    """Numbers may be quoted, and whole ones written as 16.0."""
+    """Converts leniently: a number may be quoted, and an integer may be written as 16.0."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -90,7 +90,7 @@ def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
 
 
 def _containers(text: bytes) -> int:
-    """At least as many as there are arrays and objects."""
+    """Returns an upper bound on the number of arrays and objects."""
     return text.count(b"[") + text.count(b"{")
 
 

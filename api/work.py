@@ -16,7 +16,7 @@ _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDict
 
 
 class Workers:
-    """Large jobs take turns in one thread. So they hold up no small job, and only one of them fills memory."""
+    """Large jobs share one thread, so they never delay a small job, and only one of them fills memory at a time."""
 
     def __init__(self, name: str, threads: int, large_above: int) -> None:
         self._small = ThreadPoolExecutor(threads, name)
@@ -39,11 +39,12 @@ class Workers:
             return await asyncio.get_running_loop().run_in_executor(threads, call)
         finally:
             abandoned.set()
-            job.clear()  # A cancelled call keeps its place in the queue, and must not keep a body there.
+            # A cancelled call stays in the executor's queue, and must not keep a request's body alive there.
+            job.clear()
 
 
 async def wait_for_turn() -> None:
-    """Between two pieces of work on the event loop. Of all who wait here, one goes on in each turn of the loop."""
+    """Yields between two pieces of work on the event loop. Only one waiter continues in each turn of the loop."""
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)
 
@@ -53,6 +54,6 @@ def threads_are_working() -> bool:
 
 
 def stop_if_abandoned() -> None:
-    """For a job to call between two pieces of its work."""
+    """Raises if nobody waits for the running job any more. A job calls this between two pieces of its work."""
     if (abandoned := _abandoned.get()) and abandoned.is_set():
         raise asyncio.CancelledError

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from rankguard.gateway.fleet import Fleet
 from rankguard.gateway.replica import Replica
 
-ANY_PARSER_REVISION = 2  # From this revision on, a replica can go on with a stream whose fingerprint has other parsers.
+# From this revision on, a replica can resume a stream that began with other parsers, and so has another fingerprint.
+ANY_PARSER_REVISION = 2
 
 
 class ResumeRequirements(NamedTuple):
-    """What a replica must have to go on from a record."""
+    """What a replica must have to resume an answer from its record."""
 
     fingerprint: str
     revision: int
@@ -20,12 +21,14 @@ class Candidates:
     def __init__(self, fleet: Fleet, model: str | None) -> None:
         self.model = model
         self.requirements: ResumeRequirements | None = None
-        self.last: Replica | None = None  # That accepted it.
-        self.declined: set[Replica] = set()  # While it was new.
-        self.last_resorts: set[Replica] = set()  # They ended it with a 503, and come last.
+        self.last: Replica | None = None  # The last replica that accepted the request.
+        self.declined: set[Replica] = set()  # These refused the request before any replica had accepted it.
+        self.last_resorts: set[Replica] = set()  # These ended the request with a 503.
         self._fleet = fleet
-        self._paused: dict[Replica, float] = {}  # Until it has sent that many beats.
-        self._refusals: dict[Replica, tuple[int, str]] = {}  # For as long as it is in that incarnation.
+        # A replica is skipped until its count of heartbeats reaches this number.
+        self._paused: dict[Replica, float] = {}
+        # Each replica's incarnation and reason. A refusal lasts as long as the incarnation.
+        self._refusals: dict[Replica, tuple[int, str]] = {}
 
     def pause(self, replica: Replica, heartbeats: float) -> None:
         self._paused[replica] = replica.heartbeats + heartbeats
@@ -34,7 +37,10 @@ class Candidates:
         self._refusals[replica] = incarnation, reason
 
     def decline_all_like(self, replica: Replica) -> None:
-        """A longer context, other parsers or a later release may take what this one calls a bad request."""
+        """Skips the replicas that would also answer 400.
+
+        A longer context, other parsers or a later release may accept.
+        """
         self.declined.update(
             each
             for each in self._fleet.replicas
@@ -48,11 +54,14 @@ class Candidates:
         self._refusals.clear()
 
     def fit(self) -> list[Replica]:
-        """Those that serve, and are not known to be unable."""
+        """Returns the serving replicas that are not known to be unable to take the request."""
         return [each for each in self._fleet.serving() if not self._obstacle(each)]
 
     def ready(self) -> list[Replica]:
-        """Those to ask now. A shorter context is a last resort: most answers end long before their limit."""
+        """Returns the replicas to ask now.
+
+        A shorter context is a last resort: most answers end long before their limit.
+        """
         fit = [
             each for each in self.fit() if each not in self.declined and each.heartbeats >= self._paused.get(each, 0)
         ]
@@ -65,18 +74,18 @@ class Candidates:
         return [each for each in fit if each.max_model_len >= length]
 
     def successors(self) -> list[Replica]:
-        """For a hand-over, which must not leave the answer with less room than it has."""
+        """Returns the replicas for a hand-over, which must not leave the answer with less room than it has."""
         length = min(self.requirements.length, self.last.max_model_len) if self.requirements and self.last else 0
         return [each for each in self.ready() if each.max_model_len >= length]
 
     def obstacles(self) -> str:
-        """Why the serving replicas of its model cannot take it. It is empty if some can, or if there are none."""
+        """Says why no serving replica of the model can take the request. Empty if one can, or if none serves."""
         reasons = {each: self._obstacle(each) for each in self._related() if each.state == "serving"}
         told = "; ".join(f"replica {self._fleet.replicas.index(each) + 1}: {why}" for each, why in reasons.items())
         return told if all(reasons.values()) else ""
 
     def may_change(self) -> bool:
-        """Whether a replica is away that may come back able to take it."""
+        """Whether a replica that is not serving may come back able to take the request."""
         return any(each.state != "serving" for each in self._related())
 
     def serves_its_model(self) -> bool:

@@ -19,7 +19,7 @@ MAX_FIRST_EVENT_BYTES = 2**20
 
 class Downstream:
     def __init__(self, path: str, origin: Origin, scope: Scope, receive: Receive, send: Send) -> None:
-        self.is_streaming = False  # A stream's status line is out.
+        self.is_streaming = False  # Whether a stream's status line has been sent.
         self._path, self._scope, self._receive = path, scope, receive
         self._send_head, self._send = send, scope["send_body"]
         self._sent = StreamProgress(origin, "")
@@ -31,7 +31,10 @@ class Downstream:
 
     @property
     def stalled_seconds(self) -> float:
-        """How long it has waited for its client in all, if it does so now. A sip now and then does not reset it."""
+        """The total time spent waiting for the client, or 0 if no send waits now.
+
+        Reading a little does not reset it.
+        """
         return 0.0 if self._sending_since is None else self._sending_seconds + self._now() - self._sending_since
 
     async def open_stream(self, model: str, keep_alive: bytes) -> None:
@@ -40,7 +43,7 @@ class Downstream:
         self._keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
 
     async def write(self, text: bytes) -> int:
-        """Returns how many of the bytes it keeps."""
+        """Sends `text`, and returns how many of its bytes stay in memory."""
         began = self._sending_since = self._now()
         try:
             # uvicorn waits for a slow client before it writes, so a send that is interrupted has written nothing.

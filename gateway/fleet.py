@@ -14,20 +14,23 @@ from rankguard.gateway.status import ReplicaStatus
 from rankguard.spec.settings.gateway import GatewaySettings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 
-READ_AHEAD_BYTES = 2**16  # Of an answer whose client is slow.
-RECEIVE_BUFFER_BYTES = 2**17  # Linux doubles it. Unless it is set, it may grow to 32 MiB.
+READ_AHEAD_BYTES = 2**16  # How much of an answer is buffered for a slow client.
+RECEIVE_BUFFER_BYTES = 2**17  # Linux doubles this size. Without it, a socket's buffer may grow to 32 MiB.
 LOOKUP_SECONDS = 1
 LOOKUP_TIMEOUT_SECONDS = 30
-# For one connection to a replica that still beats. An answer has a frame every 4 s, but tokenizing may have to queue.
+# How long one connection may be silent while its replica sends heartbeats: once the answer has begun, and before that.
+# An answer has a frame at least every 4 s, but a request may have to queue for tokenizing.
 ANSWER_SILENCE_SECONDS, HEAD_SILENCE_SECONDS = 15, 600
-LAST_BYTES_SECONDS = 0.5  # A connection that still brings data outlasts its replica's beats.
-BUSIER_FACTOR, BUSIER_STREAMS = 1.5, 4  # How much more load than the least a prefix is worth.
+# After a replica's heartbeats stop, a connection lives as long as its data has no gap this long.
+LAST_BYTES_SECONDS = 0.5
+# A replica gets a request for its cached prefix only up to this factor of the least load, plus this many streams.
+BUSIER_FACTOR, BUSIER_STREAMS = 1.5, 4
 
 
 class Fleet:
     def __init__(self, settings: GatewaySettings) -> None:
         self.trial = asyncio.Lock()  # Held by the one suspect that may run.
-        self.reserved: Replica | None = None  # For that suspect.
+        self.reserved: Replica | None = None  # The replica that is reserved for that suspect.
         self._departed: list[Replica] = []
         self._settings = settings
         self._by_address: dict[str, dict[str, Replica]] = {url: {} for url in settings.replica}
@@ -41,15 +44,15 @@ class Fleet:
 
     @property
     def remembered(self) -> list[Replica]:
-        """With those that left lately. Their models' requests wait for a successor, as they would for a restart."""
+        """Includes replicas that left recently, so that their models' requests wait as they would for a restart."""
         return self.replicas + self._departed
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Watches the replicas until this task is cancelled."""
         headers = {relay.VERSION_HEADER: str(relay.VERSION)}
         if key := self._settings.replica_api_key:
             headers["authorization"] = f"Bearer {key}"
-        # A kept connection that had gone stale would count as a death against the next request.
+        # Connections are not reused, since a stale one would count as a replica's death against the next request.
         connector = aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_new_socket)
         session = aiohttp.ClientSession(
             connector=connector,
@@ -73,7 +76,7 @@ class Fleet:
         return [replica for replica in self.replicas if replica.state == "serving"]
 
     def choose(self, prefix: Prefix, able: list[Replica]) -> Replica | None:
-        """One that is in a failover of its own comes last."""
+        """Chooses by cached prefix and load. A replica that is in a failover of its own comes last."""
         if not (able := [replica for replica in able if replica.heartbeat.state == "serving"] or able):
             return None
         most = BUSIER_FACTOR * min(len(replica.links) for replica in able) + BUSIER_STREAMS
@@ -86,7 +89,7 @@ class Fleet:
         return chosen
 
     def status(self) -> list[ReplicaStatus]:
-        """Names that have no address come last, so that a replica has the number that an obstacle gives it."""
+        """Names without an address come last, so that each replica has the number by which `obstacles` refers to it."""
         shown = []
         for each in self.replicas:
             heartbeat = each.heartbeat
@@ -108,7 +111,10 @@ class Fleet:
                 link.interrupt(HandOver())
 
     async def _follow_name(self, url: str, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
-        """A lookup that fails changes nothing. An address that is gone from one drains, and is then forgotten."""
+        """Tracks a name's addresses.
+
+        A failed lookup changes nothing. An address that disappears drains, and is dropped.
+        """
         known, watching = self._by_address[url], {}
         addresses: set[str] = set()
         while True:
@@ -143,7 +149,7 @@ def _give_up_after(seconds: float, link: Link, passed: float) -> None:
 
 
 async def _addresses_of(url: URL) -> set[str]:
-    """Of one family, or a replica that has an address in each would count twice."""
+    """Returns addresses of one family only, or a replica with both IPv4 and IPv6 would count twice."""
     async with asyncio.timeout(LOOKUP_TIMEOUT_SECONDS):
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
     preferred = [entry for entry in found if entry[0] == socket.AF_INET] or found

@@ -47,8 +47,9 @@ from rankguard.scheduler.request import RequestError
 
 logger = logging.getLogger("rankguard")
 
-FRESH_HEARTBEATS = 2  # After a failure, these tell a replica's state afresh. The first may have been under way.
-BUSY_SECONDS = 1  # Until a replica that had no room is asked again.
+# How many heartbeats give a replica's fresh state after a failure. The first may already have been in flight.
+FRESH_HEARTBEATS = 2
+BUSY_SECONDS = 1  # The pause before a replica that had no room is asked again.
 TRACE_HEADERS = ("traceparent", "tracestate")
 
 
@@ -89,7 +90,7 @@ class Forwarding(Response):
         return self._client.stalled_seconds
 
     def end(self, error: RequestError) -> None:
-        """From outside. Its memory counts as free at once."""
+        """Ends the request from outside its task. Its memory counts as free at once."""
         if not self._ended_by:
             self._ended_by = error
             self._hold(-self.held_bytes)
@@ -106,7 +107,7 @@ class Forwarding(Response):
             elif outcome.error_status:
                 self._exchange.error_status = outcome.error_status
                 self._history.note_replica_error(self.id, outcome.error_status, "")
-        except BadField as error:  # Its model's name, which is the client's own mistake.
+        except BadField as error:  # The model's name is wrong, which is the client's mistake and no loss.
             outcome = Failure(error.status, refusal_of(self._path, error))
         except RequestError as error:
             outcome = self._give_up(error)
@@ -149,7 +150,7 @@ class Forwarding(Response):
         return link
 
     def _may_go_on(self, failure: Failure, link: Link) -> bool:
-        """A 503 that is about the request, as when a replica has shrunk below its length, is worth the others' try."""
+        """Whether to try another replica. A 503 may not apply elsewhere, as when this replica's context has shrunk."""
         candidates = self._candidates
         candidates.pause(link.replica, FRESH_HEARTBEATS)
         if failure.refusal.lasting:
@@ -160,7 +161,7 @@ class Forwarding(Response):
         return failure.status == 503 and not candidates.last_resorts.issuperset(candidates.fit())
 
     async def _connect(self) -> Link | Ending | Failure:
-        """A link whose replica has accepted the request, or else the whole answer."""
+        """Returns a link to a replica that has accepted the request, or else the whole answer."""
         if self._is_pinned:
             raise RequestError(503, "its replica is gone, and the stream is too long to be moved", retry=True)
         candidates, refusal = self._candidates, None
@@ -194,13 +195,14 @@ class Forwarding(Response):
                 return result
 
     def _note_refused_move(self, replica: Replica, incarnation: int, failure: Failure, busy_seconds: float) -> None:
-        """One replica has accepted the request, so another's 400 says something of that other."""
+        """One replica has accepted the request, so another's 400 counts against that replica and not the request."""
         if failure.refusal.elsewhere or failure.status == 401:
             self._candidates.pause(replica, FRESH_HEARTBEATS)
-        elif failure.status in (408, 429, 503) and not failure.refusal.lasting:  # It has its place, and waits for room.
+        # The request has been admitted already, so it waits for room.
+        elif failure.status in (408, 429, 503) and not failure.refusal.lasting:
             self._candidates.pause(replica, busy_seconds / HEARTBEAT_SECONDS)
         else:
-            # Other messages may quote the client's text, and this one reaches the log.
+            # Only a lasting refusal's message is logged, since the others may quote the client's text.
             reason = (
                 failure.refusal.message if failure.refusal.lasting else f"it answers {failure.status} to the request"
             )
@@ -245,7 +247,10 @@ class Forwarding(Response):
         return None
 
     def _must_start_again(self) -> bool:
-        """The client of an unstreamed answer has seen nothing, so a replica that cannot use its record will do."""
+        """Whether to drop a record that no replica can use.
+
+        An unstreamed answer's client has seen nothing of it yet.
+        """
         candidates = self._candidates
         return (
             bool(self._forwarded.record and not self._client.is_streaming and not candidates.fit())
@@ -260,7 +265,7 @@ class Forwarding(Response):
         )
 
     async def _hand_over(self, old: Link) -> Link:
-        """Unless another replica accepts it, the request stays where it is."""
+        """Moves the request to another replica, and returns the new link. Returns `old` if no replica accepts."""
         if self._must_start_again():
             self._drop_record()
         self._may_move_at = self._now() + BUSY_SECONDS
@@ -276,7 +281,8 @@ class Forwarding(Response):
             old.close()
             return new
         if isinstance(new, Failure):
-            self._note_refused_move(replica, incarnation, new, 2 * BUSY_SECONDS)  # The next try goes to another.
+            # The longer pause sends the next try to another replica.
+            self._note_refused_move(replica, incarnation, new, 2 * BUSY_SECONDS)
         self._may_move_at = 0.0
         return old
 
@@ -305,7 +311,7 @@ class Forwarding(Response):
             return Ending(body)
         try:
             return Failure(status, msgspec.msgpack.decode(body, type=Refusal))
-        except (msgspec.DecodeError, UnicodeDecodeError):  # As from a replica that has no connection to spare.
+        except (msgspec.DecodeError, UnicodeDecodeError):  # For example, the replica has no connection to spare.
             return Failure(503, refusal_of(self._path, RequestError(503, f"a replica answered {status}", retry=True)))
 
     async def _note_opening(self, opening: Opening, replica: Replica) -> None:
@@ -331,7 +337,10 @@ class Forwarding(Response):
                 await self._client.open_stream(next(iter(replica.cards), ""), opening.keep_alive)
 
     async def _follow(self, link: Link) -> Ending | Failure | None:
-        """None asks for a hand-over. Every token goes through here."""
+        """Relays frames until the answer ends, or returns None to ask for a hand-over.
+
+        Every token goes through here.
+        """
         try:
             async with link.guarded():
                 while True:
@@ -350,12 +359,16 @@ class Forwarding(Response):
             return None
 
     def _note_progress(self, tokens: int, link: Link) -> None:
-        """Of an unstreamed answer. One that had to start again must pass its furthest token to be cleared."""
+        """Tracks an unstreamed answer.
+
+        A suspect that had to start again is cleared once it passes its furthest token.
+        """
         if tokens > self._furthest:
             self._furthest, link.has_advanced = tokens, True
             self._history.advance()
             self._suspicion.clear()
-        elif 0 < link.tokens < tokens:  # That may take minutes, in which its replica must not stand idle for it.
+        # Catching up may take minutes, and the replica must not be kept from others for that long.
+        elif 0 < link.tokens < tokens:
             link.has_advanced = True
             self._suspicion.admit_others()
         link.tokens = tokens

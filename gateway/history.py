@@ -1,4 +1,4 @@
-"""The newest moves and losses, for `/status`. Those of one fault share an entry, or they would crowd out the rest."""
+"""The newest moves and losses, for `/status`. Those of one fault share an entry, so they crowd out no others."""
 
 import time
 from collections import deque
@@ -44,14 +44,17 @@ class RequestHistory:
         self._replica: str | None = None
         self._cause: str | None = None
         self._waiting_since = 0.0
-        self._open: list[Move] = []  # Those since the client last got a token.
+        self._open: list[Move] = []  # The moves since the client last got a token.
 
     def leave(self, cause: str) -> None:
-        """Of the replica that ran it. A try at another that fails is no cause."""
+        """Records why the request left its replica.
+
+        A later failed try at another replica does not replace that cause.
+        """
         self._cause = self._cause or cause
 
     def arrive(self, replica: str) -> None:
-        """A replica has accepted it. With no `leave` before, that was a hand-over."""
+        """Records that a replica has accepted the request. Without a `leave` before it, the move was a hand-over."""
         if self._replica is None:
             self._waiting_since = time.monotonic()
         else:
@@ -59,7 +62,7 @@ class RequestHistory:
         self._replica, self._cause = replica, None
 
     def advance(self) -> None:
-        """The answer has got further, or has ended."""
+        """Records that the answer has advanced or ended, which ends the pause of each open move."""
         now = time.monotonic()
         while self._open:
             move = self._open.pop()
@@ -70,7 +73,10 @@ class RequestHistory:
         self._history.note_loss(request_id, status, reason, was_accepted=self._replica is not None)
 
     def note_replica_error(self, request_id: str, status: int, message: str) -> None:
-        """A bad request is no loss. Only messages about load are kept, since the others may quote a client's text."""
+        """A bad request is not a loss.
+
+        Only messages about load are kept, since the others may quote a client's text.
+        """
         if status in (429, 503):
             self.lose(request_id, status, message)
         elif status >= 500 or self._replica is not None:

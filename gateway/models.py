@@ -18,14 +18,14 @@ class _Fields(Struct):
 
 
 def model_named_in(body: bytes) -> str | None:
-    """Empty if it names none. None if it cannot be read: any replica will say what is wrong with it."""
+    """Returns "" if the body names no model, and None if it is unreadable: any replica can report that error."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=_Fields).model or ""
     return None
 
 
 def cards_of(replicas: Iterable[Replica]) -> dict[str, dict[str, Any]]:
-    """One for each name. Its context is the shortest, which every replica of that name can serve."""
+    """Returns one card for each name, with the shortest context among that name's replicas."""
     cards: dict[str, dict[str, Any]] = {}
     for replica in replicas:
         for name, card in replica.cards.items():
@@ -35,7 +35,7 @@ def cards_of(replicas: Iterable[Replica]) -> dict[str, dict[str, Any]]:
 
 
 def check_name(name: str, replicas: list[Replica]) -> None:
-    """Raises unless the name leads to one model. A replica that is down counts with the names that it last had."""
+    """Raises unless the name identifies one model. A replica that is down counts with the names that it last had."""
     known = [replica for replica in replicas if replica.cards and (name or not replica.retired)]
     if not known:
         return

@@ -1,4 +1,4 @@
-"""Which replica is likely to have a prompt in its prefix cache. With no tokenizer, it goes by the request's bytes."""
+"""Guesses which replica has a prompt in its prefix cache. A gateway has no tokenizer, so it hashes the body's bytes."""
 
 from collections import OrderedDict
 from itertools import accumulate
@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
 BLOCK_BYTES = 64
-HASHED_BYTES = 2**17  # Of each field. Two conversations differ well before that.
+HASHED_BYTES = 2**17  # The bytes hashed of each field. Two conversations differ well before that.
 PARSED_BYTES = 2**22  # A larger body counts as one field, since parsing it would hold up every stream.
 LAST_BLOCKS = 4
 REMEMBERED_BLOCKS = 2**16
@@ -17,7 +17,7 @@ Prefix = list[list[int]]  # For each field, a hash of its text up to the end of 
 
 
 class _Fields(Struct):
-    """Those that end up in a prompt, in any dialect, after the salt that sets its cache apart."""
+    """The salt that separates caches, and then the fields of every dialect that end up in a prompt."""
 
     cache_salt: Raw = Raw()
     system: Raw = Raw()
@@ -32,23 +32,24 @@ def prefix_of(body: bytes) -> Prefix:
     try:
         salt, *fields = astuple(msgspec.json.decode(body, type=_Fields)) if len(body) <= PARSED_BYTES else (b"", body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return []  # A replica will say what is wrong with it.
+        return []  # A replica will report what is wrong with the body.
     prefix, start = [], hash(bytes(salt))
     for field in fields:
-        text = bytes(memoryview(field)[:HASHED_BYTES]).translate(None, b" \t\r\n")  # Clients space JSON as they like.
+        # Whitespace is ignored, since clients format JSON differently.
+        text = bytes(memoryview(field)[:HASHED_BYTES]).translate(None, b" \t\r\n")
         blocks = (text[end - BLOCK_BYTES : end] for end in range(BLOCK_BYTES, len(text) + 1, BLOCK_BYTES))
         prefix.append(list(accumulate(blocks, lambda before, block: hash((before, block)), initial=start))[1:])
     return prefix
 
 
 class PrefixMemory:
-    """What one replica was sent lately."""
+    """The prefixes that one replica was sent recently."""
 
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()
 
     def add(self, prefix: Prefix) -> None:
-        """Keeps a field's last blocks, where the next turn goes on, and ever fewer of the others."""
+        """Keeps a field's last blocks, where the next turn continues, and exponentially spaced earlier ones."""
         for hashes in prefix:
             spaced = [hashes[2**power - 1] for power in range(len(hashes).bit_length())]
             for each in spaced + hashes[-LAST_BLOCKS:]:

@@ -1,4 +1,4 @@
-"""One replica: its state, as its beats tell it, and the connections that carry requests to it."""
+"""One replica: its state, as its heartbeats report it, and the connections that carry requests to it."""
 
 import asyncio
 import io
@@ -29,11 +29,11 @@ class Lost(Exception):
 
 
 class Unreachable(Lost):
-    """Nothing was sent."""
+    """The connection could not be opened, so nothing was sent."""
 
 
 class HandOver(Exception):
-    """The connection is sound, but its replica is leaving and another is there."""
+    """The connection is sound, but its replica is leaving, and another replica can take the request."""
 
 
 class _Card(msgspec.Struct):
@@ -48,15 +48,15 @@ class _ModelList(msgspec.Struct):
 class Replica:
     def __init__(self, session: aiohttp.ClientSession, url: str, address: str) -> None:
         self.url = url  # As /status shows it.
-        self.heartbeat = Heartbeat("", "", [])  # The newest.
+        self.heartbeat = Heartbeat("", "", [])  # The newest heartbeat.
         self.heartbeats = 0
-        # These are from when it was last up.
-        self.cards: dict[str, dict[str, Any]] = {}  # Its /v1/models, by name.
+        # The next three fields are from when the replica was last up.
+        self.cards: dict[str, dict[str, Any]] = {}  # The replica's /v1/models, by name.
         self.fingerprint = ""
         self.max_model_len = 0
-        self.incarnation = 0  # It grows whenever the replica may have been restarted or changed.
+        self.incarnation = 0  # This grows whenever the replica may have been restarted or changed.
         self.problem: str | None = "it has not answered yet"
-        self.retired = False  # Its host name no longer has its address.
+        self.retired = False  # DNS no longer gives this address for the replica's host name.
         self.links: set[Link] = set()
         self.prefixes = PrefixMemory()
         self.silent_seconds = 0.0
@@ -73,7 +73,7 @@ class Replica:
         return "draining" if self.retired or self.heartbeat.state == "draining" else "serving"
 
     async def request(self, method: str, path: str, data: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        """Of a client's headers, only those in `headers` are passed on."""
+        """Only the client's headers that are in `headers` are passed on."""
         return await self._session.request(
             method,
             URL(self._base + path, encoded=True),
@@ -90,7 +90,7 @@ class Replica:
                 await self._watch(self.watch)
             except Lost as error:
                 self._note(str(error))
-            except Exception:  # It would end the gateway, and every other replica's streams.
+            except Exception:  # An uncaught error would end the gateway, and every other replica's streams.
                 logger.exception("replica %s cannot be watched", self.url)
                 self._note("it cannot be watched; the gateway's log has the details")
                 await asyncio.sleep(100 * RECONNECT_SECONDS)
@@ -144,18 +144,18 @@ class Replica:
 
 
 class Link:
-    """One connection, for one request. Once it is closed, nothing more that it brings is read."""
+    """One connection to a replica, for one request. Nothing more is read from a closed link."""
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.frames: list[Frame] = []  # Whole, and not yet acted on.
+        self.frames: list[Frame] = []  # Complete frames that have not been handled yet.
         self.silent_seconds = 0.0
-        self.is_awaited = False  # A wait for the client is no silence of the replica's.
+        self.is_awaited = False  # Silence counts only while the gateway waits for the replica, and not for the client.
         self.is_answered = False
-        self.has_advanced = False  # Its request has had a token on it.
-        self.tokens = 0  # Of an unstreamed answer, as the replica last told.
+        self.has_advanced = False  # The request has had a token on this link.
+        self.tokens = 0  # An unstreamed answer's tokens, as the replica last reported them.
         self.incarnation = replica.incarnation
-        self.may_move: Callable[[], bool] = lambda: False  # Another replica could take its request over now.
+        self.may_move: Callable[[], bool] = lambda: False  # Whether another replica could take the request over now.
         self._response: aiohttp.ClientResponse | None = None
         self._buffer = bytearray()
         self._timeout: asyncio.Timeout | None = None
@@ -167,7 +167,7 @@ class Link:
 
     @asynccontextmanager
     async def guarded(self) -> AsyncIterator[None]:
-        """Inside, any wait may end in an interruption, and whatever goes wrong with the connection is Lost."""
+        """Lets `interrupt` end any wait inside the block, and turns every connection error into Lost."""
         try:
             async with asyncio.timeout(None) as self._timeout:
                 yield
@@ -192,7 +192,7 @@ class Link:
         return self._response
 
     async def receive(self) -> list[bytearray]:
-        """At least one whole frame."""
+        """Waits for at least one complete frame, and returns all that have arrived."""
         assert self._response
         self.is_awaited = True
         while True:

@@ -55,7 +55,8 @@ class GatewayRoutes:
             return json_response(cards[name])
         if cards and not name:
             return json_response({"object": "list", "data": list(cards.values())})
-        path = "/v1/models/" + quote(name, safe="").replace(".", "%2E")  # It can name no other route.
+        # The name is escaped, so that the path cannot lead to another route.
+        path = "/v1/models/" + quote(name, safe="").replace(".", "%2E")
         return Forwarding(self._traffic, "GET", path, origin_of(request), b"", name or None)
 
     async def tokenizer_info(self, request: Request) -> Response:

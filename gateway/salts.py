@@ -18,13 +18,13 @@ class _Fields(Struct):
 
 
 def salted(body: bytes, key_digest: bytes) -> bytes:
-    """Adds a last `cache_salt`, which wins over any earlier one. Replicas of every release know that field."""
+    """Appends a `cache_salt`, which overrides any earlier one. Replicas of every release know that field."""
     if not key_digest or not (end := len(body.rstrip())) or body[end - 1 : end] != b"}":
-        return body  # A replica refuses what is no JSON object.
+        return body  # A replica will refuse a body that is not a JSON object.
     try:
         fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Fields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        fields = _Fields()  # A replica will say what is wrong. Should it find nothing, the salt is there.
+        fields = _Fields()  # A replica will report the error. The salt is added anyway, in case it accepts the body.
     try:
         given = _decode_salt(fields.cache_salt)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

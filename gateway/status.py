@@ -13,11 +13,11 @@ ReplicaState = Literal["serving", "draining", "down"]
 class ReplicaStatus(Struct):
     url: str
     state: ReplicaState
-    streams: int  # Its requests, streamed or not.
+    streams: int  # The replica's requests, streamed or not.
     fingerprint: str | None
-    reason: str | None  # Why it is down.
+    reason: str | None  # Why the replica is down.
     models: list[str] = []
-    version: str | None = None  # Older replicas do not tell it.
+    version: str | None = None  # Older replicas do not report their version.
 
 
 class Move(Struct):
@@ -27,18 +27,18 @@ class Move(Struct):
     target: str
     cause: str
     requests: int = 0
-    pause_seconds: float | None = None  # The longest. None until an answer has gone on.
+    pause_seconds: float | None = None  # The longest pause among these requests. None until one of them has continued.
 
 
 class Loss(Struct):
-    """Requests that ended with an error that was not their client's."""
+    """Requests that ended with an error that was not their client's fault."""
 
     id: int
     time: float
     until: float
     status: int
     reason: str
-    was_accepted: bool  # By a replica. The others were refused.
+    was_accepted: bool  # Whether a replica had accepted the requests. Otherwise they were refused.
     requests: int = 0
     request_ids: list[str] = []
 

@@ -12,8 +12,9 @@ from rankguard.scheduler.request import RequestError
 
 logger = logging.getLogger("rankguard")
 
-MAX_HELD_BYTES = 2**30  # Of all bodies and records.
-LARGE_BODY_BYTES, LARGE_BODIES_SHARE = 2**20, 7 / 8  # So that ordinary requests get in beside the largest.
+MAX_HELD_BYTES = 2**30  # The total of all bodies and records.
+# Large bodies may fill only this share, so that ordinary requests still get in.
+LARGE_BODY_BYTES, LARGE_BODIES_SHARE = 2**20, 7 / 8
 
 
 class HeldRequest(Protocol):
@@ -32,7 +33,7 @@ class Traffic:
     recovery_timeout: float
     requests: set[HeldRequest] = field(default_factory=set)
     history: History = field(default_factory=History)
-    obstacles: Counter[str] = field(default_factory=Counter)  # How many requests wait because of each.
+    obstacles: Counter[str] = field(default_factory=Counter)  # How many requests wait for each reason.
     held_bytes: int = 0
     waiting: int = 0
     moved: int = 0
@@ -40,7 +41,10 @@ class Traffic:
     is_draining: bool = False
 
     def make_room(self, size: int) -> bool:
-        """For a new body. It ends requests whose clients have stopped reading, the largest first, if that is enough."""
+        """Makes room for a new body, if ending requests whose clients have stopped reading is enough.
+
+        The largest go first.
+        """
         most = MAX_HELD_BYTES * (LARGE_BODIES_SHARE if size > LARGE_BODY_BYTES else 1)
         if not self.requests or self.held_bytes + size <= most:
             return True
@@ -54,7 +58,7 @@ class Traffic:
         return True
 
     def change_obstacle(self, old: str, new: str) -> None:
-        """Of one waiting request. Either may be empty."""
+        """Moves one waiting request from the obstacle `old` to `new`. Either may be empty."""
         if new and not self.obstacles[new]:
             logger.warning("requests wait for a replica to come back, since no other can finish them: %s", new)
         self.obstacles += Counter({new: 1} if new else {})

@@ -1,8 +1,8 @@
 """Tells a request that kills replicas from its unlucky neighbours.
 
-A request that was on two replicas as they died, with no new token between, is a suspect. One suspect at a time is on
-trial, until its next token, and it is failed if its replica dies before that. So that nobody else's request is held
-against it, it is the only one on that replica that has not yet had a token there.
+A request is a suspect once two replicas have died while running it, with no new token in between. One suspect at a time
+runs in a trial, which lasts until its next token, and it fails if its replica dies before that. Every other request on
+that replica has already had a token there, so the suspect is not blamed for another request's kill.
 """
 
 import asyncio
@@ -15,10 +15,10 @@ DEATHS_OF_A_SUSPECT = 2
 
 
 class Suspicion:
-    """Of one request."""
+    """The evidence against one request."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self.deaths = 0  # Since its last new token.
+        self.deaths = 0  # The replicas that have died under the request since its last new token.
         self._fleet = fleet
         self._is_on_trial = False
 
@@ -30,22 +30,25 @@ class Suspicion:
         self._is_on_trial = self._is_on_trial or await self._fleet.trial.acquire()
 
     async def isolate(self, replica: Replica) -> bool:
-        """Keeps others off it, and waits for its newest requests' tokens. False if it stops serving first."""
+        """Reserves the replica, and waits until all its requests have had a token. False if it stops serving first."""
         self._fleet.reserved, heartbeats = replica, replica.heartbeats
         while replica.state == "serving" and replica in self._fleet.replicas:
-            # A fresh beat shows that it had not frozen before the suspect came.
+            # A fresh heartbeat shows that the replica had not frozen before the suspect came.
             if replica.heartbeats > heartbeats and all(link.has_advanced for link in replica.links):
                 return True
             await asyncio.sleep(0.01)
         return False
 
     def admit_others(self) -> None:
-        """A death then proves nothing, so a second trial keeps its replica to the end."""
+        """Ends the reservation, in a first trial only.
+
+        A death then proves nothing, so a second trial keeps its replica.
+        """
         if self._is_on_trial and self.deaths == DEATHS_OF_A_SUSPECT:
             self._fleet.reserved = None
 
     def end_trial(self) -> None:
-        """While it has no replica, it holds up no other suspect."""
+        """Releases the replica and the turn, so that a suspect that is not running holds up no other."""
         if self._is_on_trial:
             self._fleet.reserved, self._is_on_trial = None, False
             self._fleet.trial.release()

@@ -63,7 +63,7 @@ def _text_of_block(block: TextBlock, field: str, is_result: bool) -> str:
 
 
 def _content_of_document(block: ResultBlock) -> str | Sequence[TextBlock] | None:
-    """None for what is not text, such as an image or a PDF."""
+    """Returns None for a block that is not text, such as an image or a PDF."""
     match block.type, block.source:
         case "search_result", _:
             return block.content

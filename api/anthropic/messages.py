@@ -38,7 +38,7 @@ def translate_messages(body: MessagesRequest, model: Model, origin: Origin) -> t
         query.limit_within_room(body.max_tokens, model.defaults.max_new_tokens)
     query.stop = body.stop_sequences or body.stop
     query.include_reasoning = not (body.thinking and body.thinking.type == "disabled")
-    # Clients send a budget whatever the model. With no reasoning parser, all that it writes is its answer.
+    # Clients send a budget to any model. Without a reasoning parser, all output is the answer, so no budget applies.
     if body.thinking and body.thinking.budget_tokens is not None and model.formats.reasoning:
         query.thinking_token_budget = body.thinking.budget_tokens
     if (choice := body.tool_choice).type != "none":
@@ -75,7 +75,7 @@ def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:
         options.reasoning_effort = "none"
     elif body.thinking:
         options.chat_template_kwargs = {"enable_thinking": True} | body.chat_template_kwargs
-    # The assistant's text at the end is the beginning of the answer.
+    # A final assistant message is a prefill, which the answer continues.
     if turns and turns[-1].role == "assistant" and not turns[-1].calls:
         options.continue_final_message = bool(turns[-1].text)
         turns = turns if turns[-1].text else turns[:-1]
@@ -83,7 +83,7 @@ def _conversation_of(body: CountTokensRequest, model: Model) -> Conversation:
 
 
 def _system_text(system: str | list[ResultBlock]) -> str:
-    """Claude Code begins with a line for Anthropic's accounts. It varies, and would defeat the prefix cache."""
+    """Drops Claude Code's leading billing line, which varies and so would defeat the prefix cache."""
     text = text_of(system, "system")
     return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from rankguard.api import limits
 from rankguard.api.query import Count, Options, StopStrings, TypeName
 
-# Fields that would change the answer and that we lack, each with the values that change nothing.
+# Unsupported fields that would change the answer, each with the values that are harmless and so accepted.
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {"compaction": (), "container": (), "mcp_servers": ([],), "n": (1,)}
 
 
@@ -122,4 +122,4 @@ class CountTokensRequest:
 @dataclass(kw_only=True)
 class MessagesRequest(CountTokensRequest, Options):
     stop_sequences: StopStrings = field(default_factory=list)
-    output_format: OutputFormat | None = None  # The older place of `output_config.format`.
+    output_format: OutputFormat | None = None  # The older spelling of `output_config.format`.

@@ -28,7 +28,7 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # Nothing checks it, but clients send back no thinking that lacks one.
+_SIGNATURE = "unsigned"  # Nothing checks the signature, but clients drop unsigned thinking blocks from their history.
 
 
 class NoThread(BadField):
@@ -53,7 +53,7 @@ class MessageWriter(PartWriter):
 
     def _started(self, prompt_tokens: int) -> list[Json]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = _usage(Usage(prompt_tokens, 0, 0))  # The last event tells how much of it was cached.
+        usage = _usage(Usage(prompt_tokens, 0, 0))  # The last event reports the cached tokens.
         return [{"type": "message_start", "message": self._envelope | empty | {"usage": usage}}]
 
     def _opened(self, part: Part) -> list[Json]:
@@ -88,7 +88,7 @@ def error_body(error: RequestError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     # These words make Claude Code shorten its conversation and try again.
     lead = "prompt is too long: " if is_past_context(error) else ""
-    # And this code makes the SDK send the whole conversation.
+    # This code makes the SDK send the whole conversation.
     details = {"details": {"error_code": "thread_not_found"}} if isinstance(error, NoThread) else {}
     return {"type": "error", "error": {"type": kind, "message": lead + message_of(error)} | details}
 
@@ -106,7 +106,10 @@ def _block(part: Part, signature: str) -> Json:
 
 
 def _input_of(arguments: str) -> Json:
-    """It must be an object. An empty one, in place of broken arguments, would run the tool with its defaults."""
+    """A call's input must be an object.
+
+    Broken arguments are wrapped, since `{}` would run the tool with its defaults.
+    """
     with suppress(BadField):
         if isinstance(value := parse_json(arguments or "{}", "input"), dict):
             return value
@@ -118,7 +121,7 @@ def _delta(part: Part, kind: str, key: str, text: str) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input does not include what was cached."""
+    """Anthropic's `input_tokens` does not include the cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,

@@ -25,7 +25,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.interface import Service, Unavailable
 
-Parsers = tuple[str | None, str | None]  # For calls and for reasoning.
+Parsers = tuple[str | None, str | None]  # The names of the tool-call parser and the reasoning parser.
 
 
 @dataclass(kw_only=True)
@@ -44,7 +44,7 @@ class Model:
     defaults: GenerationConfig
     end_token_ids: frozenset[int]
     grammars: GrammarCompiler
-    seeds: random.Random  # For requests that bring none.
+    seeds: random.Random  # Draws the seed of a request that has none.
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
@@ -56,11 +56,12 @@ class Backend:
         self.service = service
         self._model: Model | None = None
         self._digests: dict[Parsers, str] = {}
-        self._variant = lru_cache(maxsize=4)(self._make_variant)  # Each may index the vocabulary for grammars.
+        # Few are kept, since each variant may index the whole vocabulary for grammars.
+        self._variant = lru_cache(maxsize=4)(self._make_variant)
         self.workers = Workers("text", 4, large_above=2**18)  # A job's size is the bytes that it reads or writes.
 
     def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        """Blocks. Raises SetupError."""
+        """Blocking. Raises SetupError."""
         folder = Path(checkpoint.folder)
         config = read_tokenizer_config(folder)
         tokenizer = read_tokenizer(folder, config, settings.model, required=settings.load_format != "dummy")
@@ -101,13 +102,13 @@ class Backend:
 
     @property
     def fingerprint(self) -> str:
-        """A stream moves only between replicas that have the same. So every release must compute it alike."""
+        """Streams move only between replicas with equal fingerprints, so every release must compute this alike."""
         if self._model is None or self.service.files_checksum is None:
             return ""
         return self._fingerprint_with((self._model.settings.tool_call_parser, self._model.settings.reasoning_parser))
 
     def model_for(self, fingerprint: str, end_token_ids: frozenset[int]) -> Model:
-        """Blocks. As it was on the replica that began a stream, whose fingerprint also tells its parsers."""
+        """Returns the model with the parsers and end tokens of the replica that began a stream. Blocking."""
         if fingerprint == self.fingerprint and end_token_ids == self.model.end_token_ids:
             return self.model
         for parsers in self._digests:
@@ -134,7 +135,10 @@ class Backend:
 
 
 def _digests(settings: Settings, checkpoint: Checkpoint) -> dict[Parsers, str]:
-    """Of all beside the weights that gives tokens their meaning. Templates and defaults travel in a stream's record."""
+    """Hashes all that gives tokens their meaning, except the weights, once for each pair of parsers.
+
+    Templates and sampling defaults are left out, since they travel in a stream's record.
+    """
     files = [Path(checkpoint.folder, name) for name in ("config.json", "tokenizer.json")]
     facts = [
         [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.exists()],

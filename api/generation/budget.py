@@ -14,14 +14,14 @@ from rankguard.api.text.tokenizer import Vocabulary
 from rankguard.scheduler.request import Request
 from rankguard.spec.speculation import MOST_DRAFTS
 
-# A step is planned before the one ahead of it is committed, so masks are asked for well before they are needed.
+# A step is planned before the previous one commits, so masks are asked for this many tokens ahead of the budget.
 _MASK_LEAD_TOKENS = 3 * (MOST_DRAFTS + 1)
 
 
 class BudgetedGrammar:
-    """Takes the place of a choice's grammar, if it has one. At the budget, it allows only the closing marker.
+    """Wraps a choice's grammar, if there is one. Once the budget is spent, only the closing marker is allowed.
 
-    Its state follows from the committed tokens alone, so a failover or a move changes nothing.
+    The state depends only on the committed tokens, so a failover or a move changes nothing.
     """
 
     def __init__(self, budget: ThinkingBudget, model: Model, request: Request, grammar: Grammar | None) -> None:
@@ -59,7 +59,7 @@ class BudgetedGrammar:
         return narrowed.to_bytes(len(mask), "little") if narrowed else mask
 
     def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
-        """No draft may reach the budget."""
+        """Drops the drafts that would reach the budget."""
         if self._may_reason:
             drafts = drafts[: max(0, self._left - 1)]
         return self._grammar.allowed_after(drafts) if self._grammar else [self._any_token()] * len(drafts)
@@ -69,14 +69,14 @@ class BudgetedGrammar:
         return self._reasoning.is_inside or self._reasoning.may_open
 
     def _ask_for_masks(self) -> None:
-        """Far from the budget, and past the reasoning, a request costs the steps no more than any other."""
+        """A request needs no mask far from its budget or past its reasoning, and then costs no more than any other."""
         self._request.constrained = self._grammar is not None or (self._may_reason and self._left <= _MASK_LEAD_TOKENS)
 
     def _any_token(self) -> bytes:
         return b"\xff" * -(-self._vocabulary.size // 8)
 
     def _closing_token(self) -> int:
-        """As bits: the marker's own token, or else the longest that spells more of it."""
+        """Returns a bitmask of the marker's own token, or else of the longest token that continues the marker."""
         marker, vocabulary = self._marker, self._vocabulary
         if marker in vocabulary.added_ids:
             return 1 << vocabulary.added_ids[marker]
@@ -87,7 +87,7 @@ class BudgetedGrammar:
 
 @lru_cache(maxsize=1)
 def _continuation_bytes(vocabulary: Vocabulary) -> int:
-    """As bits: the tokens that are one of a character's later bytes in UTF-8."""
+    """Returns a bitmask of the tokens that are UTF-8 continuation bytes."""
     tokens = _known(vocabulary, [*ByteLevel.alphabet(), *(f"<0x{byte:02X}>" for byte in range(256))])
     return sum(1 << token for token in tokens if b"\x80" <= vocabulary.bytes_of(token) < b"\xc0")
 

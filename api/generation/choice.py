@@ -24,12 +24,12 @@ from rankguard.scheduler.request import FinishReason, Output, Request, RequestEr
 from rankguard.spec.deployment import BLOCK_TOKENS
 from rankguard.spec.sampling import Logprobs
 
-COPIED_IN_A_TURN = 2**17  # Tokens of prompts, since each choice has its own.
-HASHED_IN_A_TURN = 2**8  # Blocks.
+COPIED_IN_A_TURN = 2**17  # Prompt tokens to copy before yielding to the event loop. Each choice has its own copy.
+HASHED_IN_A_TURN = 2**8  # Prompt blocks to hash before yielding to the event loop.
 
 
 class Listener:
-    """Is told of a choice's outputs during the engine's step. A token stays in the choice until somebody reads it."""
+    """A choice calls its listener during the engine's step. A token stays in the choice until somebody reads it."""
 
     def on_token(self, choice: "Choice") -> None:
         """The choice has a new token, and goes on."""
@@ -39,9 +39,9 @@ class Listener:
 
 
 class Choice:
-    """`consume` does only what the next step depends on: the grammar and stop strings. `read` parses, maybe later."""
+    """`consume` does only what the next step depends on: the grammar and stop strings. Parsing waits for `read`."""
 
-    # What every token needs lies together, since a step's time goes mostly to cache misses.
+    # The fields that every token needs lie together, since a step's time goes mostly to cache misses.
     __slots__ = (
         "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "listener", "tokens_generated",
         "tokens_read", "unread",
@@ -50,7 +50,7 @@ class Choice:
     def __init__(self, params: ChoiceParams, model: Model, grammar: Grammar | None) -> None:
         prompt, query = params.prompt, params.query
         self.params = params
-        self.model = model  # A moved stream's has the parsers and end tokens that it began with.
+        self.model = model  # For a moved stream, this has the parsers and end tokens of the first replica.
         self.index = params.index
         self.request = Request(
             query.id,
@@ -66,31 +66,32 @@ class Choice:
         self.listener = Listener()
         self.logprobs: list[Logprobs] = []
         self.tokens_generated = self.tokens_read = 0
-        self.unread: list[str] = []  # The text of each token between those two counts. A text may be empty.
-        self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
+        self.unread: list[str] = []  # The text of each token that is generated but not yet read. A text may be empty.
+        self.first_cached_tokens: int | None = None  # The cached tokens on the first replica, if the stream has moved.
         self.finish_reason: FinishReason | None = None
-        self.reasoning_tokens = 0  # With their markers. It is known after the last read.
+        self.reasoning_tokens = 0  # This count includes the markers, and is set by the last read.
         self.error: RequestError | None = None
 
         parsed = query.tools is not None or params.reasoning != "past"
         pieces = model.vocabulary.pieces_for(query.skip_special_tokens, keep_markers=parsed)
         self._query = query
         self._detailed = query.detailed or query.logprobs is not None
-        self.is_plain = not (parsed or self._detailed)  # Between its first and last, a token's only event is its text.
+        # Between the first token and the last, a plain choice's only event is Text.
+        self.is_plain = not (parsed or self._detailed)
         self._stop_token_ids = params.sampling.stop_token_ids
         self._grammar = BudgetedGrammar(params.budget, model, self.request, grammar) if params.budget else grammar
         self._detokenizer = Detokenizer(pieces)
         self._stops = stop_scanner(params, model)
         self._stopped_by: str | int | None = None
         self._parser = _Parser(params, model) if parsed else None
-        self._parsed_lengths: list[int] = []  # Of each token's text, once the parser has had it.
+        self._parsed_lengths: list[int] = []  # The length of each token's text that the parser has had.
         self._prompt_logprobs: list[Logprobs | None] = [None]
-        self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
+        self._offsets = Detokenizer(pieces)  # Offsets have their own detokenizer, since they count held-back text too.
         self._offset = len(prompt.echo)
 
     @property
     def answer_bytes(self) -> int:
-        """Roughly, for the tokens so far."""
+        """Estimates the size of the answer's JSON, for the tokens so far."""
         query, num_top = self._query, self.params.sampling.logprobs
         each = 4 if num_top is None else 64 * (num_top + 1)
         has_prompt = query.echo or query.detailed or query.scores_prompt
@@ -101,7 +102,7 @@ class Choice:
         return self.request.cached_tokens if self.first_cached_tokens is None else self.first_cached_tokens
 
     def tokens_between(self, start: int, stop: int) -> list[int]:
-        """Of the answer. Whoever calls `consume` has appended the token to the request."""
+        """Returns output tokens `start` to `stop`. The caller of `consume` has already appended each to the request."""
         return self.request.tokens[self.request.prompt_length + start : self.request.prompt_length + stop]
 
     def consume(self, output: Output) -> bool:
@@ -131,7 +132,7 @@ class Choice:
         return stopped
 
     def restore_token(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
-        """Takes a token that was generated before. `stopped` says that it ended the answer then."""
+        """Consumes a token that was generated earlier. `stopped` says that this token ended the answer then."""
         if stopped and isinstance(self._stops, AnswerScanner):
             self._stops.ends_reasoning = True
         self.request.tokens.append(token)
@@ -146,7 +147,7 @@ class Choice:
         return self._grammar.allowed_after(drafts)
 
     def read(self, stop: int, last: bool) -> list[Event]:
-        """The events of the unread tokens before `stop`, of which there must be one unless this is the last call."""
+        """Returns the events of the unread tokens before `stop`. Only the last read may have no token."""
         start, self.tokens_read = self.tokens_read, stop
         texts = self.unread[: stop - start]
         del self.unread[: stop - start]
@@ -166,7 +167,8 @@ class Choice:
             if self._parser and (characters := self._parser.reasoning_characters):
                 self.reasoning_tokens = bisect_left([0, *accumulate(self._parsed_lengths[:-1])], characters)
             is_unfinished = self.finish_reason == "stop" and self._parser and self._parser.is_unfinished
-            reason = "length" if is_unfinished else self.finish_reason  # So that no client runs such a call.
+            # No client should run a call whose arguments are incomplete.
+            reason = "length" if is_unfinished else self.finish_reason
             events.append(Finish(reason, self._stopped_by, bool(self._parser and self._parser.called)))
         return events
 
@@ -191,7 +193,7 @@ class Choice:
         return text + found if found and self._query.include_stop_str_in_output else text, found is not None
 
     def _held_text(self) -> str:
-        """The start of a stop string that never came."""
+        """Returns the text that was held back as the possible start of a stop string."""
         return self._stops.flush() if self._stops else ""
 
     def _opening(self) -> list[Event]:
@@ -201,7 +203,7 @@ class Choice:
         return [Start(prompt.tokens, echoed, scored), *([Text(prompt.echo)] if prompt.echo else [])]
 
     def _scored_prompt(self, num_top: int, offsets: list[int]) -> Tokens:
-        known = len(self._prompt_logprobs)  # Short of the whole prompt only if the request was ended early.
+        known = len(self._prompt_logprobs)  # This is less than the whole prompt only if the request ended early.
         scores = [each and _with_best(each, num_top) for each in self._prompt_logprobs]
         return Tokens(self.params.prompt.tokens[:known], scores, offsets[:known])
 
@@ -214,7 +216,7 @@ class Choice:
 
 
 def _with_best(score: Logprobs, count: int) -> Logprobs:
-    """A count of -1 keeps all alternatives."""
+    """Keeps the top `count` log-probabilities, or all of them for -1."""
     if not 0 <= count < len(score.top_ids):
         return score
     return Logprobs(score.chosen, score.top_ids[:count], score.top_values[:count], score.rank)
@@ -226,7 +228,8 @@ class _Parser:
     def __init__(self, params: ChoiceParams, model: Model) -> None:
         (calls, reasoning), tools = model.formats, params.query.tools
         self._params = params
-        # A grammar makes the model close its reasoning, and does not check what is written inside.
+        # The reasoning parser looks for calls in unclosed reasoning. With a grammar it must not: the grammar closes the
+        # reasoning, and does not check a call that is written inside.
         unclosed = calls(tools) if tools and not params.grammar else None
         self._reasoning = reasoning(params.reasoning, unclosed) if reasoning else None
         self._calls: CallParser | NamedCallParser | None = None
@@ -242,7 +245,7 @@ class _Parser:
 
     @property
     def is_unfinished(self) -> bool:
-        """Some call that the client gets has arguments that are no JSON."""
+        """Whether the client gets a call whose arguments are not valid JSON."""
         return self._calls is not None and any(not (self._one_call and index) for index in self._calls.unfinished)
 
     def feed(self, text: str, last: bool, is_cut: bool) -> list[Event]:
@@ -260,14 +263,14 @@ class _Parser:
 
     @cached_property
     def _digest(self) -> bytes:
-        """What tells this choice from every other. The turns of a conversation may share an id and a seed."""
+        """Makes this choice's call ids unique. The prompt is included, since turns may share an id and a seed."""
         params = self._params
         identity = params.query.id, params.index, params.prompt.tokens, params.sampling
         return hashlib.sha256(msgspec.json.encode(identity, order="deterministic")).digest()
 
 
 async def open_choices(all_params: list[ChoiceParams], model: Model) -> list[Choice]:
-    """The records are those of one query."""
+    """Compiles the grammar and builds the choices of one query."""
     source = all_params[0].grammar
     grammars = await model.grammars.compile(*source, len(all_params)) if source else [None] * len(all_params)
     if schemas := all_params[0].schemas:
@@ -289,14 +292,14 @@ async def open_choices(all_params: list[ChoiceParams], model: Model) -> list[Cho
 
 
 async def _make_block_keys(request: Request) -> None:
-    """Ahead of the scheduler, which would hash a long prompt at one go, and again for each choice."""
+    """Hashes the prompt's blocks in pieces. The scheduler would do it all at once, and again for each choice."""
     for blocks in range(HASHED_IN_A_TURN, request.prompt_length // BLOCK_TOKENS, HASHED_IN_A_TURN):
         prefix_key(request, blocks - 1)
         await wait_for_turn()
 
 
 def usage_of(choices: list[Choice]) -> Usage:
-    """Of the tokens that have been read. A prompt counts once, with what its first choice found in the cache."""
+    """Counts the tokens that have been read. A prompt counts once, with the cache hits of its first choice."""
     firsts = choices[:: choices[0].params.query.n]
     return Usage(
         sum(choice.request.prompt_length for choice in firsts),

@@ -9,7 +9,7 @@ from rankguard.api.text.tokenizer import check_length
 def tokens_of(
     text: str, field: str, model: Model, max_model_len: int, *, add_special_tokens: bool = False
 ) -> list[int]:
-    """Goes beyond `max_model_len`, the model's context, since clients count to learn how much to cut."""
+    """Tokenizes beyond `max_model_len`, since clients count tokens to learn how much to cut."""
     check_length(text, field, max_model_len)
     tokens = model.vocabulary.encode(text, max(max_model_len, MAX_TOKENIZED), add_special_tokens=add_special_tokens)
     if tokens is None:

@@ -1,4 +1,4 @@
-"""Checks a query, and resolves it into one record for each choice."""
+"""Checks a query, and resolves it into the parameters of each choice."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -19,15 +19,15 @@ from rankguard.api.text.parsers.reasoning import ReasoningStart
 from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.sampling import Sampling
 
-_PROMPT_TAIL_TOKENS = 64  # They hold any marker that ends a prompt.
+_PROMPT_TAIL_TOKENS = 64  # Enough tokens to hold any marker at the end of a prompt.
 
 
 class Prompt(Struct, frozen=True):
     tokens: list[int]
     max_tokens: int
-    echo: str = ""  # Its text, if the answer starts with it.
+    echo: str = ""  # The prompt's text, if the answer starts with it.
     offsets: list[int] | None = None  # Where each token starts in that text, if its log-probability is wanted.
-    lost_its_end: bool = False  # To truncation, and with it any marker that opens the reasoning.
+    lost_its_end: bool = False  # Truncation cut off the end, and with it any marker that opens the reasoning.
 
 
 class ThinkingBudget(Struct, frozen=True):
@@ -36,9 +36,9 @@ class ThinkingBudget(Struct, frozen=True):
 
 
 class ChoiceParams(Struct, frozen=True):
-    """Plain data. With the tokens so far, it is all that a choice's events and its grammar's state depend on."""
+    """Plain data. A choice's events and its grammar's state depend only on these and on its tokens so far."""
 
-    query: Query  # Without what the other fields were made from.
+    query: Query  # The large inputs of the other fields are removed from it.
     index: int
     prompt: Prompt
     sampling: Sampling
@@ -54,7 +54,7 @@ Prompts = tuple[list[Prompt], ReasoningStart]
 def make_choice_params(
     query: Query, model: Model, max_model_len: int, earlier: Prompts | None = None
 ) -> list[ChoiceParams]:
-    """Blocks. `max_model_len` is the context's length. `earlier` is what another replica made of the same query."""
+    """Blocking. `earlier` holds the prompts that another replica made from the same query."""
     try:
         sampling = read_sampling(query, model)
         may_choose = model.settings.enable_auto_tool_choice and model.settings.tool_call_parser
@@ -84,7 +84,8 @@ def _budget_of(query: Query, model: Model, prompt: Prompt, start: ReasoningStart
         return None
     if parser is None:
         raise BadField("thinking_token_budget", "needs a server with --reasoning-parser")
-    if isinstance(query.source, list) and not query.constraint:  # A completion is not parsed, but it may reason.
+    # A completion's text is not parsed, but the model may still reason in it.
+    if isinstance(query.source, list) and not query.constraint:
         stop_if_abandoned()
         start = parser.start_after(model.vocabulary.decode(prompt.tokens[-_PROMPT_TAIL_TOKENS:]), "")
     return None if start == "past" else ThinkingBudget(query.thinking_token_budget, start)
@@ -94,7 +95,8 @@ def _read_prompts(query: Query, model: Model, max_model_len: int, earlier: Promp
     source, parser = query.source, model.formats.reasoning
     reasoning: ReasoningStart = "past"
     is_chat = isinstance(source, Conversation)
-    if isinstance(source, Conversation) and earlier:  # The template may hold today's date, or may have changed.
+    # The prompt is not rendered again: the template may print the date, or may have changed.
+    if isinstance(source, Conversation) and earlier:
         source, reasoning = [""], earlier[1] if parser else "past"
     elif isinstance(source, Conversation):
         text = model.templates.render(source)

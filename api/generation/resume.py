@@ -1,4 +1,4 @@
-"""Going on with an answer that another replica began. What a gateway brings back is checked as a client's input is."""
+"""Continues an answer that another replica began. A gateway's record is checked like any client's input."""
 
 from array import array
 from dataclasses import replace
@@ -21,23 +21,26 @@ from rankguard.scheduler.request import FinishReason, Output
 from rankguard.spec.sampling import Logprobs
 
 DELTA_TOKENS = 32
-_DELTA_BYTES = 2**12  # Far above that many tokens. Each alternative in its log-probabilities may take as much again.
+_DELTA_BYTES = 2**12  # Far more than DELTA_TOKENS need. Each of the top log-probabilities may take as much again.
 
 
 class ResolvedRequest(Struct):
-    """All that the first replica added to a request, and that another might choose otherwise."""
+    """All that the first replica decided for a request, and that another replica might decide differently."""
 
     name: str
     defaults: GenerationConfig
     reasoning: ReasoningStart
-    # The token ids as uint32, and the most tokens of an answer.
+    # Each prompt's token ids as uint32, and its `max_tokens`.
     prompts: Annotated[list[tuple[bytes, Count]], Meta(min_length=1, max_length=limits.MAX_CHOICES)]
     aliases: list[str] = []
     end_token_ids: frozenset[TokenId] | None = None
     revision: int = 1
 
     def model_of(self, backend: Backend, fingerprint: str) -> Model:
-        """Blocks. The first replica has admitted the request, so this one's settings neither refuse nor shorten it."""
+        """Returns the model as the first replica had it. Blocking.
+
+        That replica has admitted the request, so this one's settings must neither refuse nor shorten it.
+        """
         ends = backend.model.end_token_ids if self.end_token_ids is None else self.end_token_ids
         backend.model.vocabulary.check(list(ends), "record")
         model = backend.model_for(fingerprint, ends)
@@ -71,7 +74,7 @@ class TokenDelta(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 _decode_resolved = msgspec.msgpack.Decoder(ResolvedRequest)
-# A number is the revision that the notes after it need. Revision 1 cannot read one, and so refuses the record.
+# An int is the revision that the deltas after it need. Revision 1 cannot decode an int, and so refuses the record.
 _decode_delta = msgspec.msgpack.Decoder(TokenDelta | int)
 
 
@@ -88,7 +91,7 @@ def read_resolved(data: bytes) -> ResolvedRequest:
 
 
 def revision_for(params: ChoiceParams) -> int:
-    """The lowest that would go on with this answer as the present one does."""
+    """Returns the lowest revision that would continue this answer as this release does."""
     query = params.query
     has_stops_and_reasoning = query.stop and params.reasoning != "past"
     return 2 if query.tools or params.schemas or params.budget or has_stops_and_reasoning or not query.stream else 1
@@ -100,7 +103,7 @@ def framed_delta(choice: Choice, start: int, stop: int, last: bool) -> bytes:
 
 
 def restore_choices(record: StreamRecord, choices: list[Choice], writer: Writer, max_model_len: int) -> int:
-    """Blocks. Brings the choices and the writer to where they were at the last note. Returns the notes' revision."""
+    """Feeds a record's token deltas to the choices and the writer, and returns the record's revision. Blocking."""
     query, model = choices[0].params.query, choices[0].model
     revision, place = 1, 0
     for data in take_frames(record.deltas):
@@ -130,10 +133,11 @@ def restore_choices(record: StreamRecord, choices: list[Choice], writer: Writer,
 
 
 def _write_again(choice: Choice, writer: Writer, checksum: bytearray, revision: int) -> None:
-    """What this replica would have sent must be what the client has, or the rest would not fit on to it."""
+    """Checks that this replica would have sent what the client has. Otherwise the rest of the stream would not fit."""
     query = choice.params.query
-    choice.request.score_prompt = False  # The client has those.
-    has_scores = query.scores_prompt and not choice.tokens_read  # No note holds them.
+    choice.request.score_prompt = False  # The client already has the prompt's log-probabilities.
+    # The record lacks the prompt's log-probabilities, so this chunk cannot be compared.
+    has_scores = query.scores_prompt and not choice.tokens_read
     text = writer.chunk(choice.index, choice.read(choice.tokens_generated, choice.finish_reason is not None))
     if checksum and not has_scores and checksum != checksum_of(text):
         raise CannotFinish("it would have written the answer so far differently")

@@ -17,7 +17,7 @@ GREEDY_BELOW = 1e-3
 MAX_BIAS = 100.0
 _NO_TOKENS = frozenset[int]()
 _SEEDS = 2**63
-_SEED_STRIDE = 0x1E3779B97F4A7C15  # Choices of nearby seeds do not coincide.
+_SEED_STRIDE = 0x1E3779B97F4A7C15  # Keeps the choices of requests with nearby seeds from sharing a seed.
 
 
 def read_sampling(query: Query, model: Model) -> Sampling:
@@ -26,7 +26,8 @@ def read_sampling(query: Query, model: Model) -> Sampling:
         raise BadField("seed", "must fit in 64 bits")
     model.vocabulary.check(query.stop_token_ids, "stop_token_ids")
     stop_token_ids = _NO_TOKENS if query.ignore_eos else model.end_token_ids
-    if query.stop_token_ids:  # Other requests share one set, which then stays in the CPU's cache.
+    # Requests without stop tokens of their own share one set, which then stays in the CPU's cache.
+    if query.stop_token_ids:
         stop_token_ids = stop_token_ids.union(query.stop_token_ids)
     if query.min_tokens and len(stop_token_ids) == size:
         raise BadField("stop_token_ids", "holds every token, so none is left to reach min_tokens")
@@ -44,7 +45,7 @@ def read_sampling(query: Query, model: Model) -> Sampling:
     top_k = _first(query.top_k, defaults.top_k, 0)
     top_p = _first(query.top_p, defaults.top_p, 1.0)
     min_p = _first(query.min_p, defaults.min_p, 0.0)
-    # The best token has a probability of at least 1 / size.
+    # Such a top_p is greedy too, since the best token has a probability of at least 1 / size.
     if temperature < GREEDY_BELOW or top_k == 1 or top_p * size <= 1:
         return sampling
     return replace(
@@ -57,13 +58,13 @@ def read_sampling(query: Query, model: Model) -> Sampling:
 
 
 def seeded(sampling: Sampling, query: Query, model: Model) -> Iterator[Sampling]:
-    """One for each choice of a prompt. The first has the request's own seed. As in vLLM, a seed of -1 is none."""
+    """Returns each choice's sampling. The first choice has the request's seed. As in vLLM, -1 means no seed."""
     seed = model.seeds.randrange(_SEEDS) if query.seed is None or query.seed == -1 else query.seed
     return (replace(sampling, seed=(seed + choice * _SEED_STRIDE) % _SEEDS) for choice in range(query.n))
 
 
 def answer_length(query: Query, model: Model, prompt_length: int, max_model_len: int, field: str) -> int:
-    """The most tokens that the answer may have. A default shrinks to the room left; a given value must fit."""
+    """Returns the answer's `max_tokens`. A default shrinks to the room that is left, and a given value must fit."""
     asked = query.max_tokens
     room = max_model_len - prompt_length
     if prompt_length == 0:
@@ -85,7 +86,7 @@ def answer_length(query: Query, model: Model, prompt_length: int, max_model_len:
 
 
 def _num_top_logprobs(query: Query, model: Model) -> int | None:
-    """The ranks report one number of them for prompt and answer alike, and a choice drops the surplus."""
+    """The ranks take one count for both prompt and answer, so ask for the larger. A choice drops the surplus."""
     size = model.vocabulary.size
     asked = {
         "logprobs": query.logprobs,

@@ -7,17 +7,17 @@ from rankguard.api.text.parsers.reasoning import ReasoningParser
 
 
 class AnswerScanner(Scanner):
-    """Finds only the strings that lie in the answer, which begins after the whitespace that follows the reasoning.
+    """Finds stop strings only in the answer, which begins after the whitespace that follows the reasoning.
 
-    In the reasoning it holds back what any Scanner does. So a stream is cut into the same chunks as on a replica of
-    an older release, and can move between the two.
+    Inside the reasoning, this scanner still holds back what a plain Scanner would. So a stream has the same chunks as
+    on a replica of an older release, and can move between the two.
     """
 
     def __init__(self, targets: list[str], reasoning: ReasoningParser) -> None:
         super().__init__(targets)
-        self.ends_reasoning = False  # Set to repeat a stop that an older replica made there.
+        self.ends_reasoning = False  # Set to restore a stop that an older replica made inside the reasoning.
         self._reasoning = reasoning
-        self._undecided = ""  # The first text, while it may yet turn out to be either.
+        self._undecided = ""  # The first text, until it is known to be reasoning or answer.
         self._answer_length = 0
 
     def feed(self, text: str, *, armed: bool = True, within: int | None = None) -> tuple[str, str | None, str]:

@@ -9,7 +9,7 @@ def tokenizer_info(model: Model) -> dict[str, Any]:
     """As in vLLM: the tokenizer's config, with each token as its text, and with no paths."""
     config = model.tokenizer_config
     info = {key: _as_texts(value) for key, value in config.items() if not key.endswith(("_file", "name_or_path"))}
-    # lm-eval takes a server without `eos_token` for one that has no tokenizer.
+    # lm-eval assumes that a server without `eos_token` has no tokenizer.
     end = min(model.end_token_ids, default=None)
     info["eos_token"] = info.get("eos_token") or (None if end is None else model.vocabulary.tokenizer.id_to_token(end))
     info["chat_template"] = model.templates.sources.get("default")

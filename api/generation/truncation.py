@@ -20,7 +20,7 @@ def _tokens_to_keep(asked: int, query: Query, max_model_len: int) -> int:
 def truncated(
     given: str | list[int], query: Query, model: Model, max_model_len: int, field: str, kept_earlier: int | None
 ) -> str | list[int]:
-    """A prompt that is short enough comes back as it is. The tokens that a tokenizer adds, such as BOS, stay."""
+    """Returns a short enough prompt unchanged. Tokens that the tokenizer adds, such as BOS, are kept."""
     if query.truncate_prompt_tokens is None:
         return given
     most = kept_earlier or _tokens_to_keep(query.truncate_prompt_tokens, query, max_model_len)

@@ -11,7 +11,7 @@ from rankguard.api.work import stop_if_abandoned
 
 
 def turns_of(items: Iterable[Turn]) -> list[Turn]:
-    """Neighbours of one role become one turn, as do the instructions at the start."""
+    """Joins adjacent items of one role into one turn, and likewise the leading system and developer messages."""
     runs: list[list[Turn]] = []
     for item in items:
         stop_if_abandoned()

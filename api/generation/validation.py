@@ -19,7 +19,7 @@ _BYTES_PER_TOKEN = 16  # Reading a token takes about as long as tokenizing this 
 
 
 async def validate_answer(choice: Choice, backend: Backend) -> None:
-    """Call it before a finished choice's last read. It raises if the answer breaks its schema."""
+    """Raises if the answer breaks its schema. Call this before a finished choice's last read."""
     schemas, tools = choice.params.schemas, choice.params.query.tools
     grammars = choice.params.query.input_grammars
     if not (schemas or grammars) or choice.finish_reason != "stop":

@@ -1,4 +1,4 @@
-"""What is kept of each HTTP request once it has ended: a count, a log line and a trace. None holds a user's text."""
+"""What is kept of each HTTP request once it has ended: a count, a log line and a trace, all without users' text."""
 
 import logging
 import time
@@ -18,8 +18,9 @@ from rankguard.supervisor.telemetry.traces import Span, Traces
 
 logger = logging.getLogger("rankguard")
 
-CLIENT_LEFT = 499  # As in nginx: before any status was sent.
-POLLED_ROUTES = frozenset({"/health", "/live", "/metrics", "/status", WATCH_PATH})  # Only counted.
+CLIENT_LEFT = 499  # nginx's status for a client that left before any status was sent.
+# These routes are counted, but not logged or traced.
+POLLED_ROUTES = frozenset({"/health", "/live", "/metrics", "/status", WATCH_PATH})
 # vLLM's names for a span's attributes, and then OpenTelemetry's and our own.
 ATTRIBUTES = {
     "request_id": "gen_ai.request.id",
@@ -35,12 +36,12 @@ ATTRIBUTES = {
 
 @dataclass(slots=True)
 class Exchange:
-    """It is in the scope while its request runs, and whoever answers fills it in."""
+    """One request's outcome. The handler finds this in the ASGI scope, and fills it in."""
 
     began: float
     status: int = CLIENT_LEFT
     choices: Sequence[Choice] = ()
-    error_status: int | None = None  # A gateway's, which has no choices.
+    error_status: int | None = None  # A gateway sets this, since it has no choices to take the error from.
     moves: int = 0
 
 
@@ -49,11 +50,11 @@ class Access:
         self._logs_requests = logs_requests
         self._traces = traces
         self._paths: Collection[str] = ()
-        # These start at 0, or `increase` would miss the first.
+        # These counters start at 0, or Prometheus's `increase` would miss their first increment.
         self._counts = Counter({(route.path, status): 0 for route in ROUTES for status in (200, 429, 500, 503)})
 
     def know_paths(self, paths: Iterable[str]) -> None:
-        """Any other is counted as `other`, since a path is the client's text."""
+        """Any other path is counted as `other`, since a client can make up any number of paths."""
         self._paths = frozenset(paths)
 
     def note(self, scope: Scope, exchange: Exchange) -> None:

@@ -48,9 +48,8 @@ def admit(
     if not forwarded:
         return Admitted(model, all_params, Recipient(writer))
     resolved = earlier or resolved_of(all_params, model)
-    return Admitted(
-        model, all_params, GatewayRecipient(writer, backend, route.path, forwarded, resolved, all_params[0])
-    )
+    gateway = GatewayRecipient(writer, backend, route.path, forwarded, resolved, all_params[0])
+    return Admitted(model, all_params, gateway)
 
 
 async def open_answer(backend: Backend, admitted: Admitted) -> Answer:

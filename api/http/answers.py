@@ -13,7 +13,7 @@ from rankguard.api.http.recipients import Recipient
 from rankguard.api.work import stop_if_abandoned
 
 FREED_AT_ONCE = 2**19  # In prompt tokens. Freeing a list visits each of its items.
-ON_LOOP_BYTES = 2**14  # A larger answer is written in a thread.
+ON_LOOP_BYTES = 2**14  # A larger answer is encoded in a thread.
 
 
 class Answer(Response, Listener):

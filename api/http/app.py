@@ -28,7 +28,7 @@ def create_app(settings: Settings, backend: Backend, traces: Traces | None = Non
 def guarded_app(
     settings: HttpSettings, operations: list[Operation], access: Access, watch: Route | None = None
 ) -> ASGIApp:
-    """Only a replica can be watched. That route is a gateway's alone, so it is not listed."""
+    """`watch` is a replica's heartbeat route. Only gateways use it, so a 404 does not list it."""
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         offered = ", ".join(f"{each.method} {each.path.replace(':path', '')}" for each in operations)
@@ -42,7 +42,7 @@ def guarded_app(
     layers = Cors(guards, settings, sites)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # The layers change only headers, and a stream's chunks skip them. That saves 5% of a step of 256 streams.
+        # The layers change only headers, so a gateway saves time by sending each chunk past them.
         scope["send_body"] = send
         await layers(scope, receive, send)
 
@@ -67,7 +67,7 @@ def _check_tls(settings: HttpSettings) -> None:
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        # Given no password, OpenSSL would ask the terminal for an encrypted key's.
+        # Without a password, OpenSSL would prompt on the terminal for an encrypted key.
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
     except OSError as error:
         files = f"--ssl-certfile {settings.ssl_certfile} with --ssl-keyfile {settings.ssl_keyfile}"

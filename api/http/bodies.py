@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Bodies:
-    """Those that are arriving, or not yet tokenized. Past their total the largest is refused, so small ones get in."""
+    """Bounds the memory of bodies that are arriving or not yet tokenized.
+
+    When their total is too large, the largest body is refused, so that small ones still get in.
+    """
 
     def __init__(self, largest: int) -> None:
         self.held_bytes = 0
@@ -26,7 +29,7 @@ class Bodies:
 
     @asynccontextmanager
     async def read(self, request: Request, extra: int = 0) -> AsyncIterator[bytes]:
-        """`extra` is how many bytes may be wrapped around a client's body."""
+        """`extra` is how many bytes a gateway may wrap around a client's body."""
         self.check_size(int(request.headers.get("content-length", 0)) - extra)
         timeout = asyncio.timeout(limits.BODY_SECONDS)
         self._sizes[timeout] = 0
@@ -67,7 +70,7 @@ class Bodies:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """For a request whose body has been read. If its client leaves, the work is cancelled."""
+    """Awaits `work`, and cancels it if the client leaves. The request's body must have been read."""
     # The work runs in the caller's task. A task of its own would cost two more turns of a busy loop.
     left = asyncio.timeout(None)
     try:

@@ -32,9 +32,9 @@ class Dialect(NamedTuple):
     refused_fields: Mapping[str, tuple[object, ...]]
     error_body: Callable[[RequestError], object]
     error_schema: object
-    # Ends a stream whose Writer is out of reach, as it is for a gateway.
+    # Ends a stream without its Writer, which a gateway does not have.
     error_event: Callable[[RequestError, StreamProgress], bytes]
-    key_header: bytes | None = None  # It may carry the API key too.
+    key_header: bytes | None = None  # Another header that may carry the API key.
     streams_overflow: bool = False  # A stream whose prompt is too long opens, and then fails.
 
 
@@ -49,7 +49,7 @@ class GenerationRoute(NamedTuple):
 
 
 class TextRoute(NamedTuple):
-    """It generates nothing. `answer` is also given the context's length, and returns the JSON."""
+    """A route that generates nothing. `answer` takes the body, the model and `max_model_len`, and returns the JSON."""
 
     path: str
     summary: str
@@ -78,5 +78,5 @@ ROUTES: list[GenerationRoute | TextRoute] = [
 
 
 def dialect_of(path: str) -> Dialect:
-    """A path below a route's has that route's dialect, so that its 404 is in the form that the client reads."""
+    """A path below a route gets that route's dialect, so that its 404 has the format that the client reads."""
     return next((route.dialect for route in ROUTES if f"{path}/".startswith(f"{route.path}/")), OPENAI)

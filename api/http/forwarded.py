@@ -98,7 +98,7 @@ class GatewayRecipient(Recipient):
         super().__init__(writer)
         self._backend, self._path, self._record = backend, path, forwarded.record
         self._is_recorded = params.query.stream or forwarded.records_whole
-        self._max_tokens = [most for _, most in resolved.prompts]  # For each prompt, as the first replica had it.
+        self._max_tokens = [most for _, most in resolved.prompts]  # Each prompt's limit on the first replica.
         self._revision = revision_for(params)
         self._revision_mark = b""
         self._opening = framed(

@@ -50,7 +50,8 @@ class Guards:
             await self._answer(scope, receive, send, exchange)
         finally:
             self._access.note(scope, exchange)
-            exchange.choices = ()  # They point back at the scope, and would wait for the garbage collector.
+            # The choices point back at the scope, and that cycle would wait for the garbage collector.
+            exchange.choices = ()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
         headers = dict(scope["headers"])
@@ -58,7 +59,7 @@ class Guards:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex.encode()
         scope["request_id"] = request_id.decode()
-        scope["app"] = self  # The router then raises its 405, and does not answer it itself.
+        scope["app"] = self  # With this key set, the router raises its 405 instead of answering it.
         started, is_forwarded = False, self._is_replica and VERSION_HEADER.encode() in headers
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -90,21 +91,21 @@ class Guards:
             await response(scope, receive, send_with_id)
 
     def _known_digest(self, path: str, headers: dict[bytes, bytes]) -> bytes:
-        """Of the request's key. Empty if it has none of the server's."""
+        """Returns the digest of the request's API key, or nothing if that is not one of the server's keys."""
         if not self._key_digests:
             return b""
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         keys = [key] if scheme.lower() == b"bearer" else []
         if (name := dialect_of(path).key_header) and name in headers:
             keys.append(headers[name])
-        # Digests have one length, so the time taken tells nothing about the key's.
+        # Digests all have one length, so the comparison's time does not reveal the key's length.
         digests = [hashlib.sha256(key.strip()).digest() for key in keys]
         matches = (known for given in digests for known in self._key_digests if hmac.compare_digest(given, known))
         return next(matches, b"")
 
 
 def salt_for(key_digest: bytes, cache_salt: str) -> str:
-    """Each key has prefixes of its own, whatever salts the holders of other keys choose."""
+    """Gives each API key a prefix cache of its own, whatever salts the holders of other keys choose."""
     return hmac.new(key_digest, cache_salt.encode(), "sha256").hexdigest()[:32] if key_digest else cache_salt
 
 

@@ -1,4 +1,4 @@
-"""A prompt beyond the context, told inside a stream. Codex compacts its conversation only when it hears so there."""
+"""Reports a prompt that is too long inside a stream, since Codex compacts its conversation only on that signal."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

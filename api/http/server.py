@@ -1,4 +1,4 @@
-"""uvicorn's server, made to keep its connections within the descriptors that recovery does not need."""
+"""uvicorn's server, with a limit on connections that leaves recovery the file descriptors it needs."""
 
 import asyncio
 import fcntl
@@ -19,21 +19,23 @@ from rankguard.api.http.outlets import Outlet, SendQueue
 from rankguard.api.http.upgrades import NoUpgradeProtocol
 from rankguard.spec.settings.schema import HttpSettings, Settings
 
-# For the front's own files and sockets, a new zygote, and the links to the ranks of groups that come and go.
+# Descriptors for the front's own files and sockets, a new zygote, and the links to old and new groups' ranks.
 RESERVED_DESCRIPTORS, RESERVED_FOR_EACH_RANK = 96, 16
-GATEWAY_SOCKETS_EACH = 3  # The client's, and two replicas' during a hand-over.
+GATEWAY_SOCKETS_EACH = 3  # A request has the client's socket, and two replicas' sockets during a hand-over.
 LAST_WRITES_SECONDS = 2
-DRAINING_IDLE_SECONDS = 0.5  # A connection in constant use is closed by its next answer, which loses no request.
-ACCEPTS_IN_A_TURN = 8  # Few, since those that are dropped to make room keep their descriptors until the next turn.
-# Without it, Linux takes megabytes for each client that stops reading. It does not limit the bytes in flight.
+# A drain closes idle connections after this long. A busy one is closed by its next answer, which loses no request.
+DRAINING_IDLE_SECONDS = 0.5
+# Kept low, since a connection that is dropped to make room keeps its descriptor until the loop's next turn.
+ACCEPTS_IN_A_TURN = 8
+# Without this limit, Linux buffers megabytes for each client that stops reading. Bytes in flight do not count.
 MAX_UNSENT_BYTES = 2**17
-_TCP_NOTSENT_LOWAT = 25  # Some Pythons lack the name.
+_TCP_NOTSENT_LOWAT = 25  # Some builds of Python lack this constant.
 _SIOCOUTQNSD = 0x894B  # Asks Linux how many of a socket's bytes it has not sent.
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 class HttpServer(uvicorn.Server):
-    """It accepts connections itself, since uvicorn hears of one only after its TLS handshake."""
+    """Accepts connections itself, since uvicorn learns of a connection only after its TLS handshake."""
 
     def __init__(self, settings: HttpSettings, app: ASGIApp, listener: socket.socket) -> None:
         options = server_options(settings)
@@ -46,9 +48,9 @@ class HttpServer(uvicorn.Server):
             room = (descriptors - RESERVED_DESCRIPTORS) // GATEWAY_SOCKETS_EACH
         self.max_connections = min(max(room, descriptors // 8), limits.MAX_CONNECTIONS)
         self.connections: set[Connection] = set()
-        # Those that wait for their client, each with the time since when, oldest first.
-        self.idle: OrderedDict[Connection, float] = OrderedDict()  # For a request's head.
-        self.slow: OrderedDict[Connection, float] = OrderedDict()  # For a body, or for it to read.
+        # The connections that wait for their client, each with the time when it began to wait, oldest first.
+        self.idle: OrderedDict[Connection, float] = OrderedDict()  # These wait for a request's head.
+        self.slow: OrderedDict[Connection, float] = OrderedDict()  # These wait for a body, or for the client to read.
         self.send_queue = SendQueue()
         self.app_state = {"on_loopback": ipaddress.ip_address(listener.getsockname()[0]).is_loopback}
         self.is_draining = False
@@ -56,18 +58,18 @@ class HttpServer(uvicorn.Server):
 
     @property
     def answering(self) -> int:
-        """How many connections are owed bytes."""
+        """How many connections still have a response to send."""
         return sum(connection.owes_bytes and not connection.is_endless for connection in self.connections)
 
     def drain(self) -> None:
-        """From now on no connection is kept, so that a client's pool goes back to its balancer."""
+        """Stops keeping connections alive, so that clients reconnect through their load balancer."""
         self.is_draining = True
         for connection in self.connections:
             connection.stop_keeping_alive()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are the command's, since /health must go on answering while requests drain.
+        yield  # The command handles signals, since /health must go on answering while requests drain.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -91,7 +93,7 @@ class HttpServer(uvicorn.Server):
         while True:
             try:
                 client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:  # Such as a host that is out of descriptors or memory.
+            except OSError:  # For example, the host is out of descriptors or memory.
                 await asyncio.sleep(0.1)
                 continue
             self._take(client)
@@ -120,7 +122,10 @@ class HttpServer(uvicorn.Server):
 
 
 class Connection(NoUpgradeProtocol):
-    """Tells the server what it waits for. uvicorn's own idle timer starts only after an answer, and a byte ends it."""
+    """Tells the server what the connection waits for, and times out a request's head.
+
+    uvicorn's own idle timer is not enough: it starts only after an answer, and any byte cancels it.
+    """
 
     def __init__(self, server: HttpServer, client: socket.socket) -> None:
         super().__init__(server.config, server.server_state, server.app_state)
@@ -135,7 +140,7 @@ class Connection(NoUpgradeProtocol):
 
     @property
     def owes_bytes(self) -> bool:
-        """To a client whose request is all here."""
+        """Whether a request that has fully arrived still has some of its response to be sent."""
         return not self.cycle.more_body if self._has_request else self._has_unsent_bytes
 
     @property
@@ -195,7 +200,7 @@ class Connection(NoUpgradeProtocol):
         self.scope["outlet"] = self._outlet  # type: ignore[typeddict-unknown-key]
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0  # What follows a chunked body is kept as a head is.
+        self._head_bytes = 0  # The trailers of a chunked body are buffered like a head, and have the same limit.
         super().on_body(body)
 
     def on_response_complete(self) -> None:
@@ -235,7 +240,7 @@ class Connection(NoUpgradeProtocol):
 
     def _time_out(self) -> None:
         if self._has_unsent_bytes:
-            self.transport.close()  # Once they are sent.
+            self.transport.close()  # This closes once the bytes are sent.
         else:
             self.drop()
 

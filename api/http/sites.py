@@ -1,4 +1,4 @@
-"""Which web pages may call the server. With no key, a browser would otherwise let every page that it shows do so."""
+"""Which web pages may call the server. Without an API key, any page in a user's browser could otherwise do so."""
 
 import ipaddress
 import re
@@ -34,7 +34,8 @@ class Sites:
         if self._has_key:
             return
         host, origin = (headers.get(name, b"").decode("latin-1") for name in (b"host", b"origin"))
-        # A page whose owner points its name at 127.0.0.1 is of the server's own origin. Only its Host gives it away.
+        # DNS rebinding: a page whose name points at 127.0.0.1 has the server's own origin. Only its Host header gives
+        # it away.
         if scope["state"]["on_loopback"] and not (self._allows_host(host) or _is_gateway(headers)):
             problem = f"this server has no --api-key, so it answers to local names only, and not to {host!r:.260}"
             raise HTTPException(403, f"{problem}; add the name to --allowed-hosts")
@@ -49,7 +50,7 @@ class Sites:
 
 
 class Cors(CORSMiddleware):
-    """A foreign page's preflight goes on to the guards, which refuse it as they do any other request."""
+    """Passes a foreign page's preflight on to the guards, which refuse it like any other request from that page."""
 
     def __init__(self, app: ASGIApp, settings: HttpSettings, sites: Sites) -> None:
         super().__init__(
@@ -72,18 +73,18 @@ class Cors(CORSMiddleware):
 
 
 def _is_gateway(headers: dict[bytes, bytes]) -> bool:
-    """A gateway may know its replica by any name. A page can add the first header, but cannot set `Connection`."""
+    """A gateway may know its replica by any name. A web page can set the protocol header, but not `Connection`."""
     return VERSION_HEADER.encode() in headers and headers.get(b"connection") == b"close" and b"origin" not in headers
 
 
 def _as_browsers_write(origin: str) -> str:
-    with suppress(ValueError):  # As for `*`.
+    with suppress(ValueError):  # `*` is not a URL, for example.
         return str(URL(origin).origin())
     return origin
 
 
 def _name_in(authority: str) -> str:
-    """Without its port. What is no authority stays whole, and so equals no name."""
+    """Returns the host without its port. A malformed authority is returned whole, and so matches no name."""
     found = _AUTHORITY.fullmatch(authority.lower())
     return found[1] or found[2] if found else authority
 

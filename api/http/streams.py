@@ -32,7 +32,7 @@ class StreamedAnswer(Answer):
     a thread or for validation.
     """
 
-    __slots__ = ("_is_silent", "_keeps_up", "_outlet", "_template")  # What every token needs shares a cache line.
+    __slots__ = ("_is_silent", "_keeps_up", "_outlet", "_template")  # The fields that every token needs lie together.
 
     def __init__(self, backend: Backend, choices: list[Choice], recipient: Recipient) -> None:
         super().__init__(backend, choices, recipient)

@@ -5,7 +5,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class NoUpgradeProtocol(HttpToolsProtocol):
-    """httptools skips the body of such a request. So a new parser is given its head again, without the offer."""
+    """httptools skips the body of an upgrade request, so a new parser gets the head again without `Upgrade`."""
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -18,7 +18,8 @@ class NoUpgradeProtocol(HttpToolsProtocol):
                 except httptools.HttpParserUpgrade as upgrade:
                     rest = rest[upgrade.args[0] :]
                     self._decline_upgrade()
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # CONNECT is an upgrade with any headers.
+        # httptools treats CONNECT as an upgrade, whatever its headers.
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.logger.warning(problem := "Invalid HTTP request received.")
             self.send_400_response(problem)
 
@@ -33,6 +34,6 @@ class NoUpgradeProtocol(HttpToolsProtocol):
     def _decline_upgrade(self) -> None:
         start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
         headers = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)  # After `Connection: close`, the old one reads no more.
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets it.
+        self.parser = httptools.HttpRequestParser(self)  # The old parser reads nothing more after `Connection: close`.
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # uvicorn sets the same option.
         self.parser.feed_data(b"\r\n".join([start, *headers, b"", b""]))

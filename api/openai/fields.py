@@ -47,7 +47,7 @@ def _text_of_part(part: str | TextPart, field: str, *more_types: str, is_result:
 
 
 def _constraint_of(body: GenerationRequest) -> Constraint | None:
-    """vLLM has three spellings of the same thing."""
+    """vLLM has three spellings of a constraint: `guided_*`, `structured_outputs` and `response_format`."""
     options, format = body.structured_outputs or StructuredOutputs(), body.response_format
     if options.disable_additional_properties:
         raise BadField("structured_outputs", "for disable_additional_properties, set additionalProperties to false")

@@ -35,7 +35,7 @@ class LogprobWriter:
         }
 
     def for_prompt(self, tokens: Tokens) -> Raw:
-        """The first token has none. Each place is encoded at once, since its objects take ten times the memory."""
+        """Encodes each position at once, since its objects take ten times the memory. The first token has no score."""
         scored = zip(tokens.ids, tokens.logprobs, strict=True)
         return Raw(b"[%b]" % b",".join(encode(score and self._ranked(token, score)) for token, score in scored))
 
@@ -48,7 +48,7 @@ class LogprobWriter:
         }
 
     def _alternatives(self, token: int, score: Logprobs) -> dict[str, float]:
-        """The best tokens and the chosen one. Of two that read alike, the better stands."""
+        """Returns the top tokens and the chosen one. Of two tokens with the same text, the likelier is kept."""
         named: dict[str, float] = {}
         for alternative, value in zip([*score.top_ids, token], [*score.top_values, score.chosen], strict=True):
             named.setdefault(self._name(alternative), value)

@@ -17,7 +17,7 @@ from rankguard.api.query import (
     TruncationSide,
 )
 
-# Fields of OpenAI or vLLM that would change the answer and that we lack, each with the values that change nothing.
+# Unsupported fields of OpenAI or vLLM that would change the answer, each with the values that are harmless.
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),

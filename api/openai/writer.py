@@ -33,7 +33,7 @@ class EnvelopeWriter(ABC):
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    PLAIN_TEXT: ClassVar[bytes]  # The field of a chunk that has nothing but text, with %b for that.
+    PLAIN_TEXT: ClassVar[bytes]  # The field of a chunk that has only text, with %b for the text's JSON.
 
     def __init__(self, body: GenerationRequest, query: Query, model: Model, origin: Origin) -> None:
         # Neither the body nor the query is kept, since they may be far larger than the answer.
@@ -55,15 +55,18 @@ class EnvelopeWriter(ABC):
 
     @abstractmethod
     def _choice(self, index: int, events: list[Event], once: dict[type, Any]) -> dict[str, Any] | None:
-        """`once` has the events by their type, for those that come at most once. None has nothing to say."""
+        """`once` maps a type to its event, for events that come at most once.
+
+        Returns None if there is nothing to send.
+        """
 
     def whole(self, choices: list[list[Event]], usage: Usage) -> object:
-        # One at a time, since encoding holds the GIL, and each choice may repeat a long prompt.
+        # Encode one choice at a time, since encoding holds the GIL, and each choice may repeat a long prompt.
         written = [Raw(encode(self._choice(index, events, _by_type(events)))) for index, events in enumerate(choices)]
         return self._envelope | {"choices": written, "usage": _usage(usage)} | self._extras
 
     def chunk(self, index: int, events: list[Event]) -> bytes:
-        # Most tokens of most streams. The bytes are those of the general case, in a tenth of its time.
+        # Most tokens take this shortcut, which gives the same bytes as the general case in a tenth of the time.
         if len(events) == 1 and type(only := events[0]) is Text:
             return self._plain_chunk % (index, encode(only.text))
         once = _by_type(events)
@@ -96,7 +99,7 @@ class EnvelopeWriter(ABC):
 
 
 def keep_alive_for(origin: Origin) -> bytes:
-    """OpenAI's Go SDK before 3.43 fails on a blank line, and the readers that people write by hand on a comment."""
+    """OpenAI's Go SDK before 3.43 fails on a blank line, while hand-written readers fail on an SSE comment."""
     return b":\n" if "OpenAI/Go" in origin.user_agent else b"\n"
 
 

@@ -1,1 +1,1 @@
-"""Holding an answer to a grammar."""
+"""Structured outputs: constraining an answer to a grammar."""

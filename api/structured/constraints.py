@@ -50,7 +50,8 @@ def _content(rules: Rules, constraint: Constraint) -> str:
         case "regex":
             return rules.part(lark_grammar=f"start: /{regex_to_lark(rules.bounded(value))}/" if value else "start:")
         case "grammar":
-            return rules.part(gbnf_or_lark=rules.bounded(value))  # The compiler converts it, within a limit of time.
+            # The compiler converts GBNF to Lark, under a time limit.
+            return rules.part(gbnf_or_lark=rules.bounded(value))
         case "json":
             schema = parse_json(value, rules.field) if isinstance(value, str) else value
             return rules.json(schema, compact=constraint.compact)

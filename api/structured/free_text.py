@@ -1,6 +1,7 @@
-"""Tools that take free text. Models are trained on functions, so they see one with a single string.
+"""Tools that take free text. Models are trained on functions, so they see a function with one string parameter.
 
-Such a tool's grammar describes the text, and the model writes that escaped. So the finished text is checked.
+Such a tool's grammar describes the plain text, but the model writes it with JSON's escapes. So the grammar cannot
+constrain the model, and the finished text is validated instead.
 """
 
 import json
@@ -15,7 +16,7 @@ _KEY = "input"
 
 
 class BrokenInput(BadField):
-    """The model's text does not match its tool's grammar. Another try may."""
+    """The model's text does not match its tool's grammar. A retry may succeed."""
 
 
 def parameters_for(grammar: InputGrammar | None) -> dict[str, Any]:
@@ -32,13 +33,13 @@ def arguments_of(text: str) -> dict[str, str]:
 
 
 def input_of(arguments: str) -> str:
-    """A lone string is the input, whatever the model called it. Anything else stays as it was written."""
+    """A single string argument is the input, whatever its key. Anything else is returned as it was written."""
     try:
         value = json.loads(arguments, strict=False)
         if isinstance(value, dict) and len(value) == 1:
             [value] = value.values()
         if isinstance(value, str):
-            value.encode()  # An escape can make half of a surrogate pair.
+            value.encode()  # This raises if an escape made half of a surrogate pair.
             return value
     except (ValueError, RecursionError):
         pass
@@ -63,5 +64,5 @@ async def validate_inputs(calls: Iterable[tuple[str, str]], grammars: Mapping[st
 
 
 def _source(grammar: InputGrammar) -> str:
-    """As the validator's process takes it."""
+    """Returns the grammar in the format that validator_process.py reads."""
     return f"{grammar.syntax} {grammar.definition}"

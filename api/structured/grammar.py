@@ -1,4 +1,4 @@
-"""Holding an answer to a grammar, with llguidance. It is imported at first use, so other requests never pay for it."""
+"""Constrains an answer to a grammar with llguidance, which is imported only at its first use."""
 
 import time
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from rankguard.supervisor.interface import Unavailable
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-DRAFT_MASK_SECONDS = 0.02  # For all of a choice's drafts in one step.
+DRAFT_MASK_SECONDS = 0.02  # The time allowed for the masks of one choice's drafts in one step.
 QUICK_MASK_SECONDS = 0.002
 
 _thread = local()
 
 
 class GrammarSource(NamedTuple):
-    field: str  # That asked for it.
+    field: str  # The request's field that asked for the grammar, for errors.
     text: str
 
 
@@ -37,14 +37,14 @@ class _Compiled:
     first_mask_seconds: float
     end_mask: bytes
     failure: BadField | None = None
-    seconds: float = 0.0  # Spent on masks, beyond each token's allowance.
-    is_slow: bool = False  # Too slow for the masks of drafts.
+    seconds: float = 0.0  # The time spent on masks beyond each token's allowance.
+    is_slow: bool = False  # The grammar is too slow to compute masks for drafts.
 
 
 class Grammar:
-    """One choice's place in its grammar. It copies the matcher only when it needs its second mask.
+    """One choice's position in its grammar. The shared matcher is copied only when a second mask is needed.
 
-    Asking for a mask blocks, and is for a thread.
+    Computing a mask blocks, so it must run in a thread.
     """
 
     def __init__(self, compiled: _Compiled) -> None:
@@ -52,7 +52,7 @@ class Grammar:
         self._matcher: LLMatcher | None = None
         self._mask = compiled.first_mask
         self._mask_seconds = compiled.first_mask_seconds
-        self._accepted: list[int] = []  # Since that mask.
+        self._accepted: list[int] = []  # The tokens accepted since `_mask` was computed.
 
     @property
     def failure(self) -> BadField | None:
@@ -65,7 +65,10 @@ class Grammar:
         return shared.end_mask if shared.failure else self._mask
 
     def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
-        """The mask after each draft, up to one that is not allowed. A grammar that is slow at this is asked no more."""
+        """Returns the mask after each draft, up to the first that is not allowed.
+
+        A slow grammar stops taking drafts.
+        """
         shared, started, masks = self._shared, time.thread_time(), [self.allowed()]
         if shared.failure or shared.is_slow:
             return []
@@ -89,7 +92,7 @@ class Grammar:
         matcher = self._matcher = self._matcher or shared.start.deep_copy()
         tokens, self._accepted = self._accepted, []
         for place, token in enumerate(tokens, 1):
-            # A mask has tried each token, so taking one of them costs no more than that mask did.
+            # The last mask has already tried this token, so consuming it costs no more than that mask did.
             seconds = _consume(matcher, token, is_quick=place == 1 and self._mask_seconds < QUICK_MASK_SECONDS)
             if place == len(tokens):
                 self._mask, self._mask_seconds = _timed_mask(matcher, shared.end_mask)
@@ -104,14 +107,17 @@ class Grammar:
 
 
 def _timed_mask(matcher: "LLMatcher", end_mask: bytes) -> tuple[bytes, float]:
-    """llguidance pads its masks, and a step's must all have one length."""
+    """Returns the mask and its CPU time. llguidance's padding is cut, since a step's masks must have one length."""
     started = time.thread_time()
     mask = end_mask if matcher.is_stopped() else matcher.compute_bitmask()[: len(end_mask)]
     return mask, time.thread_time() - started
 
 
 def _consume(matcher: "LLMatcher", token: int, *, is_quick: bool) -> float:
-    """Returns the seconds that it took in another thread. llguidance lets go of the GIL only for a batch of two."""
+    """Consumes a token, and returns the seconds that this took in another thread.
+
+    llguidance releases the GIL only for a batch, so a token that may be slow is paired with a filler.
+    """
     if matcher.is_stopped():
         return 0.0
     if is_quick:
@@ -131,7 +137,8 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._end_token_ids = sorted(end_token_ids)
         self._end_mask = sum(1 << token for token in end_token_ids).to_bytes(-(-vocabulary.size // 8), "little")
-        self._workers = Workers("grammar", 2, large_above=2**14)  # Its own, so that grammars hold up no tokenizing.
+        # Grammars have their own threads, so that they never delay tokenizing.
+        self._workers = Workers("grammar", 2, large_above=2**14)
         self._lock = Lock()
         self._tokenizer: LLTokenizer | None = None
 
@@ -142,7 +149,7 @@ class GrammarCompiler:
         return [Grammar(compiled) for _ in range(copies)]
 
     def index(self) -> "LLTokenizer":
-        """The first call holds the GIL for 2 µs a token, so a server makes it before it has streams to pause."""
+        """The first call holds the GIL for 2 µs a token, so a server calls this at startup, before it has streams."""
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = _TokenTable(self._vocabulary, self._end_token_ids).indexed()
@@ -159,7 +166,8 @@ class GrammarCompiler:
             raise Unavailable("the process that tries a grammar keeps being killed or stopped") from None
         tokenizer = self.index()
         stop_if_abandoned()
-        # The defaults end an answer at an object with 500 optional properties, or in a pattern that counts 100 words.
+        # llguidance's default limits fail on an object with 500 optional properties, or a pattern that counts 100
+        # words.
         bounds = LLParserLimits(
             max_items_in_row=2**15, step_max_items=2**21, step_lexer_fuel=2**21, verbose_errors=False
         )
@@ -194,9 +202,9 @@ class _TokenTable:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         plain = LLTokenizer(TokenizerWrapper(self), eos_token=self._end_token_ids, slices=[])
-        time.sleep(0.005)  # Both calls hold the GIL, so the event loop gets a turn between them.
+        time.sleep(0.005)  # Both calls hold the GIL, so let the event loop run between them.
         return plain.with_slices(LLTokenizer.general_slices())
 
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance asks for this, but tokenizes only text that it forces, and our grammars force none."""
+        """llguidance requires this method, but calls it only for forced text, which our grammars never have."""
         return list(self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False).ids)

@@ -1,7 +1,7 @@
-"""Converts and compiles a large grammar in a throwaway process first.
+"""Converts and compiles a large grammar in a throwaway process, before the front compiles it.
 
-llguidance follows references by recursion. A long chain of them overflows the stack, which would end the front. Its
-conversion of GBNF takes time in proportion to the square of the length, in part with the GIL held.
+llguidance follows references by recursion. A long chain of them overflows the stack, which would kill the front.
+Converting GBNF also takes time that is quadratic in its length, partly with the GIL held.
 """
 
 import json
@@ -12,21 +12,22 @@ import sys
 import threading
 from functools import lru_cache
 
-SAFE_CHARACTERS = 4096  # Too few for a long chain.
-SECONDS = 10  # Of processor time.
-WAIT_SECONDS = 60  # For a process that neither ends nor computes.
+SAFE_CHARACTERS = 4096  # A grammar this short cannot hold a long chain, and skips the process.
+SECONDS = 10  # The process's CPU time.
+WAIT_SECONDS = 60  # The deadline for a process that neither ends nor computes.
 _TRIES = 3
 _OWN_ENDINGS = (-signal.SIGXCPU, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
-_MEMORY_BYTES = 2**32  # So that it aborts by itself before the kernel kills it, which would look like any other kill.
+# With this limit the process aborts by itself. The OOM killer would look like any other kill from outside.
+_MEMORY_BYTES = 2**32
 _STACK_BYTES = 2 * 2**20  # A quarter of what the front's threads have.
 
 
 class PrecompileInterrupted(Exception):
-    """Each process was killed or stopped from outside, which says nothing of the grammar."""
+    """Every attempt was killed or stopped from outside, which says nothing about the grammar."""
 
 
 def safe_grammar(source: str) -> str:
-    """What llguidance can be given without harm, though it may be invalid. Raises ValueError if there is none."""
+    """Returns a grammar that cannot crash llguidance, though it may be invalid. Raises ValueError otherwise."""
     text, problem = _precompiled(source) if len(source) > SAFE_CHARACTERS else _converted(source)
     if problem:
         raise ValueError(problem)
@@ -34,7 +35,7 @@ def safe_grammar(source: str) -> str:
 
 
 def _converted(source: str) -> tuple[str, str]:
-    """The source with each client's grammar in Lark, and without the parts that are only checks. Or what is wrong."""
+    """Converts each client's grammar to Lark, and drops the check-only parts. Returns the source, or else a problem."""
     from llguidance import grammar_from
 
     document = json.loads(source)
@@ -52,7 +53,7 @@ def _converted(source: str) -> tuple[str, str]:
 
 
 def _all_have_a_key(schemas: list[object]) -> bool:
-    """Any other fault of a schema's is left for the compiler to name."""
+    """Whether each schema allows some key. The compiler reports a schema's other faults."""
     from llguidance import LLMatcher, LLTokenizer
 
     tokenizer, opening = LLTokenizer("byte"), list(b'{"')
@@ -63,7 +64,7 @@ def _all_have_a_key(schemas: list[object]) -> bool:
 
 @lru_cache(maxsize=32)
 def _precompiled(source: str) -> tuple[str, str]:
-    """Only a verdict is remembered, and no exception."""
+    """Returns the source or a problem, as `_converted` does. An interruption raises, and so is not cached."""
     command, data = [sys.executable, "-P", __file__], source.encode()
     for _ in range(_TRIES):
         try:
@@ -88,7 +89,8 @@ def _precompile_standard_input() -> None:
     from llguidance import LLMatcher, LLTokenizer
 
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 1))  # The first sends SIGXCPU, the second SIGKILL.
+    # The soft limit sends SIGXCPU, and the hard one SIGKILL.
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 1))
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     if hard == resource.RLIM_INFINITY or hard > _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, hard))

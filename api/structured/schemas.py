@@ -15,22 +15,22 @@ from rankguard.api.values import parse_json
 
 
 class Schemas(Struct, frozen=True):
-    """Each is the JSON of a schema of draft 2020-12."""
+    """Each schema is JSON text in draft 2020-12."""
 
-    field: str  # That asked for `content`.
+    field: str  # The request's field that asked for `content`, for errors.
     content: str | None
-    calls: dict[str, str]  # By the function's name, for those that are held to theirs.
+    calls: dict[str, str]  # By name, for the functions whose arguments must fit their schema.
 
 
 class Value(NamedTuple):
     field: str
-    name: str  # For errors.
+    name: str  # How errors refer to the value.
     schema: str
-    text: str | None  # With none, only the schema is checked.
+    text: str | None  # If this is None, only the schema is checked.
 
 
 def schemas_of(query: Query) -> Schemas | None:
-    """Blocks. Call it after `write_grammar`, which refuses a schema that is too large or is no object."""
+    """Blocking. Call this after `write_grammar`, which refuses a schema that is too large or is not an object."""
     constraint, tools, content = query.constraint, query.tools, None
     held = [each for each in tools.functions if is_held_to_schema(each, tools)] if tools else []
     calls = {each.name: standard_schema(schema_of(each)) for each in reversed(held)}

@@ -1,6 +1,6 @@
-"""Validating JSON against a client's schema, in a process that can be killed.
+"""Validates JSON against a client's schema, in a process that can be killed.
 
-A pattern can backtrack, and references can multiply, for longer than anyone waits, or until the stack overflows.
+A pattern can backtrack, and references can multiply, for an unbounded time or until the stack overflows.
 """
 
 import signal
@@ -19,19 +19,19 @@ from rankguard.api import limits
 from rankguard.api.work import Workers
 
 Pair = tuple[str, str | None]  # A schema and a value, as JSON. With no value, only the schema is checked.
-Problem = tuple[int, str]  # The place of a pair, and what is wrong with it.
+Problem = tuple[int, str]  # A pair's index, and what is wrong with that pair.
 
-_QUICK_SECONDS = 0.05  # Of processor time. What needs more starts again in the lane for large jobs.
-_WAIT_SECONDS = 30  # For a process that neither answers nor computes.
+_QUICK_SECONDS = 0.05  # CPU time. A job that needs more starts again in the thread for large jobs.
+_WAIT_SECONDS = 30  # The deadline for a process that neither answers nor computes.
 _LARGE_BYTES = 2**18
-_OVERFLOWS = (-signal.SIGSEGV, -signal.SIGABRT)  # Of the stack, and of the memory.
+_OVERFLOWS = (-signal.SIGSEGV, -signal.SIGABRT)  # The signals of a stack overflow, and of running out of memory.
 
 _workers = Workers("validator", 2, large_above=_LARGE_BYTES)
 _thread = threading.local()
 
 
 class TooCostly(Exception):
-    """Validation outran its time, its stack or its memory."""
+    """Validation ran out of time, stack or memory."""
 
 
 async def first_problem(pairs: list[Pair]) -> Problem | None:
@@ -43,7 +43,7 @@ async def first_problem(pairs: list[Pair]) -> Problem | None:
 
 
 def _ask(pairs: list[Pair], seconds: float) -> Problem | None:
-    """A second process gets a try, since the first may have been killed from outside, or filled by other schemas."""
+    """Retries once in a new process, since the first may have been killed, or filled up by other schemas."""
     line = msgspec.json.encode([seconds, pairs]) + b"\n"
     for _ in range(2):
         process = _thread.process = getattr(_thread, "process", None) or _Process()
@@ -57,7 +57,7 @@ def _ask(pairs: list[Pair], seconds: float) -> Problem | None:
 
 
 class _Process:
-    """The process ends when its socket closes, and so with the server however that ends."""
+    """The process exits when its socket closes, so it never outlives the server."""
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()

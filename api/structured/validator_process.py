@@ -1,8 +1,8 @@
 """The process that validates JSON against schemas. It runs as a script, and imports nothing of ours.
 
-It reads a line `[seconds, [[schema, text or null], ...]]`, and writes a line with the first pair's place that has a
-problem and that problem, or null. The kernel ends it when a line takes more processor time than its seconds.
-In place of a schema there may be `lark` or `regex`, a space, and a grammar that the plain text must match.
+Each input line is `[seconds, [[schema, text or null], ...]]`. The reply is a line with `[index, problem]` for the first
+bad pair, or null. The kernel kills the process when a line takes more CPU time than its seconds. A schema may instead
+be `lark` or `regex`, a space, and a grammar that the plain text must match.
 """
 
 import json
@@ -22,7 +22,7 @@ _QUOTED_CHARACTERS = 300
 
 @lru_cache(maxsize=64)
 def _validator(schema: str) -> Draft202012Validator:
-    # At a limit of the engine's own, a pattern would count as not matching, and so satisfy a `not`.
+    # A pattern that hit the regex engine's own limit would count as not matching, and so would satisfy a `not`.
     patterns = FancyRegexOptions(backtrack_limit=2**62, size_limit=2**28)
     return Draft202012Validator(
         json.loads(schema), validate_formats=True, offline=True, pattern_options=patterns, mask="the value"
@@ -30,7 +30,7 @@ def _validator(schema: str) -> Draft202012Validator:
 
 
 def _number(text: str) -> float | Decimal:
-    """As a client reads it."""
+    """Parses a float as a client would, unless it overflows."""
     return number if math.isfinite(number := float(text)) else Decimal(text)
 
 
@@ -84,7 +84,7 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.set_int_max_str_digits(0)
-    _validator("{}")  # The library's own start is not charged to the first schema.
+    _validator("{}")  # Warm the library up, so that its startup is not charged to the first schema.
     for line in sys.stdin.buffer:
         seconds, pairs = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -13,22 +13,23 @@ TYPES = {
     dict: "object",
     type(None): "null",
 }
-# What a grammar or a parser reads of an alternative.
+# The keywords that a grammar or a parser reads from an alternative.
 _KEYWORDS = (
     "type", "enum", "const", "format", "pattern", "minLength", "maxLength", "multipleOf", "minimum", "maximum",
     "exclusiveMinimum", "exclusiveMaximum", "items", "prefixItems", "additionalItems", "minItems", "maxItems",
     "properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties",
 )  # fmt: skip
 
-_Chain = tuple[object, "_Chain"] | None  # A list whose tail the branches of a union share.
+_Chain = tuple[object, "_Chain"] | None  # A linked list, so that the branches of a union can share its tail.
 
 
 def walk(schema: object, root: Schema) -> Iterator[Schema | None]:
-    """Each alternative, which is one schema, or an `allOf` of those that apply together.
+    """Yields each alternative, which is one schema, or an `allOf` of the schemas that apply together.
 
-    It also yields None for each small step. The caller must bound them, since references may run in a circle.
+    Also yields None for each small step. The caller must bound the steps, since references may form a cycle.
     """
-    branches: list[tuple[_Chain, _Chain]] = [((schema, None), None)]  # What is still to be read, and what has been.
+    # Each branch has the schemas still to be read, and those already read.
+    branches: list[tuple[_Chain, _Chain]] = [((schema, None), None)]
     while branches:
         yield None
         waiting, read = branches.pop()
@@ -41,7 +42,7 @@ def walk(schema: object, root: Schema) -> Iterator[Schema | None]:
             yield _joined(parts[::-1])
             continue
         each, waiting = waiting
-        if isinstance(each, tuple):  # A union's members.
+        if isinstance(each, tuple):  # A tuple holds a union's members.
             for member in reversed(each[0]):
                 branches.append(((member, waiting), read))
                 yield None
@@ -81,7 +82,10 @@ def declared_types(schema: Schema) -> set[str]:
 
 
 def types_of(alternative: Schema) -> set[str]:
-    """Empty if it does not say. Where its parts agree on none, `null`, so that llguidance gets it and refuses it."""
+    """Returns the allowed types, or an empty set if the schema does not say.
+
+    If its parts contradict each other, returns `null`, so that llguidance gets the schema and refuses it.
+    """
     said = [
         {TYPES[type(value)] for value in constants_of(each)}
         or {"number" if name == "integer" else name for name in declared_types(each)}
@@ -93,12 +97,13 @@ def types_of(alternative: Schema) -> set[str]:
 
 
 def value_schemas(alternative: Schema, key: str | None) -> list[object]:
-    """All that an object's value must fit, under this key or under one that is not listed."""
+    """Returns every schema that an object's value under `key` must fit. The key need not be listed."""
     schemas = []
     for part in parts_of(alternative):
         if key in (listed := field(part, "properties", dict)):
             schemas.append(listed[key])
-        elif patterns := field(part, "patternProperties", dict):  # A client's pattern is not run in this process.
+        # A client's pattern may be slow, so it is never run in this process.
+        elif patterns := field(part, "patternProperties", dict):
             schemas.append({"anyOf": [*patterns.values(), part.get("additionalProperties", False)]})
         elif isinstance(others := part.get("additionalProperties"), dict | bool):
             schemas.append(others)

@@ -10,7 +10,7 @@ class Detokenizer:
 
     def __init__(self, pieces: Mapping[int, str | bytes]) -> None:
         self._pieces = pieces
-        self._partial = b""  # The start of a character.
+        self._partial = b""  # The first bytes of an incomplete character.
 
     def step(self, token: int) -> str:
         piece = self._pieces[token]
@@ -33,7 +33,7 @@ class Detokenizer:
 
 
 class Scanner:
-    """Finds the first of some strings in a text that comes bit by bit, and holds back what may be the start of one."""
+    """Finds the first of several strings in text that arrives in pieces, and holds back a possible start of one."""
 
     __slots__ = ("_held", "_targets")
 
@@ -42,7 +42,7 @@ class Scanner:
         self._held = ""
 
     def feed(self, text: str, *, armed: bool = True, within: int | None = None) -> tuple[str, str | None, str]:
-        """Returns the text that is free to go, the string found behind it if any, and the text behind that.
+        """Returns the text that can be released, the string found after it if any, and the text after that string.
 
         With `within`, a string counts only if it lies in that many of the newest characters.
         """

@@ -1,6 +1,6 @@
 """Rewrites a JSON schema, as pydantic, zod or a person wrote it, in the keywords that llguidance can enforce.
 
-It passes over the rest, which are left to the validation of the finished value.
+llguidance ignores the other keywords, which are checked when the finished value is validated.
 """
 
 import math
@@ -18,7 +18,8 @@ from rankguard.api.work import stop_if_abandoned
 Schema = dict[str, Any]
 _COMBINING = ("allOf", "anyOf", "oneOf")
 _HOLD_SCHEMAS = (*_COMBINING, "items", "prefixItems", "additionalItems", "additionalProperties")
-_CONDITIONS = ("if", "dependentSchemas", "dependentRequired", "dependencies")  # They may call for other keys.
+# These keywords may require further keys.
+_CONDITIONS = ("if", "dependentSchemas", "dependentRequired", "dependencies")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 # llguidance reads none of the schemas under these.
 _HOLD_UNENFORCED = (
@@ -34,7 +35,8 @@ _HOLD_UNENFORCED = (
 _NAME_UNENFORCED = ("dependentSchemas", "dependencies")
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _PATTERNS = {"uuid": _UUID % "[1-8]"} | {f"uuid{version}": _UUID % version for version in range(1, 9)}
-_ANNOTATIONS = {"title", "description", "type", "default", "examples"}  # Of a key, which is a string whatever they say.
+# Ignored under `propertyNames`, since a key is always a string.
+_ANNOTATIONS = {"title", "description", "type", "default", "examples"}
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 BOUNDS = (_LOWER, _UPPER)
 _LARGEST = 922 * 10**16  # llguidance holds a bound as a float, and then as an int64.
@@ -42,15 +44,15 @@ _LONGEST_COUNTED = 50_000  # llguidance's lexer runs out of states at about 55,0
 
 
 def make_enforceable(root: Schema, choices: int) -> Schema:
-    """In place. It then allows no new value, except past a huge `maxLength` or a pattern's assertions.
+    """Rewrites `root` in place. No new value is allowed, except past a huge `maxLength` or a pattern's assertions.
 
-    Raises ValueError for one that llguidance would accept, and that would then fail in the middle of an answer.
+    Raises ValueError for a schema that llguidance would accept, but that would fail in the middle of an answer.
     """
     nodes = list(_below([root]))
     merged = _merged(nodes, root)
     room = limits.MAX_GRAMMAR_BYTES
     _require_tags(nodes, root)
-    for node in reversed(nodes):  # The inner ones first, so that their growth is known where they are repeated.
+    for node in reversed(nodes):  # Inner schemas go first, so that their growth is known where they are repeated.
         stop_if_abandoned()
         if "propertyNames" in node and (room := room - _fix_keys(node, root)) < 0:
             raise ValueError(f"is larger than {limits.MAX_GRAMMAR_BYTES} bytes, once `propertyNames` are spelled out")
@@ -62,7 +64,7 @@ def make_enforceable(root: Schema, choices: int) -> Schema:
             del node["not"]
             node["enum"] = []
         if id(node) not in merged and _lists_all_keys(node):
-            node.setdefault("additionalProperties", False)  # Or a model makes up keys until its tokens run out.
+            node.setdefault("additionalProperties", False)  # Otherwise a model makes up keys until its tokens run out.
     if (width := max(map(_width, nodes))) ** 2 * choices > limits.MAX_SCHEMA_WIDTH**2:
         most = int(limits.MAX_SCHEMA_WIDTH / choices**0.5)
         raise ValueError(f"has too many optional properties or alternatives in one place: {width}, where {most} fit")
@@ -72,7 +74,7 @@ def make_enforceable(root: Schema, choices: int) -> Schema:
 
 
 def drop_key_counts(root: Schema) -> None:
-    """llguidance counts an object's keys only if all that it lists are required, and otherwise forbids good values."""
+    """llguidance counts an object's keys correctly only if all listed ones are required, so drop the other counts."""
     nodes = list(_below([root]))
     merged = _merged(nodes, root)
     for node in nodes:
@@ -83,9 +85,9 @@ def drop_key_counts(root: Schema) -> None:
 
 
 def unlisted_keys(root: Schema) -> Iterator[Schema]:
-    """For each object with `patternProperties`, one that has only the keys which it may have beyond those it lists.
+    """For each object with `patternProperties`, yields a schema that allows only the keys which it does not list.
 
-    llguidance allows a comma after the listed keys even if there are no such keys, and then cannot go on.
+    llguidance allows a comma after the listed keys even if no other key exists, and is then stuck.
     """
     nodes = list(_below([root]))
     merged = _merged(nodes, root)
@@ -108,7 +110,7 @@ def has_references(schema: object) -> bool:
 
 
 def field(schema: Schema, key: str, kind: type) -> Any:
-    """A schema may hold anything anywhere."""
+    """Returns a keyword's value, or an empty `kind` if it has another type. A client's schema may hold anything."""
     return value if isinstance(value := schema.get(key), kind) else kind()
 
 
@@ -132,7 +134,7 @@ def _below(
     holding: tuple[str, ...] = _HOLD_SCHEMAS,
     naming: tuple[str, ...] = _NAME_SCHEMAS,
 ) -> Iterator[Schema]:
-    """Each schema in these, once. With `root`, also those that they refer to."""
+    """Yields `starts` and every schema inside them, once each. With `root`, references are followed too."""
     seen = set()
     while starts:
         if isinstance(node := starts.pop(), list):
@@ -179,7 +181,7 @@ def fix_type(node: Schema) -> None:
 
 
 def _fix_keys(node: Schema, root: Schema) -> int:
-    """Says in other words what `propertyNames` says, if it can. Returns about how many bytes that took."""
+    """Rewrites `propertyNames` in other keywords, if possible. Returns about how many bytes the schema grew."""
     names = node["propertyNames"]
     if isinstance(names, dict) and names.keys() == {"$ref"}:
         names = target(root, field(names, "$ref", str))
@@ -220,13 +222,13 @@ def _fix_string(node: Schema) -> None:
     if not has_assertions(pattern := field(node, "pattern", str)):
         return
     del node["pattern"]
-    # zod gives a format and its own pattern for it. There the format says what the assertions do.
+    # zod gives both a format and its own pattern for it. The format then covers what the assertions check.
     patterns = [pattern] if has_format else split_lookaheads(pattern)
     node["allOf"] = [*field(node, "allOf", list), *({"pattern": without_assertions(each)} for each in patterns)]
 
 
 def _fix_bounds(node: Schema) -> None:
-    """Moves each inwards, to one that llguidance can hold. It also needs one on both sides of a number of 19 digits."""
+    """Moves huge bounds inwards to values that llguidance can hold. A 19-digit number needs a bound on both sides."""
     for keys, others, sign in ((_LOWER, _UPPER, -1), (_UPPER, _LOWER, 1)):
         for key in keys:
             if isinstance(bound := node.get(key), int | float) and abs(bound) > 2**53 and sign * bound > -_LARGEST:
@@ -236,9 +238,10 @@ def _fix_bounds(node: Schema) -> None:
 
 
 def _fix_narrow_range(node: Schema) -> None:
-    """llguidance allows a whole number that a bound excludes, if the other bound has the same whole part."""
+    """Closes an exclusive integer bound, which llguidance ignores if the other bound has the same integer part."""
     for (closed, excluded), others, sign in ((_LOWER, _UPPER, 1), (_UPPER, _LOWER, -1)):
-        bound = node.get(closed) if node.get(excluded) is True else node.get(excluded)  # True is OpenAPI's way.
+        # OpenAPI marks a bound as exclusive with `true`.
+        bound = node.get(closed) if node.get(excluded) is True else node.get(excluded)
         if not _is_number(bound) or bound % 1 or sign * bound < 0:
             continue
         width = min((sign * (node[key] - bound) for key in others if _is_number(node.get(key))), default=0)
@@ -254,7 +257,7 @@ def _is_number(value: object) -> TypeGuard[float]:
 
 
 def _require_tags(nodes: list[Schema], root: Schema) -> None:
-    """Only its tag tells a member of a `oneOf` from the others, even where each has it as a default."""
+    """Makes the tag of each `oneOf` member required, even if it has a default: only the tag tells members apart."""
     tags = {field(field(node, "discriminator", dict), "propertyName", str) for node in nodes} - {""}
     waiting, seen = [member for node in nodes for member in field(node, "oneOf", list)], set()
     while waiting:
@@ -270,19 +273,22 @@ def _require_tags(nodes: list[Schema], root: Schema) -> None:
 
 
 def _is_fixed(schema: object) -> bool:
-    """Whether it means the same to leave it out."""
+    """Whether a property is a constant with a default, so that leaving it out means the same."""
     return isinstance(schema, dict) and "const" in schema and "default" in schema
 
 
 def _width(node: Schema) -> int:
-    """How many ways there are to go on. llguidance's time for a token grows with the square of it."""
+    """Estimates the branches at one place in a schema. llguidance's time for a token grows with the square of this."""
     listed = len(field(node, "properties", dict))
     keys = listed - len(field(node, "required", list)) if node.get("additionalProperties") is False else 3 * listed
     return max(keys, *(len(field(node, key, list)) // 4 for key in _COMBINING))
 
 
 def _has_endless(nodes: list[Schema], root: Schema) -> bool:
-    """Whether one of them has no finite value. A schema is finite once all of its needs are, and a need once any is."""
+    """Whether some schema has no finite value.
+
+    A schema is finite once all of its needs are met, and a need is met once any of its options is finite.
+    """
     unmet, needed_by = {}, defaultdict(list)
     for node in nodes:
         unmet[id(node)] = needs = dict(enumerate(_needs(node, root)))

@@ -11,12 +11,12 @@ from rankguard.api.query import ANY_OBJECT, Function
 from rankguard.api.text.json_schema import Schema, drop_key_counts, make_enforceable, unlisted_keys
 from rankguard.api.work import stop_if_abandoned
 
-# Room for a line break and deep indentation, but not for padding without end.
+# Allows a line break and deep indentation, but not endless padding.
 JSON_WHITESPACE = r"[\x20\x09]{1,2}|\x0D?\x0A[\x20\x09]{0,40}"
-# Otherwise each mask spells out and tokenizes all the text that must follow, however long it is.
+# With forcing, each mask would spell out and tokenize all the text that must follow, however long that is.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 ANY_TEXT = "/(?s:.*)/"
-_MAX_STEPS = 2**19  # Through the references and alternatives of all schemas. Nested unions multiply them.
+_MAX_STEPS = 2**19  # Steps through all schemas' references and alternatives, which nested unions multiply.
 
 
 class Rules:
@@ -28,7 +28,7 @@ class Rules:
         self._choices = choices
         self._rules: list[str] = []
         self._parts: list[msgspec.Raw] = []
-        self._size = 0  # So far. A schema's references can make a grammar far larger than the request.
+        self._size = 0  # The bytes so far. A schema's references can make a grammar far larger than the request.
         self._steps = 0
 
     def finish(self, start: str) -> str:
@@ -49,7 +49,7 @@ class Rules:
         return self.text_ending(self.text_without(marker, text=text) if marker in self.added_ids else text, marker)
 
     def text_ending(self, text: str, marker: str) -> str:
-        """For a text that cannot hold the marker."""
+        """Matches `text` and then the marker. `text` must be unable to contain the marker."""
         if marker in self.added_ids:
             return f"{self.rule('TEXT', text)} {self.marker(marker)}"
         return self.rule("until", f"({text}) {literal(marker)}", "[lazy]")
@@ -90,7 +90,7 @@ class Rules:
         return name
 
     def part(self, **grammar: object) -> str:
-        """A grammar of its own, so that what a client wrote cannot reach into ours."""
+        """Adds a separate grammar, so that a client's rules cannot refer to ours."""
         name = f"part_{len(self._parts)}"
         self._parts.append(msgspec.Raw(msgspec.json.encode({"name": name, **grammar})))
         self._grow(len(self._parts[-1]))
@@ -106,7 +106,7 @@ class Rules:
 
 
 def schema_of(function: Function) -> Schema:
-    """One that lists no parameters takes none, unless it says otherwise."""
+    """Returns the arguments' schema. A function that lists no parameters takes none, unless it says otherwise."""
     schema = function.parameters or {"properties": {}}
     is_empty = schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
     return ({"additionalProperties": False} if is_empty and not schema.get("required") else {}) | schema | ANY_OBJECT

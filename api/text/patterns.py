@@ -7,7 +7,7 @@ from itertools import takewhile
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 _BOUNDARIES = (r"\b", r"\B")
-_DECIMAL = "^(?!^[-+.]*$)"  # How pydantic begins a Decimal's.
+_DECIMAL = "^(?!^[-+.]*$)"  # pydantic begins a Decimal's pattern like this.
 
 _DAY = r"(0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d)"
 _DATE, _CLOCK = rf"\d{{4}}-({_DAY})", r"([01]\d|2[0-3]):[0-5]\d"
@@ -51,7 +51,7 @@ def split_lookaheads(pattern: str) -> list[str]:
 
 
 def _parts(pattern: str) -> Iterator[tuple[str, bool]]:
-    """Each assertion as a whole, and the pieces between them."""
+    """Yields each assertion in one piece, and the pieces between them, with whether each is an assertion."""
     look, depth = [], 0
     for token in _TOKEN.findall(pattern):
         if not depth and token not in _LOOKS:

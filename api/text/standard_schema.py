@@ -7,7 +7,7 @@ import msgspec
 from rankguard.api.text.json_schema import BOUNDS, Schema, field, fix_type, schemas_in, target
 from rankguard.api.work import stop_if_abandoned
 
-# They demand nothing, and a validator refuses a schema in which one has the wrong type.
+# These keywords constrain nothing, but a validator refuses a schema in which one has the wrong type.
 _ANNOTATIONS = (
     "$comment", "$schema", "$vocabulary", "contentEncoding", "contentMediaType", "contentSchema", "deprecated",
     "description", "examples", "readOnly", "title", "writeOnly",
@@ -18,7 +18,7 @@ _EMPTY_SAYS_NOTHING = ("allOf", "prefixItems")
 def standard_schema(schema: Schema) -> str:
     root = msgspec.json.decode(msgspec.json.encode(schema), type=Schema)
     nodes = list(schemas_in(root))
-    for node in nodes:  # First, while every reference still leads where it did.
+    for node in nodes:  # Do this first, while every reference still leads where it did.
         _fix_key_names(node, root)
     tuples = {id(node) for node in nodes if isinstance(node.get("items"), list)}
     for node in nodes:
@@ -55,7 +55,7 @@ def _keys(names: Schema) -> list[object]:
 
 
 def _past_tuples(reference: str, root: Schema, tuples: set[int]) -> str:
-    """zod refers to a schema where it first occurs, and that may be in a list of `items`, which is renamed."""
+    """Fixes a reference through a list of `items`, which is renamed. zod refers to a schema where it first occurs."""
     steps = reference.split("/")
     places = [place for place, step in enumerate(steps[:256]) if step in ("items", "additionalItems")] if tuples else []
     for place in [place for place in places if id(target(root, "/".join(steps[:place]))) in tuples]:

@@ -34,7 +34,7 @@ _RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "continu
 
 
 class ChatTemplates:
-    """A model has none, one, or several by name."""
+    """A model has no chat template, one, or several by name."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class ChatTemplates:
         calls: type[CallParser],
         content_format: ContentFormat = "auto",
     ) -> None:
-        """`defaults` are the variables that a request's own replace."""
+        """`defaults` are template variables, which a request's own override."""
         self.sources = sources
         self._templates = {name: _Template(text, defaults, calls, content_format) for name, text in sources.items()}
 
@@ -71,7 +71,7 @@ class _Template:
             raise SetupError(f"the chat template is not valid Jinja, in line {error.lineno}: {error.message}") from None
         self._has_reasoning = "</think>" in source
         self._defaults = self._with_both_switches(defaults)
-        self._efforts: list[str] = []  # The probes' efforts reach the template as they are.
+        self._efforts: list[str] = []  # Empty while probing, so that each probed effort reaches the template unchanged.
         self._fit = find_fit(calls, content_format, self._try)
         ask = self._fit.form.messages([Turn("user", "?")])
         self._efforts = find_efforts(lambda variables: self._try(ask, TemplateOptions(chat_template_kwargs=variables)))
@@ -180,7 +180,7 @@ def _cut_after_final_message(text: str) -> str:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only lets them through."""
+    """`{% generation %}` marks the assistant's words for training. Here the tag just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 

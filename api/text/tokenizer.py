@@ -20,7 +20,7 @@ from rankguard.spec.errors import SetupError
 REPLACEMENT = "\ufffd"
 _CHARACTERS_PER_TOKEN = 8  # Twice the usual, so that a prompt that fits is nearly always tokenized once.
 _CUT_SLACK = 64  # Cutting a text changes the few tokens before the cut.
-_MAX_LISTED_IDS = 2**16  # Beyond those of tokenizer.json.
+_MAX_LISTED_IDS = 2**16  # The most tokens that the config may add to those of tokenizer.json.
 
 _TEKKEN_FIRST_BYTE = 1000
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -42,7 +42,7 @@ class Pieces(dict[int, str | bytes]):
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
         super().__init__(dict.fromkeys(hidden, ""))
         self._tokenizer = tokenizer
-        # Some decoders drop the space that starts a text, so a token is decoded behind another.
+        # Some decoders drop the space that starts a text, so each token is decoded after this anchor.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
 
@@ -64,7 +64,7 @@ class Pieces(dict[int, str | bytes]):
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, markers: Iterable[str] = ()) -> None:
-        """`size` is the model's, which may exceed the tokenizer's. `markers` are special tokens that parsers need."""
+        """`size` is the model's vocabulary, which may exceed the tokenizer's. Parsers need to see the `markers`."""
         self.tokenizer = tokenizer
         self.size = size
         added = tokenizer.get_added_tokens_decoder()
@@ -80,7 +80,7 @@ class Vocabulary:
         return self.pieces if not skip_special_tokens else self.marked_pieces if keep_markers else self.plain_pieces
 
     def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
-        """None for a text far beyond `limit` tokens, which is known from its beginning alone."""
+        """Returns None for a text far beyond `limit` tokens, without tokenizing more than its beginning."""
         length = (limit + _CUT_SLACK) * _CHARACTERS_PER_TOKEN
         while True:
             stop_if_abandoned()
@@ -92,12 +92,18 @@ class Vocabulary:
                 return list(encoding.ids)
             length *= 2
 
-    def encode_prompt(self, given: str | list[int], field: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+    def encode_prompt(
+        self, given: str | list[int], field: str, max_model_len: int, *, add_special_tokens: bool
+    ) -> list[int]:
         if isinstance(given, str):
-            check_length(given, field, limit)
-        tokens = self.encode(given, limit, add_special_tokens=add_special_tokens) if isinstance(given, str) else given
+            check_length(given, field, max_model_len)
+        tokens = (
+            self.encode(given, max_model_len, add_special_tokens=add_special_tokens)
+            if isinstance(given, str)
+            else given
+        )
         if tokens is None:
-            raise past_context(field, limit, "and the prompt has more")
+            raise past_context(field, max_model_len, "and the prompt has more")
         if given and isinstance(given, str) and not self.tokenizer.get_vocab_size(with_added_tokens=False):
             raise BadField(field, "this model has no tokenizer, so it takes token ids only")
         self.check(tokens, field)
@@ -121,10 +127,10 @@ class Vocabulary:
             raise BadField(field, f"token id {largest} is outside the vocabulary, whose ids are 0 to {self.size - 1}")
 
 
-def check_length(text: str, field: str, limit: int) -> None:
-    """A token may stand for a long run of spaces, so a limit on tokens says little of what tokenizing costs."""
-    if len(text.encode()) > (most := max(limits.MAX_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * limit)):
-        raise past_context(field, limit, f"of at most {most} bytes in all")
+def check_length(text: str, field: str, max_model_len: int) -> None:
+    """Bounds a text's bytes. One token may be a long run of spaces, so a token limit does not bound the cost."""
+    if len(text.encode()) > (most := max(limits.MAX_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * max_model_len)):
+        raise past_context(field, max_model_len, f"of at most {most} bytes in all")
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
@@ -135,15 +141,15 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Such as `bos_token`, which the config gives as a string or as an object."""
+    """Returns the tokens such as `bos_token`, which the config gives as strings or as objects."""
     named = {key: value for key, value in config.items() if key.endswith("_token")}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any], model: str = "", *, required: bool) -> Tokenizer:
-    """One that is missing and not required is empty: prompts must then be token ids."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would take cores from the ranks.
+    """A tokenizer that is missing and not required is empty, so prompts must then be token ids."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The library's threads would take cores from the ranks.
     path = folder / "tokenizer.json"
     if not path.is_file():
         if required:
@@ -165,7 +171,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], model: str = "", *, req
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, dict[str, Any]]) -> None:
-    """A new token gets the next free id, so the gaps in the list are filled. Kimi's has some."""
+    """Adds the config's tokens. A new token gets the next free id, so gaps in the list, as in Kimi's, are filled."""
     first = max(tokenizer.get_vocab_size(), max(tokenizer.get_added_tokens_decoder(), default=-1) + 1)
     ids = range(first, min(max(listed, default=0) + 1, first + _MAX_LISTED_IDS))
     fields = (listed.get(id, {"content": f"<|reserved_token_{id}|>", "special": True}) for id in ids)
@@ -184,9 +190,10 @@ def _mark_only_the_first_word(tokenizer: Tokenizer) -> None:
 
 
 def _mend_tekken_split(tokenizer: Tokenizer) -> None:
-    """Mistral Small 3.1's file has Mistral's Tekken vocabulary, but cuts words by Llama 3's pattern.
+    """Mistral Small 3.1's file has Mistral's Tekken vocabulary, but splits words by Llama 3's pattern.
 
-    That vocabulary is known by its bytes, which follow 1,000 special tokens, and that pattern by its contractions.
+    Tekken is recognized by its byte tokens, which follow 1,000 special ones. Llama 3's pattern is recognized by how it
+    splits contractions.
     """
     steps = tokenizer.pre_tokenizer
     if isinstance(steps, pre_tokenizers.Sequence) and tokenizer.token_to_id("\u0100") == _TEKKEN_FIRST_BYTE:
@@ -196,7 +203,7 @@ def _mend_tekken_split(tokenizer: Tokenizer) -> None:
 
 
 def _recipe(path: Path, config: dict[str, Any], model: str) -> str:
-    """How the user can make the file. A checkpoint's code is never run here."""
+    """Tells the user how to make tokenizer.json. A checkpoint's code is never run here."""
     load = f"from transformers import AutoTokenizer; t = AutoTokenizer.from_pretrained({literal(model)}"
     said, needs = "If it has another kind of tokenizer", "sentencepiece protobuf"
     code = f"{load}); t.backend_tokenizer"

@@ -24,13 +24,13 @@ def page_of(subject: Subject) -> str:
 
 
 def dashboard_operations(subject: Subject) -> list[Operation]:
-    page = page_of(subject)  # Now, since an upgrade may replace the files under a running process.
+    page = page_of(subject)  # Read the files now, since an upgrade may replace them under a running process.
 
     async def dashboard(request: Request) -> Response:
         return HTMLResponse(page)
 
     async def home(request: Request) -> Response:
-        return RedirectResponse("dashboard")  # Relative, so that it holds under a proxy's prefix.
+        return RedirectResponse("dashboard")  # A relative path also works under a proxy's prefix.
 
     return [
         Operation("GET", "/dashboard", dashboard, "A page for people."),

@@ -1,4 +1,4 @@
-// What the server's page and the gateway's share. Each ends by calling `follow`.
+// What the server's page and the gateway's share. Each page's script ends by calling `follow`.
 const POLL_MILLISECONDS = 500;
 const TONES = {
   serving: "good", ready: "good", working: "good", idle: "muted", off: "muted", failed: "bad", silent: "bad", down: "bad",
@@ -49,14 +49,14 @@ function update(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
-// On a narrow screen, each cell shows its column's heading. With `keys`, a row stays itself as newer ones push it down.
+// On a narrow screen, each cell shows its column's heading. With `keys`, a row keeps its element as newer ones push it down.
 function showRows(section, rows, keys = []) {
   const headings = $(`${section} thead tr`).cells;
   const cellView = (cell, column) =>
     fill(html("td", headings[column].className, cell), {"data-label": headings[column].textContent}, []);
   update($(`${section} tbody`), ...rows.map((cells, index) =>
     fill(html("tr", ""), keys[index] ? {id: keys[index]} : {}, cells.map(cellView))));
-  // A section either says that it is empty, or goes.
+  // An empty section either says so, or is hidden.
   const none = $(`${section} .none`);
   if (none) none.hidden = rows.length > 0;
   $(none ? `${section} table` : section).hidden = !rows.length;
@@ -91,7 +91,7 @@ function noteRestart(status) {
   started = status.started;
 }
 
-// Null if the key is missing or wrong.
+// Returns null if the API key is missing or wrong.
 async function fetchStatus(key) {
   // A header holds bytes, and the server compares them with its key's UTF-8.
   const headers = key ? {Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`} : {};

@@ -1,6 +1,6 @@
 // The server's plot of tokens a second. A band is an outage, and a mark is an incident or a change of size.
 const SHORTEST_SPAN = 30, LONGEST_SPAN = 300, LABEL_LANES = 2, LABEL_CHARACTER_PIXELS = 7;
-const LONGEST_READING_GAP = 3;  // The server takes one a second, so it stood still in a longer gap.
+const LONGEST_READING_GAP = 3;  // The server takes a reading each second, so a longer gap means that it was paused.
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS($("#plot").namespaceURI, tag), attributes, children);
 

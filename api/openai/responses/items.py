@@ -55,7 +55,7 @@ def _turn_of(item: InputItem, functions: Functions) -> Turn | None:
             text = f"These tools can now be called: {names}" if names else "No tool was found."
             return Turn("tool", text, call_id=item.call_id)
         case "additional_tools" if isinstance(item.tools, list):
-            return None  # `functions` has them.
+            return None  # `functions` has already read these tools.
         case "configuration_update":
             return None
         case "message":
@@ -70,7 +70,7 @@ def _turn_of(item: InputItem, functions: Functions) -> Turn | None:
 
 
 def _in_clear(part: str | TextPart) -> str | TextPart:
-    """Codex takes one agent's words to another for encrypted, though they are the call's argument as we sent it."""
+    """Codex labels messages between agents as encrypted, though they hold the plain argument that we sent."""
     return part if isinstance(part, str) or part.encrypted_content is None else part.encrypted_content
 
 

@@ -31,14 +31,14 @@ class FunctionTool(Struct, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: InputFormat | None = None  # Of a `custom` tool.
+    format: InputFormat | None = None  # Only a `custom` tool has this.
 
 
 class ResponseTool(FunctionTool):
     """Its type is `function`, `custom`, `tool_search`, or `namespace` for one that holds the first two."""
 
     tools: list[FunctionTool] | None = None
-    execution: Literal["server", "client"] | None = None  # Of a `tool_search`.
+    execution: Literal["server", "client"] | None = None  # Only a `tool_search` has this.
 
 
 class ChosenFunction(Struct, omit_defaults=True):
@@ -78,13 +78,13 @@ class InputItem(Struct):
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
-    input: str | None = None  # Of a `custom_tool_call`.
+    input: str | None = None  # Only a `custom_tool_call` has this.
     output: str | list[str | TextPart] | None = None
-    # A `configuration_update` has an object here, which is refused by name.
+    # A `configuration_update` may have an object here. The type allows it, so that the refusal can say why.
     tools: list[ResponseTool] | dict[str, Any] | None = None
     reasoning: ReasoningOptions | None = None
     text: TextOptions | str | None = None
-    tool_calls: list[Any] | None = None  # Chat's form, which is refused.
+    tool_calls: list[Any] | None = None  # The chat route's field, which is refused.
 
 
 @dataclass(kw_only=True)
@@ -100,7 +100,7 @@ class ResponsesRequest(Options):
     reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    # The rest are here to be refused with advice.
+    # The remaining fields are declared so that their refusals can give advice.
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
     prompt: dict[str, Any] | None = None

@@ -32,7 +32,7 @@ class Callee(NamedTuple):
 
 
 class Functions:
-    """One in a namespace goes by its own name, or by `namespace__name` if another has that too."""
+    """The tools by the model's names for them. A name gets the prefix `namespace__` only if it is not unique."""
 
     def __init__(self, body: ResponsesRequest) -> None:
         self.kept = list(filter(_is_run_by_client, body.tools))
@@ -48,7 +48,7 @@ class Functions:
                     raise BadField("tools", f"this server cannot run `{given.type}`; offer a function in its place")
         uses = Counter(name for _, name in found)
         self._tools: dict[str, FunctionTool] = {}
-        self.callees: dict[str, Callee] = {}  # Both are keyed by the model's name for the tool.
+        self.callees: dict[str, Callee] = {}  # This and `_tools` are keyed by the model's name for the tool.
         for (namespace, own_name), tool in found.items():
             name = f"{namespace}__{own_name}" if namespace and uses[own_name] > 1 else own_name
             if self._tools.setdefault(name, tool) is not tool:
@@ -91,7 +91,7 @@ class Functions:
         allowed = {self.name_of(each.namespace, each.name or "") for each in choice.tools or ()}
         if unknown := allowed - self._tools.keys():
             raise BadField("tool_choice", f"`{min(unknown)}` is not among the tools")
-        # Only a grammar can keep the model from the others, and a strict function brings one.
+        # Only a grammar keeps the model from calling the other tools, and a strict function turns the grammar on.
         functions = [Function(each.name, each.parameters, True) for each in functions if each.name in allowed]
         return tool_use(functions, choice.mode or "auto", None, parallel)
 

@@ -113,7 +113,8 @@ class ResponseWriter(PartWriter):
         messages = [] if self._events_sent else self._started(0)
         for part in self._parts[-1:]:
             part.cut = True
-            # Codex then runs a patch that it can read, or tells the model what is wrong with it, and asks again.
+            # Send the completed call anyway. Codex then runs a patch that it can read, or tells the model what is wrong
+            # and asks again.
             is_whole = self._type_of(part) == "custom_tool_call" and input_of(part.text) != part.text
             messages += self._closed(part) if is_whole and isinstance(outcome, BrokenInput) else []
         return messages + _failure_events(outcome, self._envelope | {"output": list(map(self._item, self._parts))})
@@ -167,7 +168,7 @@ class ResponseWriter(PartWriter):
 
 
 def error_event(error: RequestError, sent: StreamProgress) -> bytes:
-    """The events that a replica would end with, less the output so far, which only a replica can read."""
+    """Returns the events that a replica would end with, but without the output so far, which only a replica knows."""
     if sent.first_event:
         response = decode(sent.first_event.partition(b"data: ")[2])["response"]
     else:
@@ -184,13 +185,13 @@ def _opening_events(response: Json) -> list[Json]:
 
 
 def _failure_events(error: RequestError, response: Json) -> list[Json]:
-    """The SDKs raise at the first of the two, and Codex reads only the second."""
+    """Returns two events: the SDKs raise at the first, and Codex reads only the second."""
     failed = response | {"status": "failed", "error": _problem(error)}
     return [_error(error), {"type": "response.failed", "response": failed}]
 
 
 def _error(error: RequestError) -> Json:
-    """OpenAI documents the fields at the top, and its SDKs look for those under `error`."""
+    """Has the fields twice: OpenAI documents them at the top level, and its SDKs look for them under `error`."""
     body = error_body(error)
     return {"type": "error", "param": body["error"]["param"]} | _problem(error) | body
 
@@ -201,13 +202,13 @@ def _problem(error: RequestError) -> Json:
 
 
 def _parsed(arguments: str) -> object:
-    """The client gets what is not JSON as a text, and can tell the model so."""
+    """Arguments that are not JSON reach the client as a string, so that it can tell the model what went wrong."""
     with suppress(DecodeError, RecursionError):
         return Raw(encode(decode(arguments)))
     return arguments
 
 
 def _repeated(value: object, otherwise: object) -> object:
-    """A response repeats its request's settings. They are held until it ends, and a stream says them three times."""
+    """Returns `otherwise` for a setting too large to repeat: it is held until the end, and streamed three times."""
     text = encode(value)
     return Raw(text) if len(text) <= limits.MAX_REPEATED_BYTES else otherwise

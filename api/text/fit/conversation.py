@@ -1,4 +1,4 @@
-"""All that one template needs changed in a conversation. With no need, it gets what transformers would give it."""
+"""All the changes that one template needs in a conversation. With none, the prompt is what transformers renders."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,7 +14,7 @@ from rankguard.api.text.fit.roles import INSTRUCTIONS, RoleOrder, find_order
 from rankguard.api.text.fit.texts import joined, list_documents, list_tools
 from rankguard.api.text.parsers.calls import CallParser
 
-Renderer = Callable[[list[Message], TemplateOptions], str]  # Gives an empty prompt for what the template refuses.
+Renderer = Callable[[list[Message], TemplateOptions], str]  # Returns an empty prompt if the template raises.
 _ANY_KEY = "unheard_of"
 
 
@@ -22,10 +22,10 @@ _ANY_KEY = "unheard_of"
 class Fit:
     form: MessageForm
     order: RoleOrder
-    order_with_tools: RoleOrder  # Some templates print the tools within a user's turn, and then need one.
+    order_with_tools: RoleOrder  # Some templates print the tools inside a user's turn, and so need such a turn.
     knows_developer: bool
     hides_tools: bool
-    document_keys: frozenset[str]  # Those that it prints.
+    document_keys: frozenset[str]  # The keys of a document that the template prints.
 
     def fit(self, turns: list[Turn], chat: TemplateOptions) -> tuple[list[Turn], TemplateOptions]:
         chat = TemplateOptions(**{each.name: getattr(chat, each.name) for each in fields(TemplateOptions)})
@@ -40,7 +40,7 @@ class Fit:
         return order.fit(list(order_results(turns, prints_ids=self.form.prints_ids))), chat
 
     def _prints_document(self, document: Message) -> bool:
-        """Granite's print only the key `text`, and a client may have called it something else."""
+        """Granite's templates print only the key `text`, and a client may have put its text under another key."""
         longest = max(document, key=lambda key: len(str(document[key])), default=_ANY_KEY)
         return not self.document_keys.isdisjoint((longest, _ANY_KEY))
 
@@ -78,13 +78,13 @@ def find_fit(calls: type[CallParser], content_format: ContentFormat, render: Ren
 
 
 def _knows_developer(form: MessageForm, render: Callable[[list[Message]], str]) -> bool:
-    """Many templates print whatever role they get, though their model has never seen it."""
+    """Whether the template treats `developer` specially. Many print any role, even one their model has never seen."""
     instruction, ask = form.messages([Turn("developer", MARK), Turn("user", "?")])
     known, unknown = (render([instruction | {"role": role}, ask]).lower() for role in ("developer", "stranger"))
     return MARK.lower() in known and known != unknown.replace("stranger", "developer")
 
 
 def _with_instruction(turns: list[Turn], text: str) -> list[Turn]:
-    """The text ends the instructions at the start."""
+    """Appends `text` to the leading system and developer messages."""
     first = list(takewhile(lambda turn: turn.role in INSTRUCTIONS, turns))
     return [*first[:-1], joined([*first[-1:], Turn("system", text)]), *turns[len(first) :]]

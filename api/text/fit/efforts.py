@@ -8,7 +8,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 
 
 def find_efforts(render: Callable[[dict[str, Any]], str]) -> list[str]:
-    """`render` takes variables, and gives an empty prompt for those that the template refuses."""
+    """`render` takes template variables, and returns an empty prompt if the template refuses them."""
 
     def printed(effort: str) -> str:
         return render({"reasoning_effort": effort, "enable_thinking": effort != "none"})
@@ -16,7 +16,7 @@ def find_efforts(render: Callable[[dict[str, Any]], str]) -> list[str]:
     prompts = {effort: prompt for effort in EFFORTS if (prompt := printed(effort))}
     fallback = printed("unheard_of")
     distinct = {effort for effort, prompt in prompts.items() if prompt != fallback}
-    # GLM's take any effort that they do not know for `max`, and print that.
+    # GLM's templates treat any unknown effort as `max`, and print that word.
     named = {effort for effort in prompts.keys() - distinct if re.search(rf"(?i)\b{effort}\b", fallback)}
     if len(named) == 1 and distinct - {"none"}:
         return [effort for effort in prompts if effort in distinct | named]
@@ -24,7 +24,7 @@ def find_efforts(render: Callable[[dict[str, Any]], str]) -> list[str]:
 
 
 def nearest_effort(asked: str, known: list[str]) -> str:
-    """A tie goes to the higher. Only `none` turns the reasoning off, and a word of the template's own stays."""
+    """A tie goes to the higher effort. Only `none` turns reasoning off, and an unknown word is passed on unchanged."""
     word = asked.strip().lower()
     candidates = [effort for effort in known if effort != "none" or word == "none"]
     if word not in EFFORTS or not candidates:

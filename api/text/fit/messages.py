@@ -1,4 +1,4 @@
-"""Turns and tools, spelled as the messages that one chat template takes."""
+"""Converts turns and tools to the messages that one chat template takes."""
 
 import hashlib
 import re
@@ -24,21 +24,21 @@ ContentFormat = Literal["auto", "string", "openai"]
 
 @dataclass(frozen=True)
 class MessageForm:
-    """With the defaults, a template gets what transformers would give it."""
+    """The workarounds that one template needs. With none, a template gets what transformers would give it."""
 
     calls: type[CallParser]
-    short_ids: bool = False  # Mistral's refuse an id that is not nine letters and digits.
+    short_ids: bool = False  # Mistral's templates refuse an id that is not nine letters and digits.
     named_ids: bool = False  # Kimi names the function only in a call's id, and copies the ids that it sees.
-    parts: bool = False  # Those of some multimodal models print nothing for a plain string.
-    keeps_parts: bool = False  # Each of a client's parts stays one, as in vLLM.
-    text_arguments: bool = False  # DeepSeek's join them to a string.
-    only_objects: bool = False  # Qwen3-Coder's go through the arguments' keys, so they fail on a text.
-    one_call: bool = False  # Llama 3's refuse a turn with two.
-    text_or_calls: bool = False  # They also print no text beside a call, so such a call goes into the text.
-    calls_in_content: bool = False  # Granite 3's print only a turn's content.
-    results_from_user: bool = False  # Gemma's know no role for a tool.
-    prints_ids: bool = False  # Otherwise only its place tells which call a result answers.
-    whole_tools: bool = False  # Some fail on a tool that has no parameters.
+    parts: bool = False  # Some multimodal models' templates print nothing for a plain string.
+    keeps_parts: bool = False  # A client's content parts are not joined, as in vLLM.
+    text_arguments: bool = False  # DeepSeek's templates concatenate the arguments to a string.
+    only_objects: bool = False  # Qwen3-Coder's templates iterate over the arguments' keys, so they fail on a string.
+    one_call: bool = False  # Llama 3's templates refuse a turn with two calls.
+    text_or_calls: bool = False  # Llama 3's templates also drop text beside a call, so such a call goes into the text.
+    calls_in_content: bool = False  # Granite 3's templates print only a turn's content.
+    results_from_user: bool = False  # Gemma's templates have no role for a tool.
+    prints_ids: bool = False  # Without printed ids, only a result's position tells which call it answers.
+    whole_tools: bool = False  # Some templates fail on a tool that has no parameters.
 
     def tools(self, tools: list[Message]) -> list[Message]:
         return [_whole(tool) for tool in tools] if self.whole_tools else tools
@@ -79,7 +79,7 @@ class MessageForm:
 def find_form(
     calls: type[CallParser], content_format: ContentFormat, render: Callable[[list[Message], list[Message]], str]
 ) -> MessageForm:
-    """`render` takes messages and tools. A form departs from transformers' only where that is seen to help."""
+    """Probes a template, and turns a workaround on only where it helps. `render` takes messages and tools."""
 
     def printed(form: MessageForm, turns: list[Turn], tools: list[Message]) -> str:
         return render(form.messages(turns), form.tools(tools))
@@ -110,7 +110,7 @@ def find_form(
     last_id = form.messages(loop)[-1].get("tool_call_id")
     if last_id and not form.one_call and printed(form, loop, tools).count(last_id) > 1:
         form = replace(form, prints_ids=True)
-    else:  # A call in the text has no id for its result to name.
+    else:  # This is tried only without printed ids, since a call in the text has no id for its result to name.
         said = f"{MARK}_said"
         spoken = [*loop, Turn("assistant", said, calls=two_calls), *results, Turn("assistant", "a"), *ask]
         in_text = replace(form, text_or_calls=True)
@@ -142,7 +142,7 @@ def _as_object(call: Call) -> dict[str, Any]:
 
 
 def _as_text(call: Call) -> str:
-    """As the model wrote them, where the client kept that."""
+    """Returns the arguments as the model wrote them, if the client kept that text."""
     if isinstance(call.arguments, str) and call.arguments.strip():
         return call.arguments
     return dumps(_parsed(call))
@@ -166,7 +166,7 @@ def _with_named_ids(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
-    """The results are in their calls' order, so each further call waits for the result of the one before."""
+    """Splits a turn's calls, so that each follows the previous call's result. The results are already in order."""
     waiting: Iterator[Turn] = iter(())
     for turn in turns:
         if turn.role == "tool":
@@ -180,7 +180,7 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def _results_from_user(turns: list[Turn]) -> Iterator[Turn]:
-    """Such a template wants the roles to alternate, so results share a turn with each other and with a user's words."""
+    """Such a template wants roles to alternate, so adjacent results and user messages become one user's turn."""
     for is_input, group in groupby(turns, lambda turn: turn.role in ("tool", "user")):
         run = list(group)
         if is_input and any(turn.role == "tool" for turn in run):

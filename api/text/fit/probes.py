@@ -1,4 +1,4 @@
-"""Small conversations in which every text is a mark, so that a prompt shows what its template kept."""
+"""Small conversations in which every text is a unique mark, so that a prompt shows what its template kept."""
 
 from collections.abc import Callable
 
@@ -9,11 +9,11 @@ TOOL_NAME, TOOL_DESCRIPTION = "look_up", "Finds what a key stands for."
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 TOOL = {"type": "function", "function": {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": _SCHEMA}}
 
-Printer = Callable[[list[Turn]], str]  # Gives an empty prompt for what the template refuses.
+Printer = Callable[[list[Turn]], str]  # Returns an empty prompt if the template raises.
 
 
 def marked(*roles: Role) -> list[Turn]:
-    """An assistant's turn before a tool's is a call, and has its mark in the arguments."""
+    """Returns one marked turn for each role. An assistant's turn before a tool's is a call, marked in its arguments."""
     turns = []
     for place, role in enumerate(roles):
         if role == "assistant" and roles[place + 1 : place + 2] == ("tool",):
@@ -24,7 +24,7 @@ def marked(*roles: Role) -> list[Turn]:
 
 
 def shows(printed: Printer, *roles: Role, may_move: int = 0) -> bool:
-    """Whether each turn is printed, and in its place unless it is among the first `may_move`."""
+    """Whether the template prints every turn, and in order, except that the first `may_move` turns may move."""
     prompt = printed(marked(*roles))
     found = [prompt.find(_mark(place)) for place in range(len(roles))]
     return -1 not in found and found[may_move:] == sorted(found[may_move:])

@@ -12,7 +12,7 @@ from rankguard.api.work import stop_if_abandoned
 
 
 def order_results(turns: list[Turn], *, prints_ids: bool) -> Iterator[Turn]:
-    """Results come right behind their calls, and in the calls' order unless the template prints the ids."""
+    """Puts results right after their calls, and in the calls' order unless the template prints the ids."""
     calls: list[Call] = []
     earlier: dict[str, str] = {}  # The function's name, by its call's id.
     for is_assistant, group in groupby(turns, lambda turn: turn.role == "assistant"):
@@ -52,7 +52,7 @@ def _in_order(results: list[Turn], calls: list[Call], earlier: dict[str, str]) -
             answer.append(unnamed.popleft())
     while answers and not answers[-1] and not late:
         answers.pop()
-    # A gap would shift each later result to another call.
+    # A missing result gets a placeholder, since a gap would shift each later result to another call.
     for call, answer in zip(calls, answers, strict=False):
         yield joined(answer) if answer else Turn("tool", NO_RESULT, call_id=call.id)
     yield from (*unnamed, *late)

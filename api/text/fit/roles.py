@@ -1,4 +1,4 @@
-"""Roles, in an order that the template takes. No text is lost, and none leaves its place."""
+"""Puts roles in an order that the template accepts, without losing or reordering any text."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -18,13 +18,15 @@ _LOOP: tuple[Role, ...] = ("user", "assistant", "tool")
 
 @dataclass(frozen=True)
 class RoleOrder:
-    # Each is a role, and one that the template refuses, drops or moves behind it. None is the start.
+    # Pairs of roles where the template refuses, drops or moves the second after the first. None stands for the start.
     refused: frozenset[tuple[Role | None, Role]] = frozenset()
-    # Mistral-Nemo's prints the system message only within a user's turn that ends the conversation.
+    # Mistral-Nemo's template prints the system message only inside a user's turn that ends the conversation.
     needs_last_user: bool = False
-    hides_lone_instructions: bool = False  # Gemma 3's print them only within the user's turn that follows.
-    needs_user: bool = False  # Qwen3.5's refuse a tool loop without one.
-    needs_user_before_calls: bool = False  # Llama 3's take the first turn for a user's, and print only its text.
+    # Gemma 3's templates print instructions only inside the user's turn that follows.
+    hides_lone_instructions: bool = False
+    needs_user: bool = False  # Qwen3.5's templates refuse a tool loop without a user's turn.
+    # Llama 3's templates assume that the first turn is a user's, and print only its text.
+    needs_user_before_calls: bool = False
 
     def fit(self, turns: list[Turn]) -> list[Turn]:
         only_instructs = all(turn.role in INSTRUCTIONS for turn in turns)
@@ -34,7 +36,7 @@ class RoleOrder:
     def _fit(self, turns: list[Turn], *, hides_start: bool) -> list[Turn]:
         """A late instruction becomes the user's text. Moving it to the start would lose the prefix cache."""
         runs: list[list[Turn]] = []
-        speaker: Role | None = None  # Of the newest turn that is no instruction.
+        speaker: Role | None = None  # The role of the newest turn that is not an instruction.
         was_recast = False
         for turn in self._with_first_user(turns):
             stop_if_abandoned()
@@ -54,7 +56,7 @@ class RoleOrder:
         return [joined(run) for run in runs]
 
     def _with_first_user(self, turns: list[Turn]) -> list[Turn]:
-        """A client that shortens its history may cut it anywhere."""
+        """Inserts an empty user's turn if the template needs one, since a client may cut its history anywhere."""
         first = next((place for place, turn in enumerate(turns) if turn.role not in INSTRUCTIONS), None)
         if first is None or turns[first].role == "user":
             return turns
@@ -67,7 +69,7 @@ class RoleOrder:
 
 
 def find_order(printed: Printer) -> RoleOrder:
-    """A template that cannot print a plain chat gets the roles as they come, since nothing is known to help it."""
+    """Probes a template. One that cannot print a plain chat gets the roles unchanged, as nothing is known to help."""
     if not shows(printed, *_CHAT):
         return RoleOrder()
     taken: dict[tuple[Role | None, Role], bool] = {
@@ -77,7 +79,7 @@ def find_order(printed: Printer) -> RoleOrder:
     }
     for first, second in product(INSTRUCTIONS, repeat=2):
         taken[first, second] = shows(printed, first, second, *_CHAT, may_move=2)
-    # Mistral's count turns, so they may take a late turn and then refuse the one behind it.
+    # Mistral's templates count turns, so they may accept a late instruction and then refuse the next turn.
     for role in INSTRUCTIONS:
         taken[None, role] = shows(printed, role, *_CHAT, may_move=1)
         taken["user", role] = shows(printed, "user", role, "assistant", "user")

@@ -1,4 +1,4 @@
-"""The words with which a model is told what its template has no place for."""
+"""The texts that tell a model about things for which its template has no place."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ NO_RESULT = "[This call has no result.]"
 
 
 def list_tools(tools: list[dict[str, Any]], calls: type[CallParser]) -> str:
-    """This has the layout that DeepSeek V3.1's model card gives, and an example that the parser reads."""
+    """Uses the layout from DeepSeek V3.1's model card, with an example call in the parser's format."""
     functions = [function for tool in tools if isinstance(function := tool.get("function"), dict)]
     sections = (
         f"### {each.get('name')}\nDescription: {each.get('description') or ''}\n\n"
@@ -43,7 +43,7 @@ def with_examples(description: str | None, examples: list[dict[str, Any]]) -> st
 
 
 def unseen(kind: str) -> str:
-    """Stands for a part of a tool's result. A refusal would repeat in every later turn, since the history keeps it."""
+    """Replaces a non-text part of a tool's result. An error would recur in every later turn, through the history."""
     return f"[The tool gave a part of the type `{kind}`. You cannot see it: you read only text.]"
 
 
@@ -52,7 +52,7 @@ def as_error(result: str) -> str:
 
 
 def as_late_result(name: str, result: str) -> str:
-    """One call may have any number of results, so a long name is cut."""
+    """Cuts a long name, since one call may have any number of results that each repeat it."""
     return f"[This is the result of an earlier call of `{name[:64]}`.]\n{result}"
 
 

@@ -1,1 +1,1 @@
-"""How models write reasoning and tool calls. Each format has the file that its name in the settings says."""
+"""How models write reasoning and tool calls. Each format's file has the format's name in the settings."""

@@ -1,4 +1,4 @@
-"""The grammar of a call's arguments, in the formats that write a string bare and any other value as JSON."""
+"""The grammar of a call's arguments, for formats that write a string bare (unquoted) and other values as JSON."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,8 @@ from rankguard.api.text.lark import ANY_TEXT, Rules, literal, schema_of
 from rankguard.api.text.parsers.calls import is_held_to_schema
 from rankguard.api.text.patterns import FORMAT_PATTERNS
 
-Argument = Callable[[str, str], str]  # Writes one from the grammars of its key, and of its value with its end.
+# Builds an argument's grammar from those of its key, and of its value with the closing tag.
+Argument = Callable[[str, str], str]
 
 _LONGEST_COUNTED = 4096  # Each counted character takes some 20 of the 250,000 states that llguidance's lexer may have.
 _MAX_COUNTED_KEYS = 1024
@@ -31,7 +32,7 @@ _ANY_KEY = r"/[^\s<>]+/"
 
 
 def bare_arguments(rules: Rules, function: Function, tools: ToolUse, argument: Argument, ends: tuple[str, ...]) -> str:
-    """A value holds none of `ends`, and is followed by the first. Listed keys come in their order."""
+    """A value contains none of `ends`, and is followed by `ends[0]`. Listed keys come in the schema's order."""
     schema = rules.enforceable(schema_of(function)) if is_held_to_schema(function, tools) else {}
     return _Arguments(rules, schema, argument, ends).grammar()
 
@@ -46,7 +47,7 @@ class _Arguments:
         self._root = root
         self._argument = argument
         self._ends = ends
-        self._values: dict[bytes, str] = {}  # By schema. The members of a union often share parameters.
+        self._values: dict[bytes, str] = {}  # Each schema's rule, since the members of a union often share parameters.
 
     def grammar(self) -> str:
         options = []
@@ -73,7 +74,10 @@ class _Arguments:
         return " ".join(filter(None, [*written, self._unlisted(schema, list(keys))]))
 
     def _unlisted(self, schema: Schema, listed: list[str]) -> str:
-        """Beside listed keys there are others only where the schema asks for them."""
+        """Returns the grammar of unlisted keys.
+
+        Beside listed keys, they are allowed only if the schema asks for them.
+        """
         parts = parts_of(schema)
         patterns = [item for each in parts for item in field(each, "patternProperties", dict).items()]
         least = max(0, max(field(each, "minProperties", int) for each in parts) - len(listed))
@@ -103,7 +107,7 @@ class _Arguments:
         for each in self._alternatives(schema):
             types = types_of(each)
             if not types or "string" in types:
-                if "allOf" in each:  # Nothing uses this part. It is refused if nothing fits, or if it is too large.
+                if "allOf" in each:  # This grammar is only a check, which fails if no value fits or if it is too large.
                     rules.json(self._on_its_own(each))
                 texts.append(_strings(rules, each, self._ends))
             if types - {"string"}:
@@ -123,7 +127,7 @@ class _Arguments:
         return found
 
     def _on_its_own(self, schema: Schema) -> Schema:
-        """A part of the schema, with what its references lead to."""
+        """Returns a sub-schema together with the definitions that its references need."""
         if not has_references(schema):
             return schema
         return {**_rebased(schema), "$defs": {"root": self._rebased_root}}
@@ -148,7 +152,7 @@ def _strings(rules: Rules, schema: Schema, ends: tuple[str, ...]) -> str:
     most = min((limit for limit in limits if limit <= _LONGEST_COUNTED), default=None)
     if not (least or patterns or most is not None):
         return rules.text_without(*ends)
-    # Nothing uses this part. But it is refused if no string fits, where the terminal would fail in mid-answer.
+    # This grammar is only a check. If no string fits, the request fails now and not in the middle of its answer.
     lengths: Schema = {"minLength": least} | ({"maxLength": min(limits)} if limits else {})
     rules.json(lengths | {"type": "string", "allOf": [{"pattern": each} for each in patterns] or [{}]})
     tags = {end[end.index("<") + 1 :].partition("\n")[0] for end in ends}
@@ -166,9 +170,9 @@ def _matching(pattern: str) -> str:
 
 
 def _not_beginning(words: set[str]) -> str:
-    """A pattern for a text without `<` that begins with none of `words`.
+    """Returns a pattern for a text without `<` that begins with none of `words`.
 
-    It spells this out because llguidance runs out of fuel on a complement beside a limit of length.
+    The pattern is spelled out, because llguidance runs out of fuel on a complement combined with a length limit.
     """
     rests = {first: {word[1:] for word in words if word[0] == first} for first in sorted({word[0] for word in words})}
     going_on = (f"|\\x{ord(first):02x}{_not_beginning(rest)}" for first, rest in rests.items() if "" not in rest)

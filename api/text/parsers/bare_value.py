@@ -1,4 +1,4 @@
-"""Where a value without quotes ends. The model may leave out its closing tag, and the value itself may hold tags."""
+"""Finds the end of an unquoted value. The model may omit the closing tag, and the value itself may contain tags."""
 
 import re
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from rankguard.api.text.parsers.json_reader import JsonReader
 
 class ValueTags(NamedTuple):
     closing: tuple[str, ...]
-    next_key: tuple[str, ...]  # Each ends the value, and begins the next argument.
-    # The value may have ended at one of these. What follows is held back, until a closing tag shows that it has not.
+    next_key: tuple[str, ...]  # Each of these ends the value, and begins the next argument.
+    # The value may have ended at one of these. What follows is held back, and joins the value if a closing tag comes.
     possible_ends: tuple[str, ...]
-    confirmations: tuple[str, ...]  # Each shows that it has.
-    end: re.Pattern[str]  # Finds that end in what was held back.
-    lead: str = ""  # Stands before the value, and is the start of a tag if the value is empty.
+    confirmations: tuple[str, ...]  # Each of these confirms that the value did end there.
+    end: re.Pattern[str]  # Finds that end in the held-back text.
+    lead: str = ""  # Precedes the value. If the value is empty, this is the start of a tag instead.
 
 
 class BareValue:
@@ -31,7 +31,7 @@ class BareValue:
         return self._past_lead(*self._scan(text))
 
     def finish(self) -> tuple[str, str]:
-        """As `read`, where the model chose to write no more. The value ends only if some tag says so."""
+        """Like `read`, at the end of an answer that was not cut off. The value ends only if some tag says so."""
         return ("", "") if self._held is None else self._past_lead(*self._decide(self._scanner.flush(), False))
 
     def _past_lead(self, value: str, rest: str) -> tuple[str, str]:
@@ -60,7 +60,7 @@ class BareValue:
         if tag in tags.closing:
             self._held.append(tag)
             return value, rest
-        return value, tag + rest  # It may begin a proof.
+        return value, tag + rest  # The tag is read again, since it may begin a confirmation.
 
     def _decide(self, last: str, ends_anyway: bool) -> tuple[str, str]:
         held, self._held, tags = "".join(self._held or ()), None, self._tags

@@ -13,35 +13,37 @@ from rankguard.api.text.lark import ANY_TEXT, Rules, literal
 from rankguard.api.text.parsers.json_reader import JsonReader
 
 Written = list[tuple[str, dict[str, Any]]]  # Each call's name and arguments.
-_PIECE = 512  # Each state searches and copies the rest of its text, so a whole answer is read in pieces.
+_PIECE = 512  # Each state searches and copies the rest of its text, so a long text is read in pieces of this size.
 
 
 class CallParser(ABC):
     """A state machine. `_read` is the state: a method that reads what it can of a text, and returns the rest.
 
-    Where the texts were cut must change nothing, but for the cuts between the events. A stream can move to another
-    release, which must hold back the same text of a well-formed call, unless its REVISION differs.
+    How the text is split into pieces may change only how the events are split. A stream can move to another release, so
+    every release must hold back the same text of a well-formed call, unless REVISION differs.
     """
 
-    MARKERS: ClassVar[tuple[str, ...]]  # Shown to the parser even if they are special tokens.
-    OPENINGS: ClassVar[tuple[str, ...]]  # With which a call may begin.
+    MARKERS: ClassVar[tuple[str, ...]]  # The parser sees these even if they are special tokens.
+    OPENINGS: ClassVar[tuple[str, ...]]  # The markers that can begin a call.
     TAGS: ClassVar[tuple[str, ...]] = ()  # Further parts of a call, which are plain text to the tokenizer.
-    MAY_BE_MENTIONED: ClassVar[bool] = False  # Its markers are words too, and stay in the content before any call.
-    READS_SCHEMAS: ClassVar[bool] = False  # Otherwise it gets only the functions' names.
-    REVISION: ClassVar[str] = ""  # With one, the first release's streams are taken over only if they have checksums.
+    # The markers may also be ordinary words, so they stay in the content until a call is made.
+    MAY_BE_MENTIONED: ClassVar[bool] = False
+    READS_SCHEMAS: ClassVar[bool] = False  # If False, the parser gets only the functions' names.
+    # If this is set, a stream from the first release is resumed only if its record has checksums.
+    REVISION: ClassVar[str] = ""
 
     def __init__(self, tools: ToolUse) -> None:
         self.count = 0
-        self.unfinished: set[int] = set()  # The calls whose arguments are out, and are no JSON.
-        self.content_before_calls = 0  # How much of the text, up to its last word.
+        self.unfinished: set[int] = set()  # The calls whose arguments have been emitted, and are not valid JSON.
+        self.content_before_calls = 0  # The length of the text before the first call, without trailing whitespace.
         self._tools = tools
         self._names = {function.name for function in tools.functions}
         self._read: Callable[[str], str] = self._read_text
         self._events: list[Event] = []
         self._hidden = Scanner(() if self.MAY_BE_MENTIONED else (*self.MARKERS, *self.TAGS))
-        self._content_length = 0  # Characters, hidden ones included.
+        self._content_length = 0  # In characters, with hidden markers.
         self._space = ""  # Content's trailing whitespace, which is dropped if a call follows.
-        self._closing = ""  # What followed a call, while it may yet be the marker that closes it.
+        self._closing = ""  # The text after a call, while it may still be the closing marker.
         self._arguments: JsonReader | None = None
 
     @staticmethod
@@ -55,14 +57,14 @@ class CallParser(ABC):
     @staticmethod
     @abstractmethod
     def write(calls: Written) -> str:
-        """As the model would, for a chat template that cannot."""
+        """Writes calls as the model would, for a chat template that cannot print them."""
 
     @abstractmethod
     def _end(self, is_cut: bool) -> str:
-        """The answer ends here. Deals with what was held back, and returns any of it that must be read again."""
+        """Handles held-back text at the answer's end, and returns any of it that must be read again."""
 
     def feed(self, text: str, last: bool, is_cut: bool = False) -> list[Event]:
-        """If the answer `is_cut`, the model had more to write, so nothing that it left open is closed."""
+        """`is_cut` says that the model had more to write, so nothing that it left open is closed."""
         self._read_all(text)
         if last:
             while text := self._end(is_cut):
@@ -101,7 +103,7 @@ class CallParser(ABC):
         self._read = read
 
     def _read_closing(self, markers: tuple[str, ...], then: Callable[[str], str], text: str) -> str:
-        """Passes over each of `markers` in turn. A model may leave any out."""
+        """Skips each of `markers` in turn. A model may leave out any of them."""
         self._closing = (self._closing + text).lstrip()
         if markers[0].startswith(self._closing):
             return ""
@@ -113,7 +115,7 @@ class CallParser(ABC):
         return name in self._names
 
     def _hide_markers(self) -> None:
-        """From here on, since the model has tried to make a call."""
+        """Removes markers from all later content, since the model has tried to make a call."""
         self._emit_words(self._hidden.flush())
         self._hidden = Scanner((*self.MARKERS, *self.TAGS))
 

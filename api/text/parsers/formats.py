@@ -27,6 +27,6 @@ class Formats(NamedTuple):
 
 
 def formats_of(settings: Settings) -> Formats:
-    """A grammar can force calls on any model, so there is always a format for them."""
+    """Calls default to hermes, since a grammar can force calls on any model."""
     calls = CALL_PARSERS[settings.tool_call_parser or "hermes"]
     return Formats(calls, REASONING_PARSERS.get(settings.reasoning_parser or ""))

@@ -50,7 +50,7 @@ class Calls(TaggedCallParser):
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
-        self._name = Scanner(f"{name}\n" for name in self._names)  # It holds back the name of a call that lacks OPEN.
+        self._name = Scanner(f"{name}\n" for name in self._names)  # Holds back the name of a call that lacks OPEN.
 
     @staticmethod
     def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
@@ -96,7 +96,7 @@ class Calls(TaggedCallParser):
         self._scanner, self._read = Scanner((OPEN, KEY, CLOSE)), self._read_text
 
     def _end_name(self, head: str, end: str) -> str:
-        """With no tag between them, the name runs into the first key."""
+        """Splits the name from the first key, if the model wrote no tag between them."""
         if end != KEY_END:
             return super()._end_name(head, end)
         both = head.removeprefix(OPEN).strip()

@@ -1,4 +1,4 @@
-"""vLLM's name for GLM's format without line breaks, which one parser reads with the other."""
+"""vLLM's name for GLM's format without line breaks. The glm45 parser reads both."""
 
 from rankguard.api.text.parsers.glm45 import Calls
 

@@ -34,7 +34,7 @@ class Calls(MarkedCallParser):
         return "\n".join(f"{OPEN}\n{dumps({'name': name, 'arguments': given})}\n{CLOSE}" for name, given in calls)
 
     def _emit(self, text: str) -> None:
-        """A call that lacks its opening in the middle of a text is content, but its closing marker is not."""
+        """In mid-text, a call without its opening marker stays content, but its closing marker is dropped."""
         _, found, rest = self._lost_call.feed(text) if self._lost_call else ("", None, "")
         if found:
             self._lost_call = None

@@ -1,4 +1,4 @@
-"""What the formats share that write a call as one JSON object, with its name and its arguments."""
+"""The base of the formats that write a call as one JSON object, with its name and its arguments."""
 
 import json
 import re
@@ -18,16 +18,16 @@ _START, _LONGEST_START = '{"name":"', 256
 
 class WholeCall(NamedTuple):
     name: str
-    arguments: str | None  # None if it has no such key.
+    arguments: str | None  # None if the object has no key for arguments.
 
 
 class JsonCallParser(CallParser):
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
-        self._gap = ""  # What lies before a possible call, and is content if there is none.
-        self._object: JsonReader | None = None  # While it may be a call.
-        self._written: list[str] = []  # Its text.
-        self._head: list[str] | None = None  # Its JSON, up to its first inner brace.
+        self._gap = ""  # The text before a possible call, which becomes content if no call follows.
+        self._object: JsonReader | None = None  # Reads an object while it may still be a call.
+        self._written: list[str] = []  # That object's raw text.
+        self._head: list[str] | None = None  # That object's JSON, up to its first inner brace.
 
     @abstractmethod
     def _is_call(self, name: str, has_arguments: bool) -> bool: ...
@@ -40,7 +40,7 @@ class JsonCallParser(CallParser):
         self._read = partial(self._read_object, self._object)
 
     def _read_object(self, found: JsonReader, text: str) -> str:
-        """A call that begins with its name streams. Any other is seen whole first."""
+        """A call whose first key is its name is streamed. Any other object is buffered until it ends."""
         before, brace, after = text.partition("{")
         written, rest = found.read(before + brace)
         self._written.append(before + brace)
@@ -59,7 +59,7 @@ class JsonCallParser(CallParser):
         return after
 
     def _read_tail(self, text: str) -> str:
-        """What is left of a call's object behind its arguments. Its last brace may be missing."""
+        """Reads the rest of a call's object after its arguments. The closing brace may be missing."""
         self._closing = (self._closing + text).lstrip()
         behind = self._closing.removeprefix(",").lstrip()
         if not behind:
@@ -114,7 +114,7 @@ class MarkedCallParser(JsonCallParser):
         self._open = Scanner(self.OPENINGS)
 
     def _is_call(self, name: str, has_arguments: bool) -> bool:
-        """Without a marker, it may be an answer in JSON."""
+        """An object without a marker may be an ordinary answer in JSON."""
         return (
             self.count > 0 or self._gap.lstrip().startswith(self.OPENINGS) or (has_arguments and self._is_offered(name))
         )
@@ -127,7 +127,7 @@ class MarkedCallParser(JsonCallParser):
         return rest
 
     def _read_gap(self, text: str) -> str:
-        """Up to a call's object. A model may repeat the marker, or open a list or a code fence."""
+        """Reads up to a call's object. A model may repeat the marker, or open a list or a code fence."""
         text, self._closing = self._closing + text, ""
         rest = text.lstrip(" \t\r\n")
         self._gap += text.removesuffix(rest)
@@ -159,7 +159,7 @@ class MarkedCallParser(JsonCallParser):
         return rest[1:] if rest[0] in ",]" else rest
 
     def _read_unmarked(self, text: str) -> str:
-        """Where a call is likely, the name of an offered tool will do in place of the marker."""
+        """Where a call is likely, accepts one without its marker if it names an offered tool."""
         self._gap += text
         start = "".join(self._gap[:_LONGEST_START].split())
         name, quote, _ = start.removeprefix(_START).partition('"')
@@ -184,17 +184,20 @@ class MarkedCallParser(JsonCallParser):
 
 
 def call_in(text: str) -> WholeCall | None:
-    """Models copy the examples in their templates: Qwen2.5's had double braces, and Hermes 2's single quotes."""
+    """Parses a whole call leniently, since models copy the examples in their templates.
+
+    Qwen2.5's example had double braces, and Hermes 2's had single quotes.
+    """
     text = text.strip()
     call = json.loads(loose_json(text[1:].removesuffix("}") if text.startswith("{{") else text) or "null")
     if not isinstance(call, dict):
         return None
-    if isinstance(function := call.get("function"), dict | str):  # As the tools are listed.
+    if isinstance(function := call.get("function"), dict | str):  # The model copied the format of the tool list.
         call = function if isinstance(function, dict) else {"name": function} | call
     if not isinstance(name := call.get("name"), str):
         return None
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in call), None)
-    if key is None:  # Its other keys may be its arguments, or something else.
+    if key is None:  # Any other keys may or may not be arguments, so such an object is not taken for a call.
         return WholeCall(name, None) if call.keys() <= {"name", "function", "type", "id"} else None
     arguments = call[key] if isinstance(call[key], str) else dumps({} if call[key] is None else call[key])
     written = loose_json(arguments or "{}")
@@ -210,7 +213,7 @@ def json_list(rules: Rules, tools: ToolUse) -> str:
 
 
 def json_call(rules: Rules, tools: ToolUse, key: str, written: str = "") -> str:
-    """The grammar of one call, whose arguments are under `key`, after its start `written`."""
+    """Returns the grammar of one call with its arguments under `key`, without the prefix `written`."""
     options = []
     for function in tools.functions:
         head = f'{{"name": {literal(function.name)}, "{key}": '.removeprefix(written)

@@ -1,7 +1,7 @@
-"""Turning an object or a list into JSON as a model writes it. Valid JSON passes at once, and unchanged.
+"""Converts an object or a list to JSON while a model writes it. Valid JSON passes at once, and unchanged.
 
-What has one meaning is mended: Python's quotes and words, bare keys, raw line breaks, unknown escapes, a missing comma,
-and brackets left open. Nothing else is guessed at, since a wrong guess would pass half a value off as whole.
+Unambiguous mistakes are repaired: Python's quotes and words, bare keys, raw line breaks, unknown escapes, a missing
+comma, and brackets left open. Nothing else is guessed, since a wrong guess would pass half a value off as whole.
 """
 
 import ast
@@ -20,19 +20,19 @@ _CLOSERS = {"{": "}", "[": "]"}
 
 
 class JsonReader:
-    """A state machine. `_step` is the state: a method that says whether it has used a character up."""
+    """A state machine. `_step` is the state: a method that returns whether it has consumed the character."""
 
     def __init__(self, markers: Iterable[str] = ()) -> None:
         """Outside a string, each of `markers` ends the value."""
         self.has_ended = False
-        self.is_broken = False  # What it has written is no JSON, whatever follows.
+        self.is_broken = False  # The output is not valid JSON, whatever follows.
         self._markers = Scanner(markers)
         self._step: Callable[[str], bool] = self._between
         self._expects: Literal["key", "colon", "value", "comma"] = "value"
-        self._is_empty = False  # Of the innermost brackets.
-        self._open: list[str] = []  # The brackets that have yet to come.
+        self._is_empty = False  # The innermost brackets hold nothing so far.
+        self._open: list[str] = []  # The closing brackets that are still expected.
         self._quote = ""
-        self._digits = 0  # That an escape still needs.
+        self._digits = 0  # The hex digits that an escape still needs.
         self._is_escaped = False
         self._word: list[str] = []
         self._written: list[str] = []
@@ -47,7 +47,7 @@ class JsonReader:
         return bool(self._quote) and not self.is_broken
 
     def read(self, text: str) -> tuple[str, str]:
-        """Returns the next JSON, and the text behind the value's end."""
+        """Returns the next JSON, and the text after the value's end."""
         place = 0
         while place < len(text) and not self.has_ended:
             place += self._step(text[place])
@@ -56,7 +56,7 @@ class JsonReader:
         return written, unread + text[place:]
 
     def finish(self) -> str:
-        """The rest of the JSON, where the model chose to write no more."""
+        """Returns the rest of the JSON, at the end of an answer that was not cut off."""
         if self._word:
             self._end_word()
         self._close()
@@ -93,7 +93,7 @@ class JsonReader:
         return True
 
     def _end_brackets(self, character: str) -> bool:
-        """The bracket of the outer value closes the inner one too."""
+        """The outer value's closing bracket also closes an inner value that was left open."""
         if character not in self._open[-2:]:
             self._step = self._in_invalid
             return False
@@ -103,7 +103,7 @@ class JsonReader:
         return closer == character
 
     def _behind_end(self, character: str) -> bool:
-        """A quote shows that the bracket stood in a string, behind a quote that was not escaped."""
+        """A quote after the last bracket shows that the bracket was inside a string, after an unescaped quote."""
         if character == '"':
             self._open, self._quote, self._step = ["}"], '"', self._in_invalid
         self.has_ended = character != '"'
@@ -131,7 +131,7 @@ class JsonReader:
             return False
         elif character in "\"\\/bfnrt'":
             self._written.append("u0027" if character == "'" else character)
-        else:  # As in a pattern's \d, the backslash stands for itself.
+        else:  # The backslash is a literal one, as in a regex's \d.
             self._written.append("\\")
             return False
         return True
@@ -167,7 +167,7 @@ class JsonReader:
         self._word, self._expects = [], "colon" if self._expects == "key" else "comma"
 
     def _in_invalid(self, character: str) -> bool:
-        """Unless this is a marker, the rest passes as it is, as far as its brackets or a marker say."""
+        """Passes invalid JSON through unchanged, until its brackets close or a marker comes."""
         text, marker, _ = self._markers.feed(character)
         self.is_broken |= bool(text)
         for place, each in enumerate(text):
@@ -204,5 +204,6 @@ def loose_json(text: str) -> str | None:
     written += "" if reader.has_ended else reader.finish()
     with suppress(SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         value = ast.literal_eval(text) if reader.is_broken or rest else json.loads(written)
-        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()  # No half of a surrogate pair.
+        # `encode` refuses half of a surrogate pair.
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
     return None

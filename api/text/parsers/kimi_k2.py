@@ -19,7 +19,8 @@ class Calls(SectionCallParser):
     CALL = ("<|tool_call_begin|>", "<|tool_call_end|>")
     OPENINGS = (SECTION[0], CALL[0])
     MARKERS = (*SECTION, *CALL, SEPARATOR)
-    TAGS = tuple(marker.replace("calls", "call") for marker in SECTION)  # As the model sometimes spells them.
+    # The model sometimes misspells the section's markers like this.
+    TAGS = tuple(marker.replace("calls", "call") for marker in SECTION)
     SEPARATOR = SEPARATOR
     HEAD = re.compile(rf"(?:functions\.)?([^<{{\"\n]+?)(?::\d+)?\s*(?:{re.escape(SEPARATOR)}\s*)*")
 

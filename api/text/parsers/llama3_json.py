@@ -17,8 +17,8 @@ class Calls(JsonCallParser):
         super().__init__(tools)
         self._read = self._read_after_call  # The first call begins as the others do.
         self._open = Scanner(["\n", TAG])
-        self._tag = ""  # The gap's end, while it may yet be TAG.
-        self._start = ""  # Of an object, until its first key shows whether to wait for the rest.
+        self._tag = ""  # The end of the gap, while it may still become TAG.
+        self._start = ""  # An object's start, until its first key shows whether it may be a call.
 
     @staticmethod
     def grammar_of_calls(rules: Rules, tools: ToolUse) -> str:
@@ -39,7 +39,7 @@ class Calls(JsonCallParser):
         return "; ".join(dumps({"name": name, "parameters": given}) for name, given in calls)
 
     def _is_call(self, name: str, has_arguments: bool) -> bool:
-        """No tag need tell a call from an answer in JSON."""
+        """A call may have no tag, so only its name and arguments tell it from an answer in JSON."""
         return has_arguments and self._is_offered(name)
 
     def _read_text(self, text: str) -> str:

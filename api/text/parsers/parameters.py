@@ -1,4 +1,4 @@
-"""A function's schema, for formats that write a string bare and any other value as JSON. Only it tells 7 from "7"."""
+"""A function's schema, for formats that write strings unquoted. There, only the schema tells 7 from "7"."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ from rankguard.api.text.json_schema import Schema, field
 from rankguard.api.text.parsers.calls import dumps
 from rankguard.api.text.parsers.json_reader import loose_json
 
-_MAX_STEPS = 2048  # Through a schema's references and alternatives, which may run in a circle.
+_MAX_STEPS = 2048  # Steps through a schema's references and alternatives, which may form a cycle.
 _MAX_STEPS_TO_MATCH = 32  # For each alternative and key.
 _MAX_KEYS_TO_MATCH = 16
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Chat templates print these, so models do.
@@ -22,13 +22,13 @@ class Parameters:
         self._objects = self._alternatives(schema)
 
     def types_of(self, key: str) -> set[str]:
-        """In any alternative that describes this key. Empty if the schema does not say."""
+        """Returns the key's types in all alternatives that describe it, or an empty set if the schema does not say."""
         described = [{"allOf": schemas} for each in self._objects if (schemas := value_schemas(each, key))]
         types = [types_of(each) for each in self._alternatives({"anyOf": described})]
         return set().union(*types) if all(types) else set()
 
     def is_ambiguous(self, key: str) -> bool:
-        """Whether a value is a string may depend on the alternative, as in a union with a tag."""
+        """Whether the alternative decides if this key's value is a string, as in a tagged union."""
         if len({tuple(map(id, schemas)) for each in self._objects if (schemas := value_schemas(each, key))}) < 2:
             return False
         types = self.types_of(key)
@@ -47,7 +47,10 @@ class Parameters:
         return any(key in field(part, "properties", dict) for each in self._objects for part in parts_of(each))
 
     def missing(self, given: Collection[str]) -> list[str]:
-        """The required keys that are not given, or else the optional ones. None, if there are alternatives."""
+        """Returns the missing required keys, or else the missing optional ones.
+
+        Empty if there are several alternatives.
+        """
         if len(self._objects) != 1:
             return []
         required, listed = (
@@ -72,12 +75,15 @@ def bare(value: object) -> str:
 
 
 def as_json(text: str, types: set[str]) -> str:
-    """What may be a string is one, unless it is the JSON of another type that is allowed."""
+    """Converts an unquoted value.
+
+    If a string is allowed, the value is one, unless it parses as another allowed type.
+    """
     word = _PYTHON_WORDS.get(text.strip(), text.strip())
     kind = _kind(word)
     if kind in (None, "string") and types and "string" not in types:
         written = loose_json(word)
-        if written and _kind(written) == "string":  # The model has quoted it.
+        if written and _kind(written) == "string":  # The model has quoted the value.
             written = loose_json(json.loads(written))
         if written and _kind(written) in types:
             return written
@@ -87,7 +93,8 @@ def as_json(text: str, types: set[str]) -> str:
 
 def _kind(text: str) -> str | None:
     with suppress(ValueError, RecursionError):
-        return TYPES[type(json.loads(text, parse_constant=int))]  # Which refuses NaN, as JSON does.
+        # `int` raises on NaN and Infinity, which are not JSON.
+        return TYPES[type(json.loads(text, parse_constant=int))]
     return None
 
 

@@ -61,7 +61,7 @@ class Calls(TaggedCallParser):
         return _ON_ITS_LINES if text.startswith("\n") else _IN_ONE_LINE, text
 
     def _read_stray(self, text: str, tag: str) -> str | None:
-        """It is a value whose opening tag is missing, or misspelt as in <path> or <parameter name="path">."""
+        """Reads a value whose opening tag is missing, or misspelt as in <path> or <parameter name="path">."""
         assert self._call
         key = _DAMAGED_KEY.match(text)
         if key and self._call.parameters.lists(key[1]):

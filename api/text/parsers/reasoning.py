@@ -6,28 +6,30 @@ from rankguard.api.text.detokenize import Scanner
 from rankguard.api.text.lark import Rules
 from rankguard.api.text.parsers.calls import CallParser
 
-# How an answer begins: inside reasoning, with the choice of opening it, or past it.
+# How an answer begins: inside the reasoning, free to open it or not, or past it.
 ReasoningStart = Literal["inside", "undecided", "past"]
 
 
 class ReasoningParser:
     MARKERS: ClassVar[tuple[str, str]]  # The opening one, and the closing one.
-    START: ClassVar[ReasoningStart]  # When the prompt does not tell.
-    LEAD: ClassVar[str] = ""  # The grammar of what the model writes before it opens.
+    START: ClassVar[ReasoningStart]  # Used when the prompt does not show how the answer begins.
+    LEAD: ClassVar[str] = ""  # The grammar of what the model writes before the opening marker.
 
     def __init__(self, start: ReasoningStart, calls: CallParser | None = None) -> None:
-        """`calls` is a parser of its own, for a model that goes from its reasoning to a call without closing it."""
+        """`calls` is a separate call parser, for a model that starts a call without closing its reasoning."""
         self._calls = calls
         self._call_opening = Scanner(calls.OPENINGS if calls else ())
-        self._held: list[str] = []  # The reasoning from a call's opening on. It may be only a mention, or a draft.
-        self._space = ""  # What has followed that reasoning.
+        # The reasoning from a call's opening marker on, which may be only a mention or a draft of a call.
+        self._held: list[str] = []
+        self._space = ""  # The whitespace after that reasoning.
         self.is_inside = self.has_begun = start == "inside"
-        self._opening: str | None = None if start == "past" else ""  # The answer so far, while it may yet open.
+        # The answer so far, while it may still open the reasoning.
+        self._opening: str | None = None if start == "past" else ""
         self._close = Scanner(self.MARKERS[1:])
 
     @property
     def may_open(self) -> bool:
-        """All the text so far is whitespace, or the start of the opening marker."""
+        """Whether all text so far is whitespace, or the start of the opening marker."""
         return self._opening is not None
 
     @classmethod
@@ -83,7 +85,7 @@ class ReasoningParser:
         return before + self._call_opening.flush() if last or not self.is_inside else before
 
     def _first_call(self, text: str) -> int:
-        """Where it starts, or the end."""
+        """Returns where the first call starts in `text`, or the text's length."""
         assert self._calls
         self._calls.feed(text, True)
         return self._calls.content_before_calls if self._calls.count else len(text)

@@ -1,4 +1,4 @@
-"""What the formats share that put all calls in one section: each has a head with its name, and then its arguments."""
+"""The base of the formats that put all calls in one section. Each call has a head with its name, and then arguments."""
 
 import re
 from abc import abstractmethod
@@ -18,12 +18,12 @@ _WORD_START = re.compile(r"(?<![\w-])\w")
 class SectionCallParser(CallParser):
     """A model may leave out any one marker, and write words between its calls, which are content."""
 
-    SECTION: ClassVar[tuple[str, str]]  # What opens it, and what closes it.
+    SECTION: ClassVar[tuple[str, str]]  # The section's opening and closing markers.
     CALL: ClassVar[tuple[str, str]]
     SEPARATOR: ClassVar[str]
-    HEAD: ClassVar[re.Pattern[str]]  # From a call's opening to its arguments. Its group is the name.
-    FENCE: ClassVar[tuple[str, ...]] = ()  # Behind the arguments.
-    BETWEEN: ClassVar[str] = ""  # Two calls.
+    HEAD: ClassVar[re.Pattern[str]]  # Matches from a call's opening marker to its arguments, and captures the name.
+    FENCE: ClassVar[tuple[str, ...]] = ()  # What may follow the arguments.
+    BETWEEN: ClassVar[str] = ""  # What stands between two calls.
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
@@ -34,7 +34,7 @@ class SectionCallParser(CallParser):
     @staticmethod
     @abstractmethod
     def _grammar_of_call(rules: Rules, name: str, arguments: str) -> str:
-        """Of what stands between the call's two markers."""
+        """Returns the grammar of what stands between the call's two markers."""
 
     @staticmethod
     @abstractmethod
@@ -95,19 +95,20 @@ class SectionCallParser(CallParser):
         return text
 
     def _split(self, text: str) -> tuple[str, str | None]:
-        """The words before a head, and its name. Only a head that stands alone may name a tool that is not offered."""
+        """Returns the words before a head, and the head's name. Only a head on its own may name an unoffered tool."""
         text = text.rstrip()
         is_marked = self._in_call or self.SEPARATOR in text
         for word in _WORD_START.finditer(text, max(0, len(text) - _LONGEST_HEAD)):
             if head := self.HEAD.fullmatch(text, word.start()):
-                names = (name := head[1].strip(), name.removeprefix("function"))  # DeepSeek's, with no separator.
+                # DeepSeek may run `function` into the name.
+                names = (name := head[1].strip(), name.removeprefix("function"))
                 if is_marked and (offered := next(filter(self._is_offered, names), None)):
                     return text[: word.start()], offered
         head = self.HEAD.fullmatch(text.lstrip()) if len(text) <= _LONGEST_HEAD and self.SEPARATOR in text else None
         return "", head[1].strip() if head and len(head[1].split()) == 1 else None
 
     def _emit_between(self, text: str) -> None:
-        """Whitespace between two markers belongs to them."""
+        """Emits the text between two markers, unless it is only whitespace."""
         if text.strip():
             self._emit(text)
         else:

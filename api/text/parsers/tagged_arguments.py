@@ -9,13 +9,13 @@ from rankguard.api.text.parsers.parameters import Parameters, as_json
 
 
 class TaggedArguments:
-    """A string is sent as it comes. Any other value is seen whole first, since it may not fit its schema."""
+    """A string is sent as it comes. Any other value is buffered until it ends, since it may not fit its schema."""
 
     def __init__(self, name: str, parameters: Parameters, send: Callable[[str], None]) -> None:
         self.name = name
         self.parameters = parameters
-        self.is_broken = False  # Something was lost, so the JSON stays open, and no client takes it for whole.
-        self.words = ""  # What stood between the arguments.
+        self.is_broken = False  # Something was lost, so the JSON is left open, and no client takes it for complete.
+        self.words = ""  # The text between the arguments, which becomes content.
         self._send = send
         self._given: dict[str, str] = {}
         self._waiting: list[str] = []  # The keys whose types depend on the other arguments.
@@ -29,7 +29,7 @@ class TaggedArguments:
         return not (self._given or self._keyless)
 
     def start_value(self, key: str) -> bool:
-        """Whether it should be a list or an object."""
+        """Returns whether the value should be a list or an object."""
         self._key, self._value = key, []
         self._types = None if self.parameters.is_ambiguous(key) else self.parameters.types_of(key)
         if self._types is None:
@@ -51,13 +51,17 @@ class TaggedArguments:
             self._send('"' if self._types == {"string"} else as_json(text, self._types))
 
     def add_keyless(self, text: str, opening: str) -> None:
-        """Unless the last value holds an `opening`: it was then cut at a closing tag that was part of it."""
+        """Adds a value whose key is missing.
+
+        If the previous value contains `opening`, the call is broken: that value was cut at a closing tag of its own
+        text.
+        """
         if text.strip():
             self._keyless.append(text)
             self.is_broken |= opening in self._given.get(self._key, "")
 
     def pass_over(self, text: str) -> None:
-        """Takes what is not within an argument's tags."""
+        """Takes text outside any argument's tags. Before the first argument, that may be all arguments as JSON."""
         written = loose_json(text) if not self._given and text.lstrip().startswith("{") else None
         if written and written[0] == "{":
             for key, value in json.loads(written).items():
@@ -68,7 +72,7 @@ class TaggedArguments:
             self.words += text
 
     def close(self) -> bool:
-        """False if some value's key is not known. It is, where only one key is missing."""
+        """Returns False if some value's key is unknown. A keyless value gets its key if exactly one is missing."""
         missing = self.parameters.missing(self._given) if self._keyless else []
         if self.is_broken or len(self._keyless) > 1 or len(missing) != len(self._keyless):
             self.words += "".join(self._keyless)

@@ -1,4 +1,4 @@
-"""What the formats share that write each argument between tags. A model may leave out any one tag."""
+"""The base of the formats that write each argument between tags. A model may leave out any one tag."""
 
 import re
 from abc import abstractmethod
@@ -19,31 +19,32 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 class TaggedCallParser(CallParser):
     READS_SCHEMAS = MAY_BE_MENTIONED = True
-    HEAD: ClassVar[re.Pattern[str]]  # From an opening to the end of the name, which is its group.
+    HEAD: ClassVar[re.Pattern[str]]  # Matches from an opening marker to the end of the name, and captures the name.
     NAME_ENDS: ClassVar[tuple[str, ...]]
-    KEY: ClassVar[tuple[str, str]]  # What stands before a key, and behind it.
-    KEY_ENDS: ClassVar[tuple[str, ...]]  # Where the second of those is missing.
-    VALUE_ENDS: ClassVar[tuple[str, ...]]  # A grammar writes the first, and lets no value hold any.
+    KEY: ClassVar[tuple[str, str]]  # The tags before and after a key.
+    KEY_ENDS: ClassVar[tuple[str, ...]]  # These also end a key, if its closing tag is missing.
+    # A grammar ends a value with the first of these, and lets no value contain any.
+    VALUE_ENDS: ClassVar[tuple[str, ...]]
     CALL_ENDS: ClassVar[tuple[str, ...]]
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
         self._seek_call()
         self._scanned: list[str] = []
-        self._call: TaggedArguments | None = None  # Of the call that is being read.
+        self._call: TaggedArguments | None = None  # The arguments of the call that is being read.
         self._value: BareValue | None = None
-        self._is_between = False  # Two arguments, where the call may end.
+        self._is_between = False  # The parser is between two arguments, where the call may end.
 
     @abstractmethod
     def _value_start(self, text: str) -> tuple[ValueTags, str] | None:
-        """From what follows a key: the tags that may end its value, and the text from there on. None to see more."""
+        """Given the text after a key, returns the value's tags and its text so far, or None to wait for more."""
 
     @abstractmethod
     def _read_stray(self, text: str, tag: str) -> str | None:
-        """`text` stands between two arguments, and ends with a tag that neither opens a key nor ends the call."""
+        """Handles `text` between two arguments, followed by a tag that neither opens a key nor ends the call."""
 
     def _scan(self, targets: Iterable[str], then: Callable[[str, str], str | None]) -> None:
-        """`then` gets the text before the first of `targets`, and that one. What it returns is read again."""
+        """Calls `then` with the text before the first of `targets`, and that target. Its result is read again."""
 
         def read(text: str) -> str:
             before, found, rest = self._scanner.feed(text)
@@ -67,7 +68,7 @@ class TaggedCallParser(CallParser):
         return rest
 
     def _read_start(self, text: str) -> str:
-        """A model may fall back into the JSON of its forerunners."""
+        """A model may fall back to the JSON format of its predecessors."""
         rest = text.lstrip()
         self._scanned.append(text.removesuffix(rest))
         if rest.startswith("{"):
@@ -129,7 +130,7 @@ class TaggedCallParser(CallParser):
         return tag if tag in self.OPENINGS else None
 
     def _end_second_head(self, opening: str, text: str, end: str) -> str:
-        """A call opens within one that has no argument yet. The model may have mistaken a tag, or repeated one."""
+        """Handles a call that opens inside one with no argument yet. The model may have mistaken or repeated a tag."""
         assert self._call
         if end == self.KEY[1] and self._call.parameters.lists(text.strip()):
             self._seek_key()
@@ -145,7 +146,7 @@ class TaggedCallParser(CallParser):
         if end == self.KEY[1] or end in self.KEY_ENDS:
             self._read = partial(self._read_value_opening, key.strip().strip("\"'"))
             return "" if end == self.KEY[1] else end
-        self._call.is_broken |= bool(key.strip())  # It cannot be told from its value.
+        self._call.is_broken |= bool(key.strip())  # The key cannot be separated from its value.
         self._seek_key()
         return end
 
