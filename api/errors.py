@@ -1,4 +1,4 @@
-"""Errors that a request brings on itself. Each dialect has its own form for them."""
+"""Errors that a request causes itself. Each dialect has its own format for them."""
 
 from rankguard.scheduler.request import RequestError
 
@@ -13,18 +13,18 @@ class BadField(RequestError):
 
 
 class PastContext(BadField):
-    """Agents shorten their conversation when they hear of this, and each dialect has its own sign for it."""
+    """The prompt is too long. Each dialect signals this in its own way, which makes agents shorten their history."""
 
 
 class CannotFinish(RequestError):
-    """For a gateway: this replica cannot go on with the answer, but one that differs from it may."""
+    """Tells a gateway that this replica cannot continue the answer, but that a different replica may."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(503, reason, retry=True)
 
 
-def past_context(field: str, limit: int, detail: str) -> PastContext:
-    return PastContext(field, f"this model's maximum context length is {limit} tokens, {detail}")
+def past_context(field: str, max_model_len: int, detail: str) -> PastContext:
+    return PastContext(field, f"this model's maximum context length is {max_model_len} tokens, {detail}")
 
 
 def only_text(field: str, kind: str) -> BadField:

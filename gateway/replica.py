@@ -1,4 +1,4 @@
-"""One replica: its state, as its beats tell it, and the connections that carry requests to it."""
+"""One replica: its state, as its heartbeats report it, and the connections that carry requests to it."""
 
 import asyncio
 import io
@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from rankguard.api import relay
-from rankguard.api.relay import Beat, Frame, take_frames
+from rankguard.api.relay import Frame, Heartbeat, take_frames
 from rankguard.gateway.prefixes import PrefixMemory
 from rankguard.gateway.status import ReplicaState
 
@@ -29,11 +29,11 @@ class Lost(Exception):
 
 
 class Unreachable(Lost):
-    """Nothing was sent."""
+    """The connection could not be opened, so nothing was sent."""
 
 
 class HandOver(Exception):
-    """The connection is sound, but its replica is leaving and another is there."""
+    """The connection is sound, but its replica is leaving, and another replica can take the request."""
 
 
 class _Card(msgspec.Struct):
@@ -48,15 +48,15 @@ class _ModelList(msgspec.Struct):
 class Replica:
     def __init__(self, session: aiohttp.ClientSession, url: str, address: str) -> None:
         self.url = url  # As /status shows it.
-        self.beat = Beat("", "", [])  # The newest.
-        self.beats = 0
-        # These are from when it was last up.
-        self.cards: dict[str, dict[str, Any]] = {}  # Its /v1/models, by name.
+        self.heartbeat = Heartbeat("", "", [])  # The newest heartbeat.
+        self.heartbeats = 0
+        # The next three fields are from when the replica was last up.
+        self.cards: dict[str, dict[str, Any]] = {}  # The replica's /v1/models, by name.
         self.fingerprint = ""
         self.max_model_len = 0
-        self.incarnation = 0  # It grows whenever the replica may have been restarted or changed.
+        self.incarnation = 0  # This grows whenever the replica may have been restarted or changed.
         self.problem: str | None = "it has not answered yet"
-        self.retired = False  # Its host name no longer has its address.
+        self.retired = False  # DNS no longer gives this address for the replica's host name.
         self.links: set[Link] = set()
         self.prefixes = PrefixMemory()
         self.silent_seconds = 0.0
@@ -70,10 +70,10 @@ class Replica:
     def state(self) -> ReplicaState:
         if self.problem:
             return "down"
-        return "draining" if self.retired or self.beat.state == "draining" else "serving"
+        return "draining" if self.retired or self.heartbeat.state == "draining" else "serving"
 
     async def request(self, method: str, path: str, data: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        """Of a client's headers, only those in `headers` are passed on."""
+        """Only the client's headers that are in `headers` are passed on."""
         return await self._session.request(
             method,
             URL(self._base + path, encoded=True),
@@ -90,7 +90,7 @@ class Replica:
                 await self._watch(self.watch)
             except Lost as error:
                 self._note(str(error))
-            except Exception:  # It would end the gateway, and every other replica's streams.
+            except Exception:  # An uncaught error would end the gateway, and every other replica's streams.
                 logger.exception("replica %s cannot be watched", self.url)
                 self._note("it cannot be watched; the gateway's log has the details")
                 await asyncio.sleep(100 * RECONNECT_SECONDS)
@@ -109,14 +109,14 @@ class Replica:
             described = None
             while True:
                 for data in await link.receive():
-                    beat = msgspec.msgpack.decode(data, type=Beat)
-                    traits = beat.fingerprint, beat.models, beat.max_model_len
-                    if traits != described and beat.state in _UP and relay.VERSION in beat.versions:
+                    heartbeat = msgspec.msgpack.decode(data, type=Heartbeat)
+                    traits = heartbeat.fingerprint, heartbeat.models, heartbeat.max_model_len
+                    if traits != described and heartbeat.state in _UP and relay.VERSION in heartbeat.versions:
                         link.is_awaited, described = True, traits
-                        await self._read_models(beat)
-                    self._hear(beat)
+                        await self._read_models(heartbeat)
+                    self._on_heartbeat(heartbeat)
 
-    async def _read_models(self, beat: Beat) -> None:
+    async def _read_models(self, heartbeat: Heartbeat) -> None:
         async with await self.request("GET", "/v1/models", b"", {}) as response:
             if response.status != 200:
                 raise Lost(f"it answers {response.status} to /v1/models")
@@ -124,14 +124,14 @@ class Replica:
         cards = msgspec.convert(listed, list[_Card])
         self.cards = {card.id: whole for card, whole in zip(cards, listed, strict=True)}
         self.max_model_len = min((card.max_model_len for card in cards), default=0)
-        self.fingerprint, self.incarnation = beat.fingerprint, self.incarnation + 1
+        self.fingerprint, self.incarnation = heartbeat.fingerprint, self.incarnation + 1
 
-    def _hear(self, beat: Beat) -> None:
-        self.beat, self.beats, self.silent_seconds = beat, self.beats + 1, 0.0
-        if relay.VERSION not in beat.versions:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat, self.heartbeats, self.silent_seconds = heartbeat, self.heartbeats + 1, 0.0
+        if relay.VERSION not in heartbeat.versions:
             self._note(f"it does not speak version {relay.VERSION} of the gateway's protocol")
-        elif beat.state not in _UP:
-            self._note(f"its state is {beat.state!r:.40}")
+        elif heartbeat.state not in _UP:
+            self._note(f"its state is {heartbeat.state!r:.40}")
         else:
             self._note(None)
 
@@ -144,18 +144,18 @@ class Replica:
 
 
 class Link:
-    """One connection, for one request. Once it is closed, nothing more that it brings is read."""
+    """One connection to a replica, for one request. Nothing more is read from a closed link."""
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.frames: list[Frame] = []  # Whole, and not yet acted on.
+        self.frames: list[Frame] = []  # Complete frames that have not been handled yet.
         self.silent_seconds = 0.0
-        self.is_awaited = False  # A wait for the client is no silence of the replica's.
+        self.is_awaited = False  # Silence counts only while the gateway waits for the replica, and not for the client.
         self.is_answered = False
-        self.has_advanced = False  # Its request has had a token on it.
-        self.tokens = 0  # Of an unstreamed answer, as the replica last told.
+        self.has_advanced = False  # The request has had a token on this link.
+        self.tokens = 0  # An unstreamed answer's tokens, as the replica last reported them.
         self.incarnation = replica.incarnation
-        self.may_move: Callable[[], bool] = lambda: False  # Another replica could take its request over now.
+        self.may_move: Callable[[], bool] = lambda: False  # Whether another replica could take the request over now.
         self._response: aiohttp.ClientResponse | None = None
         self._buffer = bytearray()
         self._timeout: asyncio.Timeout | None = None
@@ -167,7 +167,7 @@ class Link:
 
     @asynccontextmanager
     async def guarded(self) -> AsyncIterator[None]:
-        """Inside, any wait may end in an interruption, and whatever goes wrong with the connection is Lost."""
+        """Lets `interrupt` end any wait inside the block, and turns every connection error into Lost."""
         try:
             async with asyncio.timeout(None) as self._timeout:
                 yield
@@ -192,7 +192,7 @@ class Link:
         return self._response
 
     async def receive(self) -> list[bytearray]:
-        """At least one whole frame."""
+        """Waits for at least one complete frame, and returns all that have arrived."""
         assert self._response
         self.is_awaited = True
         while True:

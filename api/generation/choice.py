@@ -2,17 +2,16 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
 
 import msgspec
 
 from rankguard.api.events import Arguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
 from rankguard.api.generation.backend import Model
 from rankguard.api.generation.budget import BudgetedGrammar
-from rankguard.api.generation.record import Record
+from rankguard.api.generation.params import ChoiceParams
 from rankguard.api.generation.stops import AnswerScanner, stop_scanner
 from rankguard.api.structured.free_text import check_grammars
 from rankguard.api.structured.grammar import Grammar
@@ -25,114 +24,115 @@ from rankguard.scheduler.request import FinishReason, Output, Request, RequestEr
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.sampling import Logprobs
 
-COPIED_IN_A_TURN = 2**17  # Tokens of prompts, since each choice has its own.
-HASHED_IN_A_TURN = 2**8  # Blocks.
+COPIED_IN_A_TURN = 2**17  # Prompt tokens to copy before yielding to the event loop. Each choice has its own copy.
+HASHED_IN_A_TURN = 2**8  # Prompt blocks to hash before yielding to the event loop.
 
 
-class TextSink(Protocol):
-    def put_text(self, text: str) -> None: ...
+class Listener:
+    """A choice calls its listener during the engine's step. A token stays in the choice until somebody reads it."""
+
+    def on_token(self, choice: "Choice") -> None:
+        """The choice has a new token, and goes on."""
+
+    def on_finish(self, choice: "Choice") -> None:
+        """The choice has finished, with or without a last token."""
 
 
 class Choice:
-    """`consume` does what decides the next step, the grammar and stop strings, and tells a listener. `read` parses."""
+    """`consume` does only what the next step depends on: the grammar and stop strings. Parsing waits for `read`."""
 
-    # What every token needs lies together, since a step's time goes mostly to cache misses.
+    # The fields that every token needs lie together, since a step's time goes mostly to cache misses.
     __slots__ = (
-        "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "text_sink", "tokens_heard", "tokens_read",
+        "__dict__", "_detokenizer", "_grammar", "_stop_token_ids", "_stops", "listener", "tokens_generated",
+        "tokens_read", "unread",
     )  # fmt: skip
 
-    def __init__(self, record: Record, model: Model, grammar: Grammar | None) -> None:
-        prompt, query = record.prompt, record.query
-        self.record = record
-        self.model = model  # A moved stream's has the parsers and end tokens that it began with.
-        self.index = record.index
+    def __init__(self, params: ChoiceParams, model: Model, grammar: Grammar | None) -> None:
+        prompt, query = params.prompt, params.query
+        self.params = params
+        self.model = model  # For a moved stream, this has the parsers and end tokens of the first replica.
+        self.index = params.index
         self.request = Request(
             query.id,
             list(prompt.tokens),
             prompt.max_tokens,
-            record.sampling,
+            params.sampling,
             may_shorten=query.max_tokens is None,
             constrained=grammar is not None,
             score_prompt=query.scores_prompt,
             cache_salt=query.cache_salt,
             priority=query.priority,
         )
-        self.on_news: Callable[[Choice], None] = lambda _: None  # It has a new token, or has finished.
-        # While this is set, a token that ends nothing counts as read, and its text goes here in place of any news.
-        self.text_sink: TextSink | None = None
+        self.listener = Listener()
         self.logprobs: list[Logprobs] = []
-        self.tokens_heard = self.tokens_read = 0
-        self.first_cached_tokens: int | None = None  # On the replica that began it, if that is another.
+        self.tokens_generated = self.tokens_read = 0
+        self.unread: list[str] = []  # The text of each token that is generated but not yet read. A text may be empty.
+        self.first_cached_tokens: int | None = None  # The cached tokens on the first replica, if the stream has moved.
         self.finish_reason: FinishReason | None = None
-        self.reasoning_tokens = 0  # With their markers. It is known after the last read.
+        self.reasoning_tokens = 0  # This count includes the markers, and is set by the last read.
         self.error: RequestError | None = None
 
-        parsed = query.tools is not None or record.reasoning != "past"
+        parsed = query.tools is not None or params.reasoning != "past"
         pieces = model.vocabulary.pieces_for(query.skip_special_tokens, keep_markers=parsed)
         self._query = query
         self._detailed = query.detailed or query.logprobs is not None
-        self.is_plain = not (parsed or self._detailed)  # Between its first and last, a token's only event is its text.
-        self._stop_token_ids = record.sampling.stop_token_ids
-        self._grammar = BudgetedGrammar(record.budget, model, self.request, grammar) if record.budget else grammar
+        # Between the first token and the last, a plain choice's only event is Text.
+        self.is_plain = not (parsed or self._detailed)
+        self._stop_token_ids = params.sampling.stop_token_ids
+        self._grammar = BudgetedGrammar(params.budget, model, self.request, grammar) if params.budget else grammar
         self._detokenizer = Detokenizer(pieces)
-        self._stops = stop_scanner(record, model)
+        self._stops = stop_scanner(params, model)
         self._stopped_by: str | int | None = None
-        self._parser = _Parser(record, model) if parsed else None
-        self._texts: list[str] = []  # What each unread token let out. It may be nothing.
-        self._parsed_lengths: list[int] = []  # Of each token's text, once the parser has had it.
+        self._parser = _Parser(params, model) if parsed else None
+        self._parsed_lengths: list[int] = []  # The length of each token's text that the parser has had.
         self._prompt_logprobs: list[Logprobs | None] = [None]
-        self._offsets = Detokenizer(pieces)  # A token's offset counts text that is still held back.
+        self._offsets = Detokenizer(pieces)  # Offsets have their own detokenizer, since they count held-back text too.
         self._offset = len(prompt.echo)
 
     @property
     def answer_bytes(self) -> int:
-        """Roughly, for the tokens so far."""
-        query, alternatives = self._query, self.record.sampling.logprobs
-        each = 4 if alternatives is None else 64 * (alternatives + 1)
+        """Estimates the size of the answer's JSON, for the tokens so far."""
+        query, num_top = self._query, self.params.sampling.logprobs
+        each = 4 if num_top is None else 64 * (num_top + 1)
         has_prompt = query.echo or query.detailed or query.scores_prompt
-        return 128 + each * (self.tokens_heard + (self.request.prompt_length if has_prompt else 0))
+        return 128 + each * (self.tokens_generated + (self.request.prompt_length if has_prompt else 0))
 
     @property
     def cached_tokens(self) -> int:
         return self.request.cached_tokens if self.first_cached_tokens is None else self.first_cached_tokens
 
     def tokens_between(self, start: int, stop: int) -> list[int]:
-        """Of the answer. Whoever calls `consume` has appended the token to the request."""
+        """Returns output tokens `start` to `stop`. The caller of `consume` has already appended each to the request."""
         return self.request.tokens[self.request.prompt_length + start : self.request.prompt_length + stop]
 
     def consume(self, output: Output) -> bool:
-        """An output with no token touches no text, so an error gets through whatever is broken."""
-        token, stopped = output.token, False
         if output.prompt_logprobs:
             self._prompt_logprobs += output.prompt_logprobs
-        if token is not None:
-            if self._grammar is not None:
-                self._grammar.accept(token)
-            if token in self._stop_token_ids:
-                text, stopped = self._stop_token_text(token), True
-            else:
-                text = self._detokenizer.step(token)
-                if self._stops is not None:
-                    text, stopped = self._until_stop_string(self._stops, text)
-            self.tokens_heard += 1
-            if self.text_sink is not None and not (stopped or output.finish_reason):
-                self.tokens_read = self.tokens_heard
-                self.text_sink.put_text(text)
-                return False
-            self._texts.append(text)
-            if output.logprobs is not None and self._query.logprobs is not None:
-                self.logprobs.append(_with_best(output.logprobs, self._query.logprobs))
-        if stopped or output.finish_reason:
-            self.finish_reason = "stop" if stopped else output.finish_reason
-            self.error = output.error or (self._grammar.failure if self._grammar else None)
-            self._grammar = None  # It may be large, and the other choices may run for long.
-        elif token is None:
+        token = output.token
+        if token is None:  # No text is touched, so an error gets through even if the text handling is what broke.
+            if output.finish_reason:
+                self._finish(output.finish_reason, output.error)
             return False
-        self.on_news(self)
+        if self._grammar is not None:
+            self._grammar.accept(token)
+        if token in self._stop_token_ids:
+            text, stopped = self._stop_token_text(token), True
+        elif self._stops is not None:
+            text, stopped = self._until_stop_string(self._stops, self._detokenizer.step(token))
+        else:
+            text, stopped = self._detokenizer.step(token), False
+        self.tokens_generated += 1
+        self.unread.append(text)
+        if output.logprobs is not None and self._query.logprobs is not None:
+            self.logprobs.append(_with_best(output.logprobs, self._query.logprobs))
+        if stopped or output.finish_reason:
+            self._finish("stop" if stopped else output.finish_reason, output.error)
+        else:
+            self.listener.on_token(self)
         return stopped
 
-    def repeat(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
-        """Takes a token that was generated before. `stopped` says that it ended the answer then."""
+    def restore_token(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:
+        """Consumes a token that was generated earlier. `stopped` says that this token ended the answer then."""
         if stopped and isinstance(self._stops, AnswerScanner):
             self._stops.ends_reasoning = True
         self.request.tokens.append(token)
@@ -147,10 +147,10 @@ class Choice:
         return self._grammar.allowed_after(drafts)
 
     def read(self, stop: int, last: bool) -> list[Event]:
-        """The events of the unread tokens before `stop`, of which there must be one unless this is the last call."""
+        """Returns the events of the unread tokens before `stop`. Only the last read may have no token."""
         start, self.tokens_read = self.tokens_read, stop
-        texts = self._texts[: stop - start]
-        del self._texts[: stop - start]
+        texts = self.unread[: stop - start]
+        del self.unread[: stop - start]
         if self._parser:
             self._parsed_lengths += map(len, texts)
         text = "".join(texts)
@@ -167,9 +167,16 @@ class Choice:
             if self._parser and (characters := self._parser.reasoning_characters):
                 self.reasoning_tokens = bisect_left([0, *accumulate(self._parsed_lengths[:-1])], characters)
             is_unfinished = self.finish_reason == "stop" and self._parser and self._parser.is_unfinished
-            reason = "length" if is_unfinished else self.finish_reason  # So that no client runs such a call.
+            # No client should run a call whose arguments are incomplete.
+            reason = "length" if is_unfinished else self.finish_reason
             events.append(Finish(reason, self._stopped_by, bool(self._parser and self._parser.called)))
         return events
+
+    def _finish(self, reason: FinishReason | None, error: RequestError | None) -> None:
+        self.finish_reason = reason
+        self.error = error or (self._grammar.failure if self._grammar else None)
+        self._grammar = None  # A grammar may be large, and the other choices may run for long.
+        self.listener.on_finish(self)
 
     def _is_cut_by_stop_string(self) -> bool:
         """A stop string may cut a value in two, unless it is one of the format's markers."""
@@ -181,24 +188,24 @@ class Choice:
         return self._held_text() + self._detokenizer.step(token) if self._query.include_stop_str_in_output else ""
 
     def _until_stop_string(self, stops: Scanner, text: str) -> tuple[str, bool]:
-        text, found, _ = stops.feed(text, armed=self.tokens_heard >= self._query.min_tokens)
+        text, found, _ = stops.feed(text, armed=self.tokens_generated >= self._query.min_tokens)
         self._stopped_by = found
         return text + found if found and self._query.include_stop_str_in_output else text, found is not None
 
     def _held_text(self) -> str:
-        """The start of a stop string that never came."""
+        """Returns the text that was held back as the possible start of a stop string."""
         return self._stops.flush() if self._stops else ""
 
     def _opening(self) -> list[Event]:
-        prompt, query = self.record.prompt, self._query
+        prompt, query = self.params.prompt, self._query
         echoed = None if prompt.offsets is None else self._scored_prompt(query.logprobs or 0, prompt.offsets)
         scored = None if query.prompt_logprobs is None else self._scored_prompt(query.prompt_logprobs, [])
         return [Start(prompt.tokens, echoed, scored), *([Text(prompt.echo)] if prompt.echo else [])]
 
-    def _scored_prompt(self, alternatives: int, offsets: list[int]) -> Tokens:
-        known = len(self._prompt_logprobs)  # Short of the whole prompt only if the request was ended early.
-        scores = [each and _with_best(each, alternatives) for each in self._prompt_logprobs]
-        return Tokens(self.record.prompt.tokens[:known], scores, offsets[:known])
+    def _scored_prompt(self, num_top: int, offsets: list[int]) -> Tokens:
+        known = len(self._prompt_logprobs)  # This is less than the whole prompt only if the request ended early.
+        scores = [each and _with_best(each, num_top) for each in self._prompt_logprobs]
+        return Tokens(self.params.prompt.tokens[:known], scores, offsets[:known])
 
     def _details(self, start: int, stop: int) -> Tokens:
         ids, logprobs = self.tokens_between(start, stop), self.logprobs[start:stop]
@@ -209,7 +216,7 @@ class Choice:
 
 
 def _with_best(score: Logprobs, count: int) -> Logprobs:
-    """A count of -1 keeps all alternatives."""
+    """Keeps the top `count` log-probabilities, or all of them for -1."""
     if not 0 <= count < len(score.top_ids):
         return score
     return Logprobs(score.chosen, score.top_ids[:count], score.top_values[:count], score.rank)
@@ -218,12 +225,13 @@ def _with_best(score: Logprobs, count: int) -> Logprobs:
 class _Parser:
     """Sorts a choice's text into reasoning, content and tool calls."""
 
-    def __init__(self, record: Record, model: Model) -> None:
-        (calls, reasoning), tools = model.formats, record.query.tools
-        self._record = record
-        # A grammar makes the model close its reasoning, and does not check what is written inside.
-        unclosed = calls(tools) if tools and not record.grammar else None
-        self._reasoning = reasoning(record.reasoning, unclosed) if reasoning else None
+    def __init__(self, params: ChoiceParams, model: Model) -> None:
+        (calls, reasoning), tools = model.formats, params.query.tools
+        self._params = params
+        # The reasoning parser looks for calls in unclosed reasoning. With a grammar it must not: the grammar closes the
+        # reasoning, and does not check a call that is written inside.
+        unclosed = calls(tools) if tools and not params.grammar else None
+        self._reasoning = reasoning(params.reasoning, unclosed) if reasoning else None
         self._calls: CallParser | NamedCallParser | None = None
         if tools:
             self._calls = NamedCallParser(tools) if tools.mode == "named" else calls(tools)
@@ -237,13 +245,13 @@ class _Parser:
 
     @property
     def is_unfinished(self) -> bool:
-        """Some call that the client gets has arguments that are no JSON."""
+        """Whether the client gets a call whose arguments are not valid JSON."""
         return self._calls is not None and any(not (self._one_call and index) for index in self._calls.unfinished)
 
     def feed(self, text: str, last: bool, is_cut: bool) -> list[Event]:
         thought, content = self._reasoning.feed(text, last) if self._reasoning else ("", text)
         self.reasoning_characters += len(text) - len(content)
-        events: list[Event] = [Reasoning(thought)] if thought and self._record.query.include_reasoning else []
+        events: list[Event] = [Reasoning(thought)] if thought and self._params.query.include_reasoning else []
         if self._calls is None:
             return [*events, Text(content)] if content else events
         for event in self._calls.feed(content, last, is_cut):
@@ -255,24 +263,24 @@ class _Parser:
 
     @cached_property
     def _digest(self) -> bytes:
-        """What tells this choice from every other. The turns of a conversation may share an id and a seed."""
-        record = self._record
-        identity = record.query.id, record.index, record.prompt.tokens, record.sampling
+        """Makes this choice's call ids unique. The prompt is included, since turns may share an id and a seed."""
+        params = self._params
+        identity = params.query.id, params.index, params.prompt.tokens, params.sampling
         return hashlib.sha256(msgspec.json.encode(identity, order="deterministic")).digest()
 
 
-async def open_choices(records: list[Record], model: Model) -> list[Choice]:
-    """The records are those of one query."""
-    source = records[0].grammar
-    grammars = await model.grammars.compile(*source, len(records)) if source else [None] * len(records)
-    if schemas := records[0].schemas:
+async def open_choices(all_params: list[ChoiceParams], model: Model) -> list[Choice]:
+    """Compiles the grammar and builds the choices of one query."""
+    source = all_params[0].grammar
+    grammars = await model.grammars.compile(*source, len(all_params)) if source else [None] * len(all_params)
+    if schemas := all_params[0].schemas:
         await check_schemas(schemas)
-    await check_grammars(records[0].query.input_grammars)
+    await check_grammars(all_params[0].query.input_grammars)
     choices: list[Choice] = []
     copied = 0
-    for record, grammar in zip(records, grammars, strict=True):
-        choices.append(choice := Choice(record, model, grammar))
-        if len(choices) > 1 and record.prompt is choices[-2].record.prompt:
+    for params, grammar in zip(all_params, grammars, strict=True):
+        choices.append(choice := Choice(params, model, grammar))
+        if len(choices) > 1 and params.prompt is choices[-2].params.prompt:
             choice.request.block_keys += choices[-2].request.block_keys
         elif model.settings.enable_prefix_caching:
             await _make_block_keys(choice.request)
@@ -284,15 +292,15 @@ async def open_choices(records: list[Record], model: Model) -> list[Choice]:
 
 
 async def _make_block_keys(request: Request) -> None:
-    """Ahead of the scheduler, which would hash a long prompt at one go, and again for each choice."""
+    """Hashes the prompt's blocks in pieces. The scheduler would do it all at once, and again for each choice."""
     for blocks in range(HASHED_IN_A_TURN, request.prompt_length // BLOCK_TOKENS, HASHED_IN_A_TURN):
         prefix_key(request, blocks - 1)
         await wait_for_turn()
 
 
 def usage_of(choices: list[Choice]) -> Usage:
-    """Of the tokens that have been read. A prompt counts once, with what its first choice found in the cache."""
-    firsts = choices[:: choices[0].record.query.n]
+    """Counts the tokens that have been read. A prompt counts once, with the cache hits of its first choice."""
+    firsts = choices[:: choices[0].params.query.n]
     return Usage(
         sum(choice.request.prompt_length for choice in firsts),
         sum(choice.tokens_read for choice in choices),

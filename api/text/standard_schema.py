@@ -7,8 +7,8 @@ import msgspec
 from rankguard.api.text.json_schema import BOUNDS, Schema, field, fix_type, schemas_in, target
 from rankguard.api.work import stop_if_abandoned
 
-# They demand nothing, and a validator refuses a schema in which one has the wrong type.
-_NOTES = (
+# These keywords constrain nothing, but a validator refuses a schema in which one has the wrong type.
+_ANNOTATIONS = (
     "$comment", "$schema", "$vocabulary", "contentEncoding", "contentMediaType", "contentSchema", "deprecated",
     "description", "examples", "readOnly", "title", "writeOnly",
 )  # fmt: skip
@@ -18,7 +18,7 @@ _EMPTY_SAYS_NOTHING = ("allOf", "prefixItems")
 def standard_schema(schema: Schema) -> str:
     root = msgspec.json.decode(msgspec.json.encode(schema), type=Schema)
     nodes = list(schemas_in(root))
-    for node in nodes:  # First, while every reference still leads where it did.
+    for node in nodes:  # Do this first, while every reference still leads where it did.
         _fix_key_names(node, root)
     tuples = {id(node) for node in nodes if isinstance(node.get("items"), list)}
     for node in nodes:
@@ -29,7 +29,11 @@ def standard_schema(schema: Schema) -> str:
         _fix_older_drafts(node)
         fix_type(node)
         for key, value in list(node.items()):
-            if key in _NOTES or (value is None and key != "const") or (value == [] and key in _EMPTY_SAYS_NOTHING):
+            if (
+                key in _ANNOTATIONS
+                or (value is None and key != "const")
+                or (value == [] and key in _EMPTY_SAYS_NOTHING)
+            ):
                 del node[key]
             elif key in ("required", "type") and isinstance(value, list) and all(type(each) is str for each in value):
                 node[key] = list(dict.fromkeys(value))
@@ -51,7 +55,7 @@ def _keys(names: Schema) -> list[object]:
 
 
 def _past_tuples(reference: str, root: Schema, tuples: set[int]) -> str:
-    """zod refers to a schema where it first occurs, and that may be in a list of `items`, which is renamed."""
+    """Fixes a reference through a list of `items`, which is renamed. zod refers to a schema where it first occurs."""
     steps = reference.split("/")
     places = [place for place, step in enumerate(steps[:256]) if step in ("items", "additionalItems")] if tuples else []
     for place in [place for place in places if id(target(root, "/".join(steps[:place]))) in tuples]:

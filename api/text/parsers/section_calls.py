@@ -1,4 +1,4 @@
-"""What the formats share that put all calls in one section: each has a head with its name, and then its arguments."""
+"""The base of the formats that put all calls in one section. Each call has a head with its name, and then arguments."""
 
 import re
 from abc import abstractmethod
@@ -18,12 +18,12 @@ _WORD_START = re.compile(r"(?<![\w-])\w")
 class SectionCallParser(CallParser):
     """A model may leave out any one marker, and write words between its calls, which are content."""
 
-    SECTION: ClassVar[tuple[str, str]]  # What opens it, and what closes it.
+    SECTION: ClassVar[tuple[str, str]]  # The section's opening and closing markers.
     CALL: ClassVar[tuple[str, str]]
     SEPARATOR: ClassVar[str]
-    HEAD: ClassVar[re.Pattern[str]]  # From a call's opening to its arguments. Its group is the name.
-    FENCE: ClassVar[tuple[str, ...]] = ()  # Behind the arguments.
-    BETWEEN: ClassVar[str] = ""  # Two calls.
+    HEAD: ClassVar[re.Pattern[str]]  # Matches from a call's opening marker to its arguments, and captures the name.
+    FENCE: ClassVar[tuple[str, ...]] = ()  # What may follow the arguments.
+    BETWEEN: ClassVar[str] = ""  # What stands between two calls.
 
     def __init__(self, tools: ToolUse) -> None:
         super().__init__(tools)
@@ -34,7 +34,7 @@ class SectionCallParser(CallParser):
     @staticmethod
     @abstractmethod
     def _grammar_of_call(rules: Rules, name: str, arguments: str) -> str:
-        """Of what stands between the call's two markers."""
+        """Returns the grammar of what stands between the call's two markers."""
 
     @staticmethod
     @abstractmethod
@@ -64,7 +64,7 @@ class SectionCallParser(CallParser):
 
     def _read_text(self, text: str) -> str:
         content, opened, rest = self._scanner.feed(text)
-        self._say(content)
+        self._emit(content)
         if opened:
             self._scanner, self._read = Scanner(("{", *self.SECTION, *self.CALL)), self._read_head
         return (opened or "") + rest
@@ -76,13 +76,13 @@ class SectionCallParser(CallParser):
             return ""
         words, name = self._split("".join(self._head))
         if name and end in ("{", self.CALL[1], self.SECTION[1]):
-            self._say_between(words)
+            self._emit_between(words)
             self._start_call(name)
             self._in_call, self._head = False, []
             self._expect_json(partial(self._read_closing, ("}", *self.FENCE, self.CALL[1]), self._go_on), self.FENCE)
             return end + rest if end == "{" else "{}" + end + rest
-        self._say_between("".join([*self._head, end]) if end == "{" else "".join(self._head))
-        self._say("" if end == "{" else end)
+        self._emit_between("".join([*self._head, end]) if end == "{" else "".join(self._head))
+        self._emit("" if end == "{" else end)
         self._in_section = end == self.SECTION[0] or (self._in_section and end not in ("{", self.SECTION[1]))
         self._in_call, self._head = end == self.CALL[0], []
         return self._go_on(rest)
@@ -95,25 +95,26 @@ class SectionCallParser(CallParser):
         return text
 
     def _split(self, text: str) -> tuple[str, str | None]:
-        """The words before a head, and its name. Only a head that stands alone may name a tool that is not offered."""
+        """Returns the words before a head, and the head's name. Only a head on its own may name an unoffered tool."""
         text = text.rstrip()
         is_marked = self._in_call or self.SEPARATOR in text
         for word in _WORD_START.finditer(text, max(0, len(text) - _LONGEST_HEAD)):
             if head := self.HEAD.fullmatch(text, word.start()):
-                names = (name := head[1].strip(), name.removeprefix("function"))  # DeepSeek's, with no separator.
+                # DeepSeek may run `function` into the name.
+                names = (name := head[1].strip(), name.removeprefix("function"))
                 if is_marked and (offered := next(filter(self._is_offered, names), None)):
                     return text[: word.start()], offered
         head = self.HEAD.fullmatch(text.lstrip()) if len(text) <= _LONGEST_HEAD and self.SEPARATOR in text else None
         return "", head[1].strip() if head and len(head[1].split()) == 1 else None
 
-    def _say_between(self, text: str) -> None:
-        """Whitespace between two markers belongs to them."""
+    def _emit_between(self, text: str) -> None:
+        """Emits the text between two markers, unless it is only whitespace."""
         if text.strip():
-            self._say(text)
+            self._emit(text)
         else:
-            self._said += len(text)
+            self._content_length += len(text)
 
     def _end(self, is_cut: bool) -> str:
-        self._say_between("".join(self._head))
-        self._say(self._scanner.flush())
+        self._emit_between("".join(self._head))
+        self._emit(self._scanner.flush())
         return ""

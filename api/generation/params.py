@@ -1,4 +1,4 @@
-"""Checks a query, and resolves it into one record for each choice."""
+"""Checks a query, and resolves it into the parameters of each choice."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -19,15 +19,15 @@ from rankguard.api.text.parsers.reasoning import ReasoningStart
 from rankguard.api.work import stop_if_abandoned
 from rankguard.spec.sampling import Sampling
 
-_PROMPT_TAIL_TOKENS = 64  # They hold any marker that ends a prompt.
+_PROMPT_TAIL_TOKENS = 64  # Enough tokens to hold any marker at the end of a prompt.
 
 
 class Prompt(Struct, frozen=True):
     tokens: list[int]
     max_tokens: int
-    echo: str = ""  # Its text, if the answer starts with it.
+    echo: str = ""  # The prompt's text, if the answer starts with it.
     offsets: list[int] | None = None  # Where each token starts in that text, if its log-probability is wanted.
-    lost_its_end: bool = False  # To truncation, and with it any marker that opens the reasoning.
+    lost_its_end: bool = False  # Truncation cut off the end, and with it any marker that opens the reasoning.
 
 
 class ThinkingBudget(Struct, frozen=True):
@@ -35,10 +35,10 @@ class ThinkingBudget(Struct, frozen=True):
     start: ReasoningStart
 
 
-class Record(Struct, frozen=True):
-    """Plain data. With the tokens so far, it is all that a choice's events and its grammar's state depend on."""
+class ChoiceParams(Struct, frozen=True):
+    """Plain data. A choice's events and its grammar's state depend only on these and on its tokens so far."""
 
-    query: Query  # Without what the other fields were made from.
+    query: Query  # The large inputs of the other fields are removed from it.
     index: int
     prompt: Prompt
     sampling: Sampling
@@ -51,14 +51,16 @@ class Record(Struct, frozen=True):
 Prompts = tuple[list[Prompt], ReasoningStart]
 
 
-def make_records(query: Query, model: Model, limit: int, earlier: Prompts | None = None) -> list[Record]:
-    """Blocks. `limit` is the context's length. `earlier` is what another replica made of the same query."""
+def make_choice_params(
+    query: Query, model: Model, max_model_len: int, earlier: Prompts | None = None
+) -> list[ChoiceParams]:
+    """Blocking. `earlier` holds the prompts that another replica made from the same query."""
     try:
         sampling = read_sampling(query, model)
         may_choose = model.settings.enable_auto_tool_choice and model.settings.tool_call_parser
         if query.tools and query.tools.mode == "auto" and not may_choose:
             raise BadField("tool_choice", '"auto" needs a server with --enable-auto-tool-choice and --tool-call-parser')
-        prompts, reasoning = _read_prompts(query, model, limit, earlier)
+        prompts, reasoning = _read_prompts(query, model, max_model_len, earlier)
         _check_scored(query, sampling, prompts)
         grammar = write_grammar(query, reasoning, model.formats, model.vocabulary.added_ids)
         schemas = schemas_of(query)
@@ -69,11 +71,11 @@ def make_records(query: Query, model: Model, limit: int, earlier: Prompts | None
     if tools and not model.formats.calls.READS_SCHEMAS:
         tools = ToolUse(tools.mode, [Function(function.name) for function in tools.functions], tools.parallel)
     query = replace(query, source=[], logit_bias={}, constraint=None, tools=tools)
-    records: list[Record] = []
+    all_params: list[ChoiceParams] = []
     for prompt, budget in zip(prompts, budgets, strict=True):
         for each in seeded(sampling, query, model):
-            records.append(Record(query, len(records), prompt, each, reasoning, grammar, budget, schemas))
-    return records
+            all_params.append(ChoiceParams(query, len(all_params), prompt, each, reasoning, grammar, budget, schemas))
+    return all_params
 
 
 def _budget_of(query: Query, model: Model, prompt: Prompt, start: ReasoningStart) -> ThinkingBudget | None:
@@ -82,17 +84,19 @@ def _budget_of(query: Query, model: Model, prompt: Prompt, start: ReasoningStart
         return None
     if parser is None:
         raise BadField("thinking_token_budget", "needs a server with --reasoning-parser")
-    if isinstance(query.source, list) and not query.constraint:  # A completion is not parsed, but it may reason.
+    # A completion's text is not parsed, but the model may still reason in it.
+    if isinstance(query.source, list) and not query.constraint:
         stop_if_abandoned()
         start = parser.start_after(model.vocabulary.decode(prompt.tokens[-_PROMPT_TAIL_TOKENS:]), "")
     return None if start == "past" else ThinkingBudget(query.thinking_token_budget, start)
 
 
-def _read_prompts(query: Query, model: Model, limit: int, earlier: Prompts | None) -> Prompts:
+def _read_prompts(query: Query, model: Model, max_model_len: int, earlier: Prompts | None) -> Prompts:
     source, parser = query.source, model.formats.reasoning
     reasoning: ReasoningStart = "past"
     is_chat = isinstance(source, Conversation)
-    if isinstance(source, Conversation) and earlier:  # The template may hold today's date, or may have changed.
+    # The prompt is not rendered again: the template may print the date, or may have changed.
+    if isinstance(source, Conversation) and earlier:
         source, reasoning = [""], earlier[1] if parser else "past"
     elif isinstance(source, Conversation):
         text = model.templates.render(source)
@@ -109,7 +113,7 @@ def _read_prompts(query: Query, model: Model, limit: int, earlier: Prompts | Non
     for place, given in enumerate(source):
         stop_if_abandoned()
         field = "messages" if is_chat else "prompt"
-        prompts.append(_read_prompt(given, query, model, limit, field, earlier[0][place] if earlier else None))
+        prompts.append(_read_prompt(given, query, model, max_model_len, field, earlier[0][place] if earlier else None))
         tokens += len(prompts[-1].tokens) * query.n
         echoed += len(prompts[-1].echo) * query.n
         if tokens > limits.MAX_PROMPT_TOKENS:
@@ -131,14 +135,16 @@ def _check_scored(query: Query, sampling: Sampling, prompts: list[Prompt]) -> No
 
 
 def _read_prompt(
-    given: str | list[int], query: Query, model: Model, limit: int, field: str, earlier: Prompt | None
+    given: str | list[int], query: Query, model: Model, max_model_len: int, field: str, earlier: Prompt | None
 ) -> Prompt:
     vocabulary, special = model.vocabulary, query.add_special_tokens
-    whole, given = given, truncated(given, query, model, limit, field, len(earlier.tokens) if earlier else None)
-    tokens = vocabulary.encode_prompt(earlier.tokens if earlier else given, field, limit, add_special_tokens=special)
+    whole, given = given, truncated(given, query, model, max_model_len, field, len(earlier.tokens) if earlier else None)
+    tokens = vocabulary.encode_prompt(
+        earlier.tokens if earlier else given, field, max_model_len, add_special_tokens=special
+    )
     if earlier:
         query = replace(query, default_max_tokens=earlier.max_tokens)
-    max_tokens = answer_length(query, model, len(tokens), limit, field)
+    max_tokens = answer_length(query, model, len(tokens), max_model_len, field)
     if earlier:
         max_tokens = min(max_tokens, earlier.max_tokens)
     if not query.echo:
