@@ -10,7 +10,7 @@ from rankguard.rpc.keeper import HostLostError, SignalRank
 from rankguard.rpc.messages import Action, Inject, LastingFaults
 from rankguard.scheduler.request import RequestError
 from rankguard.spec.errors import SetupError
-from rankguard.supervisor.cluster import Cluster, Slot
+from rankguard.supervisor.cluster import Cluster, Device
 from rankguard.supervisor.group import Group
 from rankguard.supervisor.interface import Fault
 
@@ -20,19 +20,19 @@ class Chaos:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._oom: dict[Slot, int] = {}
-        self._poison: dict[int, Slot] = {}
-        self._lost: set[Slot] = set()
-        self._bad: set[Slot] = set()
+        self._oom: dict[Device, int] = {}
+        self._poison: dict[int, Device] = {}
+        self._lost: set[Device] = set()
+        self._bad: set[Device] = set()
         self._slow_ends: dict[int, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def faults_of(self, slot: Slot) -> LastingFaults:
+    def faults_of(self, device: Device) -> LastingFaults:
         return LastingFaults(
-            oom_above_tokens=self._oom.get(slot),
-            poison_token_ids=frozenset(token for token, victim in self._poison.items() if victim == slot),
-            device_lost=slot in self._lost,
-            bad_device=slot in self._bad,
+            oom_above_tokens=self._oom.get(device),
+            poison_token_ids=frozenset(token for token, victim in self._poison.items() if victim == device),
+            device_lost=device in self._lost,
+            bad_device=device in self._bad,
         )
 
     def inject(self, fault: Fault, active: Group | None, groups: list[Group]) -> None:
@@ -42,26 +42,26 @@ class Chaos:
             return
         if not active:
             raise RequestError(409, "no group is serving just now", retry=True)
-        slot = _slot(active.placement.slots, fault.rank)
+        device = _device_of(active.placement.devices, fault.rank)
         match fault.fault:
             case "kill" | "freeze":
                 self._signal(active, fault.rank, signal.SIGKILL if fault.fault == "kill" else signal.SIGSTOP)
             case "oom":
-                self._oom[slot] = _required(fault.above_tokens, "above_tokens")
+                self._oom[device] = _required(fault.above_tokens, "above_tokens")
                 self._tell(groups)
             case "poison":
-                self._poison[_required(fault.token_id, "token_id")] = slot
+                self._poison[_required(fault.token_id, "token_id")] = device
                 self._tell(groups)
             case "bad_device":
-                self._bad.add(slot)
+                self._bad.add(device)
                 self._tell(groups)
             case "device_lost":
-                self._lost.add(slot)
+                self._lost.add(device)
                 self._tell([group for group in groups if group is not active])
                 self._signal(active, fault.rank, signal.SIGKILL)
             case "host_lost":
                 try:
-                    self._cluster.cut_off(slot.host, lost=True)
+                    self._cluster.cut_off(device.host, lost=True)
                 except SetupError as error:
                     raise RequestError(400, str(error), retry=False) from None
             case "slow":
@@ -74,10 +74,10 @@ class Chaos:
                 self._send(active, once, fault.rank)
 
     def _lift(self, fault: Fault) -> None:
-        slots = self._cluster.slots if fault.fault == "clear" else [_slot(self._cluster.slots, fault.rank)]
-        self._lost.difference_update(slots)
-        self._bad.difference_update(slots)
-        for host in {slot.host for slot in slots}:
+        devices = self._cluster.devices if fault.fault == "clear" else [_device_of(self._cluster.devices, fault.rank)]
+        self._lost.difference_update(devices)
+        self._bad.difference_update(devices)
+        for host in {device.host for device in devices}:
             self._cluster.cut_off(host, lost=False)
         if fault.fault == "clear":
             self._oom.clear()
@@ -91,22 +91,24 @@ class Chaos:
                 group.when_ready.append(partial(self._send, group, action))  # Its ranks may not have connected yet.
 
     def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0) -> None:
-        for rank, slot in enumerate(group.placement.slots):
-            group.send(Inject(group.epoch, self.faults_of(slot), action, victim, factor), rank)
+        for rank, device in enumerate(group.placement.devices):
+            group.send(Inject(group.epoch, self.faults_of(device), action, victim, factor), rank)
 
     def _signal(self, group: Group, rank: int, number: int) -> None:
         async def send() -> None:
             with suppress(HostLostError):
-                await self._cluster.keeper(group.placement.slots[rank].host).call(SignalRank(group.epoch, rank, number))
+                await self._cluster.keeper(group.placement.devices[rank].host).call(
+                    SignalRank(group.epoch, rank, number)
+                )
 
         self._tasks.add(task := asyncio.create_task(send()))
         task.add_done_callback(self._tasks.discard)
 
 
-def _slot(slots: Sequence[Slot], rank: int) -> Slot:
-    if rank >= len(slots):
-        raise RequestError(400, f"rank must be below {len(slots)}", retry=False)
-    return slots[rank]
+def _device_of(devices: Sequence[Device], rank: int) -> Device:
+    if rank >= len(devices):
+        raise RequestError(400, f"rank must be below {len(devices)}", retry=False)
+    return devices[rank]
 
 
 def _required(value: int | None, name: str) -> int:

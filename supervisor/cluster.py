@@ -14,11 +14,14 @@ from rankguard.supervisor.keeper.local import LocalKeeper
 
 
 @dataclass(unsafe_hash=True)
-class Slot:
-    """A place for one rank. The first slots make up the full group, in order of rank, and any others are spares."""
+class Device:
+    """Where one rank can run. A card that is listed twice in --device-ids is two of these.
+
+    A cluster's first devices make up the full group, in order of rank, and any others are spares.
+    """
 
     index: int
-    host: str = field(compare=False)  # It changes when another host takes the place of a lost one.
+    host: str = field(compare=False)  # Changes when another host takes the place of a lost one.
     device_id: int
 
 
@@ -26,14 +29,14 @@ class Placement(Struct, frozen=True):
     """A deployment on particular devices. Groups whose placements have one id map the same memory."""
 
     id: int | None  # None keeps no memory.
-    slots: tuple[Slot, ...]
+    devices: tuple[Device, ...]
     deployment: Deployment
     lasting_memory: bool
     memory_share: float  # Not 0 while the size of the cache awaits a group's memory profile.
 
 
 class Cluster(Protocol):
-    slots: list[Slot]
+    devices: list[Device]
     front_address: str | None  # Where ranks reach the front over TCP. None keeps everything on this host.
 
     def keeper(self, host: str) -> Keeper: ...
@@ -53,7 +56,7 @@ class Cluster(Protocol):
 class LocalCluster:
     def __init__(self, settings: Settings) -> None:
         device_ids = settings.device_ids or range(settings.tensor_parallel_size)
-        self.slots = [Slot(index, socket.gethostname(), device_id) for index, device_id in enumerate(device_ids)]
+        self.devices = [Device(index, socket.gethostname(), device_id) for index, device_id in enumerate(device_ids)]
         self.front_address: str | None = None
         self._keeper = LocalKeeper()
 

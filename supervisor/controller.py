@@ -15,7 +15,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
 from rankguard.supervisor import recovery
 from rankguard.supervisor.clock import WATCH_SECONDS
-from rankguard.supervisor.cluster import Placement, Slot
+from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict, is_wild
 from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
@@ -32,10 +32,10 @@ class Controller:
     def __init__(
         self, context: Context, placer: Placer, placement: Placement, incidents: Incidents, metrics: Metrics
     ) -> None:
-        self.state = recovery.first_state(context.settings, context.cluster.slots, placement)
+        self.state = recovery.first_state(context.settings, context.cluster.devices, placement)
         self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
         self.groups: dict[int, Group] = {}
-        self.aside_since: dict[Slot, float] = {}  # Unix time.
+        self.aside_since: dict[Device, float] = {}  # Unix time.
         self.history = TokenHistory()
         self._context = context
         self._placer = placer
@@ -46,10 +46,10 @@ class Controller:
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, problems: Mapping[Slot, str]) -> None:
+    async def run(self, problems: Mapping[Device, str]) -> None:
         """Ends only by raising: SetupError for a fault that is the operator's to fix."""
-        for slot, problem in problems.items():
-            self.notify(ev.Examined(slot, problem))
+        for device, problem in problems.items():
+            self.notify(ev.Examined(device, problem))
         self._spawn(self._tick())
         try:
             await self._ended
@@ -74,8 +74,8 @@ class Controller:
     def _carry_out(self, action: ev.Action) -> None:
         engine = self.engine
         match action:
-            case ev.Place(slots):
-                self._spawn(self._place(slots))
+            case ev.Place(devices):
+                self._spawn(self._place(devices))
             case ev.StartGroup(epoch, placement):
                 self.groups[epoch] = Group(epoch, placement, self._context, self.notify)
             case ev.Activate(epoch, kind, empty_cache):
@@ -102,12 +102,12 @@ class Controller:
             case ev.Convict(request, error):
                 engine.finish([each for each in engine.consumers if each.history is request.history], "error", error)
                 self._incidents.convict(request)
-            case ev.SetAside(slot, reason):
-                self.aside_since[slot] = time.time()
-                detail = f"{self._placer.name(slot)} on {slot.host} is set aside: {reason}"
+            case ev.SetAside(device, reason):
+                self.aside_since[device] = time.time()
+                detail = f"{self._placer.name(device)} on {device.host} is set aside: {reason}"
                 self._incidents.note("device_set_aside", detail, logging.WARNING)
-            case ev.Examine(slot, epoch):
-                self._spawn(self._examine(slot, epoch))
+            case ev.Examine(device, epoch):
+                self._spawn(self._examine(device, epoch))
             case ev.Log(level, text, event_kind):
                 if event_kind:
                     self._incidents.note(event_kind, text, level)
@@ -128,26 +128,26 @@ class Controller:
             await asyncio.sleep(WATCH_SECONDS)
             self._metrics.loop_lag.observe(max(0, self._context.clock.wall() - due))
 
-    async def _place(self, slots: list[Slot]) -> None:
+    async def _place(self, devices: list[Device]) -> None:
         cluster = self._context.cluster
-        for host in {slot.host for slot in cluster.slots}:
+        for host in {device.host for device in cluster.devices}:
             with suppress(HostLostError):
                 await cluster.keeper(host).call(ReleaseMemory())
         try:
-            placed = ev.Placed(await self._placer.place(slots))
+            placed = ev.Placed(await self._placer.place(devices))
         except SetupError as error:
             placed = ev.Placed(str(error))
         self.notify(placed)
 
     async def _fence(self, group: Group, verdict: Verdict | None, lost: list[Plan]) -> None:
-        found_at, slots = self._context.clock.now(), group.placement.slots
+        found_at, devices = self._context.clock.now(), group.placement.devices
         stacks = await group.collect_stacks() if verdict else {}
         exit_codes = await group.fence()
-        if verdict and (cut_off := [rank for rank, slot in enumerate(slots) if slot.host in group.lost_hosts]):
-            detail = f"host {slots[cut_off[0]].host} does not answer"
+        if verdict and (cut_off := [rank for rank, device in enumerate(devices) if device.host in group.lost_hosts]):
+            detail = f"host {devices[cut_off[0]].host} does not answer"
             verdict = replace(verdict, cause="host_lost", rank=cut_off[0], detail=detail)
-        survivors = {slots[rank]: "its rank would not die" for rank, code in exit_codes.items() if code is None}
-        survivors |= {slot: "its host does not answer" for slot in slots if slot.host in group.lost_hosts}
+        survivors = {devices[rank]: "its rank would not die" for rank, code in exit_codes.items() if code is None}
+        survivors |= {device: "its host does not answer" for device in devices if device.host in group.lost_hosts}
         self.notify(
             ev.Fenced(
                 epoch=group.epoch,
@@ -161,15 +161,15 @@ class Controller:
         )
         del self.groups[group.epoch]
 
-    async def _examine(self, slot: Slot, epoch: int) -> None:
-        if problem := await self._placer.survey_again(slot) or await self._run_control_alone(slot, epoch):
-            self.notify(ev.Examined(slot, problem))
+    async def _examine(self, device: Device, epoch: int) -> None:
+        if problem := await self._placer.survey_again(device) or await self._run_control_alone(device, epoch):
+            self.notify(ev.Examined(device, problem))
             return
-        self._incidents.note("device_back", f"{self._placer.name(slot)} on {slot.host} works again")
-        slots = [other for other in self.state.slots if other == slot or other not in self.state.aside]
-        self.notify(ev.Examined(slot, None, self._placer.ranks_that_fit(slots)))
+        self._incidents.note("device_back", f"{self._placer.name(device)} on {device.host} works again")
+        devices = [other for other in self.state.devices if other == device or other not in self.state.aside]
+        self.notify(ev.Examined(device, None, self._placer.ranks_that_fit(devices)))
 
-    async def _run_control_alone(self, slot: Slot, epoch: int) -> str | None:
+    async def _run_control_alone(self, device: Device, epoch: int) -> str | None:
         """Why the control fails on a small made-up model on this one device, if it does."""
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
@@ -180,7 +180,7 @@ class Controller:
                 engine.detach()
                 outcome.set_result(event.verdict.detail if isinstance(event, ev.GroupFailed) else None)
 
-        placement, rule = self._placer.place_alone(slot), StepRule(recovery.TRIAL_TOKENS, "control", exclusive=True)
+        placement, rule = self._placer.place_alone(device), StepRule(recovery.TRIAL_TOKENS, "control", exclusive=True)
         engine = Engine(self._context, placement.deployment, Metrics("", 1), lambda: [rule], hear)
         group = self.groups[epoch] = Group(epoch, placement, self._context, hear)
         problem = await outcome

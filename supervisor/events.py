@@ -8,7 +8,7 @@ from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
-from rankguard.supervisor.cluster import Placement, Slot
+from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.telemetry.status import EventKind, RecoveryKind
 
@@ -41,7 +41,7 @@ class Fenced(Struct, kw_only=True):
     verdict: Verdict | None  # None for a healthy group that was no longer wanted.
     found_at: float
     lost: Sequence[Plan] = ()  # The steps that were in flight, oldest first.
-    survivors: Mapping[Slot, str] = {}
+    survivors: Mapping[Device, str] = {}
     stacks: Mapping[int, str] = {}
     crashed_wildly: bool = False  # A rank may have written anywhere, even after the verdict.
 
@@ -55,7 +55,7 @@ class ControlPassed(Struct):
 
 
 class Examined(Struct):
-    slot: Slot
+    device: Device
     problem: str | None
     ranks_that_fit: int = 0  # With this device back.
 
@@ -66,7 +66,7 @@ Event = Tick | Placed | GroupReady | GroupFailed | Fenced | Committed | ControlP
 class Place(Struct):
     """Lets go of the kept memory, and fits the model onto these devices."""
 
-    slots: list[Slot]
+    devices: list[Device]
 
 
 class StartGroup(Struct):
@@ -110,14 +110,14 @@ class Convict(Struct):
 
 
 class SetAside(Struct):
-    slot: Slot
+    device: Device
     reason: str
 
 
 class Examine(Struct):
     """Surveys a device that is set aside, and runs the control on it in a group of its own."""
 
-    slot: Slot
+    device: Device
     epoch: int
 
 

@@ -11,7 +11,7 @@ from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, P
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
-from rankguard.supervisor.cluster import Cluster, Placement, Slot
+from rankguard.supervisor.cluster import Cluster, Device, Placement
 from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.detection import Observation, Verdict, Wait, judge, part_being_proven
 from rankguard.supervisor.events import Event, GroupFailed, GroupReady
@@ -29,13 +29,13 @@ class Context:
     cluster: Cluster
     hub: Hub
     clock: RunClock
-    faults_of: Callable[[Slot], LastingFaults]
+    faults_of: Callable[[Device], LastingFaults]
     is_draining: Callable[[], bool]
 
 
 @dataclass(slots=True)
 class Member:
-    slot: Slot
+    device: Device
     seen: Observation
     pid: int | None = None
     ready: Ready | None = None
@@ -49,11 +49,11 @@ class Group:
         self._notify = notify
         self.epoch = epoch
         self.placement = placement
-        self.hosts = list(dict.fromkeys(slot.host for slot in placement.slots))
+        self.hosts = list(dict.fromkeys(device.host for device in placement.devices))
         self.lost_hosts: set[str] = set()
         self.deadlines = Deadlines.of(context.settings, placement.deployment.device)
         self.moved_at = context.clock.now()  # When a counter last moved, or an idle group got a step.
-        self.members = [Member(slot, Observation(self.moved_at)) for slot in placement.slots]
+        self.members = [Member(device, Observation(self.moved_at)) for device in placement.devices]
         self.is_ready = False
         self.when_ready: list[Callable[[], None]] = []
         self.stall_seconds: float | None = None  # Set while a step is out.
@@ -119,7 +119,7 @@ class Group:
         self._tasks[-1].add_done_callback(lambda _: work.close())
 
     async def _start(self) -> None:
-        cluster, first_host = self._context.cluster, self.placement.slots[0].host
+        cluster, first_host = self._context.cluster, self.placement.devices[0].host
         over_sockets = self.placement.deployment.device != "cpu" or len(self.hosts) > 1
         address = cluster.address(first_host) if over_sockets else None
         rendezvous = await cluster.keeper(first_host).call(OpenRendezvous(self.epoch, address))
@@ -128,7 +128,7 @@ class Group:
 
     async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
-        keeper = self._context.cluster.keeper(member.slot.host)
+        keeper = self._context.cluster.keeper(member.device.host)
         pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
         if isinstance(pid, str):
             self.fail(Verdict("error", None, pid, clock.now(), is_setup_error=True, is_outdated=True))
@@ -142,22 +142,22 @@ class Group:
         self._judge()
 
     def _launch(self, rank: int, rendezvous: tuple[str, int] | None) -> Launch:
-        placement, slot = self.placement, self.placement.slots[rank]
-        neighbours = [other for other in placement.slots if other.host == slot.host]
+        placement, device = self.placement, self.placement.devices[rank]
+        neighbours = [other for other in placement.devices if other.host == device.host]
         return Launch(
             epoch=self.epoch,
             rank=rank,
             deployment=placement.deployment,
-            device_id=slot.device_id,
-            local_rank=neighbours.index(slot),
+            device_id=device.device_id,
+            local_rank=neighbours.index(device),
             local_ranks=len(neighbours),
-            shares_device=len({(other.host, other.device_id) for other in placement.slots}) < len(placement.slots),
+            shares_device=len({(other.host, other.device_id) for other in placement.devices}) < len(placement.devices),
             lasting_memory=placement.lasting_memory,
             memory_share=placement.memory_share,
             endpoints=self._context.hub.endpoints,
             rendezvous_address=rendezvous,
             heartbeat_seconds=self.deadlines.heartbeat_seconds,
-            faults=self._context.faults_of(slot),
+            faults=self._context.faults_of(device),
         )
 
     def _hear(self, message: FromRank) -> None:
@@ -192,7 +192,7 @@ class Group:
             self.is_ready = True
             for callback in self.when_ready:
                 callback()
-            hosts = [slot.host for slot in self.placement.slots]
+            hosts = [device.host for device in self.placement.devices]
             checksums: dict[str, int | None] = {}
             for host in self.hosts:
                 ranks = [rank for rank in ready if hosts[rank.rank] == host]

@@ -15,7 +15,7 @@ from rankguard.spec.kernel_choices import ALL_KERNELS, Fallback, KernelChoices
 from rankguard.spec.memory.plan import deploy
 from rankguard.spec.model_shape import ModelShape, Rope
 from rankguard.spec.sharding import split
-from rankguard.supervisor.cluster import Placement, Slot
+from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.group import Context
 
 logger = logging.getLogger("rankguard")
@@ -32,15 +32,15 @@ class Placer:
         self._context = context
         self._checkpoint = checkpoint
         self._full_size = context.settings.tensor_parallel_size
-        self._reports: dict[Slot, DeviceReport] = {}
+        self._reports: dict[Device, DeviceReport] = {}
         self._calibrated: dict[tuple[tuple[str, int], ...], KernelChoices] = {}  # By the ranks' cards.
         self._ids = count()
         self._first: Deployment | None = None
 
-    async def survey(self) -> dict[Slot, str]:
+    async def survey(self) -> dict[Device, str]:
         """Looks at every device before the first start. Gives the problems of those that spares can stand in for."""
-        answers: dict[Slot, DeviceReport | str] = {}
-        for slot in self._context.cluster.slots:
+        answers: dict[Device, DeviceReport | str] = {}
+        for slot in self._context.cluster.devices:
             twin = next((other for other in answers if self._device_of(other) == self._device_of(slot)), None)
             answer = answers[slot] = answers[twin] if twin else await self._survey(slot)
             if isinstance(answer, DeviceReport):
@@ -51,7 +51,7 @@ class Placer:
             raise SetupError(f"{self.name(slot)} on {slot.host} cannot be used: {problem}")
         return problems
 
-    async def survey_again(self, slot: Slot) -> str | None:
+    async def survey_again(self, slot: Device) -> str | None:
         """The device's problem, if it still has one."""
         answer = await self._survey(slot) if await self._context.cluster.revive(slot.host) else "its host is lost"
         if isinstance(answer, str):
@@ -64,7 +64,7 @@ class Placer:
         self._first = placement.deployment
         return placement
 
-    async def place(self, sound: list[Slot]) -> Placement:
+    async def place(self, sound: list[Device]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
         slots, deployment = self._largest_fit(sound)
         settings, lasting = self._context.settings, True
@@ -82,7 +82,7 @@ class Placer:
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
         return Placement(next(self._ids), tuple(slots), deployment, lasting, settings.gpu_memory_utilization * profiles)
 
-    def place_alone(self, slot: Slot) -> Placement:
+    def place_alone(self, slot: Device) -> Placement:
         """A small made-up model on one device, in memory of its own, with the real one's number formats."""
         assert self._first
         deployment = replace(
@@ -91,16 +91,16 @@ class Placer:
         )  # fmt: skip
         return Placement(None, (slot,), deployment, lasting_memory=False, memory_share=0)
 
-    def ranks_that_fit(self, sound: list[Slot]) -> int:
+    def ranks_that_fit(self, sound: list[Device]) -> int:
         try:
             return len(self._largest_fit(sound)[0])
         except SetupError:
             return 0
 
-    def name(self, slot: Slot) -> str:
+    def name(self, slot: Device) -> str:
         return f"{self.kind}:{slot.device_id}"
 
-    def _largest_fit(self, sound: list[Slot]) -> tuple[list[Slot], Deployment]:
+    def _largest_fit(self, sound: list[Device]) -> tuple[list[Device], Deployment]:
         """At launch the group is as asked for, or refused. Later, a device with too little room is left out."""
         settings = self._context.settings
         least = settings.min_tensor_parallel_size
@@ -118,10 +118,10 @@ class Placer:
                     raise
                 sound = [slot for slot in sound if slot != tightest]
 
-    def _device_of(self, slot: Slot) -> tuple[str, int]:
+    def _device_of(self, slot: Device) -> tuple[str, int]:
         return slot.host, 0 if self.kind == "cpu" else slot.device_id
 
-    async def _calibrate(self, slots: list[Slot], deployment: Deployment) -> KernelChoices:
+    async def _calibrate(self, slots: list[Device], deployment: Deployment) -> KernelChoices:
         """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
         if known := self._calibrated.get(cards := tuple(map(self._device_of, slots))):
             return known
@@ -143,7 +143,7 @@ class Placer:
             logger.warning("%s", fallback)
         return choices
 
-    async def _prove(self, slots: list[Slot], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
+    async def _prove(self, slots: list[Device], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
         """What fails on any of these ranks' cards is replaced on all: by the kernel's first candidate, or its twin."""
         jobs = [Calibrate(deployment, r, slots[r].device_id, self._reports[slots[r]], seconds) for r in ranks]
         answers = await asyncio.gather(*(self._ask(slots[job.rank], job) for job in jobs))
@@ -161,10 +161,10 @@ class Placer:
             return choices
         return await self._prove(slots, replace(deployment, kernels=choices), range(len(slots)), 0)
 
-    async def _survey(self, slot: Slot) -> DeviceReport | str:
+    async def _survey(self, slot: Device) -> DeviceReport | str:
         return await self._ask(slot, Survey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost))
 
-    async def _ask(self, slot: Slot, call: Call[R | str]) -> R | str:
+    async def _ask(self, slot: Device, call: Call[R | str]) -> R | str:
         try:
             return await self._context.cluster.keeper(slot.host).call(call)
         except (HostLostError, OSError) as error:

@@ -33,7 +33,7 @@ from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.kernel_choices import NVLS, SMALL_ALL_REDUCE, Fallback, KernelChoices, SmallAllReduce
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor import events as ev
-from rankguard.supervisor.cluster import Placement, Slot
+from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.telemetry.status import RecoveryKind
 
@@ -99,7 +99,7 @@ class State(Struct, kw_only=True):
     """Its mappings are replaced and never changed, so a shallow copy is a snapshot."""
 
     settings: Settings
-    slots: tuple[Slot, ...]
+    devices: tuple[Device, ...]
     phase: Phase = Phase.DOWN
     placement: Placement | None
     outgrown: bool = False  # A device has returned that makes a larger group.
@@ -131,10 +131,10 @@ class State(Struct, kw_only=True):
     patience: int = 1
     control_due: bool = False
     control_passed: bool = False  # In this group.
-    control_failures: tuple[Slot | None, ...] = ()  # Who was at fault in each, since it last passed.
+    control_failures: tuple[Device | None, ...] = ()  # Who was at fault in each, since it last passed.
 
-    aside: Mapping[Slot, Absence] = {}
-    returns: Mapping[Slot, tuple[float, int]] = {}  # When each came back, and after how many quick relapses.
+    aside: Mapping[Device, Absence] = {}
+    returns: Mapping[Device, tuple[float, int]] = {}  # When each came back, and after how many quick relapses.
 
     most_step_tokens: int
     step_tokens: int
@@ -143,14 +143,14 @@ class State(Struct, kw_only=True):
     regrowing: bool = False
 
     @property
-    def sound(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot not in self.aside]
+    def sound(self) -> list[Device]:
+        return [device for device in self.devices if device not in self.aside]
 
 
-def first_state(settings: Settings, slots: list[Slot], placement: Placement) -> State:
+def first_state(settings: Settings, devices: list[Device], placement: Placement) -> State:
     tokens = placement.deployment.max_step_tokens
     return State(
-        settings=settings, slots=tuple(slots), placement=placement, most_step_tokens=tokens, step_tokens=tokens
+        settings=settings, devices=tuple(devices), placement=placement, most_step_tokens=tokens, step_tokens=tokens
     )
 
 
@@ -266,17 +266,17 @@ def _proceed(s: State, now: float) -> Actions:
         s.refusal = s.refusal or f"no group has worked for {s.settings.recovery_timeout:g} s: {s.last_detail}"
         yield ev.Log(ERROR, f"failing the waiting requests: {s.refusal}")
         yield ev.FailRequests(RequestError(503, s.refusal, retry=True))
-    for slot, absence in s.aside.items():
+    for device, absence in s.aside.items():
         if absence.examine_at is not None and now >= absence.examine_at:
-            s.aside = {**s.aside, slot: replace(absence, examine_at=None)}
-            yield ev.Examine(slot, _new_epoch(s))
+            s.aside = {**s.aside, device: replace(absence, examine_at=None)}
+            yield ev.Examine(device, _new_epoch(s))
 
 
 # Groups
 
 
 def _find_next_group(s: State, now: float) -> Actions:
-    if s.outgrown or (s.placement and any(slot in s.aside for slot in s.placement.slots)):
+    if s.outgrown or (s.placement and any(device in s.aside for device in s.placement.devices)):
         s.placement, s.outgrown = None, False
     if s.standby and not s.placement:
         yield _fence_standby(s)
@@ -377,12 +377,12 @@ def _handle_failure(s: State, fenced: ev.Fenced, now: float) -> Actions:
             yield ev.Exit(reason)
             return
         yield ev.RecordIncident(fenced)
-    for slot, reason in fenced.survivors.items():
-        yield from _set_aside(s, slot, reason, now)  # A rank that may still write pins the device's memory.
+    for device, reason in fenced.survivors.items():
+        yield from _set_aside(s, device, reason, now)  # A rank that may still write pins the device's memory.
     if not verdict or verdict.cause == "host_lost":
         return
     assert s.placement
-    named = None if verdict.rank is None or verdict.is_setup_error else s.placement.slots[verdict.rank]
+    named = None if verdict.rank is None or verdict.is_setup_error else s.placement.devices[verdict.rank]
     step = fenced.lost[0] if fenced.lost else None
     s.trial_was_last = step is not None and step.rule.kind == "trial"
     if verdict.is_from_outside and not s.trial_was_last:
@@ -577,7 +577,7 @@ def _regrow_steps(s: State, now: float) -> None:
 # Devices
 
 
-def _blame_device(s: State, verdict: Verdict, named: Slot | None, control: Plan | None, now: float) -> Actions:
+def _blame_device(s: State, verdict: Verdict, named: Device | None, control: Plan | None, now: float) -> Actions:
     """No client's request was involved: the group failed to start, or to run the control."""
     if verdict.is_from_outside or not s.served_epoch:
         return
@@ -597,31 +597,31 @@ def _blame_device(s: State, verdict: Verdict, named: Slot | None, control: Plan 
         s.refusal = f"every group fails, even with no client's request: {verdict.detail}"
 
 
-def _set_aside(s: State, slot: Slot, reason: str, now: float) -> Actions:
+def _set_aside(s: State, device: Device, reason: str, now: float) -> Actions:
     """A device that fails again soon after its return stays away four times as long, so the server cannot flap."""
-    if slot in s.aside:
+    if device in s.aside:
         return
-    returned_at, relapses = s.returns.get(slot, (-RELAPSE_SECONDS, 0))
+    returned_at, relapses = s.returns.get(device, (-RELAPSE_SECONDS, 0))
     relapses = relapses + 1 if now - returned_at < RELAPSE_SECONDS else 0
-    s.returns = {**s.returns, slot: (returned_at, relapses)}
-    s.aside = {**s.aside, slot: Absence(reason, now + back_off(relapses + 1, 2, RELAPSE_SECONDS, growth=4))}
+    s.returns = {**s.returns, device: (returned_at, relapses)}
+    s.aside = {**s.aside, device: Absence(reason, now + back_off(relapses + 1, 2, RELAPSE_SECONDS, growth=4))}
     s.failures, s.start_at = 0, now  # The cause is found, so the next group need not wait.
-    yield ev.SetAside(slot, reason)
+    yield ev.SetAside(device, reason)
 
 
 def _note_examination(s: State, event: ev.Examined, now: float) -> Actions:
-    slot = event.slot
+    device = event.device
     if not event.problem:
-        s.aside = {other: absence for other, absence in s.aside.items() if other != slot}
-        s.returns = {**s.returns, slot: (now, s.returns[slot][1])}
-        s.outgrown = s.outgrown or event.ranks_that_fit > (len(s.placement.slots) if s.placement else 0)
-    elif slot in s.aside:
-        failures = s.aside[slot].failed_examinations + 1
+        s.aside = {other: absence for other, absence in s.aside.items() if other != device}
+        s.returns = {**s.returns, device: (now, s.returns[device][1])}
+        s.outgrown = s.outgrown or event.ranks_that_fit > (len(s.placement.devices) if s.placement else 0)
+    elif device in s.aside:
+        failures = s.aside[device].failed_examinations + 1
         if failures == 1:
-            yield ev.Log(WARNING, f"device {slot.device_id} on {slot.host} still fails: {event.problem}")
-        s.aside = {**s.aside, slot: Absence(s.aside[slot].reason, now + back_off(failures, 1, 15, 1.5), failures)}
+            yield ev.Log(WARNING, f"device {device.device_id} on {device.host} still fails: {event.problem}")
+        s.aside = {**s.aside, device: Absence(s.aside[device].reason, now + back_off(failures, 1, 15, 1.5), failures)}
     else:
-        yield from _set_aside(s, slot, event.problem, now)
+        yield from _set_aside(s, device, event.problem, now)
 
 
 def back_off(failures: int, first: float, longest: float, growth: float = 2) -> float:

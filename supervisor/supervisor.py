@@ -148,16 +148,16 @@ class Supervisor:
         if engine.group and not state.refusal:
             status.ranks = self._ranks(engine.group)
         if state.placement:
-            status.tensor_parallel_size = len(state.placement.slots)
+            status.tensor_parallel_size = len(state.placement.devices)
             status.fallbacks = list(state.placement.deployment.kernels.fallbacks)
             status.standby = "ready" if state.standby_ready else status.standby
             status.standby = status.standby if state.placement.deployment.standby else "off"
         if state.standby:
             status.standby_pids = [each.pid for each in self._controller.groups[state.standby].members if each.pid]
-        for slot, absence in state.aside.items():
-            full_rank, since = slot.index if slot.index < full_size else None, self._controller.aside_since[slot]
+        for device, absence in state.aside.items():
+            full_rank, since = device.index if device.index < full_size else None, self._controller.aside_since[device]
             status.set_aside.append(
-                SetAsideDevice(slot.host, self._placer.name(slot), full_rank, absence.reason, since)
+                SetAsideDevice(device.host, self._placer.name(device), full_rank, absence.reason, since)
             )
         return status
 
@@ -187,8 +187,8 @@ class Supervisor:
                 RankStatus(
                     rank=rank,
                     pid=member.pid,
-                    host=member.slot.host,
-                    device=self._placer.name(member.slot),
+                    host=member.device.host,
+                    device=self._placer.name(member.device),
                     state="silent"
                     if age > group.deadlines.silence / 2
                     else "working"

@@ -13,7 +13,7 @@ from rankguard.rpc.keeper import Close, FindRoom, HostLostError, KeeperConfig, P
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.cluster import Device
 from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.ray.remote import DriverProcess, RemoteKeeper
 
@@ -23,10 +23,10 @@ REVIVE_SECONDS = 5.0
 
 
 class _Host:
-    """Some slots, and whichever node holds them now."""
+    """Some devices, and whichever node holds them now."""
 
-    def __init__(self, slots: list[Slot]) -> None:
-        self.slots = slots
+    def __init__(self, devices: list[Device]) -> None:
+        self.devices = devices
         self.keeper: RemoteKeeper | None = None
         self.driver: DriverProcess | None = None
         self.replacing: asyncio.Task[None] | None = None
@@ -34,7 +34,7 @@ class _Host:
 
     @property
     def address(self) -> str:
-        return self.slots[0].host
+        return self.devices[0].host
 
     @property
     def is_connected(self) -> bool:
@@ -54,13 +54,15 @@ class _Host:
 
 class RayCluster:
     def __init__(self, settings: Settings, model: Settings, room: Room) -> None:
-        self.slots: list[Slot] = []
+        self.devices: list[Device] = []
         self.front_address: str | None = room.front_address
         self._hosts: dict[str, _Host] = {}  # Under former addresses too, which a recovery may still hold.
         for share in room.shares:
-            slots = [Slot(len(self.slots) + device_id, share.address, device_id) for device_id in range(share.ranks)]
-            self._hosts[share.address] = _Host(slots)
-            self.slots += slots
+            devices = [
+                Device(len(self.devices) + device_id, share.address, device_id) for device_id in range(share.ranks)
+            ]
+            self._hosts[share.address] = _Host(devices)
+            self.devices += devices
         self._keys = zmq.curve_keypair()
         self._deadlines = Deadlines.of(settings, room.device)
         self._config = KeeperConfig(
@@ -114,7 +116,7 @@ class RayCluster:
     async def _start_keeper(self, host: _Host, node_id: str | None) -> None:
         host.driver = DriverProcess()
         try:
-            endpoint = await host.driver.call(StartKeeper(self._config, len(host.slots), node_id, self._taken(host)))
+            endpoint = await host.driver.call(StartKeeper(self._config, len(host.devices), node_id, self._taken(host)))
         except SetupError as error:
             raise SetupError(f"cannot start a keeper for {host.address}: {error}") from None
         address = endpoint.address
@@ -125,8 +127,8 @@ class RayCluster:
         if endpoint.cards:
             logger.info("on %s, cuda:0 and up are the cards %s", address, ", ".join(endpoint.cards))
         self._hosts[address] = host
-        for slot in host.slots:
-            slot.host = address
+        for device in host.devices:
+            device.host = address
         host.keeper = RemoteKeeper(endpoint, self._keys, self._deadlines.host)
 
     async def _replace_keeper(self, host: _Host) -> None:

@@ -190,7 +190,7 @@ def _describe(group: Group, incident: Incident) -> str:
     who = "no single rank"
     if incident.rank is not None:
         member = group.members[incident.rank]
-        who = f"rank {incident.rank} (pid {member.pid} on {member.slot.host})"
+        who = f"rank {incident.rank} (pid {member.pid} on {member.device.host})"
     return f"{incident.cause}, {who}: {incident.detail}; found in {incident.detect_seconds:.2f} s"
 
 
@@ -202,8 +202,8 @@ def _evidence(group: Group, now: float, stacks: Mapping[int, str]) -> list[RankE
             RankEvidence(
                 rank=rank,
                 pid=member.pid,
-                host=member.slot.host,
-                device_id=member.slot.device_id,
+                host=member.device.host,
+                device_id=member.device.device_id,
                 ticks=seen.ticks,
                 last_step=seen.answered,
                 heartbeat_age_seconds=now - seen.heard_at,

@@ -214,7 +214,7 @@ def test_cards_are_reserved_and_a_cut_off_keeper_ends_by_itself(network, tiny_mo
         cluster = await open_cluster(settings)
         try:
             host = network.worker.address
-            assert [(slot.host, slot.device_id) for slot in cluster.slots] == [(host, 0), (host, 1), (host, 2)]
+            assert [(slot.host, slot.device_id) for slot in cluster.devices] == [(host, 0), (host, 1), (host, 2)]
             await cluster.keeper(host).call(Ping())
             [zygote] = await asyncio.to_thread(wait_until, lambda: network.worker.processes("rg-zygote"))
             assert zygote.environ()["CUDA_VISIBLE_DEVICES"] == ",".join(CARDS)

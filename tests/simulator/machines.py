@@ -9,7 +9,7 @@ from rankguard.rpc import keeper
 from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, Masks, Proving, RankError, Ready, Result, Step
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.kernel_choices import MIXED_GRAPHS, NVLS, SMALL_ALL_REDUCE, SmallAllReduce
-from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.cluster import Device
 from tests.simulator.model import POISON, SHAPE, Rows
 
 FORK_SECONDS, REAP_SECONDS, START_SECONDS = 0.01, 0.015, 0.08
@@ -242,7 +242,7 @@ class Machines:
 
     def __init__(self, devices, rng):
         self.loop, self._rng = asyncio.get_running_loop(), rng
-        self.slots = [Slot(index, "far" if 0 < index == devices - 1 else "near", index) for index in range(devices)]
+        self.devices = [Device(index, "far" if 0 < index == devices - 1 else "near", index) for index in range(devices)]
         self.listeners, self.groups, self.memory = {}, {}, {}
         self.steps = 0
         self.masks_sent = 0

@@ -12,7 +12,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS, Fallback, KernelChoices
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
-from rankguard.supervisor.cluster import Slot
+from rankguard.supervisor.cluster import Device
 from rankguard.supervisor.group import Context
 from rankguard.supervisor.placer import Placer
 
@@ -26,22 +26,22 @@ def placer_of_cards(model, *free_bytes, names="AAAA", calibrate=lambda job: job.
         card = job.device_id
         return DeviceReport(kind="cuda", name=names[card], total_bytes=ROOMY, free_bytes=free_bytes[card])
 
-    slots = [Slot(index, "host", index) for index in range(len(free_bytes))]
-    cluster = SimpleNamespace(slots=slots, keeper=lambda _: SimpleNamespace(call=answer))
+    devices = [Device(index, "host", index) for index in range(len(free_bytes))]
+    cluster = SimpleNamespace(devices=devices, keeper=lambda _: SimpleNamespace(call=answer))
     settings = Settings(model=str(model), tensor_parallel_size=2)
     context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults(), lambda: False)
     placer = Placer(context, open_checkpoint(settings, weights=False))
     asyncio.run(placer.survey())
-    return placer, slots
+    return placer, devices
 
 
 @pytest.mark.parametrize(
     ("spares", "expected"), [((ROOMY,), [1, 2]), ((FULL, ROOMY), [1, 3]), ((FULL,), [1]), ((), [1])]
 )
 def test_a_spare_with_room_stands_in_before_the_group_shrinks(tiny_model, spares, expected):
-    placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, *spares)
+    placer, devices = placer_of_cards(tiny_model, ROOMY, ROOMY, *spares)
     asyncio.run(placer.place_at_launch())
-    assert [slot.device_id for slot in asyncio.run(placer.place(slots[1:])).slots] == expected
+    assert [device.device_id for device in asyncio.run(placer.place(devices[1:])).devices] == expected
 
 
 def test_at_launch_a_card_without_room_is_refused(tiny_model):
@@ -58,14 +58,14 @@ def test_one_card_chooses_the_tiles_and_every_rank_proves_them(tiny_model, names
         choices = replace(job.deployment.kernels, tiles=tiles)
         return choices.falling_back(Fallback("activation", "twin", "it is wrong")) if job.device_id == 1 else choices
 
-    placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, ROOMY, names=names, calibrate=calibrate)
+    placer, devices = placer_of_cards(tiny_model, ROOMY, ROOMY, ROOMY, names=names, calibrate=calibrate)
     first = asyncio.run(placer.place_at_launch()).deployment.kernels
     assert (first.tiles, first.fallbacks) == (
         tiles,
         (Fallback("activation", "twin", "on cuda:1 of host, it is wrong"),),
     )
-    later = asyncio.run(placer.place([slots[0], slots[2]])).deployment.kernels
-    assert later == first == asyncio.run(placer.place(slots)).deployment.kernels
+    later = asyncio.run(placer.place([devices[0], devices[2]])).deployment.kernels
+    assert later == first == asyncio.run(placer.place(devices)).deployment.kernels
     assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (0, 0, tiles, 0), (2, 1, tiles, 0)]
 
 
@@ -85,7 +85,7 @@ def test_a_choice_that_fails_on_one_card_gives_way_to_the_first_candidate_on_all
 
 def test_kernels_that_could_not_be_proven_are_not_used(tiny_model):
     answers = ["no answer", KernelChoices(), KernelChoices()]
-    placer, slots = placer_of_cards(tiny_model, ROOMY, ROOMY, calibrate=lambda job: answers.pop(0))
+    placer, devices = placer_of_cards(tiny_model, ROOMY, ROOMY, calibrate=lambda job: answers.pop(0))
     fallbacks = asyncio.run(placer.place_at_launch()).deployment.kernels.fallbacks
     assert [fallback.part for fallback in fallbacks] == [ALL_KERNELS, DECODE_GRAPHS, MIXED_GRAPHS]
-    assert not asyncio.run(placer.place(slots)).deployment.kernels.fallbacks and not answers
+    assert not asyncio.run(placer.place(devices)).deployment.kernels.fallbacks and not answers
