@@ -1,25 +1,23 @@
-"""Tells the recovery state machine what happens, and carries out what it decides. It decides nothing itself."""
+"""Tells recovery what happens, and carries out the actions that come back. No decision is made here."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from rankguard.rpc.keeper import HostLostError, ReleaseMemory
-from rankguard.scheduler.request import RequestError
 from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
-from rankguard.supervisor import recovery
 from rankguard.supervisor.clock import WATCH_SECONDS
 from rankguard.supervisor.cluster import Device, Placement
-from rankguard.supervisor.detection import Verdict, is_wild
+from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.placer import Placer
+from rankguard.supervisor.recovery import policy
 from rankguard.supervisor.telemetry.history import TokenHistory
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
@@ -32,7 +30,7 @@ class Controller:
     def __init__(
         self, context: Context, placer: Placer, placement: Placement, incidents: Incidents, metrics: Metrics
     ) -> None:
-        self.state = recovery.first_state(context.settings, context.cluster.devices, placement)
+        self.state = policy.first_state(context.settings, context.cluster.devices, placement)
         self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
         self.groups: dict[int, Group] = {}
         self.aside_since: dict[Device, float] = {}  # Unix time.
@@ -41,15 +39,14 @@ class Controller:
         self._placer = placer
         self._incidents = incidents
         self._metrics = metrics
-        self._recomputed = 0  # Since a group was last activated.
-        self._size = 0  # Of that group.
+        self._recomputed = 0  # Tokens, since a group was last activated.
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, problems: Mapping[Device, str]) -> None:
         """Ends only by raising: SetupError for a fault that is the operator's to fix."""
         for device, problem in problems.items():
-            self.notify(ev.Examined(device, problem))
+            self.notify(ev.ProbeFailed(device, problem))
         self._spawn(self._tick())
         try:
             await self._ended
@@ -64,10 +61,10 @@ class Controller:
         if self._ended.done():
             return
         try:
-            self.state, actions = recovery.decide(self.state, event, self._context.clock.now())
+            self.state, actions = policy.decide(self.state, event, self._context.clock.now())
             for action in actions:
                 self._carry_out(action)
-            self.engine.outages.note_refusing(self.state.refusal is not None)
+            self.engine.outages.note_refusing(self.state.groups.refusal is not None)
         except Exception as error:
             self._end(error)
 
@@ -78,9 +75,9 @@ class Controller:
                 self._spawn(self._place(devices))
             case ev.StartGroup(epoch, placement):
                 self.groups[epoch] = Group(epoch, placement, self._context, self.notify)
-            case ev.Activate(epoch, kind, empty_cache):
+            case ev.Activate(epoch, kind, empty_cache, resized_from):
                 self._note_recomputed(engine.use_empty_cache(empty_cache) if empty_cache else 0)
-                self._note_recovery(kind, len(self.groups[epoch].members))
+                self._note_recovery(kind, len(self.groups[epoch].members), resized_from)
                 engine.attach(self.groups[epoch])
             case ev.FenceGroup(epoch, verdict):
                 group = self.groups[epoch]
@@ -88,8 +85,8 @@ class Controller:
                 if engine.group is group:
                     engine.outages.interrupt()
                 self._spawn(self._fence(group, verdict, engine.detach() if engine.group is group else []))
-            case ev.RecordIncident(fenced):
-                engine.outages.charge(self._incidents.record(self.groups[fenced.epoch], fenced))
+            case ev.RecordIncident(fenced, verdict):
+                engine.outages.charge(self._incidents.record(self.groups[fenced.epoch], fenced, verdict))
             case ev.Replay(requests):
                 self._note_recomputed(tokens := engine.replay(requests))
                 if engine.group:
@@ -106,22 +103,23 @@ class Controller:
                 self.aside_since[device] = time.time()
                 detail = f"{self._placer.name(device)} on {device.host} is set aside: {reason}"
                 self._incidents.note("device_set_aside", detail, logging.WARNING)
-            case ev.Examine(device, epoch):
-                self._spawn(self._examine(device, epoch))
+            case ev.Probe(device, epoch, control):
+                self._spawn(self._probe(device, epoch, control))
+            case ev.TakeBack(device):
+                self._incidents.note("device_back", f"{self._placer.name(device)} on {device.host} works again")
+            case ev.PlanSteps():
+                engine.advance()
             case ev.Log(level, text, event_kind):
                 if event_kind:
                     self._incidents.note(event_kind, text, level)
                 else:
                     logger.log(level, "%s", text)
             case ev.Exit(reason):
-                engine.finish(engine.consumers, "error", RequestError(503, reason, retry=True))
                 raise SetupError(reason)
 
     async def _tick(self) -> None:
         while True:
             self.notify(ev.Tick(idle=not self.engine.consumers))
-            if self.state.suspects or self.state.control_due:
-                self.engine.advance()  # A trial may have been waiting for its time.
             self._incidents.report(self.engine.outages.news())
             self.history.note(time.time(), self._metrics.generation_tokens)
             due = self._context.clock.wall() + WATCH_SECONDS
@@ -139,38 +137,32 @@ class Controller:
             placed = ev.Placed(str(error))
         self.notify(placed)
 
-    async def _fence(self, group: Group, verdict: Verdict | None, lost: list[Plan]) -> None:
-        found_at, devices = self._context.clock.now(), group.placement.devices
+    async def _fence(self, group: Group, verdict: Verdict | None, lost_steps: list[Plan]) -> None:
+        found_at = self._context.clock.now()
         stacks = await group.collect_stacks() if verdict else {}
         exit_codes = await group.fence()
-        if verdict and (cut_off := [rank for rank, device in enumerate(devices) if device.host in group.lost_hosts]):
-            detail = f"host {devices[cut_off[0]].host} does not answer"
-            verdict = replace(verdict, cause="host_lost", rank=cut_off[0], detail=detail)
-        survivors = {devices[rank]: "its rank would not die" for rank, code in exit_codes.items() if code is None}
-        survivors |= {device: "its host does not answer" for device in devices if device.host in group.lost_hosts}
         self.notify(
             ev.Fenced(
                 epoch=group.epoch,
+                devices=group.placement.devices,
                 verdict=verdict,
                 found_at=found_at,
-                lost=lost,
-                survivors=survivors,
+                lost_steps=lost_steps,
+                exit_codes=exit_codes,
+                lost_hosts=group.lost_hosts,
                 stacks=stacks,
-                crashed_wildly=bool(verdict and verdict.cache_is_suspect) or any(map(is_wild, exit_codes.values())),
             )
         )
         del self.groups[group.epoch]
 
-    async def _examine(self, device: Device, epoch: int) -> None:
-        if problem := await self._placer.survey_again(device) or await self._run_control_alone(device, epoch):
-            self.notify(ev.Examined(device, problem))
-            return
-        self._incidents.note("device_back", f"{self._placer.name(device)} on {device.host} works again")
-        devices = [other for other in self.state.devices if other == device or other not in self.state.aside]
-        self.notify(ev.Examined(device, None, self._placer.ranks_that_fit(devices)))
+    async def _probe(self, device: Device, epoch: int, control: StepRule) -> None:
+        if problem := await self._placer.survey_again(device) or await self._run_control_alone(device, epoch, control):
+            self.notify(ev.ProbeFailed(device, problem))
+        else:
+            self.notify(ev.ProbePassed(device, self._placer.ranks_that_fit(self.state.devices.healthy_with(device))))
 
-    async def _run_control_alone(self, device: Device, epoch: int) -> str | None:
-        """Why the control fails on a small made-up model on this one device, if it does."""
+    async def _run_control_alone(self, device: Device, epoch: int, control: StepRule) -> str | None:
+        """Runs the control on a small made-up model, on this one device. Returns why it failed, if it did."""
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
         def hear(event: ev.Event) -> None:
@@ -180,8 +172,8 @@ class Controller:
                 engine.detach()
                 outcome.set_result(event.verdict.detail if isinstance(event, ev.GroupFailed) else None)
 
-        placement, rule = self._placer.place_alone(device), StepRule(recovery.TRIAL_TOKENS, "control", exclusive=True)
-        engine = Engine(self._context, placement.deployment, Metrics("", 1), lambda: [rule], hear)
+        placement = self._placer.place_alone(device)
+        engine = Engine(self._context, placement.deployment, Metrics("", 1), lambda: [control], hear)
         group = self.groups[epoch] = Group(epoch, placement, self._context, hear)
         problem = await outcome
         await group.fence()
@@ -189,16 +181,16 @@ class Controller:
         return problem
 
     def _step_rules(self) -> list[StepRule]:
-        return recovery.step_rules(self.state, self._context.clock.now())
+        return policy.step_rules(self.state, self._context.clock.now())
 
-    def _note_recovery(self, kind: RecoveryKind, size: int) -> None:
+    def _note_recovery(self, kind: RecoveryKind, ranks: int, resized_from: int) -> None:
         outages, resumed = self.engine.outages, len(self.engine.consumers)
         self._incidents.resolve(kind, resumed, self._recomputed)
-        if self._size and (kind == "resize" or size != self._size):
-            outages.charge(self._incidents.note_resize(self._size, size))
+        if resized_from:
+            outages.charge(self._incidents.note_resize(resized_from, ranks))
         outages.resume()
         self._metrics.resumed_requests += resumed
-        self._recomputed, self._size = 0, size
+        self._recomputed = 0
 
     def _note_recomputed(self, tokens: int) -> None:
         self._metrics.recomputed_tokens += tokens

@@ -10,8 +10,8 @@ from rankguard.supervisor.telemetry.status import Cause
 
 # How long the other ranks get to report the same error, which would clear the first reporter.
 ECHO_SECONDS = 0.1
-# A process that died like this may have written anywhere first.
-WILD_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
+# A process that died by one of these may have written anywhere first.
+CRASH_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
 CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost", "damaged_weights": "corrupt"}
 # A signal to stop is no fault if the front gets one too, and a service manager sends them one after the other.
 STOP_SIGNAL_SECONDS = 0.25
@@ -38,7 +38,7 @@ class Verdict:
     rank: int | None
     detail: str
     since: float  # The last sign of health.
-    cache_is_suspect: bool = False
+    may_corrupt_memory: bool = False  # A rank may have written anywhere that it maps, the KV cache included.
     crashed: bool = False  # It ended by itself, and was not killed.
     bad_segments: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
@@ -98,8 +98,8 @@ def part_being_proven(ranks: Sequence[Observation], at_fault: int | None) -> str
     return parts.pop() if len(parts) == 1 else ""
 
 
-def is_wild(exit_code: int | None) -> bool:
-    return -(exit_code or 0) in WILD_SIGNALS
+def may_corrupt_memory(exit_code: int | None) -> bool:
+    return -(exit_code or 0) in CRASH_SIGNALS
 
 
 def describe_exit(code: int) -> str:
@@ -112,9 +112,9 @@ def describe_exit(code: int) -> str:
 def _exited(ranks: Sequence[Observation]) -> Verdict | None:
     for rank, seen in enumerate(ranks):
         if seen.exit_code is not None:
-            wild, detail = is_wild(seen.exit_code), describe_exit(seen.exit_code)
-            crashed = wild or seen.exit_code >= 0
-            return Verdict("exited", rank, detail, seen.heard_at, cache_is_suspect=wild, crashed=crashed)
+            may_corrupt, detail = may_corrupt_memory(seen.exit_code), describe_exit(seen.exit_code)
+            crashed = may_corrupt or seen.exit_code >= 0
+            return Verdict("exited", rank, detail, seen.heard_at, may_corrupt_memory=may_corrupt, crashed=crashed)
     return None
 
 
@@ -131,7 +131,7 @@ def _reported(ranks: Sequence[Observation], now: float) -> Verdict | None:
         None if everyone and len(ranks) > 1 and first.kind not in ("device", "damaged_weights") else first.rank,
         first.summary,
         since,
-        cache_is_suspect=any(error.kind == "illegal_access" for _, error in reports),
+        may_corrupt_memory=any(error.kind == "illegal_access" for _, error in reports),
         is_setup_error=first.kind in ("setup", "outdated"),
         is_outdated=first.kind == "outdated",
         damaged_since=first.damaged_since,

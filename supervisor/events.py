@@ -1,11 +1,11 @@
-"""What the recovery state machine is told, and what it can order. A group is known by its epoch, a serial number."""
+"""The events that recovery is told of, and the actions that it orders. A group is known by its epoch."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
 from rankguard.scheduler.request import Request, RequestError
-from rankguard.scheduler.scheduler import Plan
+from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 from rankguard.supervisor.cluster import Device, Placement
@@ -18,7 +18,7 @@ class Tick(Struct):
 
 
 class Placed(Struct):
-    placement: Placement | str  # Text says why the model fits nowhere.
+    placement: Placement | str  # A string says why the model fits nowhere.
 
 
 class GroupReady(Struct):
@@ -26,7 +26,7 @@ class GroupReady(Struct):
     num_blocks: int
     kept_cache: bool
     files_checksums: Mapping[str, int | None]  # By host. None where its ranks read different versions of the files.
-    small_all_reduce: SmallAllReduce | None = None  # What the group chose, if it was asked to.
+    small_all_reduce: SmallAllReduce | None = None  # What the group chose, if it was asked to choose.
 
 
 class GroupFailed(Struct):
@@ -35,15 +35,16 @@ class GroupFailed(Struct):
 
 
 class Fenced(Struct, kw_only=True):
-    """No rank of the group can write any more, but for those on the devices in `survivors`."""
+    """The evidence from a fence. No rank can write any more, unless it would not die or its host is lost."""
 
     epoch: int
-    verdict: Verdict | None  # None for a healthy group that was no longer wanted.
-    found_at: float
-    lost: Sequence[Plan] = ()  # The steps that were in flight, oldest first.
-    survivors: Mapping[Device, str] = {}
+    devices: Sequence[Device]  # By rank.
+    verdict: Verdict | None  # None for a standby, and for a healthy group that was no longer wanted.
+    found_at: float  # When the fence began.
+    lost_steps: Sequence[Plan] = ()  # The steps that were in flight, oldest first.
+    exit_codes: Mapping[int, int | None] = {}  # By rank. None for a rank that would not die.
+    lost_hosts: Collection[str] = ()  # The hosts whose keepers did not answer.
     stacks: Mapping[int, str] = {}
-    crashed_wildly: bool = False  # A rank may have written anywhere, even after the verdict.
 
 
 class Committed(Struct):
@@ -54,17 +55,23 @@ class ControlPassed(Struct):
     pass
 
 
-class Examined(Struct):
+class ProbePassed(Struct):
     device: Device
-    problem: str | None
-    ranks_that_fit: int = 0  # With this device back.
+    ranks_that_fit: int  # With this device back.
 
 
-Event = Tick | Placed | GroupReady | GroupFailed | Fenced | Committed | ControlPassed | Examined
+class ProbeFailed(Struct):
+    """Also sent for each device that fails the survey at launch."""
+
+    device: Device
+    problem: str
+
+
+Event = Tick | Placed | GroupReady | GroupFailed | Fenced | Committed | ControlPassed | ProbePassed | ProbeFailed
 
 
 class Place(Struct):
-    """Lets go of the kept memory, and fits the model onto these devices."""
+    """Releases the kept memory, and fits the model onto these devices."""
 
     devices: list[Device]
 
@@ -78,6 +85,7 @@ class Activate(Struct):
     epoch: int
     kind: RecoveryKind
     empty_cache: Deployment | None  # Set when the group does not have the cache that earlier groups wrote.
+    resized_from: int  # If the group was resized or moved, how many ranks served before it. Otherwise 0.
 
 
 class FenceGroup(Struct):
@@ -89,21 +97,22 @@ class FenceGroup(Struct):
 
 class RecordIncident(Struct):
     fenced: Fenced
+    verdict: Verdict  # The final one, which takes the fence's evidence into account.
 
 
 class Replay(Struct):
     """Drops every cached prefix and these requests' caches, so that their tokens are computed again."""
 
-    requests: Collection[Request] | None = None  # None is all.
+    requests: Collection[Request] | None = None  # None means all.
 
 
 class FailRequests(Struct):
     error: RequestError
-    requests: Collection[Request] | None = None  # None is all.
+    requests: Collection[Request] | None = None  # None means all.
 
 
 class Convict(Struct):
-    """Fails a request as the cause of the incidents that it died in."""
+    """Fails a request, with all its choices, as the cause of the incidents that it died in."""
 
     request: Request
     error: RequestError
@@ -114,21 +123,32 @@ class SetAside(Struct):
     reason: str
 
 
-class Examine(Struct):
+class Probe(Struct):
     """Surveys a device that is set aside, and runs the control on it in a group of its own."""
 
     device: Device
     epoch: int
+    control: StepRule
+
+
+class TakeBack(Struct):
+    """Reports that a device that was set aside works again."""
+
+    device: Device
+
+
+class PlanSteps(Struct):
+    """Has the engine ask for the step rules again, since time alone may have changed them."""
 
 
 class Log(Struct):
     level: int
     text: str
-    kind: EventKind | None = None  # With one, it is an event in `/status` too.
+    kind: EventKind | None = None  # If this is set, the line is an event in `/status` too.
 
 
 class Exit(Struct):
-    """Fails every request, and ends the server with an error."""
+    """Ends the server with an error."""
 
     reason: str
 
@@ -143,7 +163,9 @@ Action = (
     | FailRequests
     | Convict
     | SetAside
-    | Examine
+    | Probe
+    | TakeBack
+    | PlanSteps
     | Log
     | Exit
 )

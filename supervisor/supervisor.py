@@ -51,9 +51,9 @@ class Supervisor:
         """The share of the weights that the first group has, 1 once it serves, and None before it is forked."""
         if not self._controller:
             return None
-        if self._controller.state.served_epoch:
+        if self._controller.state.groups.served_epoch:
             return 1.0
-        group = self._controller.groups.get(self._controller.state.active or 0)
+        group = self._controller.groups.get(self._controller.state.groups.active or 0)
         if not group or not all(member.pid for member in group.members):
             return None
         return 0.99 * sum(member.loaded for member in group.members) / len(group.members)
@@ -62,7 +62,7 @@ class Supervisor:
         """Leaves `starting`. The first group serves, and the HTTP layer is ready too."""
         assert self._controller
         self.max_model_len = self._controller.engine.max_model_len
-        self.files_checksum = self._controller.state.files_checksum
+        self.files_checksum = self._controller.state.groups.files_checksum
 
     async def drain(self, hurry: asyncio.Event) -> list[str]:
         """Refuses new requests, and gives the others until --drain-timeout or `hurry`. Returns the ids that it cut."""
@@ -87,7 +87,7 @@ class Supervisor:
             return "draining"
         if not self.max_model_len or not self._controller:
             return "starting"
-        if self._controller.state.refusal:
+        if self._controller.state.groups.refusal:
             return "failed"
         return "serving" if self._controller.engine.group else "recovering"
 
@@ -102,7 +102,7 @@ class Supervisor:
 
     def _submit(self, requests: Mapping[Request, Consumer]) -> None:
         if self.state not in ("serving", "recovering") or not self._controller:
-            reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
+            reason = self._controller.state.groups.refusal if self._controller and self.state == "failed" else None
             raise Unavailable(reason or f"the server is {self.state}")
         engine, limit = self._controller.engine, self._settings.max_queued_requests
         # An empty queue takes any request, or one with more choices than the limit could never run.
@@ -138,26 +138,27 @@ class Supervisor:
         )
         if not self._controller:
             return status
-        state, engine = self._controller.state, self._controller.engine
-        status.reason, status.epoch = state.refusal, state.served_epoch
+        groups, engine = self._controller.state.groups, self._controller.engine
+        status.reason, status.epoch = groups.refusal, groups.served_epoch
         status.requests_running, status.requests_waiting = len(engine.scheduler.running), len(engine.scheduler.waiting)
         status.requests_failed = engine.outages.requests_failed
         status.outages = list(engine.outages.recent)
         status.token_history = list(self._controller.history.readings)
         status.kv_cache_usage = 1 - engine.scheduler.pool.free / engine.scheduler.pool.capacity
-        if engine.group and not state.refusal:
+        if engine.group and not groups.refusal:
             status.ranks = self._ranks(engine.group)
-        if state.placement:
-            status.tensor_parallel_size = len(state.placement.devices)
-            status.fallbacks = list(state.placement.deployment.kernels.fallbacks)
-            status.standby = "ready" if state.standby_ready else status.standby
-            status.standby = status.standby if state.placement.deployment.standby else "off"
-        if state.standby:
-            status.standby_pids = [each.pid for each in self._controller.groups[state.standby].members if each.pid]
-        for device, absence in state.aside.items():
-            full_rank, since = device.index if device.index < full_size else None, self._controller.aside_since[device]
+        if groups.placement:
+            status.tensor_parallel_size = len(groups.placement.devices)
+            status.fallbacks = list(groups.placement.deployment.kernels.fallbacks)
+            status.standby = "ready" if groups.standby.ready else status.standby
+            status.standby = status.standby if groups.placement.deployment.standby else "off"
+        if epoch := groups.standby.epoch:
+            status.standby_pids = [each.pid for each in self._controller.groups[epoch].members if each.pid]
+        for device, exclusion in self._controller.state.devices.aside.items():
+            full_rank = device.index if device.index < full_size else None
+            since = self._controller.aside_since[device]
             status.set_aside.append(
-                SetAsideDevice(device.host, self._placer.name(device), full_rank, absence.reason, since)
+                SetAsideDevice(device.host, self._placer.name(device), full_rank, exclusion.reason, since)
             )
         return status
 

@@ -45,7 +45,7 @@ def test_no_modules_import_each_other_in_a_circle():
         module: {known for name in imports(path) for known in (tuple(name), tuple(name[:-1])) if known in modules}
         for module, path in modules.items()
     }
-    assert ("rankguard", "supervisor", "events") in graph["rankguard", "supervisor", "recovery"]
+    assert ("rankguard", "supervisor", "events") in graph["rankguard", "supervisor", "recovery", "policy"]
     TopologicalSorter(graph).prepare()
 
 

@@ -22,6 +22,7 @@ from rankguard.scheduler.request import Request
 from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import RunClock
+from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.events import Fenced
 from rankguard.supervisor.group import Group
 from rankguard.supervisor.telemetry.log import counted, listed
@@ -84,9 +85,8 @@ class Incidents:
     def recent(self) -> list[Incident]:
         return [file.incident for file in self._files.values()]
 
-    def record(self, group: Group, event: Fenced) -> Incident:
-        verdict, found_at, stacks, lost = event.verdict, event.found_at, event.stacks, event.lost
-        assert verdict
+    def record(self, group: Group, event: Fenced, verdict: Verdict) -> Incident:
+        found_at, stacks, lost = event.found_at, event.stacks, event.lost_steps
         fenced = self._clock.now() - found_at
         incident = Incident(
             id=next(self._ids),

@@ -67,7 +67,7 @@ async def test_streams_take_turns_in_a_step_that_is_too_small_for_all(come):
         before = [len(client.tokens) for client in clients]
         await asyncio.sleep(3)
         gains = [len(client.tokens) - count for client, count in zip(clients, before, strict=True)]
-        assert world.supervisor._controller.state.step_tokens <= 32
+        assert world.supervisor._controller.state.step_size.tokens <= 32
         assert min(gains) >= max(10, max(gains) - 2)
         world.machines.too_large = None
         await assert_unharmed(clients)

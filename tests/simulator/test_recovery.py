@@ -108,7 +108,7 @@ async def test_an_answer_that_is_already_longer_than_the_shrunk_context_ends_by_
 
 
 @on_virtual_time
-async def test_a_standby_that_crashes_wildly_costs_the_cache_and_no_incident():
+async def test_a_standby_that_segfaults_costs_the_cache_and_no_incident():
     async with simulated() as world:
         prompt = world.prompt(100)
         await world.ask(prompt, 1).assert_unharmed()
@@ -150,7 +150,7 @@ async def test_no_number_of_poison_requests_sets_a_device_aside(fault):
             assert (await client.finish(), client.error.status) == ("error", 500)
         await bystander.assert_unharmed()
         assert {incident.recovery for incident in world.status().incidents} <= {"standby", "restart"}
-        assert not world.supervisor._controller.state.returns
+        assert not world.supervisor._controller.state.devices.returns
 
 
 @on_virtual_time
@@ -215,7 +215,7 @@ async def test_steps_shrink_until_they_fit_in_memory_and_grow_back_slowly():
         await asyncio.sleep(9)
         world.machines.too_large = None
         assert await steps_for_a_long_prompt(world) > 100
-        while world.supervisor._controller.state.step_tokens < 256:
+        while world.supervisor._controller.state.step_size.tokens < 256:
             await stream.finish()
             stream = world.ask([1], 4000)
         world.supervisor.abort(stream.request)
@@ -296,7 +296,7 @@ async def test_kills_and_freezes_never_count_against_a_device(fault):
         await world.until(lambda: len(world.incidents()) == 30)
         world.machines.failing_steps.clear()
         await client.assert_unharmed()
-        assert not world.supervisor._controller.state.returns
+        assert not world.supervisor._controller.state.devices.returns
 
 
 @on_virtual_time
@@ -354,7 +354,7 @@ async def test_a_flapping_device_stays_away_longer_each_time():
 
 
 @on_virtual_time
-async def test_examinations_of_a_lost_device_back_off(monkeypatch):
+async def test_probes_of_a_lost_device_back_off(monkeypatch):
     async with simulated() as world:
         times, real = [], world.machines.revive
         monkeypatch.setattr(
@@ -383,7 +383,7 @@ async def test_damaged_weights_are_named_and_loaded_again_and_nobody_else_is_bla
         assert len(world.incidents()) == {None: 1, "nan": 3, "segfault": 2}[fault]
         again = world.ask(prompt, 1)
         await again.assert_unharmed()
-        assert (again.request.cached_tokens, world.supervisor._controller.state.returns) == (0, {})
+        assert (again.request.cached_tokens, world.supervisor._controller.state.devices.returns) == (0, {})
 
 
 @pytest.mark.parametrize("changed", ["checkpoint", "package"])

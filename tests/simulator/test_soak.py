@@ -7,8 +7,9 @@ import pytest
 
 from rankguard.scheduler.scheduler import Scheduler
 from rankguard.scheduler.states import StatePool
-from rankguard.supervisor import controller, engine, recovery
+from rankguard.supervisor import controller, engine
 from rankguard.supervisor.events import Replay
+from rankguard.supervisor.recovery import policy
 from tests.scheduler.simulation import plan_in_place
 from tests.simulator.machines import FAULTS
 from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE
@@ -77,12 +78,12 @@ def test_ten_thousand_faults_harm_no_request():
     assert min(fired[fault] for fault in FAULTS) >= 10
 
 
-def keep_the_cache_after_a_wild_crash(monkeypatch):
-    def decide(*arguments, real=recovery.decide):
+def keep_the_cache_after_a_segfault(monkeypatch):
+    def decide(*arguments, real=policy.decide):
         state, actions = real(*arguments)
         return state, [action for action in actions if not isinstance(action, Replay)]
 
-    monkeypatch.setattr(recovery, "decide", decide)
+    monkeypatch.setattr(policy, "decide", decide)
 
 
 def activate_without_a_fence(monkeypatch):
@@ -111,7 +112,7 @@ def write_states_in_place(monkeypatch):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (keep_the_cache_after_a_wild_crash, "wrong tokens"),
+        (keep_the_cache_after_a_segfault, "wrong tokens"),
         (activate_without_a_fence, "could still write"),
         (commit_whatever_the_ranks_say, "wrong tokens"),
         (publish_blocks_before_the_commit, "wrong tokens"),

@@ -50,7 +50,7 @@ def test_the_evidence_names_the_cause_and_the_rank(ranks, wait, expected):
 
 
 @pytest.mark.parametrize(
-    ("rank", "suspect"),
+    ("rank", "expected"),
     [
         (seen(exit_code=-signal.SIGKILL), False),
         (seen(exit_code=-signal.SIGSEGV), True),
@@ -59,8 +59,8 @@ def test_the_evidence_names_the_cause_and_the_rank(ranks, wait, expected):
         (troubled(0, "error"), False),
     ],
 )
-def test_the_cache_is_distrusted_after_a_wild_write(rank, suspect):
-    assert judge([rank], NOW, TIMEOUT, None).cache_is_suspect is suspect
+def test_the_cache_is_distrusted_after_a_crash_that_may_corrupt_memory(rank, expected):
+    assert judge([rank], NOW, TIMEOUT, None).may_corrupt_memory is expected
 
 
 def result(rank, tokens=(7, 8), non_finite=(), first_bad_tick=0, collectives=6):

@@ -1,0 +1,318 @@
+"""A group's life: which group serves, which stands by, and what follows when one fails.
+
+Every fault has one cure: fence the group, let another take over, and go on from the last commit.
+
+    from      to        when
+    DOWN      STARTING  the standby is promoted; with none, a group starts once the back-off is over
+    DOWN      PLACING   a device has left or returned, or the weights must be loaded again
+    PLACING   DOWN      the model fits on the healthy devices
+    PLACING   NO_ROOM   the model does not fit
+    NO_ROOM   DOWN      a device has returned that makes it fit
+    STARTING  SERVING   all ranks are ready
+    STARTING  FENCING   a verdict, or a device has returned that makes a larger group
+    SERVING   FENCING   the same
+    FENCING   DOWN      no rank can write
+
+Invariants:
+1. Steps go to one group at most, and only in SERVING.
+2. A group is activated only once the one before it is fenced. That is what makes the kept KV cache safe.
+3. No group is started on the kept memory, and none of that memory is released, while any group is being fenced.
+4. A cache that a crashed rank could write is never read again.
+5. Damaged weights are loaded again, and only from the files that the first group read.
+6. Requests wait for a group for --recovery-timeout at most, and then get a 503.
+7. CUDA graphs are proven only on an empty cache.
+8. A part that fails its proof (a family of graphs, NVLS or the small all-reduce) is left out by every rank of every
+   later group, in any placement. No device or request takes the blame for it.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from logging import ERROR, INFO, WARNING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rankguard.scheduler.request import RequestError
+from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor import events as ev
+from rankguard.supervisor.cluster import Device, Placement
+from rankguard.supervisor.detection import Verdict, may_corrupt_memory
+from rankguard.supervisor.recovery.backoff import back_off
+from rankguard.supervisor.recovery.fallbacks import is_failed_proof, log_failed_part, with_kernels, without_parts
+from rankguard.supervisor.telemetry.status import RecoveryKind
+
+FIRST_START_ATTEMPTS = 5
+# The failures with no commit before restarts back off, and the longest wait in seconds. Kills get less back-off,
+# since their sender sets their pace, and not our restarts.
+BACK_OFF_AFTER_FAULTS, BACK_OFF_AFTER_KILLS = (4, 10), (20, 1)
+IDLE_RECOVERY_SECONDS = 1.0  # With no step to commit, a group counts as working once it has lived this long.
+STANDBY_DELAY_SECONDS = 0.25  # Forking at once would take the cores from the first steps after a failover.
+
+
+class Phase(Enum):
+    DOWN = auto()
+    PLACING = auto()
+    NO_ROOM = auto()
+    STARTING = auto()
+    SERVING = auto()
+    FENCING = auto()
+
+
+class Standby(Struct, frozen=True):
+    epoch: int | None = None
+    ready: ev.GroupReady | None = None
+    start_at: float = 0.0  # While there is none: when the next may start.
+    failures: int = 0  # Starts that failed in a row.
+
+
+class Groups(Struct, kw_only=True):
+    settings: Settings
+    phase: Phase = Phase.DOWN
+
+    # Where groups run, and with what.
+    placement: Placement | None
+    can_grow: bool = False  # A device has returned that makes a larger group.
+    is_reloading: bool = False  # The placement was given up only for its damaged weights.
+    cache_placement_id: int | None = None  # The placement whose memory the scheduler's blocks stand for.
+    files_checksum: int | None = None  # Of the checkpoint that the first group read.
+    failed_parts: Mapping[str, str] = {}  # The parts that failed their proofs, and why.
+
+    # The groups, by epoch.
+    last_epoch: int = 0
+    active: int | None = None  # The group that is STARTING, SERVING or FENCING.
+    recovery_kind: RecoveryKind = "restart"  # How the active group came to be that.
+    standby: Standby = Standby()
+    fencing: frozenset[int] = frozenset()
+    served_epoch: int = 0  # The last group that was activated. 0 until the first is.
+    served_ranks: int = 0
+    serving_since: float = 0.0
+
+    # The failures since a group last worked.
+    failures: int = 0
+    down_since: float | None = None
+    restart_at: float = 0.0
+    last_detail: str = "it is still starting"
+    refusal: str | None = None  # Why no working group is to be expected soon. New requests are refused meanwhile.
+
+    @property
+    def standby_is_coming(self) -> bool:
+        return self._wants_standby and not self.standby.ready and not self.standby.failures
+
+    @property
+    def _wants_standby(self) -> bool:
+        return bool(self.placement and self.placement.deployment.standby)
+
+    def new_epoch(self) -> int:
+        self.last_epoch += 1
+        return self.last_epoch
+
+    def proceed(self, healthy: Sequence[Device], now: float) -> list[ev.Action]:
+        """Does whatever has become due, whichever event came."""
+        actions: list[ev.Action] = []
+        if self.can_grow and self.phase in (Phase.STARTING, Phase.SERVING):
+            actions.append(self._fence_active(None, now))
+        if self.can_grow and self.phase is Phase.NO_ROOM:
+            self.phase = Phase.DOWN
+        if self.phase is Phase.DOWN:
+            actions += self._find_next_group(healthy, now)
+        if self.phase is Phase.SERVING:
+            if not self.standby.epoch and self._wants_standby and not self.fencing and now >= self.standby.start_at:
+                actions.append(self._start_standby())
+        elif self.down_since is not None and now - self.down_since >= self.settings.recovery_timeout:
+            actions += self._fail_waiting_requests()
+        return actions
+
+    # Starting
+
+    def _find_next_group(self, healthy: Sequence[Device], now: float) -> list[ev.Action]:
+        if self.can_grow or (self.placement and any(device not in healthy for device in self.placement.devices)):
+            self.placement, self.can_grow = None, False
+        if self.standby.epoch:
+            return self._promote_standby(now) if self.placement else [self._fence_standby()]
+        if self.fencing or now < self.restart_at:
+            return []
+        if not self.placement:
+            self.phase = Phase.PLACING
+            return [ev.Place(list(healthy))]
+        self.phase, self.active = Phase.STARTING, self.new_epoch()
+        is_restart = self.placement.id == self.cache_placement_id or self.is_reloading
+        self.recovery_kind = "restart" if is_restart else "resize"
+        return [ev.StartGroup(self.active, self.placement)]
+
+    def _start_standby(self) -> ev.Action:
+        assert self.placement
+        self.standby = replace(self.standby, epoch=(epoch := self.new_epoch()))
+        return ev.StartGroup(epoch, self.placement)
+
+    def _promote_standby(self, now: float) -> list[ev.Action]:
+        promoted, self.standby = self.standby, Standby()
+        self.phase, self.active, self.recovery_kind = Phase.STARTING, promoted.epoch, "standby"
+        return self._activate(promoted.ready, now) if promoted.ready else []
+
+    def note_placed(self, placement: Placement | str) -> list[ev.Action]:
+        if isinstance(placement, str):
+            self.phase, self.refusal = Phase.NO_ROOM, placement
+            return [ev.Log(ERROR, f"cannot serve until a device returns: {placement}")]
+        self.phase, self.placement = Phase.DOWN, without_parts(placement, self.failed_parts)
+        return []
+
+    def note_ready(self, ready: ev.GroupReady, now: float) -> list[ev.Action]:
+        if ready.epoch == self.standby.epoch:
+            self.standby = replace(self.standby, ready=ready, failures=0)
+        return self._activate(ready, now) if ready.epoch == self.active else []
+
+    def _activate(self, ready: ev.GroupReady, now: float) -> list[ev.Action]:
+        assert self.placement
+        actions: list[ev.Action] = []
+        if chosen := ready.small_all_reduce:
+            kernels = replace(self.placement.deployment.kernels, small_all_reduce=chosen)
+            self.placement = with_kernels(self.placement, kernels)
+            if chosen.has_failed:
+                self.failed_parts = {**self.failed_parts, SMALL_ALL_REDUCE: chosen.reason}
+            actions.append(ev.Log(INFO, str(chosen)))
+        empty_cache = None
+        if self.placement.id != self.cache_placement_id or not ready.kept_cache:
+            kernels = replace(self.placement.deployment.kernels, graphs_proven=True)
+            empty_cache = replace(self.placement.deployment, num_blocks=ready.num_blocks, kernels=kernels)
+            self.placement = replace(self.placement, deployment=empty_cache, memory_share=0)
+            self.cache_placement_id, asked = self.placement.id, self.settings.max_model_len
+            if not self.served_epoch and asked and ready.num_blocks <= empty_cache.blocks_per_row:
+                return actions + _exit(f"measured on the device, the KV cache has no room for --max-model-len {asked}")
+            if reason := self._check_files(ready.files_checksums):
+                return actions + _exit(reason)
+        ranks = len(self.placement.devices)
+        resized_from = self.served_ranks if self.recovery_kind == "resize" or ranks != self.served_ranks else 0
+        self.phase, self.served_epoch, self.served_ranks, self.serving_since = Phase.SERVING, ready.epoch, ranks, now
+        self.standby, self.is_reloading = Standby(start_at=now + STANDBY_DELAY_SECONDS), False
+        return [*actions, ev.Activate(ready.epoch, self.recovery_kind, empty_cache, resized_from)]
+
+    def _check_files(self, checksums: Mapping[str, int | None]) -> str | None:
+        """Returns why the weights that a group has just loaded must not serve, if they must not."""
+        if hosts := ", ".join(host for host, checksum in checksums.items() if checksum is None):
+            return f"the checkpoint's files on {hosts} changed while the ranks were loading them; restart the server"
+        if self.files_checksum is None:
+            self.files_checksum = next(iter(checksums.values()))
+        if not (hosts := ", ".join(host for host, checksum in checksums.items() if checksum != self.files_checksum)):
+            return None
+        if self.served_epoch:
+            return f"the checkpoint's files on {hosts} have changed since this server started; restart it"
+        return f"the checkpoint's files on {hosts} differ from those on {next(iter(checksums))}"
+
+    # Working
+
+    def note_progress(self) -> None:
+        self.failures, self.down_since = 0, None
+
+    def note_idle(self, now: float) -> None:
+        if self.phase is Phase.SERVING and now - self.serving_since > IDLE_RECOVERY_SECONDS:
+            self.note_progress()
+
+    def accept_requests(self) -> None:
+        self.refusal = None
+
+    def note_returned_device(self, ranks_that_fit: int) -> None:
+        self.can_grow = self.can_grow or ranks_that_fit > (len(self.placement.devices) if self.placement else 0)
+
+    # Failing
+
+    def note_verdict(self, epoch: int, verdict: Verdict, now: float) -> list[ev.Action]:
+        if epoch == self.standby.epoch:
+            return self._replace_standby(verdict, now)
+        return [self._fence_active(verdict, now)] if epoch == self.active else []
+
+    def _fence_active(self, verdict: Verdict | None, now: float) -> ev.Action:
+        assert self.active
+        if self.phase is Phase.SERVING and self.down_since is None:
+            self.down_since = now  # A group that starts but commits nothing does not restart the requests' wait.
+        self.phase, self.fencing = Phase.FENCING, self.fencing | {self.active}
+        return ev.FenceGroup(self.active, verdict)
+
+    def _fence_standby(self) -> ev.Action:
+        epoch, self.standby = self.standby.epoch, replace(self.standby, epoch=None, ready=None)
+        assert epoch
+        self.fencing |= {epoch}
+        return ev.FenceGroup(epoch)
+
+    def _replace_standby(self, verdict: Verdict, now: float) -> list[ev.Action]:
+        failures = self.standby.failures + (not self.standby.ready and not is_failed_proof(verdict))
+        # The standby maps the live cache, so each crash that may corrupt memory costs a replay. Such crashes must come
+        # far enough apart for a long prompt to finish between two.
+        longest, growth = (600, 8) if verdict.may_corrupt_memory else (30, 2)
+        start_at = now + back_off(max(1, failures), STANDBY_DELAY_SECONDS, longest, growth)
+        self.standby = replace(self.standby, failures=failures, start_at=start_at)
+        if is_failed_proof(verdict):
+            log = self._leave_out_part(verdict)
+        else:
+            who = "the standby" if verdict.rank is None else f"standby rank {verdict.rank}"
+            text = f"{who} failed ({verdict.cause}: {verdict.detail}); building another"
+            log = ev.Log(WARNING, text, "standby_failed")
+        return [log, self._fence_standby(), *([ev.Replay()] if verdict.may_corrupt_memory else [])]
+
+    def note_fenced(self, fenced: ev.Fenced, now: float) -> tuple[Verdict | None, list[ev.Action]]:
+        """Also returns the verdict, if a device or a request may be to blame for it."""
+        self.fencing -= {fenced.epoch}
+        if fenced.epoch != self.active:
+            return None, []
+        self.phase, self.active = Phase.DOWN, None
+        if not fenced.verdict:
+            return None, []
+        verdict = _final_verdict(fenced.verdict, fenced)
+        if is_failed_proof(verdict):
+            return None, [self._leave_out_part(verdict)]
+        self.failures, self.last_detail = self.failures + 1, verdict.detail
+        free, longest = BACK_OFF_AFTER_KILLS if verdict.is_from_outside else BACK_OFF_AFTER_FAULTS
+        self.restart_at = now + back_off(self.failures - free, 0.25, longest)
+        if reason := self._reason_to_exit(verdict):
+            return None, _exit(reason)
+        return None if verdict.cause == "host_lost" else verdict, [ev.RecordIncident(fenced, verdict)]
+
+    def _leave_out_part(self, verdict: Verdict) -> ev.Log:
+        assert self.placement
+        self.failed_parts = {**self.failed_parts, verdict.proving: verdict.detail}
+        self.placement = without_parts(self.placement, self.failed_parts)
+        return log_failed_part(verdict.proving, verdict.detail)
+
+    def _reason_to_exit(self, verdict: Verdict) -> str | None:
+        """A fault that no retry cures is left to the operator, or to a service manager."""
+        if verdict.is_outdated or (verdict.is_setup_error and not self.served_epoch):
+            return verdict.detail
+        if not self.served_epoch and (self.failures >= FIRST_START_ATTEMPTS or verdict.cause == "out_of_memory"):
+            who = "the ranks" if verdict.rank is None else f"rank {verdict.rank}"
+            return f"{who} could not start ({verdict.cause}): {verdict.detail}"
+        return None
+
+    def reload_weights(self) -> None:
+        self.placement, self.is_reloading = None, True
+
+    def end_back_off(self, now: float) -> None:
+        self.failures, self.restart_at = 0, now
+
+    def refuse_requests(self, reason: str) -> None:
+        self.refusal = reason
+
+    def _fail_waiting_requests(self) -> list[ev.Action]:
+        seconds, self.down_since = self.settings.recovery_timeout, None
+        self.refusal = self.refusal or f"no group has worked for {seconds:g} s: {self.last_detail}"
+        log = ev.Log(ERROR, f"failing the waiting requests: {self.refusal}")
+        return [log, ev.FailRequests(RequestError(503, self.refusal, retry=True))]
+
+
+def may_have_corrupted_cache(fenced: ev.Fenced) -> bool:
+    """The exit codes count too, since a rank may crash after the verdict."""
+    by_verdict = fenced.verdict is not None and fenced.verdict.may_corrupt_memory
+    return by_verdict or any(map(may_corrupt_memory, fenced.exit_codes.values()))
+
+
+def _final_verdict(verdict: Verdict, fenced: ev.Fenced) -> Verdict:
+    """A host that did not answer the fence is the real cause, whatever its ranks' silence first looked like."""
+    for rank, device in enumerate(fenced.devices):
+        if device.host in fenced.lost_hosts:
+            detail = f"host {device.host} does not answer"
+            return dataclasses.replace(verdict, cause="host_lost", rank=rank, detail=detail)
+    return verdict
+
+
+def _exit(reason: str) -> list[ev.Action]:
+    return [ev.FailRequests(RequestError(503, reason, retry=True)), ev.Exit(reason)]

@@ -1,0 +1,159 @@
+"""Composes the four machines of recovery. Each has its own state and invariants, and knows nothing of the others.
+
+    groups.py     which group serves, and what follows when one fails
+    blame.py      which request kills the groups that run it
+    devices.py    which devices are set aside
+    step_size.py  how many tokens a step may hold
+
+`decide` takes the state and an event, and returns the next state and the actions to take. `step_rules` says what the
+next step may hold. Both are pure: they do no I/O, read no clock and change no argument. A machine's methods do change
+that machine, so `decide` calls them on copies. They replace a field and never change its value in place, so a shallow
+copy is enough.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rankguard.scheduler.scheduler import StepRule
+from rankguard.spec.settings.schema import Settings
+from rankguard.supervisor import events as ev
+from rankguard.supervisor.cluster import Device, Placement
+from rankguard.supervisor.detection import Verdict
+from rankguard.supervisor.recovery.blame import Blame, control_rule, is_lone_trial
+from rankguard.supervisor.recovery.devices import Devices
+from rankguard.supervisor.recovery.groups import Groups, may_have_corrupted_cache
+from rankguard.supervisor.recovery.step_size import StepSize
+
+
+class State(Struct, frozen=True):
+    groups: Groups
+    blame: Blame
+    devices: Devices
+    step_size: StepSize
+
+
+def first_state(settings: Settings, devices: Sequence[Device], placement: Placement) -> State:
+    tokens = placement.deployment.max_step_tokens
+    return State(
+        Groups(settings=settings, placement=placement),
+        Blame(recovery_timeout=settings.recovery_timeout),
+        Devices(all=tuple(devices), healthy=tuple(devices)),
+        StepSize(max_tokens=tokens, tokens=tokens),
+    )
+
+
+def decide(state: State, event: ev.Event, now: float) -> tuple[State, list[ev.Action]]:
+    s = State(replace(state.groups), replace(state.blame), replace(state.devices), replace(state.step_size))
+    actions = _react(s, event, now)
+    if s.blame.suspects:
+        s.step_size.restore(s.blame.clear_survivors())
+    if len(s.devices.healthy) < len(state.devices.healthy):
+        s.groups.end_back_off(now)  # The cause of the failures is found, so the next group need not wait.
+    actions += s.groups.proceed(s.devices.healthy, now)
+    if s.groups.served_epoch != state.groups.served_epoch:
+        s.blame.note_new_group()
+        if not s.blame.control_due:
+            _trust_group(s)
+    if s.devices.aside:
+        actions += [
+            ev.Probe(device, s.groups.new_epoch(), control_rule()) for device in s.devices.start_due_probes(now)
+        ]
+    if isinstance(event, ev.Tick) and s.blame.is_searching:
+        actions.append(ev.PlanSteps())  # A trial may have been waiting for its time.
+    return s, actions
+
+
+def step_rules(s: State, now: float) -> list[StepRule]:
+    """Returns what the next step may hold. The engine takes the first rule that finds any work."""
+    if not s.blame.suspects and not s.blame.control_due:
+        return [StepRule(s.step_size.tokens)]
+    return s.blame.step_rules(s.step_size.tokens, now - s.groups.serving_since, s.groups.standby_is_coming)
+
+
+def _react(s: State, event: ev.Event, now: float) -> list[ev.Action]:
+    match event:
+        case ev.Committed():
+            s.groups.note_progress()
+            s.blame.note_commit(event.plan)
+            s.step_size.note_commit(now)
+        case ev.Tick(idle=True) if not s.blame.control_due:
+            s.groups.note_idle(now)
+        case ev.ControlPassed():
+            s.groups.note_progress()
+            s.blame.note_passed_control()
+            _trust_group(s)
+        case ev.Placed(placement):
+            return s.groups.note_placed(placement)
+        case ev.GroupReady():
+            return s.groups.note_ready(event, now)
+        case ev.GroupFailed(epoch, verdict):
+            return s.groups.note_verdict(epoch, verdict, now)
+        case ev.Fenced():
+            return _after_fence(s, event, now)
+        case ev.ProbeFailed(device, problem):
+            return s.devices.note_failed_probe(device, problem, now)
+        case ev.ProbePassed(device, ranks_that_fit):
+            s.groups.note_returned_device(ranks_that_fit)
+            return s.devices.note_passed_probe(device, now)
+    return []
+
+
+def _trust_group(s: State) -> None:
+    """A group has passed the control, or has started with no control due."""
+    s.groups.accept_requests()
+    s.devices.note_working_group()
+
+
+def _after_fence(s: State, fenced: ev.Fenced, now: float) -> list[ev.Action]:
+    was_active = fenced.epoch == s.groups.active
+    verdict, actions = s.groups.note_fenced(fenced, now)
+    if any(isinstance(action, ev.Exit) for action in actions):
+        return actions
+    if was_active:
+        actions += s.devices.note_fenced(fenced, now)
+    if verdict:
+        actions += _assign_fault(s, fenced, verdict, now)
+    if may_have_corrupted_cache(fenced):
+        s.blame.require_control()  # The control verifies the weights, which may have been hit too.
+        actions.append(ev.Replay())
+    return actions
+
+
+def _assign_fault(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -> list[ev.Action]:
+    """Hands the active group's failure to the machine that can explain it."""
+    steps = fenced.lost_steps
+    in_control = bool(steps) and steps[0].rule.kind == "control"
+    at_fault = None if verdict.rank is None or verdict.is_setup_error else fenced.devices[verdict.rank]
+    s.blame.note_failure(steps, verdict)
+    if verdict.damaged_since is not None:
+        s.groups.reload_weights()
+        s.blame.forget_suspects()  # The damage explains the deaths so far.
+    elif verdict.cause == "device_lost" and at_fault:
+        return s.devices.set_aside(at_fault, verdict.detail, now)
+    elif fenced.epoch != s.groups.served_epoch or in_control:
+        return _blame_device(s, fenced, verdict, at_fault, now)
+    elif steps:
+        actions = s.blame.accuse(fenced, verdict, s.step_size.tokens, s.groups.serving_since, now)
+        if verdict.cause == "out_of_memory" and not is_lone_trial(steps):  # A lone suspect has a budget of its own.
+            s.step_size.note_out_of_memory(max(step.tokens for step in steps), now)
+        return actions
+    elif not verdict.is_from_outside:
+        s.blame.require_control()  # An idle group has failed, so test the next one before clients use it.
+    return []
+
+
+def _blame_device(s: State, fenced: ev.Fenced, verdict: Verdict, device: Device | None, now: float) -> list[ev.Action]:
+    """No client's request was involved: the group failed to start, or to run the control."""
+    if verdict.is_from_outside or not s.groups.served_epoch:
+        return []
+    if fenced.lost_steps:
+        if verdict.cause == "out_of_memory" and (tokens := fenced.lost_steps[0].tokens) > 1:
+            s.step_size.note_out_of_memory(tokens, now)
+            return []
+        s.blame.note_failed_control(verdict)
+    actions = s.devices.note_failure(device, verdict.detail, now)
+    if s.devices.every_group_fails:
+        s.groups.refuse_requests(f"every group fails, even with no client's request: {verdict.detail}")
+    return actions
