@@ -30,12 +30,12 @@ def _identity(epoch: int, rank: int) -> bytes:
 
 
 class Hub:
-    """The front's end. It hands each message to the listener of its epoch, and drops the rest."""
+    """The front's end, which hands each message to the listener of its epoch, and drops any that has none."""
 
     def __init__(self, address: str | None) -> None:
         self.listeners: dict[int, Callable[[FromRank], None]] = {}
         self._loop = asyncio.get_running_loop()
-        self._looks_again = False
+        self._recheck_is_due = False
         self._context = zmq.Context()
         server_key, server_secret = zmq.curve_keypair()
         self._steps, self._heartbeats = (self._listen(address, server_secret) for _ in range(2))
@@ -47,10 +47,10 @@ class Hub:
         for rank in ranks:
             self._steps.send(_identity(message.epoch, rank), _MORE)
             self._steps.send(payload)
-        # The descriptor signals edges, and a send may have consumed one.
-        if not self._looks_again:
-            self._looks_again = True
-            self._loop.call_soon(self._look_again)
+        # ZeroMQ's descriptor is edge-triggered, and a send may have consumed the edge of a message that came in.
+        if not self._recheck_is_due:
+            self._recheck_is_due = True
+            self._loop.call_soon(self._recheck)
 
     def close(self) -> None:
         for socket in (self._steps, self._heartbeats):
@@ -68,8 +68,8 @@ class Hub:
         self._loop.add_reader(socket.fileno(), self._receive, socket)
         return socket
 
-    def _look_again(self) -> None:
-        self._looks_again = False
+    def _recheck(self) -> None:
+        self._recheck_is_due = False
         self._receive(self._steps)
 
     def _receive(self, socket: zmq.Socket[bytes]) -> None:

@@ -1,7 +1,7 @@
 """The keeper protocol: all that is asked about a host's processes, as typed calls, each with one reply.
 
 A keeper starts, kills and reaps one host's ranks, and holds the memory that outlasts them. The front makes the same
-calls of the keeper in its own process as of one across the network. A keeper passes each `Job` on to its zygote,
+calls to the keeper in its own process as to one across the network. A keeper passes each `Job` on to its zygote,
 with descriptors attached.
 """
 
@@ -21,7 +21,7 @@ Descriptors = dict[str, int]
 
 MAX_LOCAL_BYTES = 1 << 16
 MAX_DESCRIPTORS = 8
-# Our other processes block these. Sent to all of them at once, they would end the ranks that a drain needs.
+# All our processes but the front block these, or a signal to all at once would end the ranks that a drain needs.
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGHUP, signal.SIGINT})
 
 
@@ -41,7 +41,7 @@ class Keeper(Protocol):
 
 
 class Survey(Call[DeviceReport | str]):
-    """Examines a device in a throwaway process. Text says why it cannot be used."""
+    """Reads a device's memory and abilities in a throwaway process. A string says why the device cannot be used."""
 
     device: Literal["auto"] | DeviceKind
     device_id: int
@@ -49,7 +49,7 @@ class Survey(Call[DeviceReport | str]):
 
 
 class Calibrate(Call[KernelChoices | str]):
-    """Proves one rank's kernels on its card, and tunes those that have no tile yet. Text says why it could not."""
+    """Proves one rank's kernels on its card, and tunes those that have no tile yet. A string says why that failed."""
 
     deployment: Deployment
     rank: int
@@ -66,15 +66,15 @@ class OpenRendezvous(Call[tuple[str, int] | None]):
 
 
 class StartRank(Call[int | str | None]):
-    """Gives the rank's pid, or None if it could not be forked. Text says why none ever will be."""
+    """Returns the rank's pid, or None if it could not be forked. A string says why no rank ever can be."""
 
     launch: Launch
-    memory_id: int | None  # Memory kept under another id is let go. With None, the rank's memory is its own.
-    layout_version: str = ""  # The keeper adds that of its host's files at its own start.
+    memory_id: int | None  # Memory kept under another id is released. With None, the rank's memory is its own.
+    layout_version: str = ""  # The keeper fills this in, from the code that its host had when the keeper started.
 
 
 class WaitForExit(Call[int | None]):
-    """Gives the exit code as soon as it is known, or None if the rank was not started or has been fenced."""
+    """Returns the exit code as soon as it is known, or None if the rank was not started or has been fenced."""
 
     epoch: int
     rank: int
@@ -91,7 +91,7 @@ class CollectStacks(Call[dict[int, str]]):
 
 
 class Fence(Call[dict[int, int | None]]):
-    """Kills a group's ranks, and waits until none can write. Gives each exit code, or None if it would not die."""
+    """Kills a group's ranks, and waits until none can write. Returns the exit codes: None if one would not die."""
 
     epoch: int
 
@@ -113,19 +113,23 @@ class Close(Call[None]):
 
 
 class Share(Struct, frozen=True):
+    """The ranks that one host has room for, or is to run."""
+
     node_id: str
     address: str
     ranks: int
 
 
 class Room(Struct):
+    """Where a Ray cluster has room for the group."""
+
     device: DeviceKind
     front_address: str
     shares: list[Share]  # In order of rank.
 
 
 class FindRoom(Call[Room]):
-    """Of a Ray driver: which hosts are to have keepers."""
+    """Asks a Ray driver which hosts are to have keepers."""
 
     device: Literal["auto"] | DeviceKind
     ranks: int
@@ -134,14 +138,14 @@ class FindRoom(Call[Room]):
 class KeeperConfig(Struct, frozen=True, kw_only=True):
     version: str
     device: DeviceKind
-    model: Settings  # Only those that find and check the checkpoint.
+    model: Settings  # Only the settings that find and check the checkpoint.
     front_address: str
-    front_key: str  # The public one.
+    front_key: str  # The front's public key.
     lease_seconds: float
 
 
 class Endpoint(Struct, frozen=True):
-    """Where a keeper listens. It holds no secret, since it travels through Ray, which does not encrypt."""
+    """Where a keeper listens. No secret belongs here, since this travels through Ray, which does not encrypt."""
 
     address: str
     port: int
@@ -150,7 +154,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class StartKeeper(Call[Endpoint]):
-    """Of a Ray driver."""
+    """Asks a Ray driver to start a keeper."""
 
     config: KeeperConfig
     ranks: int
@@ -169,13 +173,13 @@ class Reply(Struct, tag=True):
 
 
 class Forked(Struct, tag=True):
-    """From a child of the zygote."""
+    """The first message from a child of the zygote."""
 
     pid: int
 
 
 class Keep(Struct, tag=True):
-    """From a rank, with memory that is complete. The keeper answers with an empty one once it holds it."""
+    """A rank hands over memory that is complete, as descriptors. The keeper confirms with a `Keep` that has none."""
 
 
 Job = Survey | Calibrate | StartRank

@@ -1,4 +1,4 @@
-"""Carries out `POST /chaos`. It tells the supervisor nothing: each fault must be found from its evidence."""
+"""Carries out `POST /chaos`. The supervisor is told nothing, so each fault must be found from its evidence."""
 
 import asyncio
 import signal
@@ -16,7 +16,7 @@ from rankguard.supervisor.interface import Fault
 
 
 class Chaos:
-    """Lasting faults belong to a device, as real ones do, so they meet every rank that is started on it."""
+    """Lasting faults belong to a device, as real ones do, so they strike every rank that is started on that device."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -88,7 +88,7 @@ class Chaos:
             if group.is_ready:
                 self._send(group, action)
             else:
-                group.when_ready.append(partial(self._send, group, action))  # Its ranks may not have connected yet.
+                group.when_ready.append(partial(self._send, group, action))  # The ranks may not have connected yet.
 
     def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0) -> None:
         for rank, device in enumerate(group.placement.devices):

@@ -28,11 +28,11 @@ class Device:
 class Placement(Struct, frozen=True):
     """A deployment on particular devices. Groups whose placements have one id map the same memory."""
 
-    id: int | None  # None keeps no memory.
+    id: int | None  # None if the keepers are to keep none of its memory.
     devices: tuple[Device, ...]
     deployment: Deployment
     lasting_memory: bool
-    memory_share: float  # Not 0 while the size of the cache awaits a group's memory profile.
+    memory_share: float  # --gpu-memory-utilization until a group's memory profile has sized the cache, and then 0.
 
 
 class Cluster(Protocol):
@@ -45,10 +45,10 @@ class Cluster(Protocol):
         """Where other ranks reach this host."""
 
     async def revive(self, host: str) -> bool:
-        """Whether the host has a keeper. A lost one is replaced, by one that shares nothing with the old ranks."""
+        """Returns whether the host has a keeper. A lost keeper is replaced by one that shares nothing with it."""
 
     def cut_off(self, host: str, *, lost: bool) -> None:
-        """The injected fault `host_lost`, and its end."""
+        """Starts or ends the injected fault `host_lost`."""
 
     async def close(self) -> None: ...
 

@@ -44,7 +44,7 @@ class Controller:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, problems: Mapping[Device, str]) -> None:
-        """Ends only by raising: SetupError for a fault that is the operator's to fix."""
+        """Never returns. Raises SetupError for a fault that is the operator's to fix."""
         for device, problem in problems.items():
             self.notify(ev.ProbeFailed(device, problem))
         self._spawn(self._tick())
@@ -120,7 +120,7 @@ class Controller:
     async def _tick(self) -> None:
         while True:
             self.notify(ev.Tick(idle=not self.engine.consumers))
-            self._incidents.report(self.engine.outages.news())
+            self._incidents.report(self.engine.outages.updates())
             self.history.note(time.time(), self._metrics.generation_tokens)
             due = self._context.clock.wall() + WATCH_SECONDS
             await asyncio.sleep(WATCH_SECONDS)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from rankguard.spec.settings.schema import Settings
 
-# A wrong guess costs a failover, which on one CPU host takes 0.04 s. A card also stands still while a standby opens it,
+# A false alarm costs a failover, which on one CPU host takes 0.04 s. A card also stands still while a standby opens it,
 # and while a library loads a kernel. A network adds pauses of its own.
 ONE_HOST_SECONDS, USUAL_SECONDS = {"cpu": 0.5, "cuda": 1.0}, 2.0
-# Opening a device or compiling a kernel can hold the GIL, and so the heartbeats.
+# Opening a device or compiling a kernel can hold the GIL, which stops the heartbeats.
 STARTING_SILENCE_FACTOR = {"cpu": 2.5, "cuda": 60}
 LEASE_FACTOR = 10
 BEATS_PER_TIMEOUT = 10
@@ -15,8 +15,8 @@ BEATS_PER_TIMEOUT = 10
 
 @dataclass(frozen=True)
 class Deadlines:
-    silence: float  # Of a rank that is ready.
-    stall: float  # The least. Large steps get longer.
+    silence: float  # How long a ready rank may send no heartbeat.
+    stall: float  # How long a step may make no progress, at least. Large steps get longer.
     starting_silence: float
     starting_stall: float
     host: float  # The silence of a remote keeper after which its host is lost.

@@ -13,7 +13,7 @@ ECHO_SECONDS = 0.1
 # A process that died by one of these may have written anywhere first.
 CRASH_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
 CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost", "damaged_weights": "corrupt"}
-# A signal to stop is no fault if the front gets one too, and a service manager sends them one after the other.
+# A rank's stop signal is no fault if the front gets one within this time: a service manager sends them one by one.
 STOP_SIGNAL_SECONDS = 0.25
 
 
@@ -22,7 +22,7 @@ class Observation:
     """All that the front knows about one rank."""
 
     heard_at: float
-    ticks: int = 0
+    ticks: int = 0  # The progress counter, which ticks on entering and on leaving each collective.
     answered: int = -1  # The last step that it reported.
     exit_code: int | None = None
     error: RankError | None = None
@@ -39,12 +39,12 @@ class Verdict:
     detail: str
     since: float  # The last sign of health.
     may_corrupt_memory: bool = False  # A rank may have written anywhere that it maps, the KV cache included.
-    crashed: bool = False  # It ended by itself, and was not killed.
-    bad_segments: tuple[int, ...] = ()  # Those of the oldest step in flight whose logits were not finite.
+    crashed: bool = False  # The process ended by itself, and was not killed.
+    bad_segments: tuple[int, ...] = ()  # The segments of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
     is_outdated: bool = False  # The installed code is no longer the one that laid out the kept memory.
     damaged_since: float | None = None  # Unix time, from which the rank's weights may have been damaged.
-    proving: str = ""  # The part that the starting group was trying out, and that the next can do without.
+    proving: str = ""  # The optional part that the starting group was proving. The next group can do without it.
 
     @property
     def is_from_outside(self) -> bool:
@@ -54,7 +54,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Wait:
-    """A step is out, and no counter has moved since then."""
+    """A step is in flight, and no progress counter has moved since `since`."""
 
     since: float
     deadline: float
@@ -66,13 +66,13 @@ def judge(ranks: Sequence[Observation], now: float, heartbeat_timeout: float, wa
         or _reported(ranks, now)
         or _signalled(ranks, now)
         or _silent(ranks, now, heartbeat_timeout)
-        or _cut_off(ranks, now, heartbeat_timeout)
+        or _broken_collective(ranks, now, heartbeat_timeout)
         or _stalled(ranks, wait)
     )
 
 
 def judge_result(result: Result, expected_collectives: int, since: float) -> Verdict | None:
-    """The first half of the commit gate. It does not wait for the other ranks, which may never finish the step."""
+    """The first half of the commit gate. One result is enough, since the other ranks may never finish the step."""
     if result.collectives == expected_collectives:
         return None
     return Verdict("corrupt", result.rank, f"made {result.collectives} collectives of {expected_collectives}", since)
@@ -83,17 +83,21 @@ def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
     if any(result.non_finite for result in results):
         segments = tuple(sorted({index for result in results for index in result.non_finite}))
         first_bad = {result.rank: result.first_bad_tick for result in results if result.first_bad_tick}
-        rank = 0 if len(results) == 1 else _only_least(first_bad)
+        rank = 0 if len(results) == 1 else _sole_minimum(first_bad)
         return Verdict("corrupt", rank, "logits were not finite", since, bad_segments=segments)
     if any(result.tokens != results[0].tokens for result in results[1:]):
         votes = Counter(tuple(result.tokens) for result in results)
-        rank = _only_least({result.rank: votes[tuple(result.tokens)] for result in results})
+        rank = _sole_minimum({result.rank: votes[tuple(result.tokens)] for result in results})
         return Verdict("corrupt", rank, "the ranks sampled different tokens", since)
     return None
 
 
 def part_being_proven(ranks: Sequence[Observation], at_fault: int | None) -> str:
-    """With no rank at fault all must have reached the part, or they may be waiting for one that is stuck before it."""
+    """Returns the part that the rank at fault was proving.
+
+    With no rank at fault, all must have reached the part. Otherwise they may just be waiting for a rank
+    that is stuck before it.
+    """
     parts = {seen.proving for seen in ranks} if at_fault is None else {ranks[at_fault].proving}
     return parts.pop() if len(parts) == 1 else ""
 
@@ -154,10 +158,11 @@ def _silent(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict
     return Verdict("unresponsive", None if all_silent else rank, f"no heartbeat for {now - since:.1f} s", since)
 
 
-def _cut_off(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict | None:
+def _broken_collective(ranks: Sequence[Observation], now: float, timeout: float) -> Verdict | None:
     """A broken collective is usually the echo of another rank's fault, so that fault gets time to show first.
 
-    A starting group's timeout is minutes. In a proof it is enough that every rank has since shown that it lives.
+    A starting group's timeout is minutes long. So during a proof, the wait ends once every rank has sent a heartbeat
+    since the error.
     """
     for seen in ranks:
         all_live = seen.proving and all(other.heard_at > seen.error_at + ECHO_SECONDS for other in ranks)
@@ -170,12 +175,12 @@ def _stalled(ranks: Sequence[Observation], wait: Wait | None) -> Verdict | None:
     # Only a heartbeat from after the deadline shows that a rank lives, and that its counter was still standing then.
     if not wait or any(seen.error or seen.heard_at < wait.since + wait.deadline for seen in ranks):
         return None
-    rank = _only_least({rank: (seen.ticks, seen.answered) for rank, seen in enumerate(ranks)})
+    rank = _sole_minimum({rank: (seen.ticks, seen.answered) for rank, seen in enumerate(ranks)})
     counters = ", ".join(str(seen.ticks) for seen in ranks)
     return Verdict("stalled", rank, f"no progress for {wait.deadline:.1f} s, with counters at {counters}", wait.since)
 
 
-def _only_least(values: dict[int, int] | dict[int, tuple[int, int]]) -> int | None:
+def _sole_minimum(values: dict[int, int] | dict[int, tuple[int, int]]) -> int | None:
     least = min(values.values(), default=None)
     ranks = [rank for rank, value in values.items() if value == least]
     return ranks[0] if len(ranks) == 1 else None

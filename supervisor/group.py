@@ -18,7 +18,7 @@ from rankguard.supervisor.events import Event, GroupFailed, GroupReady
 
 T = TypeVar("T")
 
-SMALL_ALL_REDUCE_SECONDS = 60.0  # Its proof compiles nothing, so a hang need not cost the whole --startup-timeout.
+SMALL_ALL_REDUCE_SECONDS = 60.0  # This proof compiles nothing, so a hang need not cost all of --startup-timeout.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Group:
         self.members = [Member(device, Observation(self.moved_at)) for device in placement.devices]
         self.is_ready = False
         self.when_ready: list[Callable[[], None]] = []
-        self.stall_seconds: float | None = None  # Set while a step is out.
+        self.stall_seconds: float | None = None  # Set while a step is in flight.
         self.on_result: Callable[[Result], None] | None = None
         self._last_step = -1
         self._tasks: list[asyncio.Task[None]] = []
@@ -79,7 +79,7 @@ class Group:
             self._notify(GroupFailed(self.epoch, replace(verdict, proving=part)))
 
     def abandon(self) -> None:
-        """Stops hearing and judging the ranks."""
+        """Stops listening to and judging the ranks."""
         self._context.hub.listeners.pop(self.epoch, None)
         self._timer.cancel()
         for task in self._tasks:
@@ -91,7 +91,7 @@ class Group:
         return stacks | {rank: m.seen.error.stack for rank, m in enumerate(self.members) if m.seen.error}
 
     async def fence(self) -> dict[int, int | None]:
-        """Kills the ranks, and gives the exit codes of those whose hosts answer: None for one that would not die."""
+        """Kills the ranks. Returns the exit codes from the hosts that answer: None for a rank that would not die."""
         self.abandon()
         return await self._call_hosts(Fence(self.epoch))
 
@@ -124,9 +124,9 @@ class Group:
         address = cluster.address(first_host) if over_sockets else None
         rendezvous = await cluster.keeper(first_host).call(OpenRendezvous(self.epoch, address))
         for rank in range(len(self.members)):
-            self._spawn(self._keep(rank, rendezvous), rank)
+            self._spawn(self._run_rank(rank, rendezvous), rank)
 
-    async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
+    async def _run_rank(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
         keeper = self._context.cluster.keeper(member.device.host)
         pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
@@ -135,7 +135,7 @@ class Group:
             return
         member.pid = pid
         self.moved_at = member.seen.heard_at = clock.now()
-        self._settle_if_ready()
+        self._report_if_ready()
         member.seen.exit_code = await keeper.call(WaitForExit(self.epoch, rank))
         if member.seen.exit_code is None:
             self.fail(Verdict("exited", rank, "ended before it could run", clock.now()))
@@ -181,12 +181,12 @@ class Group:
             seen.proving, self.moved_at = message.part, now
         elif isinstance(message, Ready):
             member.ready, seen.heard_at = message, now
-            self._settle_if_ready()
+            self._report_if_ready()
         else:
             seen.error, seen.error_at = message, now
             self._judge()
 
-    def _settle_if_ready(self) -> None:
+    def _report_if_ready(self) -> None:
         ready = [member.ready for member in self.members if member.pid and member.ready]
         if len(ready) == len(self.members) and not self.is_ready:
             self.is_ready = True

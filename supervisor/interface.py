@@ -39,7 +39,7 @@ class Fault(Struct, forbid_unknown_fields=True):
 
 
 class Unavailable(RequestError):
-    """The server's own state is the cause, so a gateway may take the request to another."""
+    """The server's own state is the cause, so a gateway may take the request to another replica."""
 
     def __init__(self, message: str) -> None:
         super().__init__(503, message, retry=True)
@@ -48,19 +48,21 @@ class Unavailable(RequestError):
 class Consumer(Protocol):
     """Follows one request's outputs. `consume` runs between two steps, so it does bounded work and no I/O.
 
-    The other two run in a thread, and may be slow. Meanwhile `consume` gets no token, though it may get the ending.
+    The other two methods run in a thread, and may be slow. Meanwhile `consume` gets no token, though it may get the
+    finish reason.
 
-    It sees committed tokens only, so a roll-back leaves it right. If it raises, its request alone ends with an error.
+    A consumer sees only committed tokens, so it has nothing to undo after a roll-back. If a method raises, only that
+    request ends with an error.
     """
 
     def consume(self, output: Output) -> bool:
-        """True ends the request with the reason `stop`, and no output follows."""
+        """Returning True ends the request with the reason `stop`, and no output follows."""
 
     def allowed_tokens(self) -> bytes:
-        """Asked of a constrained request: at least one bit for each token of the model's vocabulary."""
+        """Returns a constrained request's mask, with at least one bit for each token of the model's vocabulary."""
 
     def allowed_after(self, drafts: Sequence[int]) -> list[bytes]:
-        """Asked next: the same after each draft, for as many of them as are worth a try."""
+        """Called after `allowed_tokens`. Returns the mask after each draft, for as many drafts as are worth trying."""
 
 
 class Service(Protocol):
@@ -73,10 +75,10 @@ class Service(Protocol):
 
     @property
     def files_checksum(self) -> int | None:
-        """Of the checkpoint's weights, as the ranks read them. Known when `max_model_len` is."""
+        """The checksum of the weights' files, as the ranks read them. Known once `max_model_len` is."""
 
     def submit(self, requests: Mapping[Request, Consumer]) -> None:
-        """Takes all of them, or none and raises RequestError: 429 for a full queue, 503 when it cannot serve."""
+        """Accepts all the requests, or none and raises RequestError: 429 for a full queue, 503 if it cannot serve."""
 
     def abort(self, request: Request) -> None:
         """Frees what the request holds. Harmless once it has finished."""

@@ -1,7 +1,7 @@
 """Gets each step its grammar masks, which threads make while the device works. A step waits only briefly for them.
 
 A request whose mask is late sits out: the step samples for it with no mask, the commit drops that sample, and the
-request joins no step until the mask has come. Its consumer thus hears no token while a thread is asking it for a mask.
+request joins no step until the mask has come. Its consumer thus gets no token while a thread is asking it for a mask.
 """
 
 import asyncio
@@ -16,17 +16,18 @@ from rankguard.supervisor.mask_threads import Job, MaskThreads, Outcome
 from rankguard.supervisor.telemetry.metrics import Metrics
 
 LEAST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.003, 0.025
-# A few everyday masks are done by then, and go out ahead of the writes to clients, which would keep a card waiting.
+# The event loop blocks this long for masks. A few ordinary masks are done by then, and so reach the ranks before the
+# writes to clients, which would otherwise keep a card waiting.
 BLOCKING_SECONDS = 0.001
 LATE_TO_LAG = 2  # After so many late masks in a row, no step waits for a request until one of its masks is timely.
 
 
 @dataclass(slots=True)
-class _Order:
-    length: int  # Of the request, when the masks were asked for.
+class _MaskOrder:
+    length: int  # The request's length when the masks were asked for.
     drafts: tuple[int, ...]
     due: float
-    late_before: int  # How many in a row.
+    late_before: int  # How many masks in a row were late before these.
     masks: list[bytes] | None = None
     is_late: bool = False
 
@@ -45,7 +46,7 @@ class MaskSupply:
         self._advance = advance
         self._loop = asyncio.get_running_loop()
         self._threads = MaskThreads()
-        self._orders: dict[Request, _Order] = {}  # Each request's latest.
+        self._orders: dict[Request, _MaskOrder] = {}  # Each request's latest.
         self._sitting_out: set[Request] = set()
         self._wait_seconds = LEAST_WAIT_SECONDS
         self._awaited: set[Request] = set()
@@ -54,7 +55,7 @@ class MaskSupply:
 
     def are_in_hand(self, plan: Plan) -> bool:
         return not any(plan.segments[index].drafts for index in plan.constrained) and all(
-            self._in_hand(plan.requests[index]) for index in plan.constrained
+            self._ready_masks(plan.requests[index]) for index in plan.constrained
         )
 
     def drop_slow_drafts(self, plan: Plan) -> None:
@@ -63,10 +64,10 @@ class MaskSupply:
                 plan.keep_drafts(plan.requests[index], plan.segments[index], 0)
 
     def gather(self, plan: Plan, step_seconds: float, then: Callable[[], None]) -> None:
-        """For the oldest step. Calls `then` when its masks are all there, or the device is about to need them."""
+        """Starts the oldest step's masks. Calls `then` when all are ready, or the device is about to need them."""
         self._wait_seconds = min(max(LEAST_WAIT_SECONDS, step_seconds / 2), LONGEST_WAIT_SECONDS)
         wanted = {plan.requests[index]: plan.segments[index].drafts for index in plan.constrained}
-        wanted = {r: drafts for r, drafts in wanted.items() if not r.finished and (drafts or not self._in_hand(r))}
+        wanted = {r: drafts for r, drafts in wanted.items() if not r.finished and (drafts or not self._ready_masks(r))}
         if not wanted:
             then()
             return
@@ -76,11 +77,11 @@ class MaskSupply:
         self._threads.collect(BLOCKING_SECONDS)
 
     def take(self, plan: Plan) -> dict[int, bytes]:
-        """By index of segment. Drops the drafts that have no mask, and notes the segments that have none at all."""
+        """Returns the masks by segment index. Drops the drafts that lack one, and notes the segments that do."""
         taken = {}
         for index in plan.constrained:
             request, segment = plan.requests[index], plan.segments[index]
-            masks = self._in_hand(request)
+            masks = self._ready_masks(request)
             if masks and self._orders[request].drafts != segment.drafts:
                 masks = masks[:1]
             if segment.drafts:
@@ -95,12 +96,12 @@ class MaskSupply:
         return taken
 
     def review(self, requests: Iterable[Request] | None = None) -> None:
-        """After a commit or a roll-back: those that sit out go on if they have their mask, and else order it."""
+        """After a commit or a roll-back, a request that sits out rejoins if its mask is ready, or else orders it."""
         wanted: dict[Request, tuple[int, ...]] = {}
         for request in list(self._sitting_out if requests is None else requests):
             if request.samples_in_flight or self._is_being_made(request):
                 continue
-            if request.constrained and not self._in_hand(request):
+            if request.constrained and not self._ready_masks(request):
                 wanted[request] = ()
             else:
                 request.sits_out = False
@@ -116,7 +117,7 @@ class MaskSupply:
         self._orders.pop(request, None)
         self._sitting_out.discard(request)
 
-    def _in_hand(self, request: Request) -> list[bytes]:
+    def _ready_masks(self, request: Request) -> list[bytes]:
         order = self._orders.get(request)
         return order.masks if order and order.masks and order.length == len(request.tokens) else []
 
@@ -130,7 +131,7 @@ class MaskSupply:
         jobs, due = [], self._loop.time() + self._wait_seconds
         for request, drafts in wanted.items():
             late = _late_in_a_row(self._orders[request]) if request in self._orders else 0
-            self._orders[request] = _Order(len(request.tokens), drafts, due, late)
+            self._orders[request] = _MaskOrder(len(request.tokens), drafts, due, late)
             work = partial(_make, request, self._consumers[request], drafts)
             jobs.append((request.history, Job(work, partial(self._receive, request))))
         if jobs:
@@ -155,13 +156,13 @@ class MaskSupply:
 
     def _time_out(self) -> None:
         timer = self._timer
-        self._threads.collect()  # The loop may have been too busy to hear of them.
+        self._threads.collect()  # Masks may have finished while the loop was too busy to notice.
         if self._timer is timer:
             self.stop_waiting()
             self._then()
 
 
-def _late_in_a_row(order: _Order) -> int:
+def _late_in_a_row(order: _MaskOrder) -> int:
     return order.late_before + 1 if order.is_late else 0
 
 

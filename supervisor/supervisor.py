@@ -48,7 +48,7 @@ class Supervisor:
 
     @property
     def loaded(self) -> float | None:
-        """The share of the weights that the first group has, 1 once it serves, and None before it is forked."""
+        """The share of its weights that the first group has loaded: None before it is forked, and 1 once it serves."""
         if not self._controller:
             return None
         if self._controller.state.groups.served_epoch:
@@ -59,7 +59,7 @@ class Supervisor:
         return 0.99 * sum(member.loaded for member in group.members) / len(group.members)
 
     def open(self) -> None:
-        """Leaves `starting`. The first group serves, and the HTTP layer is ready too."""
+        """Leaves the state `starting`. Call this once the first group serves and the HTTP layer is ready."""
         assert self._controller
         self.max_model_len = self._controller.engine.max_model_len
         self.files_checksum = self._controller.state.groups.files_checksum
@@ -78,7 +78,7 @@ class Supervisor:
 
     def close(self) -> None:
         if self._controller:
-            self._incidents.report(self._controller.engine.outages.news(closing=True))
+            self._incidents.report(self._controller.engine.outages.updates(closing=True))
         self._incidents.close()
 
     @property
@@ -105,7 +105,7 @@ class Supervisor:
             reason = self._controller.state.groups.refusal if self._controller and self.state == "failed" else None
             raise Unavailable(reason or f"the server is {self.state}")
         engine, limit = self._controller.engine, self._settings.max_queued_requests
-        # An empty queue takes any request, or one with more choices than the limit could never run.
+        # An empty queue takes any request. Otherwise one with more choices than the limit could never run.
         if engine.scheduler.waiting and len(engine.scheduler.waiting) + len(requests) > limit:
             raise RequestError(429, f"the queue holds {limit} requests at most (--max-queued-requests)", retry=True)
         engine.submit(requests)
@@ -169,7 +169,7 @@ class Supervisor:
         return self._metrics.text(self.status(), scheduler.totals, scheduler.pool.capacity)
 
     def _advance_soon(self, controller: Controller) -> None:
-        """Not at once, so that requests that come together share a step."""
+        """Plans in the loop's next turn, so that requests that arrive together share a step."""
 
         def advance() -> None:
             self._advancing = False

@@ -26,7 +26,7 @@ Handler = Callable[[Call[Any]], Awaitable[object]]
 
 
 async def _beat_until_silence(beat: Callable[[], Awaitable[object]], heard: asyncio.Event, seconds: float) -> None:
-    """Time in which this process did not run is not the other end's silence."""
+    """Sends heartbeats until the other end is silent for `seconds`. Time in which we did not run does not count."""
     clock, heard_at = RunClock(), 0.0
     while clock.now() - heard_at <= seconds:
         await beat()
@@ -51,7 +51,7 @@ class Connection:
         self._socket.curve_publickey, self._socket.curve_secretkey = keys
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.reconnect_ivl = -1
-        self._socket.sndhwm = 0  # So a send never waits.
+        self._socket.sndhwm = 0  # No limit on the queue, so that a send never waits.
         self._breaks = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         self._socket.connect(f"tcp://{endpoint.address}:{endpoint.port}")
         watches = self._receive(), self._watch_for_break(), self._watch_for_silence(silence_seconds)
@@ -64,7 +64,7 @@ class Connection:
         return call_id
 
     async def call(self, call: Call[R]) -> R:
-        """It may take any time while the keeper's heartbeats come, and raises HostLostError once they stop."""
+        """A call has no deadline while the keeper's heartbeats come. Raises HostLostError once they stop."""
         if not self.loss:
             call_id = self.send(call)
             reply = self._replies[call_id] = asyncio.get_running_loop().create_future()
@@ -110,7 +110,7 @@ class Connection:
 
 
 class Listener:
-    """The keeper's end. It admits only the holder of one key."""
+    """The keeper's end, which admits only the holder of one key."""
 
     def __init__(self, address: str, front_key: str) -> None:
         self.is_mute = False  # An injected fault.
@@ -132,7 +132,7 @@ class Listener:
         self.endpoint = Endpoint(address, port, public_key.decode())
 
     def callback(self, _domain: str, key: bytes) -> bool:
-        """The authenticator's question: may this key connect?"""
+        """ZeroMQ's authenticator calls this to ask whether a key may connect."""
         return key == self._front_key
 
     async def serve(self, handle: Handler, lease_seconds: float) -> None:

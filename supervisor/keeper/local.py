@@ -23,7 +23,7 @@ from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
 FORK_ATTEMPTS = 3
 FORK_RETRY_SECONDS = 1.0
 STACK_SECONDS = 0.2
-FENCE_SECONDS = {"cpu": 10.0, "cuda": 60.0}  # A sound card has been seen to take 30 s to let go of a process.
+FENCE_SECONDS = {"cpu": 10.0, "cuda": 60.0}  # A healthy card has been seen to take 30 s to release a process.
 SURVEY_SECONDS = 120.0
 PROOF_SECONDS = 1800.0
 DYING_POLL_SECONDS = 0.05
@@ -43,7 +43,7 @@ class LocalKeeper:
         self._groups: dict[int, _LocalGroup] = {}
         self._memory_id: int | None = None
         self._memory: defaultdict[int, Descriptors] = defaultdict(dict)
-        self._closer = ThreadPoolExecutor(1, "release")
+        self._close_thread = ThreadPoolExecutor(1, "release")
         self._releasing: asyncio.Future[None] | None = None
 
     async def call(self, call: Call[Any]) -> Any:
@@ -114,10 +114,10 @@ class LocalKeeper:
         group.device = launch.deployment.device
         kept = {} if memory_id is None else self._memory[launch.rank]
         if launch.memory_share and "cache" in kept:
-            self._close([kept.pop("cache")])  # The group is yet to agree on a size.
-        await self._until_released()  # The rank needs the room.
+            self._close([kept.pop("cache")])  # This group will profile its memory, and choose a size anew.
+        await self._until_released()  # The new rank needs the memory that is being released.
         if self._groups.get(launch.epoch) is not group:
-            return None  # It was fenced meanwhile.
+            return None  # The group was fenced meanwhile.
 
         def keep(child: Child, _message: LocalMessage, descriptors: Descriptors) -> None:
             for name, descriptor in descriptors.items():
@@ -125,7 +125,7 @@ class LocalKeeper:
                     os.close(descriptor)
                 elif child.is_abandoned or name in kept or memory_id != self._memory_id:
                     os.close(descriptor)
-                    child.kill()  # It would go on with memory that no later group maps.
+                    child.kill()  # The rank would go on with memory that no later group maps.
                 else:
                     kept[name] = descriptor
             with suppress(OSError):
@@ -156,7 +156,7 @@ class LocalKeeper:
             os.close(group.rendezvous)
         for child in group.ranks.values():
             child.kill()
-        # A child with no pid yet finds its lifeline cut before it maps anything.
+        # A child with no pid yet needs no wait: it finds its lifeline cut before it maps anything.
         forked = {rank: child for rank, child in group.ranks.items() if child.pid}
         with suppress(TimeoutError):
             async with asyncio.timeout(FENCE_SECONDS[group.device]):
@@ -170,9 +170,9 @@ class LocalKeeper:
         self._memory_id = None
 
     def _close(self, descriptors: Iterable[int]) -> None:
-        """In a thread, since the last close of tens of gigabytes takes seconds."""
+        """Closes them in a thread, since the last close of tens of gigabytes takes seconds."""
         for descriptor in descriptors:
-            self._releasing = asyncio.wrap_future(self._closer.submit(os.close, descriptor))
+            self._releasing = asyncio.wrap_future(self._close_thread.submit(os.close, descriptor))
 
     async def _until_released(self) -> None:
         if self._releasing and not self._releasing.done():
@@ -183,7 +183,7 @@ class LocalKeeper:
 
 
 async def _wait_for_exit(child: Child, device: DeviceKind) -> int | None:
-    """A card takes long to let go of a process. Its peers are to be killed meanwhile, and not only afterwards."""
+    """A card takes long to release a dying process, so report the exit early. Its peers can be killed meanwhile."""
     while device == "cuda" and not child.ended.is_set():
         if code := child.coming_exit_code():
             return code
@@ -198,6 +198,6 @@ def _main_thread_first(stacks: str) -> str:
 
 
 def _has_written_stacks(child: Child) -> bool:
-    """The main thread's stack comes last, and every rank's begins in the zygote's module."""
+    """The main thread's stack comes last, and in every rank it starts from the zygote's module."""
     is_gone = not child.pid or child.ended.is_set() or bool(child.coming_exit_code())
     return is_gone or "in _run_module_as_main" in child.stacks()

@@ -38,12 +38,15 @@ def process_state(pid: int) -> str:
 
 
 def _status_fields(pid: int) -> dict[int, bytes]:
-    """By their numbers in proc_pid_stat(5)."""
+    """Returns the fields of /proc/PID/stat, by their numbers in proc_pid_stat(5)."""
     return dict(enumerate(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split(), 3))
 
 
 class Child:
-    """Closing its lifeline kills it, so it can be ended before its pid is known, and it ends with the keeper."""
+    """A process that the zygote forks. Its lifeline is a pipe, and the kernel kills the child when that pipe closes.
+
+    So a child can be ended before its pid is known, and it ends with the keeper.
+    """
 
     def __init__(self, on_message: Callable[["Child", LocalMessage, Descriptors], None]) -> None:
         self.pid: int | None = None
@@ -68,7 +71,7 @@ class Child:
             os.kill(self.pid, number)
 
     def coming_exit_code(self) -> int:
-        """Of a process that is dying and cannot be waited for yet. 0 if there is no sign of that."""
+        """Returns the exit code of a process that is dying and cannot be waited for yet. Otherwise returns 0."""
         with suppress(OSError):
             if self.pid and self.exit_code is None and int((fields := _status_fields(self.pid))[9]) & PF_EXITING:
                 return os.waitstatus_to_exitcode(int(fields.get(52, 0)))
@@ -85,7 +88,7 @@ class Child:
         self._lifeline = self._stacks = None
 
     def receive(self) -> bool:
-        """False once the link has closed."""
+        """Handles one message. Returns False once the link has closed."""
         try:
             message, descriptors = keeper.receive(self.link)
         except BlockingIOError:
@@ -99,7 +102,10 @@ class Child:
 
 
 class Zygote:
-    """Runs in a session of its own, so that Ctrl-C reaches only the front, and its children are a group to reap."""
+    """The process that has imported torch, and forks the ranks.
+
+    The zygote has a session of its own, so Ctrl-C reaches only the front, and its children are one group to reap.
+    """
 
     def __init__(self) -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -124,7 +130,7 @@ class Zygote:
         while not child.forked.is_set() and not child.is_abandoned:
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.forked.wait(), FORK_POLL_SECONDS)
-            # The time that earlier requests took is not this one's.
+            # Restart the wait when another fork completes, since this request was queued behind that one.
             waited, forks = (waited + FORK_POLL_SECONDS if forks == self._forks else 0.0), self._forks
             if not child.forked.is_set() and (waited > self._fork_seconds or process_state(self._pid) == "T"):
                 self._replace("is stuck")
@@ -175,7 +181,7 @@ class Zygote:
             logger.warning("the zygote (pid %d), which forks new ranks, %s; restarting it", self._pid, problem)
         self._stop()
         self._fork_seconds = max(self._fork_seconds, COLD_FORK_SECONDS)
-        # One that cannot even import must not be restarted in a tight loop.
+        # A zygote that cannot even import must not be restarted in a tight loop.
         self._loop.call_at(self._started_at + RESTART_SECONDS, self._revive)
 
     def _revive(self) -> None:

@@ -19,7 +19,7 @@ from rankguard.supervisor.keeper.local import LocalKeeper
 
 
 class NodeKeeper(LocalKeeper):
-    """Its ranks read this host's copy of the model, on the kind of device that was reserved."""
+    """A keeper whose ranks read this host's copy of the model, on the kind of device that was reserved."""
 
     def __init__(self, config: KeeperConfig) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class NodeKeeper(LocalKeeper):
             except SetupError as error:
                 return str(error)  # A host without the model is as useless as one without the device.
             call = replace(call, device=self._config.device)
-        # No wait may come before a rank is on the books, or a fence that was sent later could miss it.
+        # Nothing may be awaited before the keeper has recorded the rank, or a fence that was sent later could miss it.
         elif isinstance(call, StartRank) and self._folder and self._folder.done() and not self._folder.exception():
             deployment = replace(call.launch.deployment, folder=self._folder.result())
             call = replace(call, launch=replace(call.launch, deployment=deployment))
@@ -47,20 +47,20 @@ class NodeKeeper(LocalKeeper):
 
 class KeeperActor:
     async def start(self, config: KeeperConfig) -> Endpoint | str:
-        """Text says why it will not."""
+        """Starts the keeper. A string says why it cannot start."""
         import ray
 
         address = ray.util.get_node_ip_address()
         if config.version != __version__:
             return f"{address} has rankguard {__version__}, and this host has {config.version}"
-        # Ranks see all of this keeper's cards, which NCCL needs to reach a neighbour's, and nobody else's.
+        # Each rank sees all of this keeper's cards, so that NCCL can reach its neighbours, but no other cards.
         cards = sorted(map(str, ray.get_gpu_ids()), key=lambda card: (len(card), card))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         self._loop = asyncio.get_running_loop()
         self._keeper = NodeKeeper(config)
         if address != config.front_address:  # The front downloads for its own host, and shows the progress.
             self._keeper.look_for_model()
-        # A thread of its own, so that nothing on Ray's event loop can silence the heartbeats.
+        # The listener gets a thread of its own, so that nothing on Ray's event loop can silence the heartbeats.
         listening: Future[Listener] = Future()
         threading.Thread(target=asyncio.run, args=[self._serve(address, config, listening)], daemon=True).start()
         listener = await asyncio.wrap_future(listening)

@@ -23,7 +23,7 @@ REVIVE_SECONDS = 5.0
 
 
 class _Host:
-    """Some devices, and whichever node holds them now."""
+    """One host's devices, and the Ray node that stands for that host now."""
 
     def __init__(self, devices: list[Device]) -> None:
         self.devices = devices
@@ -56,7 +56,7 @@ class RayCluster:
     def __init__(self, settings: Settings, model: Settings, room: Room) -> None:
         self.devices: list[Device] = []
         self.front_address: str | None = room.front_address
-        self._hosts: dict[str, _Host] = {}  # Under former addresses too, which a recovery may still hold.
+        self._hosts: dict[str, _Host] = {}  # By address. Former ones stay, since a recovery may still use one.
         for share in room.shares:
             devices = [
                 Device(len(self.devices) + device_id, share.address, device_id) for device_id in range(share.ranks)
@@ -110,7 +110,7 @@ class RayCluster:
         await asyncio.gather(*(host.close() for host in set(self._hosts.values())))
 
     def _taken(self, host: _Host) -> list[str]:
-        """A lost host's address stays its own too, so that no two hosts ever go by one name."""
+        """Returns the other hosts' addresses, lost hosts included, so that no two hosts ever go by one name."""
         return [other.address for other in set(self._hosts.values()) - {host}]
 
     async def _start_keeper(self, host: _Host, node_id: str | None) -> None:

@@ -24,13 +24,13 @@ from rankguard.supervisor.ray.actor import KeeperActor
 CONNECT_SECONDS = 15.0
 ROOM_SECONDS = 3.0  # Ray takes a moment to count what a server that has just ended gave back.
 START_SECONDS = 60.0
-KNOCK_SECONDS, KNOCKS_AT_ONCE = 2.0, 64
+PING_SECONDS, PINGS_AT_ONCE = 2.0, 64
 RESOURCES = {"cpu": "CPU", "cuda": "GPU"}
 START_HINT = "run `ray start --head` here, or `ray start --address=HEAD:6379` to join one"
 
 
 def divide(ranks: int, free: list[int], device: DeviceKind) -> list[int]:
-    """Each node's ranks. Cards fill a node before the next, for its fast links. CPU ranks spread, for more cores."""
+    """Returns each node's ranks. GPU ranks fill a node first, for its fast links. CPU ranks spread, for cores."""
     counts = [0] * len(free)
     for _ in range(ranks):
         with_room = [node for node, count in enumerate(counts) if count < free[node]]
@@ -50,7 +50,7 @@ class Driver:
         except SetupError as error:
             self._answer(failure=str(error))
         except Exception as error:
-            self._answer(failure=f"Ray failed: {_gist(error)}")
+            self._answer(failure=f"Ray failed: {_last_line(error)}")
 
     def _answer(self, result: Room | Endpoint | None = None, failure: str = "") -> None:
         keeper.send(self._front, Reply.of(0, result, failure))
@@ -114,28 +114,28 @@ class Driver:
 
 
 def _free_nodes(resource: str) -> list[Share]:
-    """The ranks that each host has room for. Of several nodes at one address, the roomiest stands for it."""
+    """The ranks that each host has room for. If nodes share an address, the one with most room counts."""
     import ray
     from ray._private.state import available_resources_per_node  # Marked as a developer API.
 
     free = {node_id: int(amounts.get(resource, 0)) for node_id, amounts in available_resources_per_node().items()}
     listed = [node for node in ray.nodes() if node["Alive"] and free.get(node["NodeID"])]
-    with ThreadPoolExecutor(KNOCKS_AT_ONCE) as pool:
-        nodes = compress(listed, pool.map(_answers, listed))
+    with ThreadPoolExecutor(PINGS_AT_ONCE) as pool:
+        nodes = compress(listed, pool.map(_is_reachable, listed))
     shares = [Share(node["NodeID"], node["NodeManagerAddress"], free[node["NodeID"]]) for node in nodes]
     return list({share.address: share for share in sorted(shares, key=lambda share: share.ranks)}.values())
 
 
-def _answers(node: dict[str, Any]) -> bool:
+def _is_reachable(node: dict[str, Any]) -> bool:
     """Ray lists a dead node as alive until several of its health checks have failed."""
     try:
-        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), KNOCK_SECONDS).close()
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), PING_SECONDS).close()
     except OSError:
         return False
     return True
 
 
-def _gist(error: Exception) -> str:
+def _last_line(error: Exception) -> str:
     """Ray's errors hold a remote traceback, whose last line names the cause."""
     return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
@@ -143,7 +143,7 @@ def _gist(error: Exception) -> str:
 def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, keeper.STOP_SIGNALS)
     front = socket.socket(fileno=os.dup(0))
-    driver = Driver(front)  # It holds the actor, so it must outlive its thread.
+    driver = Driver(front)  # The driver holds the actor, so it must outlive its thread.
     try:
         call, _ = keeper.receive(front)
         threading.Thread(target=driver.carry_out, args=[call], daemon=True).start()

@@ -1,6 +1,6 @@
-"""The record of each fault: log lines, an entry in `/status`, and a file. Of a user's text they hold only ids.
+"""The record of each fault: log lines, an entry in `/status`, and a file. None holds a user's text, only ids.
 
-Events have all of that but the file.
+A server event gets the log lines and the entry, but no file.
 """
 
 import logging
@@ -65,7 +65,7 @@ class IncidentFile(Struct):
     incident: Incident
     timeline: list[Moment]
     ranks: list[RankEvidence]
-    steps: list[StepShape]  # Those in flight, oldest first.
+    steps: list[StepShape]  # The steps in flight, oldest first.
 
 
 class Incidents:
@@ -129,7 +129,7 @@ class Incidents:
         return event
 
     def convict(self, request: Request) -> None:
-        """It is the culprit where it died at the same tokens. Of earlier faults it was just a victim."""
+        """Names the request as the culprit of incidents where it died at the same tokens. Elsewhere it was a victim."""
         deaths = request.history.deaths
         fatal = deaths[-1][1]
         ids = sorted({id for id, tokens in deaths if tokens.start < fatal.stop and fatal.start < tokens.stop})
@@ -139,9 +139,9 @@ class Incidents:
         detail = f"request {request.id!r} is convicted: it failed every group that ran it, in incidents {listed(ids)}"
         self.note("conviction", detail, logging.ERROR, request_id=request.id, incidents=ids)
 
-    def report(self, news: Iterable[tuple[Incident | ServerEvent, bool]]) -> None:
-        """Takes `Outages.news`."""
-        for entry, is_final in news:
+    def report(self, updates: Iterable[tuple[Incident | ServerEvent, bool]]) -> None:
+        """Logs the changes from `Outages.updates`, and rewrites their incidents' files."""
+        for entry, is_final in updates:
             if not is_final:
                 text = f"{counted(entry.requests_failed, 'request')} failed: {listed(entry.failed_request_ids)}"
                 _log(logging.WARNING, entry, text, "requests_failed", "failed_request_ids")
@@ -151,7 +151,7 @@ class Incidents:
                 self._write(self._files[entry.id])
 
     def resolve(self, kind: RecoveryKind, resumed: int, recomputed: int) -> None:
-        """A group serves again. The work that this took is put down to the last incident before it."""
+        """Closes the open incidents, since a group serves again. The recovery's work is charged to the last of them."""
         if not self._open:
             return
         now = self._clock.now()
@@ -180,7 +180,7 @@ class Incidents:
 
 
 def _log(level: int, entry: Incident | ServerEvent, text: str, *names: str) -> None:
-    """The named fields of the entry are those of the line too, in JSON."""
+    """In a JSON log, the line also carries these fields of the entry."""
     noun, title = ("incident", "incident") if isinstance(entry, Incident) else ("event", f"{entry.kind}, event")
     fields = {noun: entry.id} | {name: getattr(entry, name) for name in names}
     logger.log(level, "%s %d: %s", title, entry.id, text, extra={"fields": fields})
@@ -239,7 +239,7 @@ def _replace_file(path: Path, content: bytes) -> None:
 
 
 def _delete_oldest_files(folder: Path, most: int) -> None:
-    """Earlier runs' files count too. One with any other name is never touched."""
+    """Earlier runs' files count too. A file that is not named as an incident is never touched."""
     try:
         names = filter(None, (_FILE_NAME.fullmatch(path.name) for path in folder.iterdir()))
         for name in sorted(names, key=lambda name: (name[1], int(name[2])))[:-most]:

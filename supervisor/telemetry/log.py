@@ -51,7 +51,7 @@ class Log:
     def configure(self, settings: HttpSettings) -> None:
         level = logging.getLevelNamesMapping()[settings.log_level.upper()]
         logging.getLogger("rankguard").setLevel(level)
-        logging.getLogger().setLevel(max(level, logging.WARNING))  # The libraries'.
+        logging.getLogger().setLevel(max(level, logging.WARNING))  # The root logger serves the libraries.
         if settings.log_format == "json":
             self._formatter = _JsonFormatter()
             for handler in logging.getLogger().handlers:
@@ -75,7 +75,7 @@ class Log:
         self._reader.start()
 
     def complain(self, message: str) -> None:
-        """As text, it has no time or level before it."""
+        """Writes a message for the operator. In a text log, the line has no time or level before it."""
         self.write(self._line(message))
 
     def finish(self) -> None:
@@ -115,7 +115,7 @@ def listed(items: Sequence[str | int]) -> str:
 
 
 def log_end_of_drain(cut: list[str], answering: int) -> None:
-    """`cut` are the ids of the unfinished requests. They are among the `answering` connections that are owed bytes."""
+    """`cut` has the unfinished requests' ids. `answering` counts the connections still owed bytes, theirs included."""
     unread = max(0, answering - len(cut))
     ids = f" ({listed(cut)})" if cut else ""
     text = f"it cut {counted(len(cut), 'request')}{ids} and {counted(unread, 'answer')} still being read"

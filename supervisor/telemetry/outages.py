@@ -21,34 +21,34 @@ from rankguard.supervisor.telemetry.status import KEPT_ENTRIES, KEPT_IDS, Cost, 
 class _Interruption:
     outage: Outage
     outage_began: float
-    cost: Cost = field(default_factory=Cost)  # An incident or an event takes its place, once the cause is known.
+    cost: Cost = field(default_factory=Cost)  # Replaced by an incident or an event, once the cause is known.
     ended: float = inf
     failures_reported: int = 0
 
 
 class Outages:
     def __init__(self, requests: Collection[Request], now: Callable[[], float]) -> None:
-        """`requests` is a live view of the clients' unfinished ones."""
+        """`requests` is a live view of the clients' unfinished requests."""
         self.requests_failed = 0
         self.recent: deque[Outage] = deque(maxlen=KEPT_ENTRIES)
         self._ids = count(1)
-        self._began = 0.0  # The newest outage.
+        self._began = 0.0  # When the newest outage began.
         self._is_refusing = False
         self._requests = requests
         self._now = now
-        self._open: deque[_Interruption] = deque(maxlen=2 * KEPT_ENTRIES)  # Until the last wait for each is over.
+        self._open: deque[_Interruption] = deque(maxlen=2 * KEPT_ENTRIES)  # Those that a client still waits on.
         self._failover: Failover | None = None
         self._committed_at = 0.0
 
     def interrupt(self) -> None:
-        """The group that served is being fenced."""
+        """Call when the group that served is being fenced."""
         self._failover = Failover(self._now())
         for history in {request.history for request in self._requests}:
             history.failovers.append(self._failover)
         self._begin()
 
     def charge(self, entry: Incident | ServerEvent) -> None:
-        """The entry is kept up to date with what the present interruption costs."""
+        """Charges the present interruption to this entry, whose cost is kept up to date from now on."""
         last = self._open[-1] if self._open else None
         if not last or last.ended < inf or type(last.cost) is not Cost:
             self._begin().cost = entry
@@ -63,7 +63,7 @@ class Outages:
             self._failover.began -= entry.detect_seconds
 
     def resume(self) -> None:
-        """A group serves."""
+        """Call when a group serves again."""
         now = self._now()
         for each in self._open:
             each.ended = min(each.ended, now)
@@ -72,7 +72,7 @@ class Outages:
         self._time_outage()
 
     def note_refusing(self, is_refusing: bool) -> None:
-        """An outage lasts while requests are refused, even if a group is on trial meanwhile."""
+        """An outage lasts while requests are refused, even if a group is running the control meanwhile."""
         self._is_refusing = is_refusing
         self._time_outage()
 
@@ -86,7 +86,7 @@ class Outages:
             request.times.arrived, request.history = now, history
 
     def note_commit(self, now: float) -> None:
-        """Of clients' requests, before their times are brought up to date."""
+        """Call when a step of clients' requests commits, before their times are brought up to date."""
         if self._open:
             self._note_wait(self._oldest_wait(), now)
         self._committed_at = now
@@ -107,8 +107,8 @@ class Outages:
             if len(cost.failed_request_ids) < KEPT_IDS:
                 cost.failed_request_ids.append(request.id)
 
-    def news(self, *, closing: bool = False) -> Iterator[tuple[Incident | ServerEvent, bool]]:
-        """Each entry that has new failures, with False, and each whose cost is now final, with True."""
+    def updates(self, *, closing: bool = False) -> Iterator[tuple[Incident | ServerEvent, bool]]:
+        """Yields (entry, False) for each entry with new failures, and (entry, True) once its cost is final."""
         if not self._open:
             return
         self._note_wait(since := self._oldest_wait(), self._now())

@@ -24,7 +24,7 @@ class Span(NamedTuple):
     name: str
     began: float  # Monotonic.
     ended: float
-    attributes: Mapping[str, str | float | None]  # None is left out.
+    attributes: Mapping[str, str | float | None]  # An attribute whose value is None is left out.
 
 
 class Traces:
@@ -71,7 +71,7 @@ class Traces:
 
 
 def resolve_endpoint(endpoint: str) -> tuple[str, URL]:
-    """The protocol, and the URL as its exporter wants it. As in vLLM it is gRPC, unless something says otherwise."""
+    """Returns the protocol, and the URL as its exporter wants it. The default protocol is gRPC, as in vLLM."""
     try:
         url = URL(endpoint if "://" in endpoint else f"http://{endpoint}")
     except ValueError:

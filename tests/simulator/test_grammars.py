@@ -98,7 +98,7 @@ async def test_a_request_that_is_preempted_with_a_step_in_flight_still_gets_its_
 
 
 def slow_client(seconds_of):
-    """Its masks take `seconds_of(tokens so far)`. It checks that it hears no token while one is being made."""
+    """A client whose masks take `seconds_of(tokens so far)`, and which must get no token while one is being made."""
 
     class Slow(Client):
         asked_at = None

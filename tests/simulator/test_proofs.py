@@ -23,7 +23,7 @@ def fallbacks(world):
 
 
 def small_all_reduces(world):
-    """What each group was given."""
+    """Returns the choice of small all-reduce that each group was started with."""
     return [kernels.small_all_reduce for kernels in world.machines.kernels.values()]
 
 

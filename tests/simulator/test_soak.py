@@ -21,7 +21,7 @@ WEIGHTS = [1 if fault in LASTING else 10 for fault in FAULTS]
 
 @on_virtual_time
 async def soak(seed, faults):
-    """Gives the count of each kind of fault that fired."""
+    """Returns the count of each kind of fault that fired."""
     sizes = {"tensor_parallel_size": 1 + seed % 3, "max_num_seqs": (2, 8)[seed % 2], "max_num_batched_tokens": 64}
     # The cache is small enough to force preemptions.
     cache = {"max_model_len": 256, "kv_cache_memory_bytes": 12 * 2 * 2 * 6 * 32 * 16 * 4, "recovery_timeout": 2000}

@@ -104,7 +104,7 @@ async def test_strangers_can_neither_call_a_keeper_nor_end_it():
         assert not is_admitted(endpoint, FORGED)
         assert not is_admitted(
             endpoint, FORGED, server_key=listening.public_key.encode()
-        )  # Ray's traffic shows this key.
+        )  # Anyone can read this key in Ray's traffic.
         for stream in malformed(FORGED):
             send_bytes(endpoint, stream)
 
