@@ -13,7 +13,7 @@ ECHO_SECONDS = 0.1
 # A process that died by one of these may have written anywhere first.
 CRASH_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
 CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost", "damaged_weights": "corrupt"}
-# A rank's stop signal is no fault if the front gets one within this time: a service manager sends them one by one.
+# A rank's stop signal is no fault if the front gets one within this time. A service manager sends them in turn.
 STOP_SIGNAL_SECONDS = 0.25
 
 

@@ -77,7 +77,7 @@ class MaskSupply:
         self._threads.collect(BLOCKING_SECONDS)
 
     def take(self, plan: Plan) -> dict[int, bytes]:
-        """Returns the masks by segment index. Drops the drafts that lack one, and notes the segments that do."""
+        """Returns the masks by segment index. Drops drafts that lack one, and notes segments that have none."""
         taken = {}
         for index in plan.constrained:
             request, segment = plan.requests[index], plan.segments[index]

@@ -220,7 +220,7 @@ class Zygote:
 
     def _note_exit(self, pid: int, status: int) -> None:
         for child in [child for child in self._children if not child.pid]:
-            child.receive()  # It may have ended before its first message, which has its pid, was read.
+            child.receive()  # The child may have ended before its first message, which has its pid, was read.
         for child in [child for child in self._children if child.pid == pid]:
             self._children.remove(child)
             child.exit_code = os.waitstatus_to_exitcode(status)

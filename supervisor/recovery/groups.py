@@ -97,6 +97,11 @@ class Groups(Struct, kw_only=True):
     refusal: str | None = None  # Why no working group is to be expected soon. New requests are refused meanwhile.
 
     @property
+    def is_at_rest(self) -> bool:
+        lacks_standby = self._wants_standby and not self.standby.epoch
+        return self.phase is Phase.SERVING and not self.failures and self.down_since is None and not lacks_standby
+
+    @property
     def standby_is_coming(self) -> bool:
         return self._wants_standby and not self.standby.ready and not self.standby.failures
 

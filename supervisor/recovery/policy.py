@@ -27,11 +27,12 @@ from rankguard.supervisor.recovery.groups import Groups, may_have_corrupted_cach
 from rankguard.supervisor.recovery.step_size import StepSize
 
 
-class State(Struct, frozen=True):
+class State(Struct):
     groups: Groups
     blame: Blame
     devices: Devices
     step_size: StepSize
+    is_at_rest: bool = False  # No machine has anything to recover from, so a commit would change nothing.
 
 
 def first_state(settings: Settings, devices: Sequence[Device], placement: Placement) -> State:
@@ -45,6 +46,8 @@ def first_state(settings: Settings, devices: Sequence[Device], placement: Placem
 
 
 def decide(state: State, event: ev.Event, now: float) -> tuple[State, list[ev.Action]]:
+    if state.is_at_rest and isinstance(event, ev.Committed):
+        return state, []  # This runs at every step, so the usual case copies nothing.
     s = State(replace(state.groups), replace(state.blame), replace(state.devices), replace(state.step_size))
     actions = _react(s, event, now)
     if s.blame.suspects:
@@ -62,12 +65,13 @@ def decide(state: State, event: ev.Event, now: float) -> tuple[State, list[ev.Ac
         ]
     if isinstance(event, ev.Tick) and s.blame.is_searching:
         actions.append(ev.PlanSteps())  # A trial may have been waiting for its time.
+    s.is_at_rest = not (s.devices.aside or s.blame.is_searching) and s.groups.is_at_rest and s.step_size.is_at_rest
     return s, actions
 
 
 def step_rules(s: State, now: float) -> list[StepRule]:
     """Returns what the next step may hold. The engine takes the first rule that finds any work."""
-    if not s.blame.suspects and not s.blame.control_due:
+    if s.is_at_rest or not s.blame.is_searching:
         return [StepRule(s.step_size.tokens)]
     return s.blame.step_rules(s.step_size.tokens, now - s.groups.serving_since, s.groups.standby_is_coming)
 

@@ -24,6 +24,10 @@ class StepSize(Struct, kw_only=True):
     growth_seconds: float = FIRST_GROWTH_SECONDS
     is_growing: bool = False  # The budget has grown since it was halved, and is not yet whole.
 
+    @property
+    def is_at_rest(self) -> bool:
+        return self.tokens == self.max_tokens and not self.is_growing and self.growth_seconds == FIRST_GROWTH_SECONDS
+
     def note_out_of_memory(self, step_tokens: int, now: float) -> None:
         if step_tokens <= 1:
             return

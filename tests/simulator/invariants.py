@@ -6,6 +6,8 @@ Each checker keeps its own record of the events and actions, so that it need not
 from collections import defaultdict
 from copy import copy
 
+from msgspec.structs import replace
+
 from rankguard.scheduler.scheduler import StepRule
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.supervisor import events as ev
@@ -32,7 +34,7 @@ class GroupsChecker:
             assert not of_type(ev.RecordIncident, actions), "groups 8: a failed proof became an incident"
             assert after.devices.failures in ((), before.devices.failures), "groups 8: a device took the blame"
         self.failed_parts |= groups.failed_parts.keys()
-        cache_is_corrupt = self._note_event(event)
+        cache_is_corrupt = self._note_event(event, before.groups.standby.epoch)
         for action in actions:
             if action == ev.Replay():
                 cache_is_corrupt = False
@@ -43,7 +45,7 @@ class GroupsChecker:
         if not self.serving and groups.served_epoch and not groups.refusal:
             assert now - groups.down_since < groups.settings.recovery_timeout, "groups 6: requests wait too long"
 
-    def _note_event(self, event):
+    def _note_event(self, event, standby):
         """Returns whether a crashed rank could have written to the cache."""
         match event:
             case ev.GroupReady(epoch):
@@ -53,16 +55,11 @@ class GroupsChecker:
                 self.writer = None if self.writer == epoch else self.writer
                 if verdict and verdict.damaged_since is not None and not event.lost_hosts:
                     self.damaged.add(self.placements[epoch].id)
-                return any(map(may_corrupt_memory, event.exit_codes.values())) or (
-                    verdict and verdict.may_corrupt_memory
-                )
+                crashed = any(map(may_corrupt_memory, event.exit_codes.values()))
+                return crashed or (verdict and verdict.may_corrupt_memory)
             case ev.GroupFailed(epoch, verdict):
-                return epoch == self.standby and verdict.may_corrupt_memory
+                return epoch == standby and verdict.may_corrupt_memory  # Steps go on during its fence.
         return False
-
-    @property
-    def standby(self):
-        return max(self.placements) if self.serving and max(self.placements) != self.serving else None
 
     def _check_action(self, action):
         match action:
@@ -209,7 +206,11 @@ class CheckedPolicy:
     def decide(self, before, event, now):
         snapshot = State(copy(before.groups), copy(before.blame), copy(before.devices), copy(before.step_size))
         after, actions = self._decide(before, event, now)
-        assert before == snapshot, "`decide` changed its argument"
+        assert replace(before, is_at_rest=False) == snapshot, "`decide` changed its argument"
+        if after is before:
+            full, actions = self._decide(snapshot, event, now)
+            assert full.is_at_rest and not actions, "the shortcut for a commit skipped some work"
+            assert (full.groups, full.step_size) == (before.groups, before.step_size), "the shortcut skipped a change"
         if not of_type(ev.Exit, actions):
             for checker in self._checkers:
                 checker.check(before, after, event, actions, now)

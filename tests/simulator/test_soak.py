@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from rankguard.scheduler.scheduler import Scheduler
+from rankguard.scheduler.scheduler import Scheduler, StepRule
 from rankguard.scheduler.states import StatePool
 from rankguard.supervisor import controller, engine
 from rankguard.supervisor.events import Replay
-from rankguard.supervisor.recovery import policy
+from rankguard.supervisor.recovery import blame, devices, policy
 from tests.scheduler.simulation import plan_in_place
 from tests.simulator.machines import FAULTS
 from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE
@@ -109,6 +109,26 @@ def write_states_in_place(monkeypatch):
     monkeypatch.setattr(StatePool, "plan", plan_in_place)
 
 
+def overlook_a_crash(monkeypatch):
+    monkeypatch.setattr(policy, "may_have_corrupted_cache", lambda _: False)
+
+
+def skip_the_control(monkeypatch):
+    monkeypatch.setattr(blame, "control_rule", lambda budget, _: StepRule(budget))
+
+
+def probe_at_every_event(monkeypatch):
+    monkeypatch.setattr(devices.Devices, "start_due_probes", lambda self, _: list(self.aside))
+
+
+def halve_steps_after_any_failure(monkeypatch):
+    def assign_fault(state, *arguments, real=policy._assign_fault):
+        state.step_size.note_out_of_memory(64, 0)
+        return real(state, *arguments)
+
+    monkeypatch.setattr(policy, "_assign_fault", assign_fault)
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -117,6 +137,10 @@ def write_states_in_place(monkeypatch):
         (commit_whatever_the_ranks_say, "wrong tokens"),
         (publish_blocks_before_the_commit, "wrong tokens"),
         (write_states_in_place, "wrong tokens"),
+        (overlook_a_crash, "groups 4"),
+        (skip_the_control, "blame 3"),
+        (probe_at_every_event, "devices 3"),
+        (halve_steps_after_any_failure, "step_size 2"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
