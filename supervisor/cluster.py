@@ -14,26 +14,29 @@ from rankguard.supervisor.keeper.local import LocalKeeper
 
 
 @dataclass(unsafe_hash=True)
-class Slot:
-    """A place for one rank. The first slots make up the full group, in order of rank, and any others are spares."""
+class Device:
+    """Where one rank can run. A card that is listed twice in --device-ids is two of these.
+
+    A cluster's first devices make up the full group, in order of rank, and any others are spares.
+    """
 
     index: int
-    host: str = field(compare=False)  # It changes when another host takes the place of a lost one.
+    host: str = field(compare=False)  # Changes when another host takes the place of a lost one.
     device_id: int
 
 
 class Placement(Struct, frozen=True):
     """A deployment on particular devices. Groups whose placements have one id map the same memory."""
 
-    id: int | None  # None keeps no memory.
-    slots: tuple[Slot, ...]
+    id: int | None  # None if the keepers are to keep none of its memory.
+    devices: tuple[Device, ...]
     deployment: Deployment
     lasting_memory: bool
-    memory_share: float  # Not 0 while the size of the cache awaits a group's memory profile.
+    memory_share: float  # --gpu-memory-utilization until a group's memory profile has sized the cache, and then 0.
 
 
 class Cluster(Protocol):
-    slots: list[Slot]
+    devices: list[Device]
     front_address: str | None  # Where ranks reach the front over TCP. None keeps everything on this host.
 
     def keeper(self, host: str) -> Keeper: ...
@@ -42,10 +45,10 @@ class Cluster(Protocol):
         """Where other ranks reach this host."""
 
     async def revive(self, host: str) -> bool:
-        """Whether the host has a keeper. A lost one is replaced, by one that shares nothing with the old ranks."""
+        """Returns whether the host has a keeper. A lost keeper is replaced by one that shares nothing with it."""
 
     def cut_off(self, host: str, *, lost: bool) -> None:
-        """The injected fault `host_lost`, and its end."""
+        """Starts or ends the injected fault `host_lost`."""
 
     async def close(self) -> None: ...
 
@@ -53,7 +56,7 @@ class Cluster(Protocol):
 class LocalCluster:
     def __init__(self, settings: Settings) -> None:
         device_ids = settings.device_ids or range(settings.tensor_parallel_size)
-        self.slots = [Slot(index, socket.gethostname(), device_id) for index, device_id in enumerate(device_ids)]
+        self.devices = [Device(index, socket.gethostname(), device_id) for index, device_id in enumerate(device_ids)]
         self.front_address: str | None = None
         self._keeper = LocalKeeper()
 

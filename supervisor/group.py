@@ -11,14 +11,14 @@ from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, P
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
-from rankguard.supervisor.cluster import Cluster, Placement, Slot
+from rankguard.supervisor.cluster import Cluster, Device, Placement
 from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.detection import Observation, Verdict, Wait, judge, part_being_proven
 from rankguard.supervisor.events import Event, GroupFailed, GroupReady
 
 T = TypeVar("T")
 
-SMALL_ALL_REDUCE_SECONDS = 60.0  # Its proof compiles nothing, so a hang need not cost the whole --startup-timeout.
+SMALL_ALL_REDUCE_SECONDS = 60.0  # This proof compiles nothing, so a hang need not cost all of --startup-timeout.
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Context:
     cluster: Cluster
     hub: Hub
     clock: RunClock
-    faults_of: Callable[[Slot], LastingFaults]
+    faults_of: Callable[[Device], LastingFaults]
     is_draining: Callable[[], bool]
 
 
 @dataclass(slots=True)
 class Member:
-    slot: Slot
+    device: Device
     seen: Observation
     pid: int | None = None
     ready: Ready | None = None
@@ -49,14 +49,14 @@ class Group:
         self._notify = notify
         self.epoch = epoch
         self.placement = placement
-        self.hosts = list(dict.fromkeys(slot.host for slot in placement.slots))
+        self.hosts = list(dict.fromkeys(device.host for device in placement.devices))
         self.lost_hosts: set[str] = set()
         self.deadlines = Deadlines.of(context.settings, placement.deployment.device)
         self.moved_at = context.clock.now()  # When a counter last moved, or an idle group got a step.
-        self.members = [Member(slot, Observation(self.moved_at)) for slot in placement.slots]
+        self.members = [Member(device, Observation(self.moved_at)) for device in placement.devices]
         self.is_ready = False
         self.when_ready: list[Callable[[], None]] = []
-        self.stall_seconds: float | None = None  # Set while a step is out.
+        self.stall_seconds: float | None = None  # Set while a step is in flight.
         self.on_result: Callable[[Result], None] | None = None
         self._last_step = -1
         self._tasks: list[asyncio.Task[None]] = []
@@ -79,7 +79,7 @@ class Group:
             self._notify(GroupFailed(self.epoch, replace(verdict, proving=part)))
 
     def abandon(self) -> None:
-        """Stops hearing and judging the ranks."""
+        """Stops listening to and judging the ranks."""
         self._context.hub.listeners.pop(self.epoch, None)
         self._timer.cancel()
         for task in self._tasks:
@@ -91,7 +91,7 @@ class Group:
         return stacks | {rank: m.seen.error.stack for rank, m in enumerate(self.members) if m.seen.error}
 
     async def fence(self) -> dict[int, int | None]:
-        """Kills the ranks, and gives the exit codes of those whose hosts answer: None for one that would not die."""
+        """Kills the ranks. Returns the exit codes from the hosts that answer: None for a rank that would not die."""
         self.abandon()
         return await self._call_hosts(Fence(self.epoch))
 
@@ -119,45 +119,45 @@ class Group:
         self._tasks[-1].add_done_callback(lambda _: work.close())
 
     async def _start(self) -> None:
-        cluster, first_host = self._context.cluster, self.placement.slots[0].host
+        cluster, first_host = self._context.cluster, self.placement.devices[0].host
         over_sockets = self.placement.deployment.device != "cpu" or len(self.hosts) > 1
         address = cluster.address(first_host) if over_sockets else None
         rendezvous = await cluster.keeper(first_host).call(OpenRendezvous(self.epoch, address))
         for rank in range(len(self.members)):
-            self._spawn(self._keep(rank, rendezvous), rank)
+            self._spawn(self._run_rank(rank, rendezvous), rank)
 
-    async def _keep(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
+    async def _run_rank(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
-        keeper = self._context.cluster.keeper(member.slot.host)
+        keeper = self._context.cluster.keeper(member.device.host)
         pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
         if isinstance(pid, str):
             self.fail(Verdict("error", None, pid, clock.now(), is_setup_error=True, is_outdated=True))
             return
         member.pid = pid
         self.moved_at = member.seen.heard_at = clock.now()
-        self._settle_if_ready()
+        self._report_if_ready()
         member.seen.exit_code = await keeper.call(WaitForExit(self.epoch, rank))
         if member.seen.exit_code is None:
             self.fail(Verdict("exited", rank, "ended before it could run", clock.now()))
         self._judge()
 
     def _launch(self, rank: int, rendezvous: tuple[str, int] | None) -> Launch:
-        placement, slot = self.placement, self.placement.slots[rank]
-        neighbours = [other for other in placement.slots if other.host == slot.host]
+        placement, device = self.placement, self.placement.devices[rank]
+        neighbours = [other for other in placement.devices if other.host == device.host]
         return Launch(
             epoch=self.epoch,
             rank=rank,
             deployment=placement.deployment,
-            device_id=slot.device_id,
-            local_rank=neighbours.index(slot),
+            device_id=device.device_id,
+            local_rank=neighbours.index(device),
             local_ranks=len(neighbours),
-            shares_device=len({(other.host, other.device_id) for other in placement.slots}) < len(placement.slots),
+            shares_device=len({(other.host, other.device_id) for other in placement.devices}) < len(placement.devices),
             lasting_memory=placement.lasting_memory,
             memory_share=placement.memory_share,
             endpoints=self._context.hub.endpoints,
             rendezvous_address=rendezvous,
             heartbeat_seconds=self.deadlines.heartbeat_seconds,
-            faults=self._context.faults_of(slot),
+            faults=self._context.faults_of(device),
         )
 
     def _hear(self, message: FromRank) -> None:
@@ -181,18 +181,18 @@ class Group:
             seen.proving, self.moved_at = message.part, now
         elif isinstance(message, Ready):
             member.ready, seen.heard_at = message, now
-            self._settle_if_ready()
+            self._report_if_ready()
         else:
             seen.error, seen.error_at = message, now
             self._judge()
 
-    def _settle_if_ready(self) -> None:
+    def _report_if_ready(self) -> None:
         ready = [member.ready for member in self.members if member.pid and member.ready]
         if len(ready) == len(self.members) and not self.is_ready:
             self.is_ready = True
             for callback in self.when_ready:
                 callback()
-            hosts = [slot.host for slot in self.placement.slots]
+            hosts = [device.host for device in self.placement.devices]
             checksums: dict[str, int | None] = {}
             for host in self.hosts:
                 ranks = [rank for rank in ready if hosts[rank.rank] == host]

@@ -48,21 +48,21 @@ class Supervisor:
 
     @property
     def loaded(self) -> float | None:
-        """The share of the weights that the first group has, 1 once it serves, and None before it is forked."""
+        """The share of its weights that the first group has loaded: None before it is forked, and 1 once it serves."""
         if not self._controller:
             return None
-        if self._controller.state.served_epoch:
+        if self._controller.state.groups.served_epoch:
             return 1.0
-        group = self._controller.groups.get(self._controller.state.active or 0)
+        group = self._controller.groups.get(self._controller.state.groups.active or 0)
         if not group or not all(member.pid for member in group.members):
             return None
         return 0.99 * sum(member.loaded for member in group.members) / len(group.members)
 
     def open(self) -> None:
-        """Leaves `starting`. The first group serves, and the HTTP layer is ready too."""
+        """Leaves the state `starting`. Call this once the first group serves and the HTTP layer is ready."""
         assert self._controller
         self.max_model_len = self._controller.engine.max_model_len
-        self.files_checksum = self._controller.state.files_checksum
+        self.files_checksum = self._controller.state.groups.files_checksum
 
     async def drain(self, hurry: asyncio.Event) -> list[str]:
         """Refuses new requests, and gives the others until --drain-timeout or `hurry`. Returns the ids that it cut."""
@@ -78,7 +78,7 @@ class Supervisor:
 
     def close(self) -> None:
         if self._controller:
-            self._incidents.report(self._controller.engine.outages.news(closing=True))
+            self._incidents.report(self._controller.engine.outages.updates(closing=True))
         self._incidents.close()
 
     @property
@@ -87,7 +87,7 @@ class Supervisor:
             return "draining"
         if not self.max_model_len or not self._controller:
             return "starting"
-        if self._controller.state.refusal:
+        if self._controller.state.groups.refusal:
             return "failed"
         return "serving" if self._controller.engine.group else "recovering"
 
@@ -102,10 +102,10 @@ class Supervisor:
 
     def _submit(self, requests: Mapping[Request, Consumer]) -> None:
         if self.state not in ("serving", "recovering") or not self._controller:
-            reason = self._controller.state.refusal if self._controller and self.state == "failed" else None
+            reason = self._controller.state.groups.refusal if self._controller and self.state == "failed" else None
             raise Unavailable(reason or f"the server is {self.state}")
         engine, limit = self._controller.engine, self._settings.max_queued_requests
-        # An empty queue takes any request, or one with more choices than the limit could never run.
+        # An empty queue takes any request. Otherwise one with more choices than the limit could never run.
         if engine.scheduler.waiting and len(engine.scheduler.waiting) + len(requests) > limit:
             raise RequestError(429, f"the queue holds {limit} requests at most (--max-queued-requests)", retry=True)
         engine.submit(requests)
@@ -138,26 +138,27 @@ class Supervisor:
         )
         if not self._controller:
             return status
-        state, engine = self._controller.state, self._controller.engine
-        status.reason, status.epoch = state.refusal, state.served_epoch
+        groups, engine = self._controller.state.groups, self._controller.engine
+        status.reason, status.epoch = groups.refusal, groups.served_epoch
         status.requests_running, status.requests_waiting = len(engine.scheduler.running), len(engine.scheduler.waiting)
         status.requests_failed = engine.outages.requests_failed
         status.outages = list(engine.outages.recent)
         status.token_history = list(self._controller.history.readings)
         status.kv_cache_usage = 1 - engine.scheduler.pool.free / engine.scheduler.pool.capacity
-        if engine.group and not state.refusal:
+        if engine.group and not groups.refusal:
             status.ranks = self._ranks(engine.group)
-        if state.placement:
-            status.tensor_parallel_size = len(state.placement.slots)
-            status.fallbacks = list(state.placement.deployment.kernels.fallbacks)
-            status.standby = "ready" if state.standby_ready else status.standby
-            status.standby = status.standby if state.placement.deployment.standby else "off"
-        if state.standby:
-            status.standby_pids = [each.pid for each in self._controller.groups[state.standby].members if each.pid]
-        for slot, absence in state.aside.items():
-            full_rank, since = slot.index if slot.index < full_size else None, self._controller.aside_since[slot]
+        if groups.placement:
+            status.tensor_parallel_size = len(groups.placement.devices)
+            status.fallbacks = list(groups.placement.deployment.kernels.fallbacks)
+            status.standby = "ready" if groups.standby.ready else status.standby
+            status.standby = status.standby if groups.placement.deployment.standby else "off"
+        if epoch := groups.standby.epoch:
+            status.standby_pids = [each.pid for each in self._controller.groups[epoch].members if each.pid]
+        for device, exclusion in self._controller.state.devices.aside.items():
+            full_rank = device.index if device.index < full_size else None
+            since = self._controller.aside_since[device]
             status.set_aside.append(
-                SetAsideDevice(slot.host, self._placer.name(slot), full_rank, absence.reason, since)
+                SetAsideDevice(device.host, self._placer.name(device), full_rank, exclusion.reason, since)
             )
         return status
 
@@ -168,7 +169,7 @@ class Supervisor:
         return self._metrics.text(self.status(), scheduler.totals, scheduler.pool.capacity)
 
     def _advance_soon(self, controller: Controller) -> None:
-        """Not at once, so that requests that come together share a step."""
+        """Plans in the loop's next turn, so that requests that arrive together share a step."""
 
         def advance() -> None:
             self._advancing = False
@@ -187,8 +188,8 @@ class Supervisor:
                 RankStatus(
                     rank=rank,
                     pid=member.pid,
-                    host=member.slot.host,
-                    device=self._placer.name(member.slot),
+                    host=member.device.host,
+                    device=self._placer.name(member.device),
                     state="silent"
                     if age > group.deadlines.silence / 2
                     else "working"

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
-from rankguard.scheduler.scheduler import Scheduler
+from rankguard.scheduler.scheduler import Scheduler, StepRule
 from rankguard.scheduler.states import StatePool
-from rankguard.supervisor import controller, engine, recovery
+from rankguard.supervisor import controller, engine
 from rankguard.supervisor.events import Replay
+from rankguard.supervisor.recovery import blame, devices, policy
 from tests.scheduler.simulation import plan_in_place
 from tests.simulator.machines import FAULTS
 from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE
@@ -20,7 +21,7 @@ WEIGHTS = [1 if fault in LASTING else 10 for fault in FAULTS]
 
 @on_virtual_time
 async def soak(seed, faults):
-    """Gives the count of each kind of fault that fired."""
+    """Returns the count of each kind of fault that fired."""
     sizes = {"tensor_parallel_size": 1 + seed % 3, "max_num_seqs": (2, 8)[seed % 2], "max_num_batched_tokens": 64}
     # The cache is small enough to force preemptions.
     cache = {"max_model_len": 256, "kv_cache_memory_bytes": 12 * 2 * 2 * 6 * 32 * 16 * 4, "recovery_timeout": 2000}
@@ -77,12 +78,12 @@ def test_ten_thousand_faults_harm_no_request():
     assert min(fired[fault] for fault in FAULTS) >= 10
 
 
-def keep_the_cache_after_a_wild_crash(monkeypatch):
-    def decide(*arguments, real=recovery.decide):
+def keep_the_cache_after_a_segfault(monkeypatch):
+    def decide(*arguments, real=policy.decide):
         state, actions = real(*arguments)
         return state, [action for action in actions if not isinstance(action, Replay)]
 
-    monkeypatch.setattr(recovery, "decide", decide)
+    monkeypatch.setattr(policy, "decide", decide)
 
 
 def activate_without_a_fence(monkeypatch):
@@ -108,14 +109,38 @@ def write_states_in_place(monkeypatch):
     monkeypatch.setattr(StatePool, "plan", plan_in_place)
 
 
+def overlook_a_crash(monkeypatch):
+    monkeypatch.setattr(policy, "may_have_corrupted_cache", lambda _: False)
+
+
+def skip_the_control(monkeypatch):
+    monkeypatch.setattr(blame, "control_rule", lambda budget, _: StepRule(budget))
+
+
+def probe_at_every_event(monkeypatch):
+    monkeypatch.setattr(devices.Devices, "start_due_probes", lambda self, _: list(self.aside))
+
+
+def halve_steps_after_any_failure(monkeypatch):
+    def assign_fault(state, *arguments, real=policy._assign_fault):
+        state.step_size.note_out_of_memory(64, 0)
+        return real(state, *arguments)
+
+    monkeypatch.setattr(policy, "_assign_fault", assign_fault)
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (keep_the_cache_after_a_wild_crash, "wrong tokens"),
+        (keep_the_cache_after_a_segfault, "wrong tokens"),
         (activate_without_a_fence, "could still write"),
         (commit_whatever_the_ranks_say, "wrong tokens"),
         (publish_blocks_before_the_commit, "wrong tokens"),
         (write_states_in_place, "wrong tokens"),
+        (overlook_a_crash, "groups 4"),
+        (skip_the_control, "blame 3"),
+        (probe_at_every_event, "devices 3"),
+        (halve_steps_after_any_failure, "step_size 2"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
