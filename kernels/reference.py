@@ -129,9 +129,9 @@ def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor
     merits = (scores if bias is None else weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
     if mixture.groups > 1:
         groups = torch.unflatten(merits, 1, (mixture.groups, -1))
-        losers = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, mixture.chosen_groups :]
+        losers = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, mixture.top_k_groups :]
         merits = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-    chosen = merits.argsort(descending=True, stable=True)[:, : mixture.chosen]
+    chosen = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
     weights = weights.gather(1, chosen)
     return chosen, weights * (mixture.scale / (weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1))
 
@@ -173,7 +173,7 @@ def rotate_latent(
 ) -> tuple[Tensor, Tensor]:
     """Like `norm_and_rotate`. Queries are [tokens, heads, head_dim], and already paired as RoPE's table is."""
     assert params.key_norm is not None
-    compressed, key = torch.split(down[:, -queries.shape[2] :], [latent.rank, latent.rope_dim], 1)
+    compressed, key = torch.split(down[:, -queries.shape[2] :], [latent.kv_lora_rank, latent.qk_rope_head_dim], 1)
     if latent.interleaved:
         key = torch.cat([key[:, ::2], key[:, 1::2]], 1)
     cached, angles = torch.cat([key, rms_norm(compressed, params.key_norm, latent.norm_eps)], 1), params.rope[positions]

@@ -32,14 +32,14 @@ class Mixture(Struct, frozen=True, kw_only=True):
     """The experts of a layer, and how its router chooses among them."""
 
     experts: int
-    chosen: int  # By each token.
+    top_k: int  # The experts that each token is sent to.
     width: int  # An expert's columns.
     shared_width: int = 0  # Those of an MLP that every token passes besides.
     gates_shared: bool = False  # That MLP's result is multiplied by a sigmoid, one for each token.
     # By default the weights are a softmax. DeepSeek's router takes sigmoids, and adds a bias only to choose.
     sigmoid: bool = False
-    groups: int = 1  # It keeps to the `chosen_groups` whose best two experts score the most.
-    chosen_groups: int = 1
+    groups: int = 1  # It keeps to the `top_k_groups` whose best two experts score the most.
+    top_k_groups: int = 1
     normalized: bool = True  # The chosen weights add up to `scale`, and are otherwise multiplied by it.
     scale: float = 1.0
 
@@ -73,11 +73,11 @@ class Latent(Struct, frozen=True, kw_only=True):
     A head's keys and values are linear in the latent. Those two matrices multiply its query and its result instead.
     """
 
-    rank: int  # The latent's size.
-    rope_dim: int
-    plain_dim: int  # The part of a query that is not rotated.
-    value_dim: int
-    query_rank: int = 0  # Queries come from a latent of their own, of this size, or with 0 directly.
+    kv_lora_rank: int  # The latent's size.
+    qk_rope_head_dim: int
+    qk_nope_head_dim: int  # The part of a query that is not rotated.
+    v_head_dim: int
+    q_lora_rank: int = 0  # Queries come from a latent of their own, of this size, or with 0 directly.
     interleaved: bool = True  # The checkpoint's RoPE pairs neighbours.
     norm_eps: float = 1e-6  # Of both latents' norms, whatever the model's other norms have.
 
@@ -217,7 +217,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
             rope = spec.rope or self.rope
             return rope, rope.width(spec.head_dim or self.head_dim)
         assert self.latent
-        return self.rope, self.latent.rope_dim
+        return self.rope, self.latent.qk_rope_head_dim
 
     @property
     def score_scale(self) -> float:
@@ -226,7 +226,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     @property
     def value_dim(self) -> int:
         """Of what attention gives for each head."""
-        return self.latent.rank if self.latent else self.head_dim
+        return self.latent.kv_lora_rank if self.latent else self.head_dim
 
     @property
     def queries_per_kv(self) -> int:

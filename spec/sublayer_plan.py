@@ -69,9 +69,9 @@ def sublayer_plan(shape: ModelShape, shard: Shard, layer: int, spec: SublayerSpe
         case LatentAttentionSpec():
             assert shape.latent
             matrices, cache = _latent_attention(shape, shard, spec, projection), Pages(1, shape.head_dim)
-            vectors |= norms(shape.latent.rank, latent_norm=f"{spec.block}.kv_a_layernorm")
-            if shape.latent.query_rank:
-                vectors |= norms(shape.latent.query_rank, query_norm=f"{spec.block}.q_a_layernorm")
+            vectors |= norms(shape.latent.kv_lora_rank, latent_norm=f"{spec.block}.kv_a_layernorm")
+            if shape.latent.q_lora_rank:
+                vectors |= norms(shape.latent.q_lora_rank, query_norm=f"{spec.block}.q_a_layernorm")
         case LinearAttentionSpec():
             assert shape.delta_net
             matrices = _linear_attention(shape, shard, spec, projection)
@@ -128,12 +128,12 @@ def _latent_attention(
 ) -> dict[str, MatrixPlan]:
     latent, heads, hidden = shape.latent, shard.heads, slice(0, shape.hidden)
     assert latent
-    query_dim, matrices = latent.plain_dim + latent.rope_dim, {}
+    query_dim, matrices = latent.qk_nope_head_dim + latent.qk_rope_head_dim, {}
 
     def part(key: str, name: str, outputs: int, inputs: int) -> Projection:
         return projection(key, f"{spec.block}.{name}", outputs, inputs)
 
-    if rank := latent.query_rank:
+    if rank := latent.q_lora_rank:
         queries = part("queries", "q_b_proj", shape.heads * query_dim, rank)
         matrices["queries"] = MatrixPlan([(queries, heads.scaled(query_dim))], slice(0, rank))
         first = part("down", "q_a_proj", rank, shape.hidden), slice(0, rank)
@@ -141,14 +141,17 @@ def _latent_attention(
         first = part("down", "q_proj", shape.heads * query_dim, shape.hidden), heads.scaled(query_dim)
     cached = part("down", "kv_a_proj_with_mqa", shape.head_dim, shape.hidden), slice(0, shape.head_dim)
     matrices["down"] = MatrixPlan([first, cached], hidden)
-    forms = MatrixForm(shape.head_dim, query_dim), MatrixForm(latent.value_dim, latent.rank)
-    halves = _by_head(heads, latent.plain_dim, latent.value_dim)
+    forms = MatrixForm(shape.head_dim, query_dim), MatrixForm(latent.v_head_dim, latent.kv_lora_rank)
+    halves = _by_head(heads, latent.qk_nope_head_dim, latent.v_head_dim)
     for key, form, rows in zip(("keys", "values"), forms, halves, strict=True):
-        up = _of(part(key, "kv_b_proj", shape.heads * (latent.plain_dim + latent.value_dim), latent.rank), rows)
+        up = _of(
+            part(key, "kv_b_proj", shape.heads * (latent.qk_nope_head_dim + latent.v_head_dim), latent.kv_lora_rank),
+            rows,
+        )
         held_as = form._replace(heads=heads.size)
-        matrices[key] = MatrixPlan(up, slice(0, latent.rank), held_as=held_as, absorbs_keys=key == "keys")
-    output = part("output", "o_proj", shape.hidden, shape.heads * latent.value_dim)
-    return matrices | {"output": MatrixPlan([(output, hidden)], heads.scaled(latent.value_dim))}
+        matrices[key] = MatrixPlan(up, slice(0, latent.kv_lora_rank), held_as=held_as, absorbs_keys=key == "keys")
+    output = part("output", "o_proj", shape.hidden, shape.heads * latent.v_head_dim)
+    return matrices | {"output": MatrixPlan([(output, hidden)], heads.scaled(latent.v_head_dim))}
 
 
 def _linear_attention(

@@ -55,7 +55,7 @@ class Pace:
     def _work(self, plan: Plan) -> list[int]:
         """The multiply-adds of the head, and of one layer of each kind."""
         shape, tokens = self._shape, plan.tokens
-        picks = tokens * (shape.mixture.chosen if shape.mixture else 0)
+        picks = tokens * (shape.mixture.top_k if shape.mixture else 0)
         work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden]
         for plain, one_expert, experts, attending in self._layers:
             products = (tokens + ROWS_PER_WEIGHT_READ) * plain

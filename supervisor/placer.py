@@ -41,23 +41,23 @@ class Placer:
     async def survey(self) -> dict[Device, str]:
         """Looks at every device before the first start. Gives the problems of those that spares can stand in for."""
         answers: dict[Device, DeviceReport | str] = {}
-        for slot in self._context.cluster.devices:
-            twin = next((other for other in answers if self._device_of(other) == self._device_of(slot)), None)
-            answer = answers[slot] = answers[twin] if twin else await self._survey(slot)
+        for device in self._context.cluster.devices:
+            twin = next((other for other in answers if self._device_of(other) == self._device_of(device)), None)
+            answer = answers[device] = answers[twin] if twin else await self._survey(device)
             if isinstance(answer, DeviceReport):
-                self._reports[slot], self.kind = answer, answer.kind
-        problems = {slot: answer for slot, answer in answers.items() if isinstance(answer, str)}
+                self._reports[device], self.kind = answer, answer.kind
+        problems = {device: answer for device, answer in answers.items() if isinstance(answer, str)}
         if len(self._reports) < self._full_size:
-            slot, problem = next(iter(problems.items()))
-            raise SetupError(f"{self.name(slot)} on {slot.host} cannot be used: {problem}")
+            device, problem = next(iter(problems.items()))
+            raise SetupError(f"{self.name(device)} on {device.host} cannot be used: {problem}")
         return problems
 
-    async def survey_again(self, slot: Device) -> str | None:
+    async def survey_again(self, device: Device) -> str | None:
         """The device's problem, if it still has one."""
-        answer = await self._survey(slot) if await self._context.cluster.revive(slot.host) else "its host is lost"
+        answer = await self._survey(device) if await self._context.cluster.revive(device.host) else "its host is lost"
         if isinstance(answer, str):
             return answer
-        self._reports.setdefault(slot, answer)  # Our ranks may fill it now, so an older report is truer.
+        self._reports.setdefault(device, answer)  # Our ranks may fill it now, so an older report is truer.
         return None
 
     async def place_at_launch(self) -> Placement:
@@ -67,30 +67,30 @@ class Placer:
 
     async def place(self, sound: list[Device]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
-        slots, deployment = self._largest_fit(sound)
+        devices, deployment = self._largest_fit(sound)
         settings, lasting = self._context.settings, True
-        if slot := next((slot for slot in slots if self._reports[slot].memory_problem), None):
+        if device := next((device for device in devices if self._reports[device].memory_problem), None):
             logger.warning(
                 "there is no standby, and a recovery reloads the model and replays: the memory of %s on %s was not "
-                "seen to outlive a rank, because %s", self.name(slot), slot.host, self._reports[slot].memory_problem,
+                "seen to outlive a rank, because %s", self.name(device), device.host, self._reports[device].memory_problem,
             )  # fmt: skip
             deployment, lasting = replace(deployment, standby=False), False
         if deployment.device == "cuda":
-            kernels = await self._calibrate(slots, deployment)
-            if len({slot.host for slot in slots}) == 1 < len(slots) == len(set(map(self._device_of, slots))):
+            kernels = await self._calibrate(devices, deployment)
+            if len({device.host for device in devices}) == 1 < len(devices) == len(set(map(self._device_of, devices))):
                 kernels = replace(kernels, small_all_reduce=None)  # It needs one host, and a card for each rank.
             deployment = replace(deployment, kernels=kernels)
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
-        return Placement(next(self._ids), tuple(slots), deployment, lasting, settings.gpu_memory_utilization * profiles)
+        return Placement(next(self._ids), tuple(devices), deployment, lasting, settings.gpu_memory_utilization * profiles)
 
-    def place_alone(self, slot: Device) -> Placement:
+    def place_alone(self, device: Device) -> Placement:
         """A small made-up model on one device, in memory of its own, with the real one's number formats."""
         assert self._first
         deployment = replace(
             self._first, shape=TINY_SHAPE, shards=split(TINY_SHAPE, 1), dummy_weights=True, enforce_eager=True,
             max_model_len=BLOCK_TOKENS, max_step_tokens=BLOCK_TOKENS, max_num_seqs=1, num_blocks=2, num_states=0,
         )  # fmt: skip
-        return Placement(None, (slot,), deployment, lasting_memory=False, memory_share=0)
+        return Placement(None, (device,), deployment, lasting_memory=False, memory_share=0)
 
     def ranks_that_fit(self, sound: list[Device]) -> int:
         try:
@@ -98,8 +98,8 @@ class Placer:
         except SetupError:
             return 0
 
-    def name(self, slot: Device) -> str:
-        return f"{self.kind}:{slot.device_id}"
+    def name(self, device: Device) -> str:
+        return f"{self.kind}:{device.device_id}"
 
     def _largest_fit(self, sound: list[Device]) -> tuple[list[Device], Deployment]:
         """At launch the group is as asked for, or refused. Later, a device with too little room is left out."""
@@ -108,65 +108,65 @@ class Placer:
         if len(sound) < least:
             raise SetupError(f"{len(sound)} of the devices work, and --min-tensor-parallel-size is {least}")
         while True:
-            slots = sound[: self._full_size]
-            tightest = min(slots, key=lambda slot: self._reports[slot].free_bytes)
-            sharing, shrunk = max(Counter(map(self._device_of, slots)).values()), len(slots) < self._full_size
+            devices = sound[: self._full_size]
+            tightest = min(devices, key=lambda device: self._reports[device].free_bytes)
+            sharing, shrunk = max(Counter(map(self._device_of, devices)).values()), len(devices) < self._full_size
             try:
-                report = replace(self._reports[tightest], has_fp8=all(self._reports[slot].has_fp8 for slot in slots))
-                return slots, deploy(settings, self._checkpoint, report, len(slots), sharing, shrunk=shrunk)
+                report = replace(self._reports[tightest], has_fp8=all(self._reports[device].has_fp8 for device in devices))
+                return devices, deploy(settings, self._checkpoint, report, len(devices), sharing, shrunk=shrunk)
             except SetupError:
                 if not self._first or len(sound) == least:
                     raise
-                sound = [slot for slot in sound if slot != tightest]
+                sound = [device for device in sound if device != tightest]
 
-    def _device_of(self, slot: Device) -> tuple[str, int]:
-        return slot.host, 0 if self.kind == "cpu" else slot.device_id
+    def _device_of(self, device: Device) -> tuple[str, int]:
+        return device.host, 0 if self.kind == "cpu" else device.device_id
 
-    async def _calibrate(self, slots: list[Device], deployment: Deployment) -> KernelChoices:
+    async def _calibrate(self, devices: list[Device], deployment: Deployment) -> KernelChoices:
         """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
-        if known := self._calibrated.get(cards := tuple(map(self._device_of, slots))):
+        if known := self._calibrated.get(cards := tuple(map(self._device_of, devices))):
             return known
         # Clients wait for a later size, so it tunes nothing, and does not try again a kernel that may hang.
-        choices, ranks = next(iter(self._calibrated.values()), KernelChoices()), range(len(slots))
+        choices, ranks = next(iter(self._calibrated.values()), KernelChoices()), range(len(devices))
         if not choices.tiles:
             # What is fastest on one kind of card may not even fit on another.
             may_tune = not self._first and len({report.name for report in self._reports.values()}) == 1
             seconds = self._context.settings.kernel_tuning_seconds if may_tune else 0
             choices, ranks = (
-                await self._prove(slots, replace(deployment, kernels=choices), ranks[:1], seconds),
+                await self._prove(devices, replace(deployment, kernels=choices), ranks[:1], seconds),
                 ranks[1:],
             )
         if not choices.replaces(ALL_KERNELS):
-            choices = await self._prove(slots, replace(deployment, kernels=choices), ranks, 0)
+            choices = await self._prove(devices, replace(deployment, kernels=choices), ranks, 0)
         if not choices.replaces(ALL_KERNELS):
             self._calibrated[cards] = choices
         for fallback in choices.fallbacks:
             logger.warning("%s", fallback)
         return choices
 
-    async def _prove(self, slots: list[Device], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
+    async def _prove(self, devices: list[Device], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
         """What fails on any of these ranks' cards is replaced on all: by the kernel's first candidate, or its twin."""
-        jobs = [Calibrate(deployment, r, slots[r].device_id, self._reports[slots[r]], seconds) for r in ranks]
-        answers = await asyncio.gather(*(self._ask(slots[job.rank], job) for job in jobs))
+        jobs = [Calibrate(deployment, r, devices[r].device_id, self._reports[devices[r]], seconds) for r in ranks]
+        answers = await asyncio.gather(*(self._ask(devices[job.rank], job) for job in jobs))
         choices, tiles = deployment.kernels, dict(deployment.kernels.tiles)
         for rank, answer in zip(ranks, answers, strict=True):
             if isinstance(answer, str):
                 answer = KernelChoices(fallbacks=(Fallback(ALL_KERNELS, "twin", f"the proof failed: {answer}"),))
             tiles |= {name: min(tile, tiles.get(name, tile)) for name, tile in answer.tiles}
-            where = slots[rank]
+            where = devices[rank]
             for fallback in answer.fallbacks:
                 reason = f"on {self.name(where)} of {where.host}, {fallback.reason}"
                 choices = choices.falling_back(replace(fallback, reason=reason))
         choices = replace(choices, tiles=tuple(sorted(tiles.items())))
         if set(deployment.kernels.tiles) <= set(choices.tiles):
             return choices
-        return await self._prove(slots, replace(deployment, kernels=choices), range(len(slots)), 0)
+        return await self._prove(devices, replace(deployment, kernels=choices), range(len(devices)), 0)
 
-    async def _survey(self, slot: Device) -> DeviceReport | str:
-        return await self._ask(slot, Survey(self.kind, slot.device_id, self._context.faults_of(slot).device_lost))
+    async def _survey(self, device: Device) -> DeviceReport | str:
+        return await self._ask(device, Survey(self.kind, device.device_id, self._context.faults_of(device).device_lost))
 
-    async def _ask(self, slot: Device, call: Call[R | str]) -> R | str:
+    async def _ask(self, device: Device, call: Call[R | str]) -> R | str:
         try:
-            return await self._context.cluster.keeper(slot.host).call(call)
+            return await self._context.cluster.keeper(device.host).call(call)
         except (HostLostError, OSError) as error:
             return str(error)

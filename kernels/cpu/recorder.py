@@ -68,7 +68,7 @@ class Recorder:
         self.step = structs.Step(run_starts=address_of(self._run_starts), run_tokens=run_tokens)
         self.tokens, self.logit_rows = structs.Rows(), structs.Rows()
         # The tables of `structs.Routing`, which every layer uses in turn.
-        picks = deployment.max_step_tokens * (mixture.chosen if (mixture := self._shape.mixture) else 0)
+        picks = deployment.max_step_tokens * (mixture.top_k if (mixture := self._shape.mixture) else 0)
         self._picks, self._picked, self._pick_weights = structs.Rows(), np.empty(picks, np.int32), workspace(picks)
         self._pick_tokens, self._blocks = np.empty(picks, np.int32), np.empty((picks, 3), np.int32)
         splits = structs.SPLIT_STREAMS * (deployment.max_model_len // structs.STRETCH + 1)
@@ -293,10 +293,10 @@ class Recorder:
             bias=_pointer(experts.router_bias),
             width=experts.down.form.outputs,
             experts=mixture.experts,
-            chosen=mixture.chosen,
+            top_k=mixture.top_k,
             sigmoid=mixture.sigmoid,
             groups=mixture.groups,
-            chosen_groups=mixture.chosen_groups,
+            top_k_groups=mixture.top_k_groups,
             normalized=mixture.normalized,
             scale=mixture.scale,
             picks=address_of(self._picks),

@@ -160,10 +160,10 @@ class Routing(ctypes.Structure):
     result: FloatPointer
     width: Int
     experts: Int
-    chosen: Int
+    top_k: Int
     sigmoid: Int
     groups: Int
-    chosen_groups: Int
+    top_k_groups: Int
     normalized: Int
     scale: Double
     picks: Int  # The address of their `Rows`.

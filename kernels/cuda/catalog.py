@@ -77,7 +77,7 @@ def linear_names(form: MatrixForm, dtype: torch.dtype) -> dict[int, str]:
 
 
 def experts_names(mixture: Mixture) -> dict[int, str]:
-    return {picks * mixture.experts // mixture.chosen: name for picks, name in zip(experts.TILES, EXPERTS, strict=True)}
+    return {picks * mixture.experts // mixture.top_k: name for picks, name in zip(experts.TILES, EXPERTS, strict=True)}
 
 
 def name_for(tokens: int, names: Mapping[int, str]) -> str | None:

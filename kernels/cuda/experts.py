@@ -41,8 +41,8 @@ _RULED_OUT = tl.constexpr(-float("inf"))
 def route(tile: Tile, scores: Tensor, tokens: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's experts and their weights. Padding, whose token is negative, chooses -1."""
     count, lanes = len(scores), power_of_two(mixture.experts)
-    chosen, weights = tokens.new_empty(count, mixture.chosen), scores.new_empty(count, mixture.chosen)
-    rows, places = max(1, tile.columns // lanes), power_of_two(mixture.chosen)
+    chosen, weights = tokens.new_empty(count, mixture.top_k), scores.new_empty(count, mixture.top_k)
+    rows, places = max(1, tile.columns // lanes), power_of_two(mixture.top_k)
     arguments = scores, tokens, bias, chosen, weights, count
     _route[(tiles(count, rows),)](*arguments, mixture, rows, lanes, places, **tile.options)
     return chosen, weights
@@ -54,7 +54,7 @@ def run(
     count, mixture, picks = len(x), experts.mixture, chosen.numel()
     lengths, lists = chosen.new_empty(mixture.experts), chosen.new_empty(mixture.experts, count)
     _list_picks[(mixture.experts,)](
-        chosen, lengths, lists, count, mixture.chosen, _LIST_TILE.columns, **_LIST_TILE.options
+        chosen, lengths, lists, count, mixture.top_k, _LIST_TILE.columns, **_LIST_TILE.options
     )
     most_tiles = min(picks, mixture.experts + picks // tile.rows)
 
@@ -106,7 +106,7 @@ def _within_best_groups(merits: tl.tensor, lane: tl.tensor, M: tl.constexpr) -> 
         best, place = _first_best(own, lane)
         second = tl.max(tl.where(lane == place, _RULED_OUT, own), 1)[:, None]
         group_merits = tl.where(group == index, best + second, group_merits)
-    for _ in range(M.chosen_groups):
+    for _ in range(M.top_k_groups):
         group_merits = tl.where(group == _first_best(group_merits, group)[1], _RULED_OUT, group_merits)
     return tl.where(group_merits == _RULED_OUT, merits, _RULED_OUT)
 
@@ -141,16 +141,16 @@ def _route(
     if M.groups > 1:
         merits = _within_best_groups(merits, lane, M)
     picked, picked_shares = tl.full([ROWS, PLACES], 0, tl.int32), tl.full([ROWS, PLACES], 0.0, tl.float32)
-    for index in range(M.chosen):
+    for index in range(M.top_k):
         expert = _first_best(merits, lane)[1]
         share = tl.sum(tl.where(lane == expert, shares, 0.0), 1)[:, None]
         picked, picked_shares = tl.where(place == index, expert, picked), tl.where(place == index, share, picked_shares)
         merits = tl.where(lane == expert, _RULED_OUT, merits)
     if M.normalized:
         picked_shares /= tl.sum(picked_shares, 1)[:, None] + _TINY_SUM
-    is_token, inside = tl.load(tokens + row, live, other=-1) >= 0, live & (place < M.chosen)
-    tl.store(chosen + row * M.chosen + place, tl.where(is_token, picked, -1), inside)
-    tl.store(weights + row * M.chosen + place, picked_shares * M.scale, inside)
+    is_token, inside = tl.load(tokens + row, live, other=-1) >= 0, live & (place < M.top_k)
+    tl.store(chosen + row * M.top_k + place, tl.where(is_token, picked, -1), inside)
+    tl.store(weights + row * M.top_k + place, picked_shares * M.scale, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -206,7 +206,7 @@ def _linear_picks(
     expert, pick, live = _find_picks(lengths, lists, count, M, LANES, S.block_m)
     if expert >= M.experts:
         return
-    row, first = pick // M.chosen if GATED else pick, tl.program_id(0) * S.block_n
+    row, first = pick // M.top_k if GATED else pick, tl.program_id(0) * S.block_n
     sums, others = multiply_tile(x, x_scales, pitch, row, live, weights, scales, factors, expert, first, 0, S.steps, S)
     if GATED:
         sums = activated(sums, ACTIVATION) * others
@@ -240,7 +240,7 @@ def _multiply_picks(
         return
     pick, live = picks[:, None], exists[:, None]
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, steps = x + (pick // M.chosen if GATED else pick) * F.inputs, (F.inputs + DEPTH - 1) // DEPTH
+    rows, steps = x + (pick // M.top_k if GATED else pick) * F.inputs, (F.inputs + DEPTH - 1) // DEPTH
     low, high = multiply_halves(rows, live, codes, scales, zeros, factors, expert, column, 0, steps, F, DEPTH)
     if GATED:
         tl.store(out + pick * F.half + column, activated(low, ACTIVATION) * high, live & (column < F.half))

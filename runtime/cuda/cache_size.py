@@ -66,6 +66,6 @@ def graph_bytes(launch: Launch) -> int:
         working = 3 * working + SCRATCH_WEIGHTS
     if mixture := shape.mixture:
         routing = 2 * shape.hidden + 4 * mixture.experts + 9 * shard.shared_columns.size
-        working += max(sizes) * (routing + mixture.chosen * (shape.hidden + shard.expert_columns.size))
+        working += max(sizes) * (routing + mixture.top_k * (shape.hidden + shard.expert_columns.size))
     nodes = len(sizes) * shape.layers * GRAPH_BYTES_PER_LAYER
     return GRAPH_BYTES + nodes + ITEM_BYTES[deployment.dtype] * (logits + working)

@@ -91,7 +91,7 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
         "embedding": Cases.embedding,
         "joining logits": Cases.joining_logits,
     }
-    if shape.latent and shape.latent.query_rank:
+    if shape.latent and shape.latent.q_lora_rank:
         needed["norm"] = Cases.norm
     if any(spec.gated for spec in _attentions(shape)) or (shape.mixture and shape.mixture.gates_shared):
         needed["gate"] = Cases.gate
@@ -167,7 +167,10 @@ class Cases:
         assert shape.latent
         pages, place, batch_of = self._cache(spec, 2, 2 * TOKENS)
         batch = batch_of(_ROTATED_SEGMENTS)
-        rope, weight = self._random(2 * TOKENS, shape.latent.rope_dim).float(), self._random(shape.latent.rank).float()
+        rope, weight = (
+            self._random(2 * TOKENS, shape.latent.qk_rope_head_dim).float(),
+            self._random(shape.latent.kv_lora_rank).float(),
+        )
         queries, down = self._qkv(spec, batch), self._latents()
         params = AttentionParams(self._shape_of(spec), place, rope, key_norm=weight)
 
@@ -184,7 +187,7 @@ class Cases:
     def norm(self) -> Iterator[Case]:
         latent = self._shape.latent
         assert latent
-        yield _pure(self._latents(), self._random(latent.query_rank).float(), latent.norm_eps)
+        yield _pure(self._latents(), self._random(latent.q_lora_rank).float(), latent.norm_eps)
 
     def gate(self) -> Iterator[Case]:
         shape, shard = self._shape, self._shard

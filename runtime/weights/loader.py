@@ -115,11 +115,13 @@ def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection,
 
 
 def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
-    """From a head's [plain_dim, rank]. A query's part for RoPE is only moved: to the front, and into two halves."""
-    passing = torch.eye(latent.rope_dim)
+    """From a head's [qk_nope_head_dim, kv_lora_rank]. A query's RoPE part only moves to the front, in two halves."""
+    passing = torch.eye(latent.qk_rope_head_dim)
     if latent.interleaved:
         passing = torch.cat([passing[::2], passing[1::2]])
-    return torch.cat([functional.pad(passing, (latent.plain_dim, 0)), functional.pad(keys.T, (0, latent.rope_dim))])
+    return torch.cat(
+        [functional.pad(passing, (latent.qk_nope_head_dim, 0)), functional.pad(keys.T, (0, latent.qk_rope_head_dim))]
+    )
 
 
 class Arrangement:

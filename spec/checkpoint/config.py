@@ -90,12 +90,16 @@ class Config(Struct, kw_only=True):
 
     def window(self, index: int, first_windowed: int = 0) -> int:
         """`layer_types`, where there is one, overrules `first_windowed`."""
-        types, layers = self.layer_types, self.num_hidden_layers
-        if self.sliding_window and types is not None and len(types) < layers:
-            raise SetupError(f"config.json: layer_types names {len(types)} of {layers} layers")
-        if not self.sliding_window or (types[index] == "full_attention" if types else index < first_windowed):
+        if not self.sliding_window:
             return 0
-        return self.sliding_window
+        kind = self.layer_type(index)
+        return 0 if (kind == "full_attention" if kind else index < first_windowed) else self.sliding_window
+
+    def layer_type(self, index: int) -> str | None:
+        types, layers = self.layer_types, self.num_hidden_layers
+        if types is not None and len(types) < layers:
+            raise SetupError(f"config.json: layer_types names {len(types)} of {layers} layers")
+        return types[index] if types else None
 
     def shape(self) -> ModelShape:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
@@ -219,10 +223,10 @@ def _max_positions(config: Config, rope: Rope) -> int:
 
 def _checked(mixture: Mixture) -> Mixture:
     size, left_over = divmod(mixture.experts, mixture.groups)
-    if left_over or mixture.chosen_groups > mixture.groups or (mixture.groups > 1 and size < 2):
+    if left_over or mixture.top_k_groups > mixture.groups or (mixture.groups > 1 and size < 2):
         raise SetupError(f"config.json: {mixture.experts} experts do not make the groups of n_group and topk_group")
-    if mixture.chosen > (most := size * mixture.chosen_groups):
-        raise SetupError(f"config.json: num_experts_per_tok is {mixture.chosen}, of {most} experts to choose from")
+    if mixture.top_k > (most := size * mixture.top_k_groups):
+        raise SetupError(f"config.json: num_experts_per_tok is {mixture.top_k}, of {most} experts to choose from")
     return mixture
 
 

@@ -46,16 +46,18 @@ class Family(glm4_moe.Family, kw_only=True):
         sizes = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"
         require_whole_tiles(**{key: getattr(self, key) for key in sizes})
         latent = Latent(
-            rank=self.kv_lora_rank,
-            rope_dim=self.qk_rope_head_dim,
-            plain_dim=self.qk_nope_head_dim,
-            value_dim=self.v_head_dim,
-            query_rank=self.q_lora_rank or 0,
+            kv_lora_rank=self.kv_lora_rank,
+            qk_rope_head_dim=self.qk_rope_head_dim,
+            qk_nope_head_dim=self.qk_nope_head_dim,
+            v_head_dim=self.v_head_dim,
+            q_lora_rank=self.q_lora_rank or 0,
             interleaved=self.rope_interleave,
         )
         shape = super().shape()
         # YaRN's magnitude applies to the parts that are not rotated too, and so goes into the scores' scale.
         magnitude = 1 + 0.1 * rope_entries(self).mscale_all_dim * math.log(shape.rope.factor)
         return replace(
-            shape, latent=latent, attention_scale=magnitude**2 / math.sqrt(latent.plain_dim + latent.rope_dim)
+            shape,
+            latent=latent,
+            attention_scale=magnitude**2 / math.sqrt(latent.qk_nope_head_dim + latent.qk_rope_head_dim),
         )

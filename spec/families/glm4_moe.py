@@ -38,12 +38,12 @@ class Family(Config, kw_only=True):
     def mixture(self) -> Mixture:
         return Mixture(
             experts=self.n_routed_experts,
-            chosen=self.num_experts_per_tok,
+            top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
             shared_width=self.n_shared_experts * self.moe_intermediate_size,
             sigmoid=True,
             groups=self.n_group,
-            chosen_groups=self.topk_group,
+            top_k_groups=self.topk_group,
             normalized=self.norm_topk_prob,
             scale=self.routed_scaling_factor,
         )

@@ -4,7 +4,6 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from rankguard.spec.checkpoint.config import Config, Positive, Size
-from rankguard.spec.errors import SetupError
 from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec, ModelShape, ShortConvSpec, TensorNames
 
 _ATTENTION = AttentionSpec(
@@ -37,10 +36,8 @@ class Family(Config, kw_only=True):
         return entries | {ours: entries[theirs] for theirs, ours in _PUBLISHED_NAMES.items() if theirs in entries}
 
     def layer(self, index: int) -> Layer:
-        types, layers = self.layer_types, self.num_hidden_layers
-        if types is not None and len(types) < layers:
-            raise SetupError(f"config.json: layer_types names {len(types)} of {layers} layers")
-        attends = types[index] != "conv" if types else self.full_attn_idxs is None or index in self.full_attn_idxs
+        kind = self.layer_type(index)
+        attends = kind != "conv" if kind else self.full_attn_idxs is None or index in self.full_attn_idxs
         return _ATTENTION if attends else ShortConvSpec(taps=self.conv_L_cache, bias=self.conv_bias), _MLP
 
     def shape(self) -> ModelShape:

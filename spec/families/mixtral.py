@@ -25,4 +25,4 @@ class Family(Config, kw_only=True):
         return AttentionSpec(window=self.window(index)), _EXPERTS
 
     def mixture(self) -> Mixture:
-        return Mixture(experts=self.num_local_experts, chosen=self.num_experts_per_tok, width=self.intermediate_size)
+        return Mixture(experts=self.num_local_experts, top_k=self.num_experts_per_tok, width=self.intermediate_size)

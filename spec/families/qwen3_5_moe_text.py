@@ -21,7 +21,7 @@ class Family(qwen3_5_text.Family, kw_only=True):
     def mixture(self) -> Mixture:
         return Mixture(
             experts=self.num_experts,
-            chosen=self.num_experts_per_tok,
+            top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
             shared_width=self.shared_expert_intermediate_size,
             gates_shared=True,

@@ -30,10 +30,8 @@ class Family(Config, kw_only=True):
     linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=8)] = 4
 
     def layer(self, index: int) -> Layer:
-        types, layers = self.layer_types, self.num_hidden_layers
-        if types is not None and len(types) < layers:
-            raise SetupError(f"config.json: layer_types names {len(types)} of {layers} layers")
-        if types[index] == "linear_attention" if types else (index + 1) % self.full_attention_interval:
+        kind = self.layer_type(index)
+        if kind == "linear_attention" if kind else (index + 1) % self.full_attention_interval:
             return LinearAttentionSpec(), MlpSpec()
         norms, bias = ("self_attn.q_norm", "self_attn.k_norm"), self.attention_bias
         return AttentionSpec(head_norms=norms, qkv_bias=bias, output_bias=bias, gated=self.attn_output_gate), MlpSpec()

@@ -35,7 +35,7 @@ class Family(qwen3.Family, kw_only=True):
     def mixture(self) -> Mixture:
         return Mixture(
             experts=self.num_local_experts or self.num_experts,
-            chosen=self.num_experts_per_tok,
+            top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
             normalized=self.norm_topk_prob,
         )

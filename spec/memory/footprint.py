@@ -30,7 +30,7 @@ def footprint(deployment: Deployment, rank: int) -> Footprint:
     tables = [shape.names.embedding] if shape.tied else [shape.names.embedding, shape.names.head]
     weights = sum(vocabulary_matrix(name, shape, shard).form.packed_bytes(item) for name in tables)
     weights += 4 * shape.hidden + rope_tables
-    chosen = shape.mixture.chosen if shape.mixture else 1
+    chosen = shape.mixture.top_k if shape.mixture else 1
     widest_layer = 0  # In floats for each token.
     for layer, count in Counter(map(shape.layer, range(shape.layers))).items():
         plans = [sublayer_plan(shape, shard, 0, spec) for spec in layer]

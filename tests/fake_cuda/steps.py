@@ -34,7 +34,7 @@ SHAPE = {
 MODELS = {
     "dense": SHAPE,
     "4 bits": SHAPE | {"weight_format": Awq(128)},
-    "FP8 experts": SHAPE | mixture_of(experts=128, chosen=8, width=1536) | fp8_inputs(128, 128),
+    "FP8 experts": SHAPE | mixture_of(experts=128, top_k=8, width=1536) | fp8_inputs(128, 128),
 }
 STEPS = {
     "32 decodes": (32, 0),

@@ -141,8 +141,10 @@ def test_experts_run_in_graphs_and_need_no_kernel_after_the_start(model, environ
     [
         ({"model_type": "qwen3_next", "full_attention_interval": 2, "num_experts": 16}, "_advance_chunks"),
         ({"model_type": "deepseek_v3", "first_k_dense_replace": 2}, "_rotate_and_store_latent"),
+        ({"model_type": "lfm2", "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False}, "_decode"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 99, "max_window_layers": 1}, "_prefill"),
     ],
-    ids=["linear", "latent"],
+    ids=["linear", "latent", "an operation with no kernel", "windows"],
 )
 def test_other_attentions_run_in_graphs_and_need_no_kernel_after_the_start(model, environment, log, overrides, kernel):
     overrides = json.dumps(overrides | {"architectures": None})

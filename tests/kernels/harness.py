@@ -66,7 +66,7 @@ def fp8_inputs(*block):
 
 def mixture_of(**fields):
     """Keywords for `make_deployment`."""
-    mixture = Mixture(**{"experts": 6, "chosen": 2, "width": 64} | fields)
+    mixture = Mixture(**{"experts": 6, "top_k": 2, "width": 64} | fields)
     return {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
 
 
@@ -78,14 +78,22 @@ def linear_of(mlp=MlpSpec(), **fields):  # noqa: B008
 
 
 def latent_of(mlp=MlpSpec(), **fields):  # noqa: B008
-    latent = Latent(**{"rank": 64, "rope_dim": 16, "plain_dim": 32, "value_dim": 16, "query_rank": 48} | fields)
+    latent = Latent(
+        **{"kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16, "q_lora_rank": 48}
+        | fields
+    )
     pattern = ((LatentAttentionSpec(), mlp),)
-    return {"layer_pattern": pattern, "latent": latent, "kv_heads": 1, "head_dim": latent.rank + latent.rope_dim}
+    return {
+        "layer_pattern": pattern,
+        "latent": latent,
+        "kv_heads": 1,
+        "head_dim": latent.kv_lora_rank + latent.qk_rope_head_dim,
+    }
 
 
 SHORT_CONV = {"layers": 2, "layer_pattern": ((ShortConvSpec(taps=4), MlpSpec()), (AttentionSpec(), MlpSpec()))}
 GATED_EXPERTS = mixture_of(shared_width=32, gates_shared=True) | linear_of(ExpertsSpec())
-GROUPED_ROUTER = {"experts": 24, "chosen": 5, "sigmoid": True, "groups": 6, "chosen_groups": 2, "scale": 2.5}
+GROUPED_ROUTER = {"experts": 24, "top_k": 5, "sigmoid": True, "groups": 6, "top_k_groups": 2, "scale": 2.5}
 # What Gemma, Granite and GLM add to a dense layer.
 ODD_LAYERS = {
     "layer_pattern": ((AttentionSpec(result_norm="a", rope=Rope(100.0, share=0.25)), MlpSpec(result_norm="b")),),

@@ -3,6 +3,7 @@
 import zlib
 
 from rankguard.rpc.messages import Result
+from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.request import Request
 from rankguard.scheduler.scheduler import Capacity, Scheduler, StepRule
 from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
@@ -105,7 +106,7 @@ class Ranks:
             first, size = first_of(group), group.block_tokens
             for base in range(first - first % size, segment.stop, size):
                 start, stop = max(first, base), min(segment.stop, base + size)
-                yield table[index, base // size], slice(start - base, stop - base), slice(start, stop)
+                yield table.get((index, base // size)), slice(start - base, stop - base), slice(start, stop)
 
 
 def plan_in_place(pool, request, segment):
@@ -114,6 +115,13 @@ def plan_in_place(pool, request, segment):
     segment.reads_state = segment.writes_state = indices[-1]
     pool.share(indices[-1:])
     indices.append(segment.writes_state)
+
+
+def slide_ahead(pool, request, slide=BlockPool.slide_windows):
+    """A planted bug for `BlockPool.slide_windows`: it counts on a step that is still in flight."""
+    computed, request.computed = request.computed, request.planned
+    slide(pool, request)
+    request.computed = computed
 
 
 def oldest(scheduler):

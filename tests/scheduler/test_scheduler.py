@@ -20,6 +20,7 @@ from tests.scheduler.simulation import (
     request,
     run_to_the_end,
     scheduler,
+    slide_ahead,
 )
 
 KINDS_OF_CACHE = [
@@ -95,14 +96,8 @@ def test_a_state_that_is_written_in_place_would_be_caught(monkeypatch):
 
 
 def test_a_window_that_slides_before_the_commit_would_be_caught(monkeypatch):
-    def slide_ahead(pool, request):
-        computed, request.computed = request.computed, request.planned
-        slide(pool, request)
-        request.computed = computed
-
-    slide = BlockPool.slide_windows
     monkeypatch.setattr(BlockPool, "slide_windows", slide_ahead)
-    with pytest.raises((AssertionError, KeyError)):
+    with pytest.raises(AssertionError, match="At index"):
         for seed in range(0, 200, 4):
             test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, False, True)
 

@@ -77,7 +77,7 @@ class Rows:
             state = -1  # With linear attention, the recurrent state must hold the same.
         if window := self._windows[segment.row]:
             for at in range(max(0, segment.start + 1 - WINDOW), segment.stop):
-                slot = window[at // BLOCK_TOKENS], at % BLOCK_TOKENS
+                slot = window.get(at // BLOCK_TOKENS), at % BLOCK_TOKENS
                 if at >= segment.start:
                     cache[slot] = at, tokens[at]
                 elif cache.get(slot) != (at, tokens[at]):

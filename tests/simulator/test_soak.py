@@ -5,17 +5,19 @@ from collections import Counter
 
 import pytest
 
+from rankguard.scheduler.blocks import BlockPool
 from rankguard.scheduler.scheduler import Scheduler, StepRule
 from rankguard.scheduler.states import StatePool
 from rankguard.supervisor import controller, engine
 from rankguard.supervisor.events import Replay
 from rankguard.supervisor.recovery import blame, devices, policy
-from tests.scheduler.simulation import plan_in_place
+from tests.scheduler.simulation import plan_in_place, slide_ahead
 from tests.simulator.machines import FAULTS
-from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE
+from tests.simulator.model import LINEAR_SHAPE, POISON, SHAPE, WINDOWED_SHAPE
 from tests.simulator.world import on_virtual_time, simulated
 
 LASTING = ("device_lost", "host_lost", "will_not_die", "out_of_memory", "bit_flip")  # Each slows all that follows it.
+SHAPES = SHAPE, LINEAR_SHAPE, WINDOWED_SHAPE
 WEIGHTS = [1 if fault in LASTING else 10 for fault in FAULTS]
 
 
@@ -25,7 +27,7 @@ async def soak(seed, faults):
     sizes = {"tensor_parallel_size": 1 + seed % 3, "max_num_seqs": (2, 8)[seed % 2], "max_num_batched_tokens": 64}
     # The cache is small enough to force preemptions.
     cache = {"max_model_len": 256, "kv_cache_memory_bytes": 12 * 2 * 2 * 6 * 32 * 16 * 4, "recovery_timeout": 2000}
-    cache |= {"enable_prefix_caching": seed % 5 > 0, "shape": LINEAR_SHAPE if seed % 4 > 1 else SHAPE}
+    cache |= {"enable_prefix_caching": seed % 5 > 0, "shape": SHAPES[seed // 2 % len(SHAPES)]}
     async with simulated(seed, standby=seed % 7 > 0, **sizes, **cache) as world:
         machines, rng, stem = world.machines, world.rng, world.prompt(100)
         scheduled, poisons = machines.fired_as_scheduled, 0
@@ -105,6 +107,10 @@ def publish_blocks_before_the_commit(monkeypatch):
     monkeypatch.setattr(Scheduler, "_add_segment", add_segment)
 
 
+def slide_windows_before_the_commit(monkeypatch):
+    monkeypatch.setattr(BlockPool, "slide_windows", slide_ahead)
+
+
 def write_states_in_place(monkeypatch):
     monkeypatch.setattr(StatePool, "plan", plan_in_place)
 
@@ -136,6 +142,7 @@ def halve_steps_after_any_failure(monkeypatch):
         (activate_without_a_fence, "could still write"),
         (commit_whatever_the_ranks_say, "wrong tokens"),
         (publish_blocks_before_the_commit, "wrong tokens"),
+        (slide_windows_before_the_commit, "wrong tokens"),
         (write_states_in_place, "wrong tokens"),
         (overlook_a_crash, "groups 4"),
         (skip_the_control, "blame 3"),

@@ -127,8 +127,8 @@ class World:
 async def simulated(seed=0, failing_proofs=(), shape=SHAPE, **settings):
     settings, rng, loop = Settings(**DEFAULTS | settings), random.Random(seed), asyncio.get_running_loop()
     machines = Machines(len(settings.device_ids) or settings.tensor_parallel_size, rng)
-    for slot, device_id in zip(machines.devices, settings.device_ids, strict=False):
-        slot.device_id = device_id
+    for device, device_id in zip(machines.devices, settings.device_ids, strict=False):
+        device.device_id = device_id
     machines.failing_proofs.update(failing_proofs)
     supervisor = Supervisor(settings, loop.time)
     checkpoint = Checkpoint(folder="", shape=shape, generation={}, end_token_ids=frozenset())

@@ -30,7 +30,7 @@ def test_the_stall_deadline_grows_with_tokens_and_context_but_never_falls_below_
 
 def test_a_prompt_gets_the_time_to_read_every_expert_though_a_decode_reads_few():
     def prompt_seconds(experts):
-        mixture = Mixture(experts=experts, chosen=2, width=14336)
+        mixture = Mixture(experts=experts, top_k=2, width=14336)
         shape = replace(SHAPE, mixture=mixture, layer_pattern=((AttentionSpec(), ExpertsSpec()),))
         pace = Pace(SimpleNamespace(shape=shape, device="cpu"))
         pace.note_step(step(100, 101), 0.5)

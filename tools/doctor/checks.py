@@ -48,7 +48,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     },
     "latent attention": {
         "layer_pattern": ((LatentAttentionSpec(), MlpSpec()),),
-        "latent": Latent(rank=512, rope_dim=64, plain_dim=128, value_dim=128, query_rank=256),
+        "latent": Latent(kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, q_lora_rank=256),
         "kv_heads": 1,
         "head_dim": 576,
     },
@@ -99,7 +99,7 @@ def check_rank(
 
 def expert_variants(dtype: DType) -> dict[str, dict[str, Any]]:
     """In 16 bits, rounding may rightly tip a close choice of experts. So there a token takes them all."""
-    mixture = Mixture(experts=6, chosen=2 if dtype == "float32" else 6, width=128)
+    mixture = Mixture(experts=6, top_k=2 if dtype == "float32" else 6, width=128)
     experts = {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
     return {"experts": experts, "FP8 experts": experts | {"weight_format": Fp8(128, 128)}}
 

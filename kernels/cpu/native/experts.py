@@ -25,12 +25,12 @@ def choose_experts(routing: Struct, step: Struct, rows: Struct, first: int, stop
         total = _score(routing, routing.scores + token * routing.experts, shares, merits)
         if routing.groups > 1:
             _rule_out_groups(routing, merits, scratch + 2 * room)
-        picked, weights = routing.picked + token * routing.chosen, routing.weights + token * routing.chosen
+        picked, weights = routing.picked + token * routing.top_k, routing.weights + token * routing.top_k
         chosen_total = 0.0
-        for place in range(routing.chosen):
+        for place in range(routing.top_k):
             picked[place] = _take_best(merits, routing.experts)
             chosen_total += shares[picked[place]]
-        for place in range(routing.chosen):
+        for place in range(routing.top_k):
             weights[place] = (
                 shares[picked[place]] * routing.scale / (chosen_total + TINY_SUM if routing.normalized else total)
             )
@@ -62,7 +62,7 @@ def _rule_out_groups(routing: Struct, merits: Pointer, group_merits: Pointer) ->
         for expert in range(group * size, (group + 1) * size):
             best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
         group_merits[group] = best + second
-    for _ in range(routing.chosen_groups):
+    for _ in range(routing.top_k_groups):
         _take_best(group_merits, routing.groups)
     for expert in range(routing.experts):
         if group_merits[expert // size] > -math.inf:
@@ -83,7 +83,7 @@ def _take_best(merits: Pointer, count: int) -> int:
 def sort_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """One task. It cuts each expert's rows into blocks of about one size."""
     picks, picked, next_rows = as_rows(routing.picks), routing.picked, as_int32s(scratch)
-    picks.count = rows.count * routing.chosen
+    picks.count = rows.count * routing.top_k
     for expert in range(routing.experts):
         next_rows[expert] = 0
     for pick in range(picks.count):
@@ -99,7 +99,7 @@ def sort_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: in
     picks.groups, picks.blocks = (picks.count + ROW_GROUP - 1) // ROW_GROUP, blocks
     for pick in range(picks.count):
         expert = picked[pick]
-        picked[pick], routing.tokens[next_rows[expert]] = next_rows[expert], pick // routing.chosen
+        picked[pick], routing.tokens[next_rows[expert]] = next_rows[expert], pick // routing.top_k
         next_rows[expert] += 1
 
 
@@ -111,7 +111,7 @@ def add_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int
         result = routing.result + token * width
         for index in range(width):
             result[index] = 0.0
-        for pick in range(token * routing.chosen, (token + 1) * routing.chosen):
+        for pick in range(token * routing.top_k, (token + 1) * routing.top_k):
             source, weight = routing.source + routing.picked[pick] * width, routing.weights[pick]
             for index in range(width):
                 result[index] += source[index] * weight

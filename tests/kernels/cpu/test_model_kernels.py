@@ -84,11 +84,11 @@ MODELS = {
     "experts": mixture_of(width=37, normalized=False) | {"hidden": 77},
     "experts in bfloat16": mixture_of(shared_width=48) | {"dtype": "bfloat16"},
     "experts in groups": mixture_of(**GROUPED_ROUTER) | {"weight_format": Fp8(32, 32)},
-    "experts that are all chosen": mixture_of(chosen=6) | {"weight_format": Nvfp4()},
+    "experts that are all chosen": mixture_of(top_k=6) | {"weight_format": Nvfp4()},
     "experts in 4 bits": mixture_of(sigmoid=True, normalized=False) | {"weight_format": Awq(32)},
     "linear": GATED_EXPERTS | {"hidden": 77},
     "linear in bfloat16": linear_of(key_dim=48, value_heads=2, taps=2) | {"dtype": "bfloat16", "cache_dtype": "int8"},
-    "latent": latent_of(rank=48, query_rank=0, interleaved=False) | {"heads": 35},
+    "latent": latent_of(kv_lora_rank=48, q_lora_rank=0, interleaved=False) | {"heads": 35},
     "latent in bfloat16": latent_of() | {"dtype": "bfloat16"},
     "latent in float16": latent_of() | {"dtype": "float16", "weight_format": Fp8(32, 32)},
 }

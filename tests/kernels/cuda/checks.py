@@ -80,17 +80,17 @@ TWIN_CASES = {
     "fp8": SMALL | BIASED | {"weight_format": Fp8(), "dtype": "bfloat16"},
     "fp8 inputs by token": SMALL | BIASED | fp8_inputs(1),
     "fp8 inputs by group": SMALL | fp8_inputs(32, 32) | {"dtype": "float16"},
-    "experts with fp8 inputs by token": SMALL | mixture_of(experts=3, chosen=3, shared_width=48) | fp8_inputs(),
-    "experts with fp8 inputs by group": SMALL | mixture_of(experts=3, chosen=3) | fp8_inputs(32, 32),
+    "experts with fp8 inputs by token": SMALL | mixture_of(experts=3, top_k=3, shared_width=48) | fp8_inputs(),
+    "experts with fp8 inputs by group": SMALL | mixture_of(experts=3, top_k=3) | fp8_inputs(32, 32),
     "drafts": SMALL | {"max_model_len": 320, "most_drafts": 5, "steps": DRAFTS},
     "drafts in a window": SMALL | {"max_model_len": 320, "most_drafts": 9, "steps": DRAFTS, **layers_of(150)},
     "drafts of latents": latent_of() | {"layers": 1, "heads": 17, "most_drafts": 5, "steps": DRAFTS[2:]},
     "experts of odd sizes": SMALL | mixture_of(width=37, shared_width=20, normalized=False) | {"hidden": 77},
     "experts in groups": SMALL | mixture_of(**GROUPED_ROUTER, width=48) | {"weight_format": Fp8(32, 32)},
     # In 16 bits a near tie would go another way in the twin, so all are chosen.
-    "experts in float16": SMALL | mixture_of(experts=3, chosen=3) | {"weight_format": Nvfp4(), "dtype": "float16"},
+    "experts in float16": SMALL | mixture_of(experts=3, top_k=3) | {"weight_format": Nvfp4(), "dtype": "float16"},
     "linear": SMALL | linear_of(key_heads=1, value_heads=2, key_dim=48) | {"dtype": "float16"},
-    "latent": latent_of(rank=48, rope_dim=48) | {"layers": 1, "heads": 19, "dtype": "bfloat16"},
+    "latent": latent_of(kv_lora_rank=48, qk_rope_head_dim=48) | {"layers": 1, "heads": 19, "dtype": "bfloat16"},
     "more segments than spare programs": SMALL
     | {"max_num_seqs": 14, "steps": [[(r, 0, 1 + r % 3 * r) for r in range(14)]]},
 }
@@ -131,7 +131,7 @@ def routes_to_distinct_experts(device):
     """A token that chose one expert twice, or none, would make the lists overflow."""
     scores = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0])[:, None].repeat(2, 24)
     scores[4:, ::3] = 1
-    for fields in ({"experts": 24, "chosen": 5}, GROUPED_ROUTER):
+    for fields in ({"experts": 24, "top_k": 5}, GROUPED_ROUTER):
         mixture = mixture_of(**fields)["mixture"]
         bias = torch.zeros(24, device=device) if mixture.sigmoid else None
         arguments = scores.to(device), torch.zeros(8, dtype=torch.int32, device=device), mixture, bias

@@ -35,16 +35,16 @@ WINDOWED = {"layer_pattern": ((AttentionSpec(qkv_bias=True, window=4096), MlpSpe
 SQUARE = QWEN | {"hidden": 2048, "heads": 16, "intermediate": 2048, **layers_of()}
 MAIN = SQUARE | FOUR_BITS | {"heads": 32, "hidden": 4096, "intermediate": 4096}
 QWEN_235B = QWEN | {"hidden": 4096, "heads": 64, "kv_heads": 4, "intermediate": 0, "ranks": 8}
-QWEN_235B |= mixture_of(experts=128, chosen=8, width=1536)
+QWEN_235B |= mixture_of(experts=128, top_k=8, width=1536)
 # DeepSeek's router, and a shared expert.
 GLM = QWEN_235B | mixture_of(
-    experts=160, chosen=8, width=1536, shared_width=1536, sigmoid=True, groups=8, chosen_groups=4
+    experts=160, top_k=8, width=1536, shared_width=1536, sigmoid=True, groups=8, top_k_groups=4
 )
 FP8_BLOCKS = {"weight_format": Fp8(128, 128)}
 QWEN3_5 = SQUARE | {"ranks": 8, "heads": 32, "kv_heads": 2, "head_dim": 256}
 QWEN3_5 |= linear_of(key_heads=16, value_heads=64, key_dim=128, value_dim=128)
 DEEPSEEK = SQUARE | {"ranks": 8, "heads": 128}
-DEEPSEEK |= latent_of(rank=512, rope_dim=64, plain_dim=128, value_dim=128, query_rank=1536)
+DEEPSEEK |= latent_of(kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, q_lora_rank=1536)
 # By Triton's version, architecture and type. The installed Triton is the one in constraints.txt.
 CASES = {
     ("installed", 80, "float16"): MAIN | {"cache_dtype": "int8"},
