@@ -81,7 +81,9 @@ class Placer:
                 kernels = replace(kernels, small_all_reduce=None)  # It needs one host, and a card for each rank.
             deployment = replace(deployment, kernels=kernels)
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
-        return Placement(next(self._ids), tuple(devices), deployment, lasting, settings.gpu_memory_utilization * profiles)
+        return Placement(
+            next(self._ids), tuple(devices), deployment, lasting, settings.gpu_memory_utilization * profiles
+        )
 
     def place_alone(self, device: Device) -> Placement:
         """A small made-up model on one device, in memory of its own, with the real one's number formats."""
@@ -112,7 +114,9 @@ class Placer:
             tightest = min(devices, key=lambda device: self._reports[device].free_bytes)
             sharing, shrunk = max(Counter(map(self._device_of, devices)).values()), len(devices) < self._full_size
             try:
-                report = replace(self._reports[tightest], has_fp8=all(self._reports[device].has_fp8 for device in devices))
+                report = replace(
+                    self._reports[tightest], has_fp8=all(self._reports[device].has_fp8 for device in devices)
+                )
                 return devices, deploy(settings, self._checkpoint, report, len(devices), sharing, shrunk=shrunk)
             except SetupError:
                 if not self._first or len(sound) == least:
@@ -144,7 +148,9 @@ class Placer:
             logger.warning("%s", fallback)
         return choices
 
-    async def _prove(self, devices: list[Device], deployment: Deployment, ranks: range, seconds: float) -> KernelChoices:
+    async def _prove(
+        self, devices: list[Device], deployment: Deployment, ranks: range, seconds: float
+    ) -> KernelChoices:
         """What fails on any of these ranks' cards is replaced on all: by the kernel's first candidate, or its twin."""
         jobs = [Calibrate(deployment, r, devices[r].device_id, self._reports[devices[r]], seconds) for r in ranks]
         answers = await asyncio.gather(*(self._ask(devices[job.rank], job) for job in jobs))
