@@ -60,7 +60,8 @@ class Ranks:
         for segment in plan.segments:
             (tokens, _, prompt_length), index = self.rows[segment.row], len(sampled)
             first = segment.stop - len(segment.drafts)
-            context = tokens[: segment.stop] if self._reads_its_own(segment) else [255] * segment.stop
+            assert self._reads_its_own(segment), "a step reads entries that are not its own"
+            context = tokens[: segment.stop]
             if segment.writes_state != SCRATCH_STATE:
                 before = self.cache[segment.reads_state] if segment.start else []
                 state = self.cache[segment.writes_state] = before + context[segment.start :]

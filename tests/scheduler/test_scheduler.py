@@ -97,7 +97,7 @@ def test_a_state_that_is_written_in_place_would_be_caught(monkeypatch):
 
 def test_a_window_that_slides_before_the_commit_would_be_caught(monkeypatch):
     monkeypatch.setattr(BlockPool, "slide_windows", slide_ahead)
-    with pytest.raises(AssertionError, match="At index"):
+    with pytest.raises(AssertionError, match="not its own"):
         for seed in range(0, 200, 4):
             test_any_order_of_events_gives_each_request_its_answer_and_returns_every_block(seed, False, True)
 
