@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _run(args: argparse.Namespace, scenario: str | list[Event]) -> Verdict:
-    # These unwind as Ctrl-C does, so that the faults are lifted.
+    # These signals unwind as Ctrl-C does, so that the faults are lifted.
     if task := asyncio.current_task():
         for ending in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(ending, task.cancel)

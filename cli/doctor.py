@@ -66,7 +66,7 @@ def _examine_devices(settings: Settings) -> Iterator[Finding | Group]:
         command,
         stdout=subprocess.PIPE,
         env=os.environ | ZYGOTE_ENVIRONMENT,
-        start_new_session=True,  # Ctrl-C is for this process, whose end is theirs.
+        start_new_session=True,  # Only this process gets Ctrl-C. The child ends when it does.
         preexec_fn=end_with_parent,
     ) as process:
         assert process.stdout is not None

@@ -11,7 +11,7 @@ from rankguard.spec.settings.schema import HttpSettings
 
 
 def listen(settings: HttpSettings) -> socket.socket:
-    """Also takes all the descriptors that the process may have, since they limit its connections."""
+    """Opens the socket, and raises the limit on open files to its maximum, since that bounds the connections."""
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     try:
@@ -30,7 +30,7 @@ def url_of(settings: HttpSettings, listener: socket.socket) -> str:
 
 
 def watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Any of them asks for a drain, and a second SIGTERM or Ctrl-C for a hurry. One hang-up may bring two SIGHUPs."""
+    """A signal starts a drain, and a second SIGTERM or Ctrl-C cuts it short. One hang-up may bring two SIGHUPs."""
     loop, stop, asked, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     def end() -> None:
@@ -39,6 +39,6 @@ def watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, end)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
         loop.add_signal_handler(signal.SIGHUP, stop.set)
     return stop, hurry

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = super().parse_known_args(None if args is None else list(_respelled(args)), namespace)
-        # Values are never repeated: after a mistyped flag, one may be the API key.
+        # An error never quotes values: after a mistyped flag, one may be the API key.
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("--")]:
             listed = [
                 flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings
@@ -56,7 +56,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """Those of `serve`, `plan` and `doctor`."""
+    """Adds the flags that `serve`, `plan` and `doctor` share."""
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=SETTINGS["model"].help)
     parser.set_defaults(unknown_flags=[])  # `read_settings` reports them, along with all else that is wrong.
     add_flags(parser, SETTINGS)

@@ -62,7 +62,7 @@ class Report(Struct, kw_only=True):
     cures: list[str]
     notes: list[str]
     standby: bool
-    kv_cache_tokens: int  # In requests of max_model_len. With sliding windows, shorter ones take more for a token.
+    kv_cache_tokens: int  # If every request has max_model_len. With sliding windows, shorter requests fit fewer.
     request_cache_bytes: int  # The blocks of one such request, on the rank where they are largest.
     states: int
     max_num_seqs: int
@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _planned_device(settings: Settings, stated_memory: str | None) -> DeviceReport:
-    """Found without torch. Among several cards it is the one with the least free memory, which sets the capacity."""
+    """Finds the device without torch. Of several cards, the one with the least free memory sets the capacity."""
     if stated_memory is not None:
         size = _memory_size(stated_memory)
         host = DeviceReport(kind="cpu", name=f"a host of {format_bytes(size)}", total_bytes=size, free_bytes=size)

@@ -70,7 +70,7 @@ def _print_gateway(status: GatewayStatus) -> None:
 
 
 def _replicas(replicas: dict[int, ReplicaStatus]) -> Table:
-    """Obstacles name a replica by its number."""
+    """The replicas are numbered, since the lines about requests that cannot move refer to them by number."""
     table = _table("#", "replica", "state", "streams", "version", "fingerprint")
     for number, replica in replicas.items():
         told = (one_line(each or "-") for each in (replica.version, replica.fingerprint))

@@ -37,7 +37,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     local_ranks: int
     shares_device: bool  # Another rank of the group is on the same card.
     lasting_memory: bool
-    memory_share: float  # Of the card, for the active group and the standby together. 0 fixes `num_blocks`.
+    memory_share: float  # The card's share for the active group and the standby together. 0 keeps `num_blocks` as is.
     endpoints: Endpoints
     # Where rank 0 listens for torch.distributed; it inherits the listening socket as its rendezvous descriptor.
     # None for CPU ranks on one host, whose rendezvous descriptor is one empty memfd.
@@ -47,7 +47,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 
 
 class Admission(Struct, array_like=True):
-    """Gives a row to a request. It is all that a rank knows of the request, so any group can take one over."""
+    """Gives a row to a request. This is all that a rank knows of it, so any group can take one over."""
 
     row: int
     tokens: list[int]
@@ -75,7 +75,7 @@ class Segment(Struct, array_like=True, gc=False):
     allowed: bytes | None = None  # A grammar's verdict on each token: bit i % 8 of byte i // 8.
     reads_state: int = SCRATCH_STATE  # The index of the recurrent state at `start`, and of that at `stop`.
     writes_state: int = SCRATCH_STATE
-    # Guesses at all its tokens but the first. A token is then sampled after each, and `allowed` has a mask for each.
+    # Draft tokens for every position but the first. Every position then samples, and has its own mask in `allowed`.
     drafts: tuple[int, ...] = ()
 
     @property
@@ -102,7 +102,7 @@ class Masks(Struct, tag=True, array_like=True):
 
 
 class Activate(Struct, tag=True, array_like=True):
-    """The group's turn has come, even if there is no step for it yet."""
+    """Tells a group that it is now the active one, even if there is no step for it yet."""
 
     epoch: int
 
@@ -121,7 +121,7 @@ class Inject(Struct, tag=True, array_like=True):
 
 
 class Proving(Struct, tag=True, array_like=True):
-    """If the group fails before its next word, the next one starts without this part. An empty one ends that."""
+    """A rank is testing `part`. If the group fails meanwhile, the next starts without it. Empty means done."""
 
     epoch: int
     rank: int
@@ -133,10 +133,10 @@ class Ready(Struct, tag=True, array_like=True):
     rank: int
     num_blocks: int
     collectives_per_step: int  # Counted in a pass of its decoder.
-    kept_cache: bool  # It mapped the cache that earlier groups wrote.
+    kept_cache: bool  # The rank mapped the cache that earlier groups wrote.
     weight_bytes: int
     cache_bytes: int
-    files_checksum: int = 0  # The ranks of a host share the work, and theirs add up to that of its checkpoint.
+    files_checksum: int = 0  # A host's ranks share the work, and their checksums add up to the checkpoint's.
     small_all_reduce: SmallAllReduce | None = None  # What the group chose, if it was asked to.
     files_version: int = 0  # Ranks of a host that differ in it have read different files.
 
@@ -148,7 +148,7 @@ class Result(Struct, tag=True, array_like=True):
     collectives: int
     waited_seconds: float
     first_bad_tick: int
-    tokens: list[int]  # One for each segment, whether it draws or not, and one more for each of its drafts.
+    tokens: list[int]  # One for each segment, whether it samples or not, and one more for each of its drafts.
     non_finite: list[int]  # Indices of segments.
     # From rank 0 alone, by index of `tokens`: the sampled token's, and those of a scored segment's next prompt tokens.
     logprobs: dict[int, Logprobs]
@@ -176,7 +176,7 @@ class Heartbeat(Struct, tag=True, array_like=True):
     rank: int
     ticks: int
     loaded: float  # The share of its weights that the rank has loaded, or verified.
-    stop_signal: int = 0  # One that it was sent. A service manager sends it to all processes, so the front decides.
+    stop_signal: int = 0  # A signal that the rank got. Service managers signal all processes, so the front decides.
 
 
 ToRank = Step | Masks | Activate | Inject

@@ -1,7 +1,7 @@
 """The KV cache's blocks, and each request's tables of them: one table for each cache group.
 
-A group that grows with the context gets the blocks of all known tokens at admission, so two long prompts never evict
-each other half-way. A group with a window takes blocks step by step, and releases each once the last commit no longer
+A group that grows with the context gets the blocks of all known tokens at admission, so a prompt never runs out of
+those half-way. A group with a window takes blocks step by step, and releases each once the last commit no longer
 reads it. A released block stays in the prefix cache until its memory is needed.
 """
 
@@ -19,7 +19,7 @@ class Prefix(NamedTuple):
     """What the prefix cache holds of a request."""
 
     tokens: int  # The request can start here.
-    seen_tokens: int  # It could start here if no window or state were missing.
+    seen_tokens: int  # Where the request could start if no window's block or snapshot were missing.
     tables: list[BlockTable]
 
 
@@ -33,7 +33,7 @@ class BlockPool(Pool):
         self._tags = [b"" if index == 0 else b"%d" % index for index in range(len(groups))]
 
     def find_prefix(self, request: Request, most_tokens: int, has_snapshot: Callable[[int], bool]) -> Prefix:
-        """The longest with all its growing blocks, the last window of the others, and a snapshot of any state."""
+        """The longest prefix that has all its growing blocks, each windowed group's last window, and any snapshot."""
         seen, found = most_tokens, {}
         for index, group in enumerate(self.groups):
             if not group.window:
@@ -78,7 +78,7 @@ class BlockPool(Pool):
         return stop
 
     def publish(self, request: Request, start: int, stop: int) -> None:
-        """Offers the blocks that committing the tokens in [start, stop) has filled."""
+        """Adds to the prefix cache the blocks that the tokens in [start, stop) have filled."""
         for index, table in enumerate(request.tables):
             for block in range(start // table.group.block_tokens, stop // table.group.block_tokens):
                 self._offer(self._key(request, index, block), table.blocks[block - table.first])
@@ -122,7 +122,7 @@ class BlockPool(Pool):
 
 
 def unsent_blocks(request: Request) -> list[NewBlocks]:
-    """What the ranks do not know of the request's tables. Afterwards they count as sent."""
+    """Returns the entries of the request's block tables that the ranks lack, and marks them as sent."""
     unsent = []
     for index, table in enumerate(request.tables):
         first = max(table.sent, table.first)

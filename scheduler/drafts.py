@@ -11,11 +11,11 @@ from rankguard.spec.speculation import Speculation
 
 MOST_STREAMS = 32  # With more, a step has no arithmetic to spare, and the searches would add up.
 SEARCHED_TOKENS = 2**16
-MOST_NEW_TOKENS = 2**14  # That one step takes in, over all requests. A long prompt takes several steps.
-LONG_MATCH = 16  # Longer ones have the same odds.
+MOST_NEW_TOKENS = 2**14  # The tokens indexed in one step, over all requests. A long prompt takes several steps.
+LONG_MATCH = 16  # Longer matches have the same odds as this one.
 LEARNING_RATE = 1 / 32
-WORST_ODDS = 0.3  # However little a draft costs.
-# No step is queued behind one with drafts. This is the time that that loses, as a share of a step.
+WORST_ODDS = 0.3  # A draft must beat these odds, however little it costs.
+# No step is queued behind one with drafts. This is the time lost by that, as a share of a step.
 WAITING_COST = 0.1
 
 
@@ -23,7 +23,7 @@ class NgramDrafter:
     def __init__(self, speculation: Speculation, rows_per_weight_read: int) -> None:
         self._most, self._ngrams = speculation.num_speculative_tokens, speculation.ngrams
         self._rows_per_weight_read = rows_per_weight_read
-        self._odds = [length / (length + 5) for length in range(LONG_MATCH + 1)]  # That a match so long goes on.
+        self._odds = [length / (length + 5) for length in range(LONG_MATCH + 1)]  # That a match goes on, by length.
 
     def propose(self, running: Collection[Request]) -> dict[Request, list[int]]:
         """A draft pays if it is likelier to give a token than its row is to slow the step by one token's worth."""
@@ -49,7 +49,7 @@ class NgramDrafter:
         return proposals if gain > WAITING_COST * streams else {}
 
     def _follow(self, request: Request, new: list[int]) -> bool:
-        """Takes in new tokens. Says whether its last ones have occurred before."""
+        """Indexes new tokens. Returns whether the request's last tokens have occurred before."""
         tokens, lookup = request.tokens, request.lookup
         if new:
             for token in new:

@@ -1,4 +1,4 @@
-"""Numbered places in the cache: who holds them, and which ones remember a prefix."""
+"""A pool of numbered places in the cache, blocks or states, with reference counts and a prefix cache."""
 
 from array import array
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
 
 class Pool:
-    """Each place is held by requests, or idle with a prefix in it, or blank. Place 0 is the scratch one."""
+    """A place is held by requests, idle (evictable, with a cached prefix), or blank. Place 0 is the scratch one."""
 
     def __init__(self, size: int) -> None:
         self.capacity = size - 1
@@ -57,7 +57,7 @@ class Pool:
         self._key_of.clear()
 
     def _offer(self, key: bytes, place: int) -> bool:
-        """Whether it is the first with this prefix."""
+        """Caches `place` under `key` and returns True, unless another place has that key."""
         if key in self._place_of:
             return False
         self._place_of[key], self._key_of[place] = place, key
@@ -65,7 +65,7 @@ class Pool:
 
 
 def prefix_key(request: Request, index: int) -> bytes:
-    """Stands for the salt and every token up to the end of a block. A collision would hand out another user's cache."""
+    """Hashes the salt and all tokens through block `index`. A collision would hand out another user's cache."""
     keys = request.block_keys
     while len(keys) <= index:
         start = len(keys) * BLOCK_TOKENS

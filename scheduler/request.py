@@ -1,4 +1,4 @@
-"""One answer in the making, as plain data. All of it lives in the front, so no rank's death touches it."""
+"""A request's state, as plain data. All of it lives in the front, so no rank's death touches it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 class RequestStatus(Enum):
     WAITING = auto()
     RUNNING = auto()
-    PREEMPTED = auto()  # It keeps its blocks until its steps in flight have ended, and then waits again.
+    PREEMPTED = auto()  # The request keeps its blocks until its steps in flight end, and then waits again.
     FINISHED = auto()
 
 
@@ -41,10 +41,10 @@ class Times:
 
 @dataclass(slots=True)
 class Lookup:
-    """Where a request's last tokens stand earlier in its text."""
+    """The n-gram drafter's match: where a request's last tokens occurred earlier in its text."""
 
-    text: str = ""  # A character for each token, for `str` is quick to search.
-    source: int = 0  # The position of the token that followed them there. 0 is nowhere.
+    text: str = ""  # A character for each token, since `str` is quick to search.
+    source: int = 0  # The position of the token that followed the match. 0 is no match.
     matched: int = 0
 
 
@@ -68,7 +68,7 @@ class BlockTable:
 
 @dataclass(slots=True)
 class RecurrentStates:
-    indices: list[int]  # That of the committed state, and then one for each step in flight.
+    indices: list[int]  # The committed state's index, and then one for each step in flight.
     snapshot_positions: list[int] = field(default_factory=list)  # Steps end at these, to leave a snapshot there.
     last_snapshot: int = 0  # The position of a snapshot that the next one will supersede.
 
@@ -106,9 +106,9 @@ class Request:
 
     history: History = field(default_factory=History, init=False)
     prompt_length: int = field(init=False)
-    stop_token_ids: frozenset[int] = field(init=False)  # Its sampling's, at hand for every token.
+    stop_token_ids: frozenset[int] = field(init=False)  # Copied from `sampling`, since every token checks it.
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that the prefix cache supplied.
-    uncached: int | None = field(default=None, init=False)  # While it waits: about how many it will have to compute.
+    uncached: int | None = field(default=None, init=False)  # While it waits: about how many tokens are not cached.
     times: Times = field(default_factory=Times, init=False)
     lookup: Lookup = field(default_factory=Lookup, init=False)
     last_turn: int = field(default=-1, init=False)  # Orders the streams while steps are too small for all.
@@ -125,12 +125,12 @@ class Request:
     block_keys: list[bytes] = field(default_factory=list, init=False)
     states: RecurrentStates = field(init=False)  # Only while it runs, in a model that has any.
 
-    # What the steps in flight add to it. A roll-back forgets this.
+    # What the steps in flight add to the committed state. A roll-back forgets this.
     planned: int = field(default=0, init=False)
     steps_in_flight: int = field(default=0, init=False)
     samples_in_flight: int = field(default=0, init=False)
     is_sent: bool = field(default=False, init=False)  # The ranks have been told of the request.
-    # Up to this position it decodes with no grammar, in blocks that the ranks know, and short of its last token.
+    # Decodes take the fast path up to this position: no grammar, no new block, and not the last token.
     steady_until: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -172,8 +172,8 @@ class Output(Struct, gc=False):
     """What a commit, or an ending, adds to one request. Nothing follows the one with a finish reason."""
 
     request: Request
-    token: int | None = None  # A stop token too.
+    token: int | None = None  # A stop token is included.
     logprobs: Logprobs | None = None
-    prompt_logprobs: Sequence[Logprobs] = ()  # The next prompt tokens', each given once, from the second token on.
+    prompt_logprobs: Sequence[Logprobs] = ()  # For the next prompt tokens, each once. The first has none.
     finish_reason: FinishReason | None = None
     error: RequestError | None = None

@@ -25,11 +25,11 @@ from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
 
 # After a failover every request is sent again, and one huge message would look like a stall.
 MOST_ADMITTED_BYTES = 2**22
-# A step looks up no more prefixes once it has found so many blocks: as many to admit requests, and to rank them.
+# Bounds a step's prefix lookups: this many blocks to admit requests, and as many again to sort them by length.
 MOST_FOUND_BLOCKS = 2**12
-MOST_RELEASED_BLOCKS = 2**14  # At a time. The choices of a long prompt each hold all of its blocks.
-PROMPT_SHARE = 4  # In a step too small for all streams, prompts get one token in so many.
-SHORTEST_ROUNDED = 4 * BLOCK_TOKENS  # A shorter segment would lose too much by ending with a block.
+MOST_RELEASED_BLOCKS = 2**14  # In one turn of the loop, since each choice of a long prompt holds all its blocks.
+PROMPT_SHARE = 4  # In a step too small for all streams, prompts get 1/PROMPT_SHARE of the tokens.
+SHORTEST_ROUNDED = 4 * BLOCK_TOKENS  # A shorter segment would lose too much if cut back to a block boundary.
 
 
 class Capacity(NamedTuple):
@@ -47,9 +47,9 @@ class StepRule(Struct, frozen=True):
     tokens: int
     kind: Literal["ordinary", "trial", "control"] = "ordinary"
     only: Collection[Request] | None = None
-    stop_at: Mapping[Request, int] = {}  # They are computed only up to there, and their fellow choices not at all.
+    stop_at: Mapping[Request, int] = {}  # Suspects stop at these positions, and their sibling choices wait.
     exclusive: bool = False  # No other step may be in flight beside it.
-    patience: int = 1  # Times the stall deadline.
+    patience: int = 1  # Multiplies the stall deadline.
 
 
 @dataclass(slots=True)
@@ -62,12 +62,12 @@ class Plan:
     tokens: int = 0
     logit_rows: int = 0
     admitted_bytes: int = 0
-    found_blocks: int = 0  # In the prefix cache, for the requests that it admits.
-    closed: bool = False  # What is left of its tokens stays unused.
-    attended: int = 0  # About twice the pairs of a token and an earlier one.
+    found_blocks: int = 0  # Blocks that this step's admissions found in the prefix cache.
+    closed: bool = False  # The step takes no more segments, even if it has tokens to spare.
+    attended: int = 0  # Attention's work: about twice the number of (query, key) pairs.
     constrained: list[int] = field(default_factory=list)  # Indices of the segments that sample under a grammar.
     owes_masks: bool = False  # A grammar must first see a token of the step before. The engine clears this.
-    unmasked: set[Request] = field(default_factory=set)  # Their masks came too late, so their segments do not count.
+    unmasked: set[Request] = field(default_factory=set)  # Their masks came too late, so their samples are dropped.
     is_sent: bool = False
     drafts: int = 0  # Until they are verified, nobody knows where the next step starts.
     started_at: float = 0.0  # When it was sent, or when the step before it was committed.
@@ -162,7 +162,7 @@ class Scheduler:
         return plan
 
     def commit(self, result: Result) -> list[Output]:
-        """Makes the oldest step final. It calls nobody, so it cannot be left half done."""
+        """Makes the oldest step final. No callback runs here, so a commit cannot be left half done."""
         plan = self.in_flight.pop(result.step)
         outputs, index = [], 0
         tokens, logprobs = result.tokens, result.logprobs
@@ -199,7 +199,7 @@ class Scheduler:
         return outputs
 
     def release_some(self) -> bool:
-        """Takes back what requests have left, up to a number of blocks. Says whether another call would take more."""
+        """Frees finished and preempted requests, up to MOST_RELEASED_BLOCKS. Returns whether more are waiting."""
         blocks = 0
         for request in [request for request in self._leaving if not request.steps_in_flight]:
             if blocks >= MOST_RELEASED_BLOCKS:
@@ -249,7 +249,7 @@ class Scheduler:
 
     @property
     def _headroom(self) -> int:
-        """The blocks that let every running request go on past the end of its last one."""
+        """The blocks to keep free, so that every running request can take one more in each cache group."""
         return len(self.running) * len(self.pool.groups)
 
     def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
@@ -293,7 +293,7 @@ class Scheduler:
         return prefilling, short_of_blocks
 
     def _let_short_prompts_pass(self, plan: Plan, prefilling: list[Request], *, may_admit: bool) -> None:
-        """Prompts take turns, but those with less to do than the first share half of the step, the shortest first.
+        """Prompts run in order, but those shorter than the first may share half of the step, the shortest first.
 
         Copies of the first are never shorter, so they wait for it, and then find its blocks in the prefix cache.
         """
@@ -327,7 +327,7 @@ class Scheduler:
             self._add_prefill(plan, request, limit - plan.tokens)
 
     def _add_drafts(self, plan: Plan, request: Request, segment: Segment, drafts: list[int]) -> None:
-        """As many as leave a token for every other request. With states they end with a block, for its snapshot."""
+        """Drafts leave a token for every other request. With states they stop at a block's end, for its snapshot."""
         room = min(plan.rule.tokens, self._max_logit_rows) - len(self.running) - plan.drafts
         if self.states:
             room = min(room, -segment.stop % BLOCK_TOKENS)
@@ -355,7 +355,7 @@ class Scheduler:
             self._add_segment(plan, request, Segment(request.row, start, start + length, samples, scores=scores))
 
     def _end_for_a_snapshot(self, plan: Plan, request: Request, length: int) -> int:
-        """A state is known only where a segment ends, and of use to others only at the end of a block."""
+        """Shortens a segment: a state is saved only at a segment's end, and reusable only at a block boundary."""
         start, stop = request.planned, request.planned + length
         if snapshot := next((at for at in request.states.snapshot_positions if start < at < stop), None):
             return snapshot - start
@@ -391,7 +391,7 @@ class Scheduler:
         plan.logit_rows += segment.logit_rows
 
     def _grow(self, request: Request, only: Collection[Request] | None) -> bool:
-        """Gets the blocks for a request's next token. Newer ones are preempted only if no blocks are on their way."""
+        """Gets the blocks for a request's next token. Preempts only if no blocks are about to be released."""
         while request in self.running:
             if self.pool.extend(request, request.planned + 1) > request.planned:
                 return True
@@ -416,7 +416,7 @@ class Scheduler:
                 allowed = [request, *_allowed_by(plan.rule, self.running)] if request in plan.rule.stop_at else only
                 if plan.segments or self.in_flight or not (bystander := self._bystander(allowed)):
                     return
-                self._preempt(bystander)  # It is not being stepped, so it would never make room by finishing.
+                self._preempt(bystander)  # The rule keeps it from running, so it would never finish and make room.
             self._add_prefill(plan, request)
             if not self._has_room(plan):
                 return
@@ -451,7 +451,7 @@ class Scheduler:
         return True
 
     def _keep(self, request: Request, start: int, stop: int) -> None:
-        """What a step computed for these tokens is now final."""
+        """Commits the cache and the state that a step computed for the tokens in [start, stop)."""
         request.computed = stop
         if stop > request.furthest:
             request.furthest = stop

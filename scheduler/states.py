@@ -1,4 +1,4 @@
-"""The recurrent states of layers such as linear attention, by their index in the cache.
+"""The recurrent states of linear attention and short convolutions, by their index in the cache.
 
 A step reads one state and writes a fresh one, and only its commit releases the first. So a step that is cut off harms
 nothing, and a snapshot costs no copy: it is a state that a step wrote at the end of a block, and that stays.
@@ -10,9 +10,9 @@ from rankguard.scheduler.request import RecurrentStates, Request
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.deployment import SCRATCH_STATE
 
-PROMPT_ENDING = 16  # Tokens that open the answer, which a template may write otherwise in the next turn.
-WORTH_A_STEP = 64  # A prompt is cut for a snapshot only if that would save so many tokens.
-SNAPSHOT_SPACING = 256  # While there is room, one snapshot stays in each such stretch of a request.
+PROMPT_ENDING = 16  # The tokens that open the answer, which a template may render differently in the next turn.
+WORTH_A_STEP = 64  # A prompt is cut for a snapshot only if that would save this many tokens.
+SNAPSHOT_SPACING = 256  # While there is room, a request keeps one snapshot for every this many tokens.
 
 
 class StatePool(Pool):
@@ -28,7 +28,7 @@ class StatePool(Pool):
             self.share(request.states.indices)
         else:
             request.states = RecurrentStates([self.take()])
-        # Others will likely start where its prompt ends, and where it leaves a prefix that was seen before.
+        # Later requests will likely start where this prompt ends, and where it departs from a cached prefix.
         ending, last = (request.prompt_length - PROMPT_ENDING) // BLOCK_TOKENS * BLOCK_TOKENS, request.computed
         for position in sorted((seen_tokens, ending)):
             if position >= last + WORTH_A_STEP:
@@ -43,7 +43,7 @@ class StatePool(Pool):
         self.release([request.states.indices.pop(0)])
 
     def publish(self, request: Request) -> None:
-        """Makes the committed state a snapshot, which supersedes the last one unless that was planned."""
+        """Makes the committed state a snapshot, superseding the last unless that is at a snapshot position."""
         states, position = request.states, request.computed
         if not self._offer(_key_at(request, position), states.indices[0]):
             return

@@ -20,9 +20,9 @@ class CacheGroup(Struct, frozen=True):
         return max(0, position + 1 - self.window) // self.block_tokens if self.window else 0
 
     def most_blocks(self, tokens: int, step_tokens: int) -> int:
-        """What a request of `tokens` needs at once, to compute `step_tokens` in a step."""
+        """The most blocks that a request of `tokens` needs at once, to compute `step_tokens` in a step."""
         whole = blocks_for(tokens, self.block_tokens)
-        # A window begins inside a block, and the block before that is released only at the end of the next one.
+        # One spare block since a window starts mid-block, and one since blocks are released only at block boundaries.
         return min(whole, blocks_for(self.window + step_tokens, self.block_tokens) + 2) if self.window else whole
 
 
@@ -44,7 +44,7 @@ class Pages(Struct, frozen=True):
 
 
 class SharedPages(Struct, frozen=True):
-    """The layer stores nothing, and reads the pages of an earlier layer that asked for these."""
+    """The layer stores nothing, and reads the pages of the earlier `layer`, which must equal `pages`."""
 
     layer: int
     pages: Pages

@@ -1,8 +1,8 @@
 """Where each layer's pages and state lie in a rank's cache.
 
 All blocks are equally large and come from one pool, so memory that a window gives back can serve any layer of any
-request. A block holds one page for each layer of its group. Layers that keep their entries equally long make up
-groups, and as many of them as it takes to fit the blocks.
+request. A block holds one page for each layer of its group. Layers with the same window and tokens per entry share a
+group, or several groups if their pages do not fit in one block.
 """
 
 from collections.abc import Iterable
@@ -16,10 +16,10 @@ from rankguard.spec.model_shape import ModelShape
 from rankguard.spec.sharding import Shard, split
 from rankguard.spec.sublayer_plan import sublayer_plan
 
-MOST_GROUPS = 8  # Unless no size of block gives so few. Each group costs the scheduler time.
+MOST_GROUPS = 8  # Each group costs the scheduler time. Exceeded only if no block size gives so few.
 _STATE_ALIGNMENT = 16  # Floats in a cache line.
 
-_Grouping = list[tuple[CacheGroup, list[int]]]  # With the layers of each group.
+_Grouping = list[tuple[CacheGroup, list[int]]]  # Each group, with its layers.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def has_states(shape: ModelShape) -> bool:
 
 
 def _best_grouping(groups: dict[int, CacheGroup], sizes: dict[int, int]) -> _Grouping:
-    """Wastes the least in the groups that grow with the context, and then in all."""
+    """The grouping that wastes the least in the groups that grow with the context, and then the least overall."""
     alike = {group: [layer for layer in groups if groups[layer] == group] for group in groups.values()}
     sums = {total for layers in alike.values() for total in accumulate(sizes[layer] for layer in layers)}
     choices = [

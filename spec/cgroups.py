@@ -8,7 +8,7 @@ MEMBERSHIP, ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cpu_quota() -> float:
-    """In cores."""
+    """The tightest CPU quota, in cores."""
     quota = math.inf
     for folder in _folders("cpu"):
         numbers = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -18,7 +18,10 @@ def cpu_quota() -> float:
 
 
 def memory_limits() -> Iterator[tuple[int, int]]:
-    """Each limit, and the bytes that count against it and cannot be reclaimed. Past `memory.high`, a process crawls."""
+    """Each limit of this cgroup and of its parents, with the bytes that count against it and cannot be reclaimed.
+
+    `memory.high` (systemd's MemoryHigh) counts as a limit, since a process crawls once it is past that.
+    """
     for folder in _folders("memory"):
         words = _words(folder, "memory.stat")
         usage = dict(zip(words[::2], words[1::2], strict=True))
@@ -30,7 +33,7 @@ def memory_limits() -> Iterator[tuple[int, int]]:
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """Up to the root, where a container sees its own group whatever the host calls it."""
+    """This cgroup and its parents, up to the root, where a container sees its own group whatever the host calls it."""
     for line in _text(MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

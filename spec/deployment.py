@@ -12,7 +12,7 @@ from rankguard.spec.model_shape import DType, ModelShape
 from rankguard.spec.sharding import Shard
 
 SCRATCH_BLOCK = 0  # Padding and warm-up write here. No request owns it.
-SCRATCH_STATE = 0  # The same among the recurrent states.
+SCRATCH_STATE = 0  # The index of the recurrent state that serves the same purpose.
 STATES_PER_REQUEST = 3  # The committed one, and one for each step in flight.
 MIN_LOGIT_ROWS = 64
 
@@ -31,7 +31,7 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     has_fp8: bool = False
     driver: str = ""
     memory_problem: str | None = (
-        None  # Why memory cannot be trusted to survive a killed writer, with its writes stopped.
+        None  # Why memory is not trusted to outlive a killed rank and to get no more writes from it.
     )
 
 
@@ -50,7 +50,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     standby: bool = True
     dummy_weights: bool = False
     enforce_eager: bool = False
-    most_drafts: int = 0  # In one segment.
+    most_drafts: int = 0  # The most draft tokens in one segment.
     seed: int = 0
     kernels: KernelChoices = KernelChoices()
 
@@ -74,11 +74,11 @@ class Deployment(Struct, frozen=True, kw_only=True):
 
     @property
     def table_width(self) -> int:
-        """Of a request's row of block tables, in which those of all cache groups lie side by side."""
+        """The entries in a request's row of block tables, where all cache groups' tables lie side by side."""
         return len(self.cache_layout.groups) * blocks_for(self.max_model_len)
 
     def request_blocks(self, tokens: int | None = None) -> int:
-        """What one request needs at once, by default at full length."""
+        """The blocks that one request needs at once, by default at full length."""
         tokens = self.max_model_len if tokens is None else tokens
         return sum(group.most_blocks(tokens, self.max_step_tokens) for group in self.cache_layout.groups)
 

@@ -14,6 +14,6 @@ def suggestion(word: str, known: list[str]) -> str:
 
 
 def one_error(problems: list[str]) -> SetupError:
-    """So that one run tells all that there is to change."""
+    """Joins the problems into one error, so that one run tells the user all that there is to change."""
     numbered = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, 1))
     return SetupError(problems[0] if len(problems) == 1 else f"{len(problems)} settings must change: {numbered}")

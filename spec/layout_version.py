@@ -12,7 +12,7 @@ class OutdatedError(SetupError):
 
 
 def layout_version() -> str:
-    """Ranks of one version would read another's memory wrongly, and with no error."""
+    """A hash of that code, since ranks of one version would silently misread another version's memory."""
     package, digest = Path(__file__).parents[1], sha256()
     for folder in ("kernels", "rpc", "runtime", "spec"):
         for source in sorted((package / folder).rglob("*.py")):

@@ -22,8 +22,8 @@ class MatrixForm(NamedTuple):
     group_size: int = 0  # Inputs that share a scale.
     biased: bool = False
     gated: bool = False  # The first half of the outputs is the gate, and the second what it multiplies.
-    experts: int = 0  # So many such matrices lie one after another. 0 is a plain one.
-    heads: int = 0  # Likewise, but each multiplies its own part of every row.
+    experts: int = 0  # This many such matrices lie one after another. 0 is a plain matrix.
+    heads: int = 0  # Like `experts`, but each matrix multiplies its own part of every row.
     # A token's inputs are rounded to e4m3 too, with a scale for each group or else for all.
     fp8_inputs: bool = False
     scale_rows: int = BAND  # In `fp8_blocks`, runs of this many outputs are known to have the same scales.

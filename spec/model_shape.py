@@ -21,8 +21,8 @@ class Rope(Struct, frozen=True):
     slow_turns: float = 1.0
     fast_turns: float = 32.0
     round_blend: bool = True  # yarn's blend starts and ends on whole dimensions.
-    magnitude: float = 1.0  # Of every cosine and sine.
-    share: float = 1.0  # Of each head that is rotated, from its start.
+    magnitude: float = 1.0  # Multiplies every cosine and sine.
+    share: float = 1.0  # The share of each head that is rotated, from its start.
 
     def width(self, head_dim: int) -> int:
         return int(head_dim * self.share)
@@ -34,13 +34,13 @@ class Mixture(Struct, frozen=True, kw_only=True):
     experts: int
     top_k: int  # The experts that each token is sent to.
     width: int  # An expert's columns.
-    shared_width: int = 0  # Those of an MLP that every token passes besides.
-    gates_shared: bool = False  # That MLP's result is multiplied by a sigmoid, one for each token.
+    shared_width: int = 0  # The columns of the shared expert, which every token also passes.
+    gates_shared: bool = False  # The shared expert's result is multiplied by a sigmoid, one for each token.
     # By default the weights are a softmax. DeepSeek's router takes sigmoids, and adds a bias only to choose.
     sigmoid: bool = False
-    groups: int = 1  # It keeps to the `top_k_groups` whose best two experts score the most.
+    groups: int = 1  # The router chooses only from the `top_k_groups` whose best two experts score the most.
     top_k_groups: int = 1
-    normalized: bool = True  # The chosen weights add up to `scale`, and are otherwise multiplied by it.
+    normalized: bool = True  # If so, the chosen weights add up to `scale`. If not, they are multiplied by it.
     scale: float = 1.0
 
 
@@ -51,7 +51,7 @@ class DeltaNet(Struct, frozen=True, kw_only=True):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # Of the convolution that queries, keys and values pass first.
+    taps: int  # The kernel size of the convolution that queries, keys and values pass first.
 
     @property
     def group(self) -> int:
@@ -59,11 +59,11 @@ class DeltaNet(Struct, frozen=True, kw_only=True):
         return self.value_heads // self.key_heads
 
     def channels(self, key_heads: int) -> int:
-        """The queries, keys and values of so many key heads."""
+        """The queries, keys and values of this many key heads."""
         return key_heads * (2 * self.key_dim + self.group * self.value_dim)
 
     def state_floats(self, key_heads: int) -> int:
-        """A request's in one layer: the heads' states, and the convolution's last inputs."""
+        """The size of a request's state in one layer: the heads' states, and the convolution's last inputs."""
         return key_heads * self.group * self.key_dim * self.value_dim + (self.taps - 1) * self.channels(key_heads)
 
 
@@ -77,7 +77,7 @@ class Latent(Struct, frozen=True, kw_only=True):
     qk_rope_head_dim: int
     qk_nope_head_dim: int  # The part of a query that is not rotated.
     v_head_dim: int
-    q_lora_rank: int = 0  # Queries come from a latent of their own, of this size, or with 0 directly.
+    q_lora_rank: int = 0  # The size of the queries' own latent. With 0 they are projected directly.
     interleaved: bool = True  # The checkpoint's RoPE pairs neighbours.
     norm_eps: float = 1e-6  # Of both latents' norms, whatever the model's other norms have.
 
@@ -92,8 +92,8 @@ class TensorNames(Struct, frozen=True):
 
 
 class _SublayerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
-    result_norm: str | None = None  # Of its result, before that joins the residual.
-    # Of the matrices that lack the model's: by `sublayer_plan`'s keys, or by name where a matrix's projections differ.
+    result_norm: str | None = None  # A norm of the sublayer's result, before that joins the residual.
+    # Exceptions to the model's weight format: by `sublayer_plan`'s keys, or by name if a matrix's projections differ.
     formats: tuple[tuple[str, WeightFormat], ...] = ()
 
 
@@ -101,13 +101,13 @@ class AttentionSpec(_SublayerSpec, frozen=True):
     norm: str = "input_layernorm"
     qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     output: str = "self_attn.o_proj"
-    head_norms: tuple[str, str] | None = None  # Of each query head, and of each key head.
+    head_norms: tuple[str, str] | None = None  # The norms of each query head, and of each key head.
     qkv_bias: bool = False
     output_bias: bool = False
     window: int = 0  # A token sees this many positions, itself included. 0 is all.
-    rope: Rope | None = None  # If not the model's.
+    rope: Rope | None = None  # None is the model's RoPE.
     gated: bool = False  # Each query head is followed by as many outputs, whose sigmoids multiply that head's result.
-    # Where they differ from the model's.
+    # The layer's own sizes, where they differ from the model's.
     heads: int | None = None
     kv_heads: int | None = None
     head_dim: int | None = None
@@ -144,10 +144,10 @@ class MlpSpec(_SublayerSpec, frozen=True):
 class ExpertsSpec(_SublayerSpec, frozen=True):
     norm: str = "post_attention_layernorm"
     router: str = "mlp.gate"
-    router_bias: str = "mlp.gate.e_score_correction_bias"  # A whole name.
+    router_bias: str = "mlp.gate.e_score_correction_bias"  # The full name, with no `.weight` to follow.
     experts: str = "mlp.experts"  # An expert's number follows, and then its gate's, up's or down's name.
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    fused: tuple[str, str] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # Where all are in two tensors.
+    fused: tuple[str, str] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # If two tensors hold all experts.
     shared: str = "mlp.shared_experts"
     shared_gate: str = "mlp.shared_expert_gate"
 
@@ -173,37 +173,37 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     max_positions: int
     rope: Rope
     dtype: DType
-    overflows_float16: bool = False  # Its activations do.
+    overflows_float16: bool = False  # The model's activations exceed float16's range.
     norm_eps: float = 1e-6
     tied: bool = False
     names: TensorNames = TensorNames()
-    layer_pattern: tuple[Layer, ...] = ((AttentionSpec(), MlpSpec()),)  # It repeats until there are `layers`.
+    layer_pattern: tuple[Layer, ...] = ((AttentionSpec(), MlpSpec()),)  # Repeats until there are `layers`.
     mixture: Mixture | None = None
     delta_net: DeltaNet | None = None
     latent: Latent | None = None
     activation: Activation = "silu"
     norm_offset: float = 0.0  # Added to every norm's weight.
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # Of the scores.
-    residual_scale: float = 1.0  # Of each sublayer's result.
+    attention_scale: float | None = None  # Multiplies the attention scores.
+    residual_scale: float = 1.0  # Multiplies each sublayer's result.
     logit_scale: float = 1.0
     quant_method: str = "not quantized"
     weight_format: WeightFormat = Dense()  # Of the sublayers' matrices.
-    head_format: WeightFormat = Dense()  # And of the embedding, if they are tied.
-    multiplies_fp8: bool = False  # The device does, so matrices that ask for FP8 inputs get them.
+    head_format: WeightFormat = Dense()  # Also the embedding's, if the two are tied.
+    multiplies_fp8: bool = False  # The device has FP8 arithmetic, so matrices that ask for FP8 inputs get them.
 
     def layer(self, index: int) -> Layer:
         return self.layer_pattern[index % len(self.layer_pattern)]
 
     @property
     def distinct_layers(self) -> dict[Layer, int]:
-        """Each kind of layer, and the first that is of it."""
+        """Each kind of layer, and the index of the first layer of that kind."""
         layers = self.layer_pattern[: self.layers]
         return {layer: layers.index(layer) for layer in dict.fromkeys(layers)}
 
     @property
     def attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
-        """Each distinct one that reads keys and values."""
+        """The distinct sublayers that attend to cached keys and values."""
         mixers = dict.fromkeys(mixer for mixer, _ in self.distinct_layers)
         return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec | LatentAttentionSpec)]
 
@@ -225,7 +225,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def value_dim(self) -> int:
-        """Of what attention gives for each head."""
+        """The size of attention's output for each head."""
         return self.latent.kv_lora_rank if self.latent else self.head_dim
 
     @property

@@ -29,7 +29,7 @@ class Logprobs(Struct, array_like=True, gc=False):
     chosen: float
     top_ids: list[int]
     top_values: list[float]
-    rank: int = 0  # Of the chosen token, where the best has 1. A stream's record from an older replica has none.
+    rank: int = 0  # The chosen token's, where the best has 1. A stream's record from an older replica has none.
 
 
 def pack_bias(bias: Mapping[int, float]) -> bytes:

@@ -15,7 +15,7 @@ from rankguard.spec.model_shape import AttentionSpec, LatentAttentionSpec, MlpSp
 from rankguard.spec.weight_formats import Dense
 
 COLUMN_UNIT = 32
-UNEVENNESS = 1.05  # The widest rank may have this much more than it must, if that keeps groups of scales whole.
+UNEVENNESS = 1.05  # The widest rank may exceed an even share by this factor, to keep quantization groups whole.
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -54,7 +54,7 @@ class AttentionShape(Struct, frozen=True, kw_only=True):
     value_dim: int  # Less than `head_dim` only in latent attention, whose values are the ends of its keys.
     head_offset: int  # As in `Shard`.
     queries_per_kv: int
-    scale: float  # Of the scores.
+    scale: float  # Multiplies the attention scores.
     window: int  # A token sees this many positions, itself included. 0 is all.
 
     @property

@@ -12,7 +12,7 @@ Length = Annotated[int, Meta(ge=1, le=64)]
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
-    """vLLM's other keys only tune its own drafting, and are passed over."""
+    """vLLM's other keys only tune its own drafting, and are ignored."""
 
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] = 5
     prompt_lookup_min: Length | None = None

@@ -203,7 +203,7 @@ def _channels(shape: ModelShape, shard: Shard) -> list[slice]:
 
 
 def _by_head(heads: Span, *sizes: int) -> list[list[slice]]:
-    """Where each head's outputs are parts of these sizes: for each part, its rows in each of the heads."""
+    """Each head's outputs are parts of these `sizes`. Returns, for each part, its rows in each head."""
     firsts = range(heads.start * sum(sizes), heads.stop * sum(sizes), sum(sizes))
     return [[slice(at + start, at + stop) for at in firsts] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
@@ -213,6 +213,6 @@ def _of(whole: Projection, runs: list[slice]) -> list[tuple[Projection, slice]]:
 
 
 def distinct_forms(shape: ModelShape, shard: Shard) -> list[MatrixForm]:
-    """Of the sublayers' matrices."""
+    """The forms of the sublayers' matrices, each once."""
     plans = (sublayer_plan(shape, shard, 0, spec).matrices for layer in shape.distinct_layers for spec in layer)
     return list(dict.fromkeys(matrix.form for plan in plans for matrix in plan.values()))

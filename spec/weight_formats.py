@@ -54,7 +54,7 @@ class Tensors(Protocol):
 
 
 class Dense(Struct, frozen=True, tag=True):
-    group_size: ClassVar[int] = 0  # Inputs that share a scale. Ranks split an MLP between groups, if that is level.
+    group_size: ClassVar[int] = 0  # Inputs that share a scale. Ranks split an MLP between groups, if that is even.
     always_float32: bool = False
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Expected]:
@@ -69,7 +69,7 @@ class Dense(Struct, frozen=True, tag=True):
 
 
 class Rounded(Struct, frozen=True, tag=True):
-    """A dense matrix, which loading rounds to 8 bits. A factor is that of a whole row, so any split gives the same."""
+    """A dense matrix, which loading rounds to 8 bits. Each factor is a whole row's, so all splits round alike."""
 
     group_size: ClassVar[int] = 0
     encoding: Literal["int8", "fp8"]
@@ -167,7 +167,7 @@ class PackedInt4(_Int4, frozen=True):
 class Fp8(Struct, frozen=True, tag=True):
     """e4m3 codes, times a scale for each block of outputs and inputs. The last blocks may be cut short."""
 
-    block_outputs: int = 0  # 0 is all of them, here and below.
+    block_outputs: int = 0  # 0 is all outputs, and a `group_size` of 0 is all inputs.
     group_size: int = 0
     scale: str = "weight_scale"  # Despite its name, `weight_scale_inv` multiplies too.
     asks_fp8_inputs: bool = False
@@ -193,7 +193,7 @@ class Nvfp4(Struct, frozen=True, tag=True):
     """Two e2m1 codes in a byte, an e4m3 scale for each group, and one more scale for the whole matrix."""
 
     group_size: ClassVar[int] = 16
-    divides: bool = False  # ModelOpt multiplies by the last one, and compressed-tensors divides by it.
+    divides: bool = False  # ModelOpt multiplies by the matrix's scale, and compressed-tensors divides by it.
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Expected]:
         codes, overall = ("weight_packed", "weight_global_scale") if self.divides else ("weight", "weight_scale_2")

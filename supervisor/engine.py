@@ -91,7 +91,7 @@ class Engine:
         return self._roll_back()
 
     def replay(self, requests: Collection[Request] | None) -> int:
-        """Returns the tokens to recompute. A live group runs the dropped steps to their end, and is not heard."""
+        """Returns the tokens to recompute. A live group finishes the dropped steps, and its results are ignored."""
         for plan in self._roll_back():
             if plan.owes_masks and plan.is_sent and self.group:
                 self.group.send(Masks(self.group.epoch, plan.id, {}))
@@ -120,7 +120,7 @@ class Engine:
             self.group.stall_seconds = max(deadlines, default=None)
 
     def _fit(self, request: Request) -> RequestError | None:
-        """Lowers a limit that the server chose. One that the client chose must fit."""
+        """Lowers a `max_tokens` that the server chose. Returns an error if the request still does not fit."""
         room = self.max_model_len - request.prompt_length
         if request.may_shorten and room >= max(1, request.sampling.min_tokens):
             request.max_tokens = min(request.max_tokens, room)
@@ -132,7 +132,7 @@ class Engine:
 
     def _plan(self, group: Group) -> Plan | None:
         if self._control:
-            return self.scheduler.plan(self._control_rule)  # Once begun, it runs to its end.
+            return self.scheduler.plan(self._control_rule)  # Once begun, the control runs to its end.
         for rule in self._rules():
             if rule.kind == "control" and not self.scheduler.in_flight:
                 self._control = control_request(self._shape, self.max_model_len, self.consumers, group.epoch)
@@ -185,7 +185,7 @@ class Engine:
         self.masks.gather(plan, self._pace.seconds(plan), send)
 
     def _advance_soon(self) -> None:
-        """In the loop's next turn, and once for all that happens in this one."""
+        """Calls `advance` in the event loop's next turn, once however often this turn asks."""
 
         def advance() -> None:
             self._is_advancing = False
@@ -228,14 +228,14 @@ class Engine:
         self._pace.note_step(plan, now - plan.started_at)
         outputs = self.scheduler.commit(results[0])
         if control:
-            outputs.clear()  # It runs alone, and is nobody's to hear.
+            outputs.clear()  # The control runs alone, and no client reads its tokens.
         else:
             self.outages.note_commit(wall)
         if following := next(iter(self.scheduler.in_flight.values()), None):
             following.started_at = now
         self._metrics.note_step(results, outputs, wall)
         if following and following.owes_masks and self.group:
-            # The device will soon need those masks, so the streams that have no part in them come after.
+            # The device will soon need those masks, so the constrained streams get their tokens first.
             masked = {following.requests[index] for index in following.constrained}
             self._deliver([output for output in outputs if output.request in masked])
             self._gather_masks(self.group, following)

@@ -15,11 +15,11 @@ ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying 
 SLOWEST_SECONDS_PER_OPERATION = 5e-10  # Assumed until a step has been timed.
 TOLERATED_SLOWDOWN = 10
 MEMORY = 0.9
-CPU_SECONDS_PER_LOGIT = 2e-7  # Sampling has no ticks. With every penalty and a grammar it takes a quarter of this.
+CPU_SECONDS_PER_LOGIT = 2e-7  # Sampling moves no progress counter. At its slowest it takes a quarter of this.
 
 
 def rows_per_weight_read(deployment: Deployment) -> int:
-    """A card has far more arithmetic for a byte. In a mixture, further rows also bring further experts to read."""
+    """A card does far more arithmetic per byte read. In a mixture, more rows also mean more experts to read."""
     return ROWS_PER_WEIGHT_READ * (8 if deployment.device == "cuda" else 1) // (4 if deployment.shape.mixture else 1)
 
 
@@ -58,14 +58,14 @@ class Pace:
         picks = tokens * (shape.mixture.top_k if shape.mixture else 0)
         work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden]
         for plain, one_expert, experts, attending in self._layers:
-            products = (tokens + ROWS_PER_WEIGHT_READ) * plain
-            products += (picks + ROWS_PER_WEIGHT_READ * min(picks, experts)) * one_expert
-            work.append(products + attending * plan.attended)
+            linear = (tokens + ROWS_PER_WEIGHT_READ) * plain
+            linear += (picks + ROWS_PER_WEIGHT_READ * min(picks, experts)) * one_expert
+            work.append(linear + attending * plan.attended)
         return work
 
 
 class _Weights(NamedTuple):
-    """How many a layer has."""
+    """The number of weights in a layer, by how they are used."""
 
     plain: int
     one_expert: int
@@ -83,7 +83,7 @@ def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
     )
     attending = 0
     if isinstance(state := plans[0].cache, State):
-        plain += 3 * state.floats  # A token meets its state about three times.
+        plain += 3 * state.floats  # A token takes about three passes over its recurrent state.
     elif isinstance(layer[0], AttentionSpec | LatentAttentionSpec):
         attention = attention_shape(shape, whole, layer[0])
         attending = 2 * attention.heads * attention.head_dim

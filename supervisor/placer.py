@@ -39,11 +39,11 @@ class Placer:
         self._first: Deployment | None = None
 
     async def survey(self) -> dict[Device, str]:
-        """Looks at every device before the first start. Gives the problems of those that spares can stand in for."""
+        """Looks at every device before the first start. Returns the bad ones' problems, if spares can replace them."""
         answers: dict[Device, DeviceReport | str] = {}
         for device in self._context.cluster.devices:
-            twin = next((other for other in answers if self._device_of(other) == self._device_of(device)), None)
-            answer = answers[device] = answers[twin] if twin else await self._survey(device)
+            same = next((other for other in answers if self._device_of(other) == self._device_of(device)), None)
+            answer = answers[device] = answers[same] if same else await self._survey(device)
             if isinstance(answer, DeviceReport):
                 self._reports[device], self.kind = answer, answer.kind
         problems = {device: answer for device, answer in answers.items() if isinstance(answer, str)}
@@ -57,7 +57,7 @@ class Placer:
         answer = await self._survey(device) if await self._context.cluster.revive(device.host) else "its host is lost"
         if isinstance(answer, str):
             return answer
-        self._reports.setdefault(device, answer)  # Our ranks may fill it now, so an older report is truer.
+        self._reports.setdefault(device, answer)  # Our ranks may fill it now, so keep the older report.
         return None
 
     async def place_at_launch(self) -> Placement:
@@ -72,13 +72,15 @@ class Placer:
         if device := next((device for device in devices if self._reports[device].memory_problem), None):
             logger.warning(
                 "there is no standby, and a recovery reloads the model and replays: the memory of %s on %s was not "
-                "seen to outlive a rank, because %s", self.name(device), device.host, self._reports[device].memory_problem,
+                "seen to outlive a rank, because %s",
+                self.name(device), device.host, self._reports[device].memory_problem,
             )  # fmt: skip
             deployment, lasting = replace(deployment, standby=False), False
         if deployment.device == "cuda":
             kernels = await self._calibrate(devices, deployment)
             if len({device.host for device in devices}) == 1 < len(devices) == len(set(map(self._device_of, devices))):
-                kernels = replace(kernels, small_all_reduce=None)  # It needs one host, and a card for each rank.
+                # The group may choose a custom all-reduce, which needs one host and a card for each rank.
+                kernels = replace(kernels, small_all_reduce=None)
             deployment = replace(deployment, kernels=kernels)
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
         return Placement(
@@ -130,7 +132,7 @@ class Placer:
         """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
         if known := self._calibrated.get(cards := tuple(map(self._device_of, devices))):
             return known
-        # Clients wait for a later size, so it tunes nothing, and does not try again a kernel that may hang.
+        # Clients are waiting during a resize, so it tunes nothing, and does not retry a kernel that may hang.
         choices, ranks = next(iter(self._calibrated.values()), KernelChoices()), range(len(devices))
         if not choices.tiles:
             # What is fastest on one kind of card may not even fit on another.
@@ -151,7 +153,7 @@ class Placer:
     async def _prove(
         self, devices: list[Device], deployment: Deployment, ranks: range, seconds: float
     ) -> KernelChoices:
-        """What fails on any of these ranks' cards is replaced on all: by the kernel's first candidate, or its twin."""
+        """A kernel that fails on any of these cards is replaced on all: by its first candidate, or its reference."""
         jobs = [Calibrate(deployment, r, devices[r].device_id, self._reports[devices[r]], seconds) for r in ranks]
         answers = await asyncio.gather(*(self._ask(devices[job.rank], job) for job in jobs))
         choices, tiles = deployment.kernels, dict(deployment.kernels.tiles)

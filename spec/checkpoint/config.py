@@ -26,9 +26,9 @@ Window = Annotated[int, Meta(ge=0, lt=2**31)]
 Layers = Annotated[int, Meta(ge=1, le=4096)]
 Experts = Annotated[int, Meta(ge=1, le=1024)]
 
-KEPT_FROM_ROPE = {"rope_theta", "partial_rotary_factor"}  # When its scaling is replaced.
+KEPT_FROM_ROPE = {"rope_theta", "partial_rotary_factor"}  # These stay when RoPE's scaling is replaced.
 SIZE_UNIT = 16  # The kernels' narrowest tile.
-# By their names in config.json.
+# The activations, by their names in config.json.
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -74,7 +74,7 @@ class Config(Struct, kw_only=True):
 
     @classmethod
     def respelled(cls, entries: dict[str, Any]) -> dict[str, Any]:
-        """For a family whose entries have other names in some files."""
+        """Returns the entries under the names that the family reads, where some files have other names."""
         return entries
 
     @classmethod
@@ -195,7 +195,7 @@ def rope_entries(config: Config) -> _RopeConfig:
 
 def _scaled_rope(given: _RopeConfig, original: int) -> Rope:
     scaling, theta, factor = (given.rope_type or given.type).lower(), given.rope_theta, given.factor
-    if scaling in ("default", "mrope"):  # For text, the three positions of the second are all the same.
+    if scaling in ("default", "mrope"):  # For text, M-RoPE's three positions are all the same.
         if factor not in (None, 1):
             raise SetupError("config.json: RoPE scaling has a factor, and needs a rope_type to go with it")
         return Rope(theta)

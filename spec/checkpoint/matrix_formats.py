@@ -14,7 +14,7 @@ from rankguard.spec.weight_formats import Dense, Projection, Rounded, WeightForm
 
 
 def with_formats(shape: ModelShape, format_of: Callable[[Projection], WeightFormat]) -> ModelShape:
-    """Gives each matrix of the sublayers its own format. A layer's first expert speaks for the others."""
+    """Gives each matrix of the sublayers its own format. All of a layer's experts get the first one's."""
     (whole,) = split(shape, 1)
 
     def chosen(plan: MatrixPlan, part: Projection) -> WeightFormat:
@@ -22,7 +22,7 @@ def with_formats(shape: ModelShape, format_of: Callable[[Projection], WeightForm
         is_ragged = part.outputs % BAND or part.inputs % BAND
         if isinstance(format, Rounded):
             return Dense() if plan.held_as or is_ragged else format
-        if plan.held_as and is_ragged:  # Makers leave so small a matrix out, and do not always say so.
+        if plan.held_as and is_ragged:  # Quantizers skip so small a matrix, and do not always say so.
             return Dense()
         return _in_whole_bands(part, format)
 
@@ -44,7 +44,7 @@ def with_formats(shape: ModelShape, format_of: Callable[[Projection], WeightForm
 
 
 def with_head_format(shape: ModelShape, format_of: Callable[[Projection], WeightFormat]) -> ModelShape:
-    """A head that is the embedding too stays as it is."""
+    """Gives the head its stored format, unless it is tied to the embedding."""
     head = Projection(shape.names.head, shape.vocab, shape.hidden, shape.head_format)
     return shape if shape.tied else structs.replace(shape, head_format=_in_whole_bands(head, format_of(head)))
 

@@ -1,7 +1,7 @@
-"""Reads a `quantization_config`, in each maker's spelling, as a weight format for each matrix.
+"""Reads a `quantization_config`, in each quantizer's spelling, as a weight format for each matrix.
 
-Of activations it reads only whether FP8 weights are to meet FP8 inputs. Their scales are then found as they come, so
-stored ones are passed over, as is what a config says of the KV cache.
+For activations, only one thing is read: whether FP8 weights are to get FP8 inputs. Their scales are computed at run
+time, so stored scales are ignored, as is what a config says of the KV cache.
 """
 
 import re
@@ -59,7 +59,7 @@ class _ModelOptLayer(Struct, kw_only=True):
 class _Config(Struct, kw_only=True):
     format: str | None = None
     group_size: int | None = None
-    # The modules that stay unquantized, as each maker calls them.
+    # The modules that stay unquantized, under each quantizer's name for the list.
     modules_to_not_convert: list[str] = []
     ignored_layers: list[str] = []
     ignore: list[str] = []
@@ -105,13 +105,13 @@ def quantized(shape: ModelShape, entries: dict[str, Any]) -> ModelShape:
         return next((format for format, matches in tests if matches(projection.name)), Dense())
 
     shape = with_formats(replace(shape, quant_method=method, weight_format=rules[-1].format), format_of)
-    # Most makers leave the head out without saying so. It counts as quantized only where the config says that it is.
+    # Most quantizers skip the head without saying so, so it counts as quantized only where the config says it is.
     named = _matcher(module for rule in rules for module in rule.modules if module != _EVERY_MATRIX)
     return with_head_format(shape, format_of) if given.lm_head or named(shape.names.head) else shape
 
 
 def rounded(shape: ModelShape, encoding: Literal["int8", "fp8"]) -> ModelShape:
-    """For a checkpoint that is not quantized."""
+    """The shape of an unquantized checkpoint whose matrices are rounded to 8 bits as they load."""
     shape = replace(shape, quant_method=f"rounded to {encoding}", weight_format=Rounded(encoding))
     return with_formats(shape, lambda _: shape.weight_format)
 
@@ -174,7 +174,7 @@ def _awq_or_gptq(method: str, given: _Config) -> list[_Rule]:
 
 
 def _has_dynamic_formats(given: _Config, group_size: int) -> bool:
-    """An entry's other keys, such as `sym`, say only how the weights were found."""
+    """Whether `dynamic` changes a module's format. Other keys, such as `sym`, only say how it was quantized."""
     usual = {"bits": given.bits, "group_size": group_size, "desc_act": given.desc_act, "adapter": None}
     entries = (entry for key, entry in given.dynamic.items() if not key.startswith("-:") and isinstance(entry, dict))
     return any(entry.get(key, value) != value for entry in entries for key, value in usual.items())
@@ -183,7 +183,7 @@ def _has_dynamic_formats(given: _Config, group_size: int) -> bool:
 def _fp8(given: _Config) -> list[_Rule]:
     _refuse("fp8", {f"fmt {given.fmt!r}": given.fmt.lower() != "e4m3"})
     format = _fp8_blocks("fp8", block, "weight_scale_inv") if (block := given.weight_block_size) else Fp8()
-    return [_Rule(replace(format, asks_fp8_inputs=True))]  # Both of its `activation_scheme`s round them.
+    return [_Rule(replace(format, asks_fp8_inputs=True))]  # Both `activation_scheme`s round the inputs to FP8.
 
 
 def _compressed_tensors(given: _Config) -> list[_Rule]:

@@ -41,7 +41,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     shape: ModelShape
     generation: dict[str, Any]  # The fields of _SamplingDefaults that are set.
     end_token_ids: frozenset[int]
-    stamps: Stamps = {}  # Of its files, from before they were read.
+    stamps: Stamps = {}  # The files' sizes and times, from before they were read.
 
 
 class _SamplingDefaults(Struct):
@@ -127,7 +127,7 @@ def _locate(settings: Settings, required: list[str], optional: list[str]) -> Pat
 
 
 def _files_of(settings: Settings, folder: Path) -> list[str]:
-    """With those that are on the Hub, and were not fetched."""
+    """The model's files, including those on the Hub that were not fetched."""
     if Path(settings.model).is_dir():
         return files_in(folder)
     from rankguard.spec.checkpoint.hub import listed_files

@@ -24,7 +24,7 @@ def require_unchanged(stamps: Stamps) -> None:
 
 @contextmanager
 def one_version_of_weights(folder: Path) -> Iterator[int]:
-    """Gives a number that the readers of one version share on a host. A change overrides any error that it caused."""
+    """Yields an id of the files' version on this host. If they change meanwhile, that error replaces any other."""
     stamps = stamps_of(folder, [SINGLE_FILE, INDEX_FILE])  # These two decide which files are read.
     stamps = stamps_of(folder, weight_files(folder)) | stamps
     try:

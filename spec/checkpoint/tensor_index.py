@@ -53,7 +53,7 @@ def _checked(folder: Path, index: Index, shape: ModelShape) -> Index:
 
 
 def _mismatch(found: StoredTensor, expected: Expected) -> str | None:
-    """Makers differ on dimensions of 1, which change nothing."""
+    """Ignores dimensions of 1, on which quantizers differ."""
     dimensions, dtypes = expected
     if [size for size in found.dimensions if size != 1] != [size for size in dimensions if size != 1]:
         return f"has the shape {list(found.dimensions)}, but config.json implies {list(dimensions)}"
@@ -68,7 +68,7 @@ def _possible_formats(shape: ModelShape) -> list[WeightFormat]:
         shape.head_format,
         *(format for spec in specs for _, format in spec.formats),
     ]
-    if isinstance(fp8 := shape.weight_format, Fp8):  # Its config names neither the scale, nor channels.
+    if isinstance(fp8 := shape.weight_format, Fp8):  # The config gives neither the scale's name nor its shape.
         blocks = [fp8.block_outputs] if fp8.group_size else [0, 1]
         names = "weight_scale", "weight_scale_inv"
         formats += [replace(fp8, block_outputs=size, scale=name) for size in blocks for name in names]

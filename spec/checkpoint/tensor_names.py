@@ -36,7 +36,7 @@ def _renamed(name: str, shape: ModelShape) -> str:
 def _unfused(
     index: dict[str, StoredTensor], spec: ExpertsSpec, mixture: Mixture, hidden: int
 ) -> Iterator[tuple[str, StoredTensor]]:
-    """Each expert's part of the tensors that hold all of a layer's: their weights, and any scales."""
+    """Splits the tensors that hold all of a layer's experts into each expert's weights, and any scales."""
     pattern = re.compile(rf"(.*\.)({'|'.join(map(re.escape, spec.fused))})[._]?(?:weight_?)?(.*)")
     fused = [(match, tensor) for name, tensor in index.items() if (match := pattern.fullmatch(name))]
     # Qwen3-VL's are [experts, inputs, outputs]. One of its two may be square, but never both.
@@ -48,7 +48,7 @@ def _unfused(
         layer, kind, part = match.groups()
         shape, size = tensor.shape[1:], (tensor.stop - tensor.start) // mixture.experts
         rows, *rest = (shape[::-1] if transposed else shape) or (1,)
-        halved = kind == spec.fused[0] and rows % 2 == 0  # Or one scale serves the gate and the up alike.
+        halved = kind == spec.fused[0] and rows % 2 == 0  # Otherwise one scale serves both the gate and the up.
         one = tensor._replace(shape=shape, dimensions=(rows // 2 if halved else rows, *rest), transposed=transposed)
         for half, name in enumerate(spec.projections[:2] if kind == spec.fused[0] else spec.projections[2:]):
             for expert in range(mixture.experts):

@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, and where each tensor lies in them. It reads their headers, with no torch."""
+"""A checkpoint's safetensors files, and where each tensor lies in them. Only headers are read, with no torch."""
 
 import math
 import re
@@ -25,7 +25,7 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     start: int
     stop: int
-    # What is read from there: it may be turned, and then cut to one half of its rows, which leaves these dimensions.
+    # The tensor as it is read: perhaps transposed, and then cut to one half of its rows, which leaves these dimensions.
     dimensions: tuple[int, ...]
     transposed: bool = False
     half: int | None = None
@@ -73,7 +73,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
-    """Of a tensor that is in several shards, the index says which one counts."""
+    """Every tensor, by name. Where several shards hold one, the index says which shard counts."""
     files, tensors = weight_files(folder), dict[str, StoredTensor]()
     weight_map = _weight_map(folder) if len(files) > 1 else {}
     for file in files:

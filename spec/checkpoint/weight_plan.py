@@ -15,7 +15,7 @@ _FP8_GROUPS = (0, 32, 64, 128)  # Tensor cores take at least 32 inputs in FP8.
 
 
 class VectorPlan(NamedTuple):
-    """A small tensor, such as a norm's weight. It is held in float32, as (stored + offset) * factor."""
+    """A small tensor, such as a norm's weight. The rank holds it in float32, as (stored + offset) * factor."""
 
     name: str
     size: int
@@ -36,14 +36,14 @@ class MatrixPlan:
     slices: list[tuple[Projection, slice]]
     inputs: slice
     gated: bool = False
-    experts: int = 0  # With any, the names have {} for an expert's number.
-    # With this, loading multiplies out whatever the checkpoint quantized. If it has heads, each is one of the slices.
+    experts: int = 0  # If above 0, the names have {} for an expert's number.
+    # If set, loading dequantizes the matrix into this form. If the form has heads, each is one of the slices.
     held_as: MatrixForm | None = None
-    absorbs_keys: bool = False  # It is turned, to take a query of latent attention to the space of the cache.
+    absorbs_keys: bool = False  # Transposed, to project a query of latent attention into the latent's space.
 
     @property
     def is_multiplied_out(self) -> bool:
-        """Projections that are stored in different formats can only be stacked as plain numbers."""
+        """Projections that are stored in different formats can only be stacked once dequantized."""
         return self.held_as is not None or len({whole.format for whole, _ in self.slices}) > 1
 
     @property
@@ -52,7 +52,7 @@ class MatrixPlan:
             return self.held_as
         first, inputs = self.slices[0][0], self.inputs
         sizes = sum(rows.stop - rows.start for _, rows in self.slices), inputs.stop - inputs.start
-        # The ranks' products are summed, so only the rank with the first inputs adds the bias.
+        # The ranks' results are summed, so only the rank with the first inputs adds the bias.
         biased = first.biased and inputs.start == 0
         format = Dense() if self.is_multiplied_out else first.format
         form = MatrixForm(*sizes, *format.packed(inputs), biased, self.gated, self.experts)
@@ -63,7 +63,7 @@ class MatrixPlan:
         return form._replace(fp8_inputs=True, scale_rows=scale_rows)
 
     def expert(self, index: int) -> "MatrixPlan":
-        """Or head. A plain matrix is its own expert 0."""
+        """Returns expert or head `index`. A plain matrix is its own expert 0."""
         if self.held_as and self.held_as.heads:
             return replace(self, slices=[self.slices[index]], held_as=self.held_as._replace(heads=0))
         slices = [(whole._replace(name=whole.name.format(index)), rows) for whole, rows in self.slices]
@@ -77,5 +77,5 @@ def vocabulary_matrix(name: str, shape: ModelShape, shard: Shard) -> MatrixPlan:
 
 
 def final_norm(shape: ModelShape) -> VectorPlan:
-    """It carries the logits' scale, since the head may be the embedding too."""
+    """The final norm carries the logits' scale, since the head may be tied to the embedding."""
     return VectorPlan(f"{shape.names.final_norm}.weight", shape.hidden, shape.norm_offset, shape.logit_scale)

@@ -12,7 +12,7 @@ class Family(Config, kw_only=True):
     architecture = "Gemma3ForCausalLM"
     other_types = ("gemma3",)
     activations = ("gelu_pytorch_tanh",)
-    # The published multimodal checkpoints leave out whatever is as here.
+    # The published multimodal checkpoints leave out the entries that have these values.
     num_hidden_layers: Layers = 26
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
@@ -26,7 +26,7 @@ class Family(Config, kw_only=True):
     attention_bias: bool = False
     query_pre_attn_scalar: Positive = 256
     sliding_window: Window | None = 4096
-    sliding_window_pattern: Size = 6  # The last of so many layers sees every position.
+    sliding_window_pattern: Size = 6  # Every nth layer sees every position.
     rope_theta: float | None = 1e6
     rope_local_base_freq: float = 1e4
     local_rope_parameters: dict[str, Any] | None = None

@@ -5,7 +5,7 @@ from rankguard.spec.model_shape import AttentionSpec, Layer, MlpSpec
 class Family(Config, kw_only=True):
     architecture = "LlamaForCausalLM"
     activations = tuple(ACTIVATIONS)
-    # A multimodal checkpoint leaves out the sizes that are these.
+    # A multimodal checkpoint leaves out the sizes that have these values.
     num_hidden_layers: Layers = 32
     hidden_size: Size = 4096
     num_attention_heads: Size = 32

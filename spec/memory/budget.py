@@ -11,7 +11,7 @@ from rankguard.spec.memory.footprint import footprint
 from rankguard.spec.units import format_bytes
 
 CPU_CACHE_BYTES = 4 * 2**30  # For the blocks, and again for the states.
-_STATES_WITH_SNAPSHOT = STATES_PER_REQUEST + 1  # And a snapshot for its next turn.
+_STATES_WITH_SNAPSHOT = STATES_PER_REQUEST + 1  # A request's states, and a snapshot for its next turn.
 _SPARE_SNAPSHOTS = 32
 FEWEST_STATES = 1 + _STATES_WITH_SNAPSHOT
 
@@ -56,13 +56,13 @@ class Budget:
 
     @property
     def usable_bytes(self) -> int:
-        """Of one device. As in vLLM, a stated cache size sets the utilization aside."""
+        """The bytes of one device that we may use. As in vLLM, a stated cache size overrides the utilization."""
         if self.device.kind == "cpu" or self.stated_cache_bytes:
             return self.device.free_bytes
         return min(self.device.free_bytes, int(self.device.total_bytes * self.utilization))
 
     def with_states(self, deployment: Deployment) -> Deployment:
-        """States get up to half of what one request leaves of the cache, and that bounds the requests at once."""
+        """States get up to half of what one request leaves of the cache, which may lower --max-num-seqs."""
         if not deployment.num_states:
             return deployment
         devices, blocks = self._devices(deployment), fewest_blocks(deployment)
@@ -86,6 +86,8 @@ class Budget:
         if self.device.kind == "cuda":
             return room
         modest = min(room // 2, CPU_CACHE_BYTES // max(each.block for each in devices))  # The host is not ours alone.
+        # Unless its size is stated, the CPU cache is never larger than --max-num-seqs full requests. Windows count at
+        # full length here, since the prefix cache can keep the blocks that they release.
         all_requests = deployment.max_num_seqs * deployment.table_width + 1
         return min(room, all_requests, max(modest, fewest_blocks(deployment)))
 
@@ -122,7 +124,7 @@ class Budget:
         return bisect_left(range(1, limit + 1), True, key=is_too_long) if is_too_long(limit) else limit
 
     def _devices(self, deployment: Deployment) -> list[_Room]:
-        """For each run of ranks that may share a device."""
+        """The room on a device, for each run of consecutive ranks that may share one."""
         ranks = range(len(deployment.shards))
         fixed = [footprint(deployment, rank).total + deployment.cache_bytes(rank, blocks=0) for rank in ranks]
         blocks, states = list(map(deployment.block_bytes, ranks)), list(map(deployment.state_bytes, ranks))

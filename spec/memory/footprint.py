@@ -24,7 +24,7 @@ class Footprint(Struct, frozen=True):
 
 
 def footprint(deployment: Deployment, rank: int) -> Footprint:
-    """All but the cache."""
+    """Everything that the rank needs, except the cache."""
     shape, shard, item = deployment.shape, deployment.shards[rank], ITEM_BYTES[deployment.dtype]
     rope_tables = 4 * deployment.max_model_len * sum(width for _, width in shape.ropes)
     tables = [shape.names.embedding] if shape.tied else [shape.names.embedding, shape.names.head]

@@ -22,9 +22,9 @@ from rankguard.spec.weight_formats import Rounded
 log = logging.getLogger("rankguard")
 
 STEP_TOKENS = {"cpu": 256, "cuda": 2048}
-# A card of this size with FP8 computes such a step in about the time that a smaller or older one takes for the above.
+# A card this large, with FP8, computes the larger step in about the time that other cards take for STEP_TOKENS.
 LARGE_CARD_BYTES, LARGE_CARD_STEP_TOKENS = 70 * 2**30, 8192
-USEFUL_LENGTH = 4096  # A length that is ours to choose is cut this far before the standby is given up.
+USEFUL_LENGTH = 4096  # Where --max-model-len may be lowered, it falls this far before the standby is given up.
 _MOST_RANKS_SUGGESTED = 64
 
 
@@ -85,7 +85,7 @@ class Planner:
         return MemoryPlan(replace(chosen, num_blocks=budget.blocks(chosen)), longest, shortfall, notes)
 
     def _acceptable(self, wanted: Deployment) -> Deployment:
-        """At the shortest length that is acceptable, and with no standby if the standby is in the way."""
+        """The deployment at its shortest acceptable length, without the standby if that is what does not fit."""
         short = replace(wanted, max_model_len=min(wanted.max_model_len, USEFUL_LENGTH)) if self._may_shorten else wanted
         return min(short, replace(short, standby=False), key=lambda choice: self.budget.shortfall(choice).bytes)
 

@@ -25,7 +25,7 @@ def about(text: str, **extra: Any) -> Meta:
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
-    """Those that `serve` and `gateway` share."""
+    """The settings that `serve` and `gateway` share."""
 
     host: Annotated[str, about("The address to listen on. `::` is every IPv4 and IPv6 address.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on. 0 takes any free one.")] = 8000

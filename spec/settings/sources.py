@@ -110,7 +110,7 @@ def _refuse_model_as_key(words: Written | None, in_file: Entry | None) -> None:
 
 
 def _set_key(word: str, entries: dict[str, Entry]) -> None:
-    """The other keys stay as the file or the whole flag gave them."""
+    """Applies one `--flag.key=value`. The other keys stay as the file or the whole flag gave them."""
     flag, _, text = word.partition("=")
     whole, *keys = flag.split(".")
     name = whole[2:].replace("-", "_")
@@ -208,7 +208,7 @@ def _entries(
             ours = sorted(flag_of(each)[2:] for each in known if each not in IGNORED and each not in REFUSED)
             near = suggestion(name.replace("_", "-"), ours)
             problems.append(f"{line}: unknown key {spelled!r:.80}{near}")
-            if len(problems) >= _MAX_PROBLEMS:  # It is some other file.
+            if len(problems) >= _MAX_PROBLEMS:  # With so many problems, this is probably not a config file.
                 raise one_error(problems)
 
 

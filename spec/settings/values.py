@@ -153,7 +153,7 @@ def _expected(kind: inspect.Type) -> str:
 
 
 def settings_of(kind: type[HttpSettings]) -> dict[str, Setting]:
-    """Its own come before the shared ones."""
+    """The settings of `kind` by name, with its own before the shared ones."""
     fields = sorted(msgspec.structs.fields(kind), key=lambda field: field.name in HttpSettings.__struct_fields__)
     return {field.name: Setting(field, getattr(kind(), field.name)) for field in fields}
 

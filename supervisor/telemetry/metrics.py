@@ -91,7 +91,7 @@ class Metrics:
             if output.token is None:
                 continue
             times = output.request.times
-            if times.last_token == step_before:  # Most streams had their last token then, and are observed together.
+            if times.last_token == step_before:  # Most streams had a token in the last step, and are observed together.
                 steady += 1
             else:
                 others += 1
@@ -196,7 +196,7 @@ class _Scrape:
 
 
 def scrape(families: list[Metric]) -> bytes:
-    """With the process's own."""
+    """Renders these metrics, and the process's own."""
     return exposition([*families, *ProcessCollector(registry=None).collect()])
 
 

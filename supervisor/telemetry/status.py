@@ -11,8 +11,8 @@ Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "
 RecoveryKind = Literal["standby", "restart", "resize"]
 EventKind = Literal["resized", "device_set_aside", "device_back", "standby_failed", "cache_dropped", "conviction"]
 
-KEPT_ENTRIES = 100  # Of incidents, of events, and of outages.
-KEPT_IDS = 256  # Of an entry's failed requests.
+KEPT_ENTRIES = 100  # The most incidents that are kept, and likewise events and outages.
+KEPT_IDS = 256  # The most ids of failed requests in one entry.
 
 
 class RankStatus(Struct):
@@ -31,7 +31,7 @@ class RankStatus(Struct):
 class Cost(Struct, kw_only=True):
     """What clients lost."""
 
-    pause_seconds: float = 0.0  # The longest that one waited. It grows while one still does.
+    pause_seconds: float = 0.0  # The longest that a client waited. Grows while one still waits.
     requests_failed: int = 0
     failed_request_ids: list[str] = []
 
@@ -65,11 +65,11 @@ class ServerEvent(Cost):
 
 
 class Outage(Struct):
-    """What clients lost to the incidents and events that they felt as one. Unlike theirs, its figures add up."""
+    """Incidents and events that clients felt as one pause. Unlike incidents, outages can be summed."""
 
     id: int
     time: float  # Unix time at which the group stopped serving.
-    seconds: float = 0.0  # Until a group served and requests were accepted. It grows until then.
+    seconds: float = 0.0  # Until a group served and requests were accepted. Grows until then.
     is_over: bool = False
     pause_seconds: float = 0.0  # The longest that a client waited.
     pause_began: float | None = None  # Unix time.

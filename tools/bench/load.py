@@ -96,12 +96,12 @@ async def measure(
     """Sends each job once, at most `concurrency` at a time, and as a Poisson process if there is a `rate`."""
     answers: list[Answer] = []
     errors: Counter[str] = Counter()
-    slots = asyncio.Semaphore(concurrency)
+    permits = asyncio.Semaphore(concurrency)
 
     async def send(job: Job) -> None:
         length = job.max_tokens or output_len
         answer = await client.stream(exact_request(model, job.prompt, length))
-        slots.release()
+        permits.release()
         if problem := answer.problem(length) or _prompt_problem(job, answer):
             errors[problem] += 1
         else:
@@ -113,7 +113,7 @@ async def measure(
     async with asyncio.TaskGroup() as tasks:
         for job in jobs:
             await asyncio.sleep(due - time.perf_counter())
-            await slots.acquire()
+            await permits.acquire()
             tasks.create_task(send(job))
             due += arrivals.expovariate(rate) if rate else 0.0
     return summarize(answers, errors, time.perf_counter() - started)

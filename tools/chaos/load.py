@@ -40,7 +40,7 @@ class Script:
     prompt: list[int]
     length: int
     baseline: Choice
-    answers: list[Answer] = field(default_factory=list)  # Under faults. The last may be under way.
+    answers: list[Answer] = field(default_factory=list)  # The answers under faults. The last may be under way.
 
 
 class Load:

@@ -31,7 +31,7 @@ class Outcome(msgspec.Struct):
     incidents: int = 0
     tokens_recomputed: int = 0
     tensor_parallel_size: int | None = None
-    streams: int = 0  # Those under way between this fault and the next. One may count for several faults.
+    streams: int = 0  # The streams under way between this fault and the next. One may count for several faults.
     streams_lost: int = 0
     problems: list[str] = []
 
@@ -39,7 +39,7 @@ class Outcome(msgspec.Struct):
 class Verdict(msgspec.Struct):
     passed: bool
     streams: int
-    streams_identical: int  # To the baseline.
+    streams_identical: int  # The streams that matched the baseline.
     streams_lost: int
     faults: list[Outcome]
 

@@ -30,7 +30,7 @@ CAUSES: dict[str, set[Cause]] = {
     "device_lost": {"device_lost"},
     "host_lost": {"host_lost"},
 }
-# What may be seen before the loss itself is known.
+# The verdicts that may come first, before the server knows what was lost.
 FIRST_SIGNS: dict[str, set[Cause]] = {
     "bad_device": {"error"},
     "device_lost": {"exited"},
@@ -41,7 +41,7 @@ RECURRING = ("oom", "poison")
 
 
 class Event(Fault, forbid_unknown_fields=True):
-    """One line of a timeline. It waits for its time, and for the server to get over the line before."""
+    """One line of a timeline. The event waits for its time, and for the server to recover from the one before."""
 
     at: Annotated[float, msgspec.Meta(ge=0, le=7 * 86400)] = 0.0
     wait_for_standby: bool = True
@@ -113,7 +113,7 @@ def misjudgements(event: Event, incidents: list[Incident], before: Status, recur
     if found and found.rank not in _ranks_to_blame(event, before):
         blamed = "no rank" if found.rank is None else f"rank {found.rank}"
         problems.append(f"{blamed} was blamed instead of rank {event.rank}")
-    # A step limit that an earlier shortage lowered keeps the steps too small to fail.
+    # An `oom` may cause no incident, if an earlier one has left the steps too small to fail.
     if found is None and event.fault in CAUSES and event.fault != "oom":
         problems.append(f"no incident had the cause {' or '.join(sorted(CAUSES[event.fault]))}")
     allowed = recurring | (FIRST_SIGNS[event.fault] | CAUSES[event.fault] if event.fault in FIRST_SIGNS else set())
