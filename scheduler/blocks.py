@@ -2,7 +2,10 @@
 
 A group that grows with the context gets the blocks of all known tokens at admission, so a prompt never runs out of
 those half-way. A group with a window takes blocks step by step, and releases each once the last commit no longer
-reads it. A released block stays in the prefix cache until its memory is needed.
+reads it.
+
+A released block stays in the prefix cache until its memory is needed. A prefix hit needs a whole window, so the windows
+that end at a few *checkpoints* stay as long as the request's growing blocks do, and its other windows go first.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +13,12 @@ from math import lcm
 from typing import NamedTuple
 
 from rankguard.rpc.messages import NewBlocks
-from rankguard.scheduler.pool import Pool, prefix_key
+from rankguard.scheduler.pool import Pool, likely_hits, prefix_key
 from rankguard.scheduler.request import BlockTable, Request
-from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup, blocks_for
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
+
+# A checkpoint comes every so many windows, which bounds both their share of the cache and what a hit recomputes.
+WINDOWS_BETWEEN_CHECKPOINTS, LEAST_CHECKPOINT_SPACING = 8, 2048
 
 
 class Prefix(NamedTuple):
@@ -29,6 +35,9 @@ class BlockPool(Pool):
         self.groups = groups
         self.has_windows = any(group.window for group in groups)
         self._prefix_unit = lcm(*(group.block_tokens for group in groups))
+        self._has_growing = not all(group.window for group in groups)
+        spacing = max(LEAST_CHECKPOINT_SPACING, *(WINDOWS_BETWEEN_CHECKPOINTS * group.window for group in groups))
+        self._checkpoint_spacing = spacing - spacing % self._prefix_unit or self._prefix_unit
         # Groups have different blocks for one prefix. The first needs no tag, which saves a copy of each key.
         self._tags = [b"" if index == 0 else b"%d" % index for index in range(len(groups))]
 
@@ -44,25 +53,24 @@ class BlockPool(Pool):
             tokens = usable - usable % self._prefix_unit
         tables = []
         for index, group in enumerate(self.groups):
-            first, stop = group.first_block(tokens), tokens // group.block_tokens
-            blocks = self._find_run(request, index, range(first, stop)) if group.window else found[index][:stop]
-            tables.append(BlockTable(group, first, blocks))
-        return Prefix(tokens, seen, tables)
+            needed = group.blocks_before(tokens)
+            blocks = self._find_run(request, index, needed) if group.window else found[index][: needed.stop]
+            tables.append(BlockTable(group, needed.start, blocks))
+        return Prefix(tokens, seen if self._has_growing else tokens, tables)
 
     def admit(self, request: Request, prefix: Prefix, step_tokens: int, headroom: int) -> bool:
         """Gives the request its tables, if the pool has room for its windows too, and `headroom` blocks more."""
-        length, needed = len(request.tokens), headroom
-        for table in prefix.tables:
-            whole = blocks_for(length, table.group.block_tokens) - table.first
-            needed += min(whole, table.group.most_blocks(length, step_tokens)) - len(table.blocks)
-            needed += sum(block in self._idle for block in table.blocks)
-        if needed > self.free:
+        length = len(request.tokens)
+        idle = sum(block in self._idle for table in prefix.tables for block in table.blocks)
+        if blocks_to_come(prefix.tables, length, step_tokens) + idle + headroom > self.free:
             return False
         request.tables = prefix.tables
         for table in request.tables:
             self.share(table.blocks)
         for table in request.tables:
-            if not table.group.window:
+            if table.group.window:
+                table.checkpoints = self._checkpoints(request, prefix)
+            else:
                 table.blocks += [self.take() for _ in range(table.missing(length))]
         self.extend(request, prefix.tokens + 1)
         return True
@@ -81,20 +89,44 @@ class BlockPool(Pool):
         """Adds to the prefix cache the blocks that the tokens in [start, stop) have filled."""
         for index, table in enumerate(request.tables):
             for block in range(start // table.group.block_tokens, stop // table.group.block_tokens):
-                self._offer(self._key(request, index, block), table.blocks[block - table.first])
+                key = self._key(request, index, block)
+                # An older copy that nobody holds would be evicted sooner, and take the prefix with it.
+                if self._place_of.get(key) in self._idle and self._is_worth_keeping(table, block):
+                    self._forget(self._place_of[key])
+                self._offer(key, table.blocks[block - table.first])
 
     def slide_windows(self, request: Request) -> None:
         """Releases the blocks that no step from the last commit on will read."""
         for table in request.tables:
             if behind := table.group.first_block(request.computed) - table.first:
                 self.release(table.blocks[:behind])
+                for block, place in enumerate(table.blocks[:behind], table.first):
+                    if place in self._idle and not self._is_worth_keeping(table, block):
+                        self._idle.move_to_end(place, last=False)
                 del table.blocks[:behind]
                 table.first += behind
 
     def leave(self, request: Request) -> None:
-        for table in request.tables:
+        """The last windows are evicted first, then the growing blocks from the end, and the checkpoints last."""
+        for table in sorted(request.tables, key=lambda table: not table.group.window):
             self.release(table.blocks)
+        for index, table in enumerate(request.tables):
+            for position in sorted((each for each in table.checkpoints if each <= request.computed), reverse=True):
+                for place in self._find_run(request, index, table.group.blocks_before(position)):
+                    if place in self._idle:
+                        self._idle.move_to_end(place)
         request.tables = []
+
+    def _checkpoints(self, request: Request, prefix: Prefix) -> list[int]:
+        spaced = range(0, request.prompt_length + request.max_tokens, self._checkpoint_spacing)
+        positions = prefix.tokens, *likely_hits(request, prefix.seen_tokens), *spaced
+        return [position - position % self._prefix_unit for position in positions if position > 0]
+
+    def _is_worth_keeping(self, table: BlockTable, block: int) -> bool:
+        """With no growing group, nothing tells where prefixes are shared, so every window is worth keeping."""
+        if not (table.group.window and self._has_growing):
+            return True
+        return any(block in table.group.blocks_before(position) for position in table.checkpoints)
 
     def _rule_out(self, request: Request, tokens: int, has_snapshot: Callable[[int], bool]) -> int:
         """`tokens` if the request can start there, or else the longest shorter prefix that is still worth a look."""
@@ -102,7 +134,7 @@ class BlockPool(Pool):
             return tokens - 1
         for index, group in enumerate(self.groups):
             if group.window:
-                for block in range(group.first_block(tokens), tokens // group.block_tokens):
+                for block in group.blocks_before(tokens):
                     if self._key(request, index, block) not in self._place_of:
                         return block * group.block_tokens
         return tokens
@@ -119,6 +151,12 @@ class BlockPool(Pool):
     def _key(self, request: Request, group: int, block: int) -> bytes:
         end = (block + 1) * self.groups[group].block_tokens
         return prefix_key(request, end // BLOCK_TOKENS - 1) + self._tags[group]
+
+
+def blocks_to_come(tables: list[BlockTable], tokens: int, step_tokens: int) -> int:
+    """How many more blocks a request will hold at once, until it has computed `tokens`."""
+    lacking = (min(t.missing(tokens), t.group.most_blocks(tokens, step_tokens) - len(t.blocks)) for t in tables)
+    return sum(max(0, blocks) for blocks in lacking)
 
 
 def unsent_blocks(request: Request) -> list[NewBlocks]:

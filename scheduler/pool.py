@@ -7,6 +7,8 @@ from hashlib import sha256
 from rankguard.scheduler.request import Request
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 
+PROMPT_ENDING = 16  # The tokens that open the answer, which a template may render differently in the next turn.
+
 
 class Pool:
     """A place is held by requests, idle (evictable, with a cached prefix), or blank. Place 0 is the scratch one."""
@@ -56,12 +58,22 @@ class Pool:
         self._place_of.clear()
         self._key_of.clear()
 
+    def _forget(self, place: int) -> None:
+        """Makes an idle place blank."""
+        del self._idle[place], self._place_of[self._key_of.pop(place)]
+        self._blank.append(place)
+
     def _offer(self, key: bytes, place: int) -> bool:
         """Caches `place` under `key` and returns True, unless another place has that key."""
         if key in self._place_of:
             return False
         self._place_of[key], self._key_of[place] = place, key
         return True
+
+
+def likely_hits(request: Request, seen_tokens: int) -> list[int]:
+    """Where later requests will likely start: where this one leaves a known prefix, and where its prompt ends."""
+    return sorted((seen_tokens, (request.prompt_length - PROMPT_ENDING) // BLOCK_TOKENS * BLOCK_TOKENS))
 
 
 def prefix_key(request: Request, index: int) -> bytes:

@@ -56,6 +56,7 @@ class BlockTable:
     first: int  # The index of `blocks[0]` in the whole table. Earlier blocks lie behind the window.
     blocks: list[int]
     sent: int = 0  # The ranks know the table up to this index.
+    checkpoints: Sequence[int] = ()  # The windows that end at these positions are worth keeping in the prefix cache.
 
     @property
     def reach(self) -> int:

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from rankguard.rpc.messages import Admission, Result, Segment
-from rankguard.scheduler.blocks import BlockPool, Prefix, unsent_blocks
+from rankguard.scheduler.blocks import BlockPool, Prefix, blocks_to_come, unsent_blocks
 from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.request import Output, Request, RequestStatus
 from rankguard.scheduler.states import StatePool
@@ -99,6 +99,7 @@ class Scheduler:
         by_priority: bool = False,
         drafter: NgramDrafter | None = None,
     ) -> None:
+        self._longest_segment = longest_segment
         self._use_empty_cache(capacity)
         self.totals = Totals()
         self.in_flight: dict[int, Plan] = {}  # By id, oldest first.
@@ -108,7 +109,6 @@ class Scheduler:
         self._leaving: dict[Request, None] = {}  # Finished or preempted, but still in a step in flight.
         self._step_ids, self._turns = count(), count()
         self._prefix_caching = prefix_caching
-        self._longest_segment = longest_segment
         self._by_priority = by_priority
         self._drafter = drafter
 
@@ -241,7 +241,8 @@ class Scheduler:
         self.pool = BlockPool(capacity.num_blocks, capacity.groups)
         self.states = StatePool(capacity.num_states) if capacity.num_states else None
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
-        self._max_logit_rows, self._step_tokens = capacity.max_logit_rows, capacity.step_tokens
+        self._max_logit_rows = capacity.max_logit_rows
+        self._step_tokens = min(capacity.step_tokens, self._longest_segment or capacity.step_tokens)
 
     def _has_room(self, plan: Plan) -> bool:
         fits = plan.tokens < plan.rule.tokens and plan.logit_rows < self._max_logit_rows
@@ -251,6 +252,13 @@ class Scheduler:
     def _headroom(self) -> int:
         """The blocks to keep free, so that every running request can take one more in each cache group."""
         return len(self.running) * len(self.pool.groups)
+
+    def _blocks_to_come(self) -> int:
+        """What the windows of running prompts have yet to take. A newcomer must leave them that."""
+        if not self.pool.has_windows:
+            return 0
+        prompts = (request for request in self.running if request.planned < len(request.tokens))
+        return sum(blocks_to_come(request.tables, len(request.tokens), self._step_tokens) for request in prompts)
 
     def _in_turn(self, requests: Iterable[Request]) -> list[Request]:
         return sorted(requests, key=lambda request: request.priority) if self._by_priority else list(requests)
@@ -322,7 +330,7 @@ class Scheduler:
                 return
             if request in self.running:
                 prefilling.remove(request)
-            elif not self._admit(plan, request, headroom=self._headroom):
+            elif not self._admit(plan, request, headroom=self._headroom + self._blocks_to_come()):
                 return
             self._add_prefill(plan, request, limit - plan.tokens)
 
@@ -412,7 +420,7 @@ class Scheduler:
             return
         waiting = _allowed_by(plan.rule, self.waiting) if only is None else [r for r in only if r in self.waiting]
         for request in self._in_turn(waiting):
-            while not self._admit(plan, request, headroom=0 if only else self._headroom):
+            while not self._admit(plan, request, headroom=0 if only else self._headroom + self._blocks_to_come()):
                 allowed = [request, *_allowed_by(plan.rule, self.running)] if request in plan.rule.stop_at else only
                 if plan.segments or self.in_flight or not (bystander := self._bystander(allowed)):
                     return

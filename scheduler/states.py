@@ -5,12 +5,11 @@ nothing, and a snapshot costs no copy: it is a state that a step wrote at the en
 """
 
 from rankguard.rpc.messages import Segment
-from rankguard.scheduler.pool import Pool, prefix_key
+from rankguard.scheduler.pool import Pool, likely_hits, prefix_key
 from rankguard.scheduler.request import RecurrentStates, Request
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.deployment import SCRATCH_STATE
 
-PROMPT_ENDING = 16  # The tokens that open the answer, which a template may render differently in the next turn.
 WORTH_A_STEP = 64  # A prompt is cut for a snapshot only if that would save this many tokens.
 SNAPSHOT_SPACING = 256  # While there is room, a request keeps one snapshot for every this many tokens.
 
@@ -28,9 +27,8 @@ class StatePool(Pool):
             self.share(request.states.indices)
         else:
             request.states = RecurrentStates([self.take()])
-        # Later requests will likely start where this prompt ends, and where it departs from a cached prefix.
-        ending, last = (request.prompt_length - PROMPT_ENDING) // BLOCK_TOKENS * BLOCK_TOKENS, request.computed
-        for position in sorted((seen_tokens, ending)):
+        last = request.computed
+        for position in likely_hits(request, seen_tokens):
             if position >= last + WORTH_A_STEP:
                 request.states.snapshot_positions.append(last := position)
 
@@ -50,8 +48,7 @@ class StatePool(Pool):
         before, states.last_snapshot = states.last_snapshot, 0 if position in states.snapshot_positions else position
         if before and (index := self._place_of.get(_key_at(request, before), SCRATCH_STATE)) in self._idle:
             if before // SNAPSHOT_SPACING == position // SNAPSHOT_SPACING:
-                del self._idle[index], self._place_of[self._key_of.pop(index)]
-                self._blank.append(index)
+                self._forget(index)
             else:
                 self._idle.move_to_end(index, last=False)
 

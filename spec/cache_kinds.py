@@ -19,6 +19,10 @@ class CacheGroup(Struct, frozen=True):
         """The index of the earliest block that the token at `position` reads."""
         return max(0, position + 1 - self.window) // self.block_tokens if self.window else 0
 
+    def blocks_before(self, position: int) -> range:
+        """The whole blocks that a request needs, to go on from `position`."""
+        return range(self.first_block(position), position // self.block_tokens)
+
     def most_blocks(self, tokens: int, step_tokens: int) -> int:
         """The most blocks that a request of `tokens` needs at once, to compute `step_tokens` in a step."""
         whole = blocks_for(tokens, self.block_tokens)

@@ -1,5 +1,8 @@
 """What a window gives back, and what the prefix cache then still holds."""
 
+import random
+
+from rankguard.scheduler.blocks import LEAST_CHECKPOINT_SPACING
 from rankguard.scheduler.scheduler import StepRule
 from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
 from tests.scheduler.simulation import STEP_TOKENS, Ranks, answer, oldest, request, run_to_the_end, scheduler
@@ -54,3 +57,38 @@ def test_a_prefix_ends_with_a_block_of_every_group():
     served(under_test, ranks, TEXT)
     (half,) = served(under_test, ranks, TEXT[:500])
     assert half.cached_tokens == 384
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(200), k=length)
+
+
+def test_a_prefix_that_has_lost_its_end_is_found_at_its_last_checkpoint():
+    under_test, ranks, long = scheduler(130, groups=GROUPS), Ranks(GROUPS), text(3000, 0)
+    served(under_test, ranks, long)
+    served(under_test, ranks, text(1200, 1))
+    (again,) = served(under_test, ranks, long)
+    assert again.cached_tokens == LEAST_CHECKPOINT_SPACING
+
+
+def test_windows_that_nobody_will_start_from_do_not_evict_other_prefixes():
+    under_test, ranks = scheduler(130, groups=GROUPS), Ranks(GROUPS)
+    turns = [text(1000, seed) for seed in range(3)]  # Whole, each would take 96 blocks.
+    for prompt in turns:
+        served(under_test, ranks, prompt)
+    following = [served(under_test, ranks, prompt[:990] + text(30, 9))[0] for prompt in turns]
+    assert [each.cached_tokens for each in following] == [960] * 3
+
+
+def test_in_a_full_cache_a_shared_prefix_is_kept_once_it_is_seen_again():
+    under_test, ranks, system = scheduler(60, groups=GROUPS), Ranks(GROUPS), text(900, 0)
+    served(under_test, ranks, text(1400, 9))
+    asked = [served(under_test, ranks, system + text(400, seed))[0] for seed in range(1, 5)]
+    assert [each.cached_tokens for each in asked[2:]] == [896, 896]
+
+
+def test_prompts_are_admitted_only_as_far_as_their_windows_will_fit():
+    groups = (CacheGroup(400),)
+    under_test = scheduler(1 + 2 * 17, 8, groups=groups, longest_segment=8)
+    served(under_test, Ranks(groups), *(text(900 - 30 * seed, seed) for seed in range(5)), max_tokens=1)
+    assert not under_test.totals.preemptions
