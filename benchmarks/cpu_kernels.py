@@ -23,7 +23,7 @@ from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import PROGRESS_FIELDS, Matrix
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cpu.cores import allowed_cores
 from rankguard.runtime.decoder import Decoder
 from rankguard.spec.cache_kinds import BLOCK_TOKENS, blocks_for
@@ -89,14 +89,14 @@ def work_of(case: Case, decoder: Decoder, cache_bytes_per_token: float) -> tuple
 
 @lru_cache(maxsize=2)
 def decoder_for(shape: ModelShape) -> Decoder:
-    deployment = replace(trial.make_deployment(max_model_len=LONGEST), shape=shape, shards=split(shape, 1))
-    return trial.random_decoder(deployment, 0, CpuPacking("bfloat16"))
+    deployment = replace(self_check.make_deployment(max_model_len=LONGEST), shape=shape, shards=split(shape, 1))
+    return self_check.random_decoder(deployment, 0, CpuPacking("bfloat16"))
 
 
 def measure(case: Case, threads: int, limits: Limits) -> list[str]:
     length = case.context + case.tokens
     sizes = {"max_model_len": LONGEST, "max_num_seqs": case.streams, "max_step_tokens": case.streams * case.tokens}
-    deployment = trial.make_deployment(dtype="bfloat16", **sizes, **case.model, **case.settings)
+    deployment = self_check.make_deployment(dtype="bfloat16", **sizes, **case.model, **case.settings)
     decoder = decoder_for(deployment.shape)
     width = blocks_for(length)
     tables = torch.randperm(case.streams * width, dtype=torch.int32).view(-1, width)
@@ -106,7 +106,7 @@ def measure(case: Case, threads: int, limits: Limits) -> list[str]:
         deployment, 0, memfd_create("rendezvous"), np.zeros(PROGRESS_FIELDS, np.int64), False
     )
     segments = [(row, case.context, length) for row in range(case.streams)]
-    batch = trial.make_batch(deployment, segments, tables)
+    batch = self_check.make_batch(deployment, segments, tables)
     read, operations = work_of(case, decoder, deployment.block_bytes(0) / BLOCK_TOKENS)
 
     samples, deadline = [], time.monotonic() + SECONDS_PER_CASE

@@ -40,15 +40,15 @@ def strike(server, context, fault, rank):
 
 
 def report(server, context, fault, rounds, ranks):
-    trials = [(rank, *strike(server, context, fault, rank)) for _ in range(rounds) for rank in range(ranks)]
-    added = [seconds for _, seconds, _ in trials]
-    named = sum(incident["rank"] == rank for rank, _, incident in trials)
+    failovers = [(rank, *strike(server, context, fault, rank)) for _ in range(rounds) for rank in range(ranks)]
+    added = [seconds for _, seconds, _ in failovers]
+    named = sum(incident["rank"] == rank for rank, _, incident in failovers)
     print(
         f"{fault:6} at {context:4} tokens on {ranks} ranks:"
         f" adds {median(added):.3f} s (median), {max(added):.3f} s (worst);"
-        f" named rightly {named} of {len(trials)};"
-        f" {sum(incident['tokens_recomputed'] for _, _, incident in trials)} tokens recomputed;"
-        f" verdict to serving {median(incident['recover_seconds'] for _, _, incident in trials):.3f} s",
+        f" named rightly {named} of {len(failovers)};"
+        f" {sum(incident['tokens_recomputed'] for _, _, incident in failovers)} tokens recomputed;"
+        f" verdict to serving {median(incident['recover_seconds'] for _, _, incident in failovers):.3f} s",
         flush=True,
     )
 

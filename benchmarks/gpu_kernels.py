@@ -11,7 +11,7 @@ import sys
 import torch
 
 from rankguard.kernels.cuda.catalog import CATALOG
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.cases import needed_kernels
 from rankguard.runtime.cuda.prover import try_tile
@@ -28,7 +28,10 @@ def main():
     parser.add_argument("--device-id", type=int, default=0)
     parser.add_argument("--small", action="store_true", help="only prove the first tiles, in a small shape")
     args = parser.parse_args()
-    card, deployment = open_card(args.device_id), trial.make_deployment(**COMMON, **SMALL if args.small else QWEN_32B)
+    card, deployment = (
+        open_card(args.device_id),
+        self_check.make_deployment(**COMMON, **SMALL if args.small else QWEN_32B),
+    )
     print(f"{card.report().name}, torch {torch.__version__}")
     turns = [(tile, name) for name in needed_kernels(deployment) for tile in range(len(CATALOG[name].candidates))]
     failed = False

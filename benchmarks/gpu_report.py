@@ -46,7 +46,7 @@ STAGES = [
     Stage("card", 5, ["nvidia-smi"]),
     Stage("packages", 5, [*PYTHON, "-c", LIST_PACKAGES]),
     Stage("survey", 40, [*PYTEST, KERNELS, "-k", "outlives"]),
-    Stage("kernels against their twins", 110, [*PYTEST, KERNELS, "-k", "test_check"]),
+    Stage("kernels against their references", 110, [*PYTEST, KERNELS, "-k", "test_check"]),
     Stage("one rank through faults", 90, [*PYTEST, SERVING, "-k", "not two_ranks"]),
     Stage("benchmark", 140, [*PYTHON, "-m", "benchmarks.gpu", *BENCHMARK]),
     Stage("each kernel's tiles", 80, [*PYTHON, "-m", "benchmarks.gpu_kernels"]),

@@ -17,7 +17,7 @@ from benchmarks.four_bit_decode import tokens_per_second
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.target import TARGET
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cpu.cores import allowed_cores
 from rankguard.spec.families import read_shape
 from rankguard.spec.sharding import split
@@ -46,15 +46,18 @@ def against_bandwidth(threads: int, rounds: int) -> None:
 def against_context(threads: int, rounds: int) -> None:
     """One period of the model, three linear layers and a full one, with next to no vocabulary."""
     shape = read_shape(QWEN3_5_0_8B | {"num_hidden_layers": 4, "vocab_size": 32})
-    small = trial.make_deployment(dtype="bfloat16", max_model_len=max(CONTEXTS) + 1, max_num_seqs=1)
+    small = self_check.make_deployment(dtype="bfloat16", max_model_len=max(CONTEXTS) + 1, max_num_seqs=1)
     deployment = replace(small, shape=shape, shards=split(shape, 1), num_states=16)
-    decoder = trial.random_decoder(deployment, 0, CpuPacking("bfloat16"))
-    cache, tables = trial.nan_cache(deployment, 0).fill_(SMALL_IN_EVERY_TYPE), trial.shuffled_block_tables(deployment)
-    batches = [trial.make_batch(deployment, [(0, context, context + 1)], tables) for context in CONTEXTS]
+    decoder = self_check.random_decoder(deployment, 0, CpuPacking("bfloat16"))
+    cache, tables = (
+        self_check.nan_cache(deployment, 0).fill_(SMALL_IN_EVERY_TYPE),
+        self_check.shuffled_block_tables(deployment),
+    )
+    batches = [self_check.make_batch(deployment, [(0, context, context + 1)], tables) for context in CONTEXTS]
     for name, layers in (("linear", range(3)), ("full", range(3, 4))):
         backend = CpuBackend(deployment, 0, decoder.only_layers(layers), cache, threads)
         times = [
-            [seconds(lambda: backend.forward(batch, trial.Tap())) for batch in batches]  # noqa: B023
+            [seconds(lambda: backend.forward(batch, self_check.SingleRankCollectives())) for batch in batches]  # noqa: B023
             for _ in range(10 * rounds)
         ]
         for context, column in zip(CONTEXTS, zip(*times, strict=True), strict=True):

@@ -56,7 +56,7 @@ def perplexity(folder, windows, *, fp8_inputs):
     assert all(form.fp8_inputs == fp8_inputs for form in distinct_forms(deployment.shape, deployment.shards[0]))
     losses = []
     for ids in windows:
-        logits = in_process.logits(deployment, ids, range(512, WINDOW_TOKENS + 1, 512), "twin")
+        logits = in_process.logits(deployment, ids, range(512, WINDOW_TOKENS + 1, 512), "reference")
         losses.append(float(functional.cross_entropy(logits[:-1], torch.tensor(ids[1:]))))
     return math.exp(sum(losses) / len(losses))
 

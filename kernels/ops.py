@@ -55,7 +55,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Update:
+class ResidualUpdate:
     """How a result joins the residual: through an RMSNorm of its own, if it has one, and times `scale`."""
 
     scale: float = 1.0
@@ -80,7 +80,7 @@ class AttentionParams:
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class DeltaRuleParams:
     """The sizes of one linear attention, and its small weights in float32."""
 
     net: DeltaNet
@@ -147,7 +147,12 @@ class Operations(Protocol[Activations]):
         """A residual of zeros, and each token's row of this rank's dense [vocabulary, hidden]."""
 
     def add_and_norm(
-        self, residual: Activations, delta: Activations, update: Update, weight: Tensor, logit_rows_only: bool = False
+        self,
+        residual: Activations,
+        delta: Activations,
+        update: ResidualUpdate,
+        weight: Tensor,
+        logit_rows_only: bool = False,
     ) -> Activations:
         """Adds `delta` to the residual in place, and gives its RMSNorm, for all tokens or for `logit_tokens`."""
 
@@ -185,7 +190,7 @@ class Operations(Protocol[Activations]):
         """Each token over the cached positions of its request, up to its own."""
 
     def delta_rule(
-        self, qkvz: Activations, rates: Activations, recurrence: Recurrence, state: StatePlace
+        self, qkvz: Activations, rates: Activations, params: DeltaRuleParams, state: StatePlace
     ) -> Activations:
         """Gated DeltaNet, from its convolution to its gated norm. It never writes the state that it starts from."""
 

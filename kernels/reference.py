@@ -18,10 +18,10 @@ from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import (
     AttentionParams,
     Batch,
+    DeltaRuleParams,
     Matrix,
-    Recurrence,
+    ResidualUpdate,
     SamplingBatch,
-    Update,
 )
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.cache_layout import CachePlace, StatePlace
@@ -114,7 +114,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def updated(delta: Tensor, update: Update, eps: float) -> Tensor:
+def scale_delta(delta: Tensor, update: ResidualUpdate, eps: float) -> Tensor:
     return (delta if update.norm is None else rms_norm(delta, update.norm, eps)) * update.scale
 
 
@@ -125,23 +125,25 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's experts, the best first, and their weights."""
-    weights = scores.sigmoid() if mixture.sigmoid else scores.softmax(1)
-    merits = (scores if bias is None else weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
+    topk_weights = scores.sigmoid() if mixture.sigmoid else scores.softmax(1)
+    merits = (scores if bias is None else topk_weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
     if mixture.groups > 1:
         groups = torch.unflatten(merits, 1, (mixture.groups, -1))
         losers = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, mixture.top_k_groups :]
         merits = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-    chosen = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
-    weights = weights.gather(1, chosen)
-    return chosen, weights * (mixture.scale / (weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1))
+    topk_ids = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
+    topk_weights = topk_weights.gather(1, topk_ids)
+    return topk_ids, topk_weights * (
+        mixture.scale / (topk_weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1)
+    )
 
 
-def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
+def mix_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
     """`expert(index, rows)` runs one. A choice of -1 is none."""
     total = torch.zeros_like(x, dtype=torch.float32)
-    for index in set(chosen.flatten().tolist()) - {-1}:
-        tokens, places = (chosen == index).nonzero().unbind(1)
-        total[tokens] += expert(index, x[tokens]) * weights[tokens, places, None]
+    for index in set(topk_ids.flatten().tolist()) - {-1}:
+        tokens, places = (topk_ids == index).nonzero().unbind(1)
+        total[tokens] += expert(index, x[tokens]) * topk_weights[tokens, places, None]
     return total
 
 
@@ -184,38 +186,38 @@ def gate(values: Tensor, gates: Tensor) -> Tensor:
     return values.mul_(gates[:, -values.shape[1] :].float().sigmoid())
 
 
-def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams) -> Tensor:
     """`states` is [states, floats]. Tokens outside every segment get zeros."""
-    net, heads = recurrence.net, len(recurrence.log_decay)
+    net, heads = params.net, len(params.log_decay)
     indices, positions = batch.state_indices.tolist(), batch.positions.tolist()
-    mixed, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
+    attn_output, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
     for segment, (start, stop) in enumerate(pairwise(batch.segment_starts.tolist())):
         if start < stop:
             state = states[indices[2 * segment]].clone() if positions[start] else torch.zeros_like(states[0])
-            mixed[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, recurrence)
+            attn_output[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, params)
             states[indices[2 * segment + 1]] = state
     gates = functional.silu(qkvz[:, channels:].float())
-    return (rms_norm(mixed, recurrence.head_norm, recurrence.norm_eps).flatten(1) * gates).to(qkvz.dtype)
+    return (rms_norm(attn_output, params.head_norm, params.norm_eps).flatten(1) * gates).to(qkvz.dtype)
 
 
-def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence) -> Tensor:
+def _recur(qkv: Tensor, rates: Tensor, state: Tensor, params: DeltaRuleParams) -> Tensor:
     """One segment. It advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
-    (count, channels), net, heads = qkv.shape, recurrence.net, len(recurrence.log_decay)
+    (count, channels), net, heads = qkv.shape, params.net, len(params.log_decay)
     memory, tail = state.tensor_split([heads * net.key_dim * net.value_dim])
     memory, inputs = memory.view(heads, net.key_dim, -1), torch.cat([tail.view(-1, channels), qkv])
     tail.copy_(inputs[count:].flatten())
-    convolved = functional.silu((inputs.unfold(0, net.taps, 1) * recurrence.convolution.view(-1, channels).T).sum(2))
+    convolved = functional.silu((inputs.unfold(0, net.taps, 1) * params.convolution.view(-1, channels).T).sum(2))
     pairs, values = convolved.tensor_split([channels - heads * net.value_dim], 1)
     pairs = pairs.reshape(count, 2, -1, net.key_dim).repeat_interleave(net.group, 2)
     queries, keys = (pairs * torch.rsqrt(pairs.square().sum(3, keepdim=True) + UNIT_LENGTH_EPS)).unbind(1)
-    strengths, steps = rates[:, :heads].sigmoid(), functional.softplus(rates[:, heads:] + recurrence.step_bias)
-    decays, mixed = torch.exp(-recurrence.log_decay.exp() * steps), []
+    strengths, steps = rates[:, :heads].sigmoid(), functional.softplus(rates[:, heads:] + params.step_bias)
+    decays, attn_output = torch.exp(-params.log_decay.exp() * steps), []
     for query, key, value, strength, decay in zip(queries, keys, values, strengths, decays, strict=True):
         memory *= decay[:, None, None]
         surprise = value.view(heads, 1, -1) - key[:, None] @ memory
         memory += key[..., None] * surprise * strength[:, None, None]
-        mixed.append((query[:, None] @ memory)[:, 0] * net.key_dim**-0.5)
-    return torch.stack(mixed)
+        attn_output.append((query[:, None] @ memory)[:, 0] * net.key_dim**-0.5)
+    return torch.stack(attn_output)
 
 
 def short_conv(batch: Batch, states: Tensor, bcx: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -11,13 +11,13 @@ from rankguard.kernels.ops import (
     AttentionParams,
     Batch,
     Collectives,
+    DeltaRuleParams,
     Experts,
     Layout,
     Matrix,
     MatrixValues,
     Model,
-    Recurrence,
-    Update,
+    ResidualUpdate,
 )
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.cache_layout import CachePlace, StatePlace
@@ -80,10 +80,10 @@ class ReferenceBackend:
         return torch.zeros_like(embedded), embedded
 
     def add_and_norm(
-        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
+        self, residual: Tensor, delta: Tensor, update: ResidualUpdate, weight: Tensor, logit_rows_only: bool = False
     ) -> Tensor:
         eps = self._shape.norm_eps
-        normed = reference.rms_norm(residual.add_(reference.updated(delta, update, eps)), weight, eps)
+        normed = reference.rms_norm(residual.add_(reference.scale_delta(delta, update, eps)), weight, eps)
         return normed[self._batch.logit_tokens] if logit_rows_only else normed
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -118,8 +118,8 @@ class ReferenceBackend:
         reference.attend(self._batch, queries, read, params.shape, self._batch.tables_of(params.place), out)
         return out.flatten(1)
 
-    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence, state: StatePlace) -> Tensor:
-        return reference.delta_rule(self._batch, self._cache.states(state), qkvz, rates, recurrence)
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams, state: StatePlace) -> Tensor:
+        return reference.delta_rule(self._batch, self._cache.states(state), qkvz, rates, params)
 
     def _store(self, params: AttentionParams, queries: Tensor, cached: Tensor) -> Tensor:
         if params.stores:

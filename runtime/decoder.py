@@ -15,11 +15,11 @@ from rankguard.kernels.ops import (
     Activations,
     AttentionParams,
     Collectives,
+    DeltaRuleParams,
     Experts,
     Matrix,
     Operations,
-    Recurrence,
-    Update,
+    ResidualUpdate,
 )
 from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.model_shape import (
@@ -49,8 +49,8 @@ class Attention:
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         qkv = ops.linear(x, self.qkv)
-        mixed = ops.attend(ops.rotate_and_store(qkv, self.params), self.params)
-        return ops.linear(ops.gate(mixed, qkv) if self.gated else mixed, self.output)
+        attn_output = ops.attend(ops.rotate_and_store(qkv, self.params), self.params)
+        return ops.linear(ops.gate(attn_output, qkv) if self.gated else attn_output, self.output)
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ class LatentAttention:
 class LinearAttention:
     rates: Matrix  # How strongly each value head writes to its state, then how fast each forgets.
     qkvz: Matrix  # This rank's queries, keys and values, then the gates of the results.
-    recurrence: Recurrence
+    params: DeltaRuleParams
     state: StatePlace
     output: Matrix
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         rates = ops.linear(x, self.rates)
-        return ops.linear(ops.delta_rule(ops.linear(x, self.qkvz), rates, self.recurrence, self.state), self.output)
+        return ops.linear(ops.delta_rule(ops.linear(x, self.qkvz), rates, self.params, self.state), self.output)
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,10 @@ class ShortConv:
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         convolve = partial(reference.short_conv, weight=self.weight, bias=self.bias)
-        mixed = ops.run_reference(convolve, self.out_proj.form.inputs, ops.linear(x, self.in_proj), cache=self.state)
-        return ops.linear(mixed, self.out_proj)
+        conv_output = ops.run_reference(
+            convolve, self.out_proj.form.inputs, ops.linear(x, self.in_proj), cache=self.state
+        )
+        return ops.linear(conv_output, self.out_proj)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class MixtureOfExperts:
 class Sublayer:
     norm: Tensor
     block: Block
-    update: Update
+    update: ResidualUpdate
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ class Decoder:
 
     def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
         residual, partial = ops.embed(self.embedding)
-        update = Update(self.embedding_scale)
+        update = ResidualUpdate(self.embedding_scale)
         for sublayer in self.sublayers:
             x = ops.add_and_norm(residual, ranks.all_reduce(partial), update, sublayer.norm)
             partial, update = sublayer.block.forward(ops, x), sublayer.update
@@ -177,8 +179,8 @@ def build_block(
             eps, query_norm = shape.latent.norm_eps, vectors.get("query_norm")
             return LatentAttention(params=params, norm_eps=eps, query_norm=query_norm, **matrices)
         case LinearAttentionSpec(), StatePlace() as state if shape.delta_net:
-            recurrence = Recurrence(shape.delta_net, shape.norm_eps, **vectors)
-            return LinearAttention(recurrence=recurrence, state=state, **matrices)
+            delta_params = DeltaRuleParams(shape.delta_net, shape.norm_eps, **vectors)
+            return LinearAttention(params=delta_params, state=state, **matrices)
         case ShortConvSpec(), StatePlace() as state:
             return ShortConv(matrices["in_proj"], matrices["out_proj"], state, **vectors)
         case MlpSpec(), _:

@@ -58,7 +58,7 @@ class Device(Protocol):
     def connect(self, announce: Callable[[str], None] = ...) -> Collectives[Tensor]:
         """Joins the group, and announces parts as `accelerate` does. Called once."""
 
-    def tally(self) -> Tensor:
+    def step_counters(self) -> Tensor:
         """The progress counters as the work queued so far leaves them, to be downloaded once after each step."""
 
     def create_region(self, size: int) -> Region: ...

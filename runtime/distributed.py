@@ -57,7 +57,7 @@ class Communicator:
                 _all_gather(parts.flatten(0, 1), logits)
         return parts
 
-    def least(self, value: int) -> int:
+    def min_over_ranks(self, value: int) -> int:
         return min(self.gather(value))
 
     def gather(self, value: int) -> list[int]:

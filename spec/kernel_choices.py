@@ -50,12 +50,14 @@ class KernelChoices(Struct, frozen=True, kw_only=True):
         return any(fallback.part == part for fallback in self.fallbacks)
 
     def falling_back(self, fallback: Fallback) -> "KernelChoices":
-        """A twin that waits for the device takes with it the graphs that would hold it."""
+        """A reference that waits for the device takes with it the graphs that would hold it."""
         if self.replaces(fallback.part):
             return self
         choices = replace(self, fallbacks=(*self.fallbacks, fallback))
         for graphs in _GRAPHS_THAT_NEED.get(fallback.part, ()):
-            choices = choices.falling_back(Fallback(graphs, "eager", f'they cannot hold the twin of "{fallback.part}"'))
+            choices = choices.falling_back(
+                Fallback(graphs, "eager", f'they cannot hold the reference of "{fallback.part}"')
+            )
         return choices
 
 

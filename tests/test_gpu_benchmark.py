@@ -64,7 +64,7 @@ def test_it_measures_at_toy_sizes():
     status, results = run_tiny("--parts", "llama", "llama-fp8-blocks", "workload-b", "--skip", "relaunch")
     assert status == 0
     assert "of the bandwidth" in results["llama one"] and "transformers" in results["llama one"]
-    assert "of the FP8 product rate" in results["llama-fp8-blocks prompts"]
+    assert "of the FP8 matmul rate" in results["llama-fp8-blocks prompts"]
     assert "times bfloat16's" in results["llama-fp8-blocks many-long"]
     for subject in ("llama kill", "llama freeze", "llama hang", "workload-b long-prompt"):
         assert "0 recomputed" in results[subject] and "none lost" in results[subject]

@@ -76,7 +76,7 @@ class Measures:
         self._calm_load(4, length, 1, streams=4)
         load = self._calm_load(count, length, 1, streams=count)
         line = f"{count * length / load.seconds:,.0f} tokens a second in {count} prompts of {length:,}"
-        line += self._of_product_rate(load.seconds / count, length, TARGET_SHARE)
+        line += self._of_matmul_rate(load.seconds / count, length, TARGET_SHARE)
         if theirs := self._known.transformers.get(self._name):
             line += f"; transformers {theirs.prompt_rate:,.0f}"
         return line + _cached(load)
@@ -103,7 +103,7 @@ class Measures:
         first, gaps = answer.times[0] - answer.sent, sorted(answer.gaps())
         gap = statistics.mean(gaps[:-1])  # The longest is the kill's.
         line = f"{length:,} in: first token after {first:.1f} s, {length / first:,.0f} tokens a second"
-        line += f"{self._of_product_rate(first, length)}; then {gap * 1e3:.2f} ms a token while a standby warms up"
+        line += f"{self._of_matmul_rate(first, length)}; then {gap * 1e3:.2f} ms a token while a standby warms up"
         return f"{line}{self._of_bandwidth(gap, length)}; kill: {pause}"
 
     def _load(self, count, length, tokens, streams, fault=None):
@@ -145,12 +145,12 @@ class Measures:
         least = (self._model.weight_bytes_per_token() + self._model.cache_bytes(context)) / limits.bandwidth
         return f"; limit {least * 1e3:.2f} ms, so {_share(least / seconds, 'the bandwidth', target)}"
 
-    def _of_product_rate(self, seconds, length, target=None):
+    def _of_matmul_rate(self, seconds, length, target=None):
         if not (limits := self._known.limits):
             return ""
         in_fp8 = self._model.format.startswith("fp8") and limits.fp8_rate
         least = self._model.prompt_flops(length) / (limits.fp8_rate if in_fp8 else limits.bfloat16_rate)
-        share = _share(least / seconds, f"the {'FP8' if in_fp8 else 'bfloat16'} product rate", target)
+        share = _share(least / seconds, f"the {'FP8' if in_fp8 else 'bfloat16'} matmul rate", target)
         return f"; limit {length / least:,.0f}, so {share}"
 
 

@@ -39,8 +39,8 @@ class CpuBackend:
         self._deployment, shape = deployment, deployment.shape
         self._recording = Recorder(deployment, rank, model, cache)
         self._pass = Program(*self._recording.phases)
-        self._choice, self._sampled = structs.Choice(), structs.Rows()
-        self._sample = Program(Phase("choose_tokens", self._choice, self._sampled, (self._sampled, "count")))
+        self._sampler, self._sampled = structs.Sampler(), structs.Rows()
+        self._sample = Program(Phase("sample_tokens", self._sampler, self._sampled, (self._sampled, "count")))
         self._masking, self._masked = structs.Masking(), structs.Rows()
         self._mask = Program(Phase("mask_logits", self._masking, self._masked, (self._masked, "count")))
         # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
@@ -48,8 +48,8 @@ class CpuBackend:
         row = 3 * max(each.head_dim for each in attentions) + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, *map(heads_together, attentions)) * row + BLOCK_TOKENS * PANEL
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
-        product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
-        scratch = max(product, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
+        linear = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
+        scratch = max(linear, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
@@ -79,15 +79,15 @@ class CpuBackend:
 
     def sample(self, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
         rows, vocab = self._checked_shape(logits)
-        choice, chosen = self._choice, torch.empty(rows, dtype=torch.int32)
-        choice.logits, choice.vocab, choice.result = logits.data_ptr(), vocab, chosen.data_ptr()
-        choice.sampled = sampling is not None
+        sampler, token_ids = self._sampler, torch.empty(rows, dtype=torch.int32)
+        sampler.logits, sampler.vocab, sampler.result = logits.data_ptr(), vocab, token_ids.data_ptr()
+        sampler.sampled = sampling is not None
         if sampling is not None:
             sampling_params, keys = sampling.sampling_params.contiguous(), sampling.keys.contiguous()
-            choice.sampling_params, choice.keys = sampling_params.data_ptr(), keys.data_ptr()
+            sampler.sampling_params, sampler.keys = sampling_params.data_ptr(), keys.data_ptr()
         self._sampled.count = rows
         self._team.run(self._sample)
-        return chosen
+        return token_ids
 
     def _checked_shape(self, logits: Tensor) -> tuple[int, int]:
         rows, vocab = logits.shape

@@ -13,11 +13,11 @@ from rankguard.spec.errors import SetupError
 
 VARIABLE = "RANKGUARD_CPU_BFLOAT16"
 LEAST_SPEEDUP = 1.2  # Beyond a timing's noise, and worth the activations' lost bits.
-TRIAL_COMMAND = sys.executable, "-P", "-m", "rankguard.kernels.cpu.native.pairs_trial"
-TRIAL_SECONDS = 120
+CHECK_COMMAND = sys.executable, "-P", "-m", "rankguard.kernels.cpu.native.pairs_check"
+CHECK_SECONDS = 120
 
 
-class Trial(Struct):
+class CheckResult(Struct):
     code: bytes = b""  # Only code that gave the right results.
     speedup: float = 0.0
     failure: str = ""
@@ -39,23 +39,23 @@ def choose() -> tuple[bytes, str]:
     if wish == "off":
         return b"", f"{VARIABLE} is off"
     path = disk.cache_folder() / f"cpu-{library.fingerprint()}-bfloat16.bin"
-    trial = msgpack.decode(disk.cached(path, lambda: msgpack.encode(run_trial())), type=Trial)
-    if trial.failure:
-        return b"", f"its trial failed: {trial.failure}"
-    wanted = wish == "on" or trial.speedup >= LEAST_SPEEDUP
-    return trial.code if wanted else b"", f"it ran at {trial.speedup:.2f} times the speed of float32 arithmetic"
+    checked = msgpack.decode(disk.cached(path, lambda: msgpack.encode(run_check())), type=CheckResult)
+    if checked.failure:
+        return b"", f"its check failed: {checked.failure}"
+    wanted = wish == "on" or checked.speedup >= LEAST_SPEEDUP
+    return checked.code if wanted else b"", f"it ran at {checked.speedup:.2f} times the speed of float32 arithmetic"
 
 
-def run_trial() -> Trial:
+def run_check() -> CheckResult:
     """In a process of its own, because an illegal instruction or an error in LLVM ends the process."""
     try:
-        ended = subprocess.run(TRIAL_COMMAND, capture_output=True, timeout=TRIAL_SECONDS, check=False)
+        ended = subprocess.run(CHECK_COMMAND, capture_output=True, timeout=CHECK_SECONDS, check=False)
         if ended.returncode:
             last_words = ended.stderr[-400:].decode(errors="replace")
-            return Trial(failure=f"status {ended.returncode} {last_words}".strip())
-        return msgpack.decode(ended.stdout, type=Trial)
+            return CheckResult(failure=f"status {ended.returncode} {last_words}".strip())
+        return msgpack.decode(ended.stdout, type=CheckResult)
     except (OSError, subprocess.TimeoutExpired, DecodeError) as error:
-        return Trial(failure=str(error))
+        return CheckResult(failure=str(error))
 
 
 if __name__ == "__main__":

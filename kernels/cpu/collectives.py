@@ -29,9 +29,9 @@ class SharedMemoryCollectives:
         largest = max(
             deployment.max_step_tokens * shape.hidden, deployment.max_logit_rows * max(s.vocab.size for s in shards)
         )
-        self._slot_size = _whole_pages(4 * largest) // 4
+        self._buffer_size = _whole_pages(4 * largest) // 4
         signal_bytes = _whole_pages(len(shards) * ctypes.sizeof(structs.Signal))
-        size = signal_bytes + 2 * len(shards) * 4 * self._slot_size
+        size = signal_bytes + 2 * len(shards) * 4 * self._buffer_size
         os.ftruncate(descriptor, size)
         self._shared = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self._progress, self._alone = progress, len(shards) == 1
@@ -43,8 +43,8 @@ class SharedMemoryCollectives:
             spin_ns=0 if crowded else SPIN_NS,
             progress=address_of(progress),
             arrivals=address_of(self._shared),
-            slots=address_of(self._shared) + signal_bytes,
-            slot_size=self._slot_size,
+            buffers=address_of(self._shared) + signal_bytes,
+            buffer_size=self._buffer_size,
             vocab_starts=address_of(self._vocab_starts),
         )
         self.address = ctypes.addressof(self._exchange)
@@ -61,7 +61,7 @@ class SharedMemoryCollectives:
         return whole
 
     def _address_of(self, partial: Tensor) -> int:
-        if partial.numel() > self._slot_size or partial.dtype != torch.float32 or not partial.is_contiguous():
+        if partial.numel() > self._buffer_size or partial.dtype != torch.float32 or not partial.is_contiguous():
             raise ValueError(f"{partial.dtype} {partial.shape} is not contiguous float32 within the largest step")
         return partial.data_ptr()
 

@@ -15,7 +15,7 @@ from rankguard.kernels.cpu.library import Library, library
 from rankguard.kernels.cpu.packing import line_inputs
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
-from rankguard.kernels.ops import AttentionParams, Experts, Matrix, Model, Recurrence, Update
+from rankguard.kernels.ops import AttentionParams, DeltaRuleParams, Experts, Matrix, Model, ResidualUpdate
 from rankguard.spec.cache_layout import CachePlace, StatePlace
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 from rankguard.spec.model_shape import Activation
@@ -94,13 +94,13 @@ class Recorder:
 
     def embed(self, table: Matrix) -> tuple[Value, Value]:
         residual, result = Value(self.tokens, table.form.inputs), Value(self.tokens, table.form.inputs)
-        lookup = structs.Lookup(self._packed(table), self._shard.vocab.start, table.form.outputs)
-        phase = Phase("look_up_tokens", lookup, self.tokens, (self.tokens, "groups"))
+        embedding = structs.Embedding(self._packed(table), self._shard.vocab.start, table.form.outputs)
+        phase = Phase("embed_tokens", embedding, self.tokens, (self.tokens, "groups"))
         self._append(phase, residual=residual, result=result)
         return residual, result
 
     def add_and_norm(
-        self, residual: Value, delta: Value, update: Update, weight: Tensor, logit_rows_only: bool = False
+        self, residual: Value, delta: Value, update: ResidualUpdate, weight: Tensor, logit_rows_only: bool = False
     ) -> Value:
         result = Value(self.logit_rows if logit_rows_only else self.tokens, residual.width)
         norm = structs.Norm(weight.data_ptr(), self._shape.norm_eps, residual.width, logit_rows_only)
@@ -110,7 +110,10 @@ class Recorder:
         return result
 
     def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        result, norm = Value(x.rows, len(weight)), structs.Norm(weight.data_ptr(), eps, len(weight), pitch=x.width)
+        result, norm = (
+            Value(x.rows, len(weight)),
+            structs.Norm(weight.data_ptr(), eps, len(weight), delta_stride=x.width),
+        )
         self._append(Phase("normalize_rows", norm, x.rows, (x.rows, "groups")), delta=x, result=result)
         return result
 
@@ -124,14 +127,14 @@ class Recorder:
         fused = structs.FUSED_ACTIVATIONS.get(activation, 0) if form.gated else 0
         width = form.outputs // (1 + form.gated)
         result = Value(rows, packed.panel_count * PANEL if form.gated and not fused else width)
-        product = structs.Product(packed, width=result.width, activation=fused)
-        product.blocks = address_of(self._blocks) if form.experts else 0
-        product.tokens = address_of(self._pick_tokens) if gathers else 0
+        linear = structs.Linear(packed, width=result.width, activation=fused)
+        linear.blocks = address_of(self._blocks) if form.experts else 0
+        linear.tokens = address_of(self._pick_tokens) if gathers else 0
         if code := self._paired_code(packed.format, form.group_size):
-            product.matrix.multiply, product.paired = code.address(structs.weight_product(packed.format, True)), True
+            linear.matrix.multiply, linear.paired = code.address(structs.weight_matmul(packed.format, True)), True
             if not gathers:
-                self._append(Phase("round_rows", product, rows, (rows, "groups")), source=x)
-        phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
+                self._append(Phase("round_rows", linear, rows, (rows, "groups")), source=x)
+        phase = Phase("multiply_panels", linear, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
         # Only some chips round it in place, but a later use must fail on all.
         x.consumed = form.encoding != "float32" and not gathers
@@ -146,8 +149,8 @@ class Recorder:
     def linear_by_head(self, x: Value, matrix: Matrix) -> Value:
         form, packed = matrix.form, self._packed(matrix)
         result = Value(x.rows, form.heads * form.outputs)
-        product = structs.Product(packed, width=result.width, pitch=x.width, outputs=form.outputs)
-        phase = Phase("multiply_heads", product, x.rows, (x.rows, "blocks"), form.heads * packed.panel_count)
+        linear = structs.Linear(packed, width=result.width, source_stride=x.width, outputs=form.outputs)
+        phase = Phase("multiply_heads", linear, x.rows, (x.rows, "blocks"), form.heads * packed.panel_count)
         self._append(phase, source=x, result=result)
         return result
 
@@ -167,7 +170,7 @@ class Recorder:
         return total
 
     def gate(self, values: Value, gates: Value) -> Value:
-        gate = structs.Gate(width=values.width, pitch=gates.width)
+        gate = structs.Gate(width=values.width, gates_stride=gates.width)
         self._append(Phase("gate_rows", gate, values.rows, (values.rows, "groups")), values=values, gates=gates)
         return values
 
@@ -191,14 +194,14 @@ class Recorder:
         self._append(merge, result=result)
         return result
 
-    def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence, state: StatePlace) -> Value:
-        net, heads, states = recurrence.net, len(recurrence.log_decay), self.cache.states(state)
+    def delta_rule(self, qkvz: Value, rates: Value, params: DeltaRuleParams, state: StatePlace) -> Value:
+        net, heads, states = params.net, len(params.log_decay), self.cache.states(state)
         rule = structs.DeltaRule(
-            convolution=recurrence.convolution.data_ptr(),
-            log_decay=recurrence.log_decay.data_ptr(),
-            step_bias=recurrence.step_bias.data_ptr(),
-            head_norm=recurrence.head_norm.data_ptr(),
-            epsilon=recurrence.norm_eps,
+            convolution=params.convolution.data_ptr(),
+            log_decay=params.log_decay.data_ptr(),
+            step_bias=params.step_bias.data_ptr(),
+            head_norm=params.head_norm.data_ptr(),
+            epsilon=params.norm_eps,
             heads=heads,
             group=net.group,
             key_dim=net.key_dim,
@@ -275,7 +278,7 @@ class Recorder:
             panel_bytes=units * unit_bytes,
             panel_count=panel_count,
             format=format,
-            multiply=library().address(structs.weight_product(format)),
+            multiply=library().address(structs.weight_matmul(format)),
             spacing=form.group_size or panel_count * units * unit_bytes,
             part_inputs=part_units * unit_inputs,
             part_bytes=part_units * unit_bytes,
@@ -311,7 +314,7 @@ class Recorder:
         format = structs.FORMATS[cache_dtype]
         value_width = HALF_PANEL if shape.value_dim % PANEL else PANEL
         attention = structs.Attention(
-            pitch=source.width,
+            qkv_stride=source.width,
             rope=params.rope.data_ptr(),
             rope_width=params.rope.shape[1],
             score_scale=shape.scale,
@@ -331,13 +334,13 @@ class Recorder:
             format=format,
             item_bytes=ITEM_BYTES[cache_dtype],
             value_width=value_width,
-            multiply_keys=library().address(structs.page_product(format, PANEL)),
-            multiply_values=library().address(structs.page_product(format, value_width)),
+            multiply_keys=library().address(structs.page_matmul(format, PANEL)),
+            multiply_values=library().address(structs.page_matmul(format, value_width)),
             value_dim=shape.value_dim,
             partials=address_of(self._partials),
         )
         if format == structs.BFLOAT16 and (code := self._paired_code(format)):
-            attention.multiply_keys = code.address(structs.page_product(format, PANEL, paired=True))
+            attention.multiply_keys = code.address(structs.page_matmul(format, PANEL, paired=True))
             attention.paired_keys = True
             if value_width == PANEL and not shape.is_latent:
                 attention.multiply_values, attention.paired_values = attention.multiply_keys, True
@@ -347,7 +350,7 @@ class Recorder:
             attention.queries_per_kv = together = heads_together(shape)
             attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shape.heads // together), 0, 0
             attention.epsilon, attention.interleaved = latent.norm_eps, latent.interleaved
-            attention.multiply_values = library().address(structs.page_product(structs.FLOAT32, value_width))
+            attention.multiply_values = library().address(structs.page_matmul(structs.FLOAT32, value_width))
         return attention
 
 

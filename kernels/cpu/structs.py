@@ -137,7 +137,7 @@ class Packed(ctypes.Structure):
 
 
 @record
-class Product(ctypes.Structure):
+class Linear(ctypes.Structure):
     matrix: Packed
     source: FloatPointer
     result: FloatPointer
@@ -146,7 +146,7 @@ class Product(ctypes.Structure):
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
     tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
     paired: Int  # Such rows go through `round_row` as they are gathered.
-    pitch: Int  # Of the source's rows.
+    source_stride: Int  # Of the source's rows.
     outputs: Int  # Of each head, in a product by head.
 
 
@@ -185,11 +185,11 @@ class Gate(ctypes.Structure):
     values: FloatPointer
     gates: FloatPointer
     width: Int
-    pitch: Int  # Of the gates' rows.
+    gates_stride: Int  # Of the gates' rows.
 
 
 @record
-class Lookup(ctypes.Structure):
+class Embedding(ctypes.Structure):
     matrix: Packed
     first_id: Int
     ids: Int
@@ -208,7 +208,7 @@ class Norm(ctypes.Structure):
     residual: FloatPointer
     delta: FloatPointer
     result: FloatPointer
-    pitch: Int  # Of the rows of `delta`, where only that is normalized.
+    delta_stride: Int  # Of the rows of `delta`, where only that is normalized.
 
 
 @record
@@ -220,7 +220,7 @@ class Reduction(ctypes.Structure):
 @record
 class Attention(ctypes.Structure):
     qkv: FloatPointer
-    pitch: Int  # Of its rows.
+    qkv_stride: Int  # Of its rows.
     result: FloatPointer
     rope: FloatPointer
     rope_width: Int
@@ -271,7 +271,7 @@ class DeltaRule(ctypes.Structure):
 
 
 @record
-class Choice(ctypes.Structure):
+class Sampler(ctypes.Structure):
     logits: FloatPointer
     vocab: Int
     sampled: Int  # 0 when every row is greedy.
@@ -295,8 +295,8 @@ class Exchange(ctypes.Structure):
     spin_ns: Int
     progress: Int64Pointer
     arrivals: Int  # The address of a `Signal` for each rank, which counts the collectives it has entered.
-    slots: FloatPointer  # [2, ranks, slot_size]
-    slot_size: Int
+    buffers: FloatPointer  # [2, ranks, slot_size]
+    buffer_size: Int
     vocab_starts: Int64Pointer  # [ranks + 1]
 
 
@@ -305,9 +305,9 @@ def address_of(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def weight_product(format: int, paired: bool = False) -> str:
+def weight_matmul(format: int, paired: bool = False) -> str:
     return f"multiply_weights_{format}" + "_paired" * paired
 
 
-def page_product(format: int, width: int, paired: bool = False) -> str:
+def page_matmul(format: int, width: int, paired: bool = False) -> str:
     return f"multiply_page_{format}_{width}" + "_paired" * paired

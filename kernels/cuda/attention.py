@@ -29,22 +29,22 @@ from rankguard.spec.sharding import AttentionShape
 # Keys are found through the block table, so it takes five stages to have two tiles of them on their way, or three
 # where a tile's blocks are carried over from the turn before.
 DECODE_TILES = (
-    Tile(columns=64, stages=5, programs=6),
-    Tile(columns=64, stages=3, programs=6, carried=True),
-    Tile(columns=32, stages=5, programs=12),
-    Tile(columns=128, stages=5, programs=3, warps=8),
+    Tile(block_n=64, num_stages=5, programs=6),
+    Tile(block_n=64, num_stages=3, programs=6, carried=True),
+    Tile(block_n=32, num_stages=5, programs=12),
+    Tile(block_n=128, num_stages=5, programs=3, num_warps=8),
 )
 PREFILL_TILES = (
-    Tile(128, 32, warps=8, stages=5),
-    Tile(128, 128, warps=8, stages=3, carried=True),
-    Tile(128, 64, warps=8, stages=5),
-    Tile(64, 64, warps=4, stages=3, carried=True),
+    Tile(128, 32, num_warps=8, num_stages=5),
+    Tile(128, 128, num_warps=8, num_stages=3, carried=True),
+    Tile(128, 64, num_warps=8, num_stages=5),
+    Tile(64, 64, num_warps=4, num_stages=3, carried=True),
 )
 _USUAL_HEAD_BYTES = 256  # Tiles are stated for it, and shrink for wider heads.
 _LATENT_GROUP = 16  # More heads' sums would not fit the registers.
-_MOST_DECODE_ROWS = 64
-_SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(128), tl.constexpr(256)
-_MERGE_TILE = Tile(rows=16, columns=4096)  # Splits, and elements.
+_MAX_DECODE_ROWS = 64
+_SHORTEST_SPLIT, _MAX_SPLITS = tl.constexpr(128), tl.constexpr(256)
+_MERGE_TILE = Tile(block_m=16, block_n=4096)  # Splits, and elements.
 _SPARE_PROGRAMS = 8  # For the partial tile that ends each segment. With more segments, programs take a second tile.
 # An item: its segment's first token, that token's position and row, its own number, and the segment's items and tokens.
 _ITEM_FIELDS = tl.constexpr(6)
@@ -57,8 +57,8 @@ class AttentionPlan:
     batch: Batch
     shape: AttentionShape
     is_8_bit: bool  # The cache is.
-    most_segments: int
-    short: int  # The most tokens of a segment that the decode kernel takes.
+    max_segments: int
+    max_decode_len: int  # The most tokens of a segment that the decode kernel takes.
     out: Tensor  # [tokens, heads, value_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
     work: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
 
@@ -67,14 +67,14 @@ class AttentionPlan:
         out = batch.tokens.new_zeros(
             (len(batch.tokens), shape.heads, shape.value_dim), dtype=getattr(torch, deployment.dtype)
         )
-        short = 1 + deployment.most_drafts * (batch.longest_segment > 1)
+        max_decode_len = 1 + deployment.most_drafts * (batch.longest_segment > 1)
         return AttentionPlan(
-            batch, shape, deployment.cache_dtype != deployment.dtype, deployment.max_logit_rows, short, out
+            batch, shape, deployment.cache_dtype != deployment.dtype, deployment.max_logit_rows, max_decode_len, out
         )
 
     @property
     def has_prompts(self) -> bool:
-        return self.batch.longest_segment > self.short
+        return self.batch.longest_segment > self.max_decode_len
 
     @property
     def group(self) -> int:
@@ -106,7 +106,7 @@ class Sizes:
     dims: int  # `head_dim`, rounded up to a power of two.
     rope_dim: int  # What a latent's key has before its value, and otherwise 0.
     rope_dims: int
-    pitch: int  # Of the tokens in `qkv`.
+    qkv_stride: int  # Of the tokens in `qkv`.
     page: int  # From one KV head's to the next.
     block: int
     largest_code: float  # Of an 8-bit cache, and otherwise 1.
@@ -122,31 +122,37 @@ def plan_decode(tile: Tile, plan: AttentionPlan) -> None:
     plan.work["decode"] = _work_items(plan, splits + plan.segments, splits, 0, 0)
 
 
-def plan_prefill(tile: Tile, plan: AttentionPlan, least_position: int = 0) -> None:
-    """Leaves out the segments that begin before `least_position`."""
-    rows = _shrunk(tile.rows, plan.out)
-    most_items = tiles(len(plan.out) * plan.group, rows) + plan.segments
-    plan.work["prefill"] = _work_items(plan, most_items, 0, rows, least_position)
+def plan_prefill(tile: Tile, plan: AttentionPlan, min_position: int = 0) -> None:
+    """Leaves out the segments that begin before `min_position`."""
+    rows = _shrunk(tile.block_m, plan.out)
+    max_items = tiles(len(plan.out) * plan.group, rows) + plan.segments
+    plan.work["prefill"] = _work_items(plan, max_items, 0, rows, min_position)
 
 
 def decode(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
     """For the short segments. Their queries lead each row of `qkv`."""
-    sizes, queries, (items, ends) = _sizes(tile, qkv, pages, plan), plan.short * plan.group, plan.work["decode"]
-    parts = torch.empty(len(items), plan.short, sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device)
+    sizes, queries, (items, ends) = (
+        _sizes(tile, qkv, pages, plan),
+        plan.max_decode_len * plan.group,
+        plan.work["decode"],
+    )
+    parts = torch.empty(
+        len(items), plan.max_decode_len, sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device
+    )
     log_sums = parts.new_empty(parts.shape[:3])
-    rows = max(16, min(power_of_two(queries), _shrunk(_MOST_DECODE_ROWS, plan.out)))
-    results = items, ends, parts, log_sums, plan.out, sizes, plan.short
+    rows = max(16, min(power_of_two(queries), _shrunk(_MAX_DECODE_ROWS, plan.out)))
+    results = items, ends, parts, log_sums, plan.out, sizes, plan.max_decode_len
     grid = sizes.kv_heads, len(items), tiles(queries, rows)
     _decode[grid](qkv, pages, tables, tables.stride(0), *results, rows, **tile.options)
-    heads = max(1, _MERGE_TILE.columns // (_MERGE_TILE.rows * sizes.dims))
-    _merge[plan.segments, tiles(sizes.heads, heads), plan.short](
-        *results, heads, _MERGE_TILE.rows, **_MERGE_TILE.options
+    heads = max(1, _MERGE_TILE.block_n // (_MERGE_TILE.block_m * sizes.dims))
+    _merge[plan.segments, tiles(sizes.heads, heads), plan.max_decode_len](
+        *results, heads, _MERGE_TILE.block_m, **_MERGE_TILE.options
     )
 
 
 def prefill(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
     """For the longer segments."""
-    sizes, rows, (items, ends) = _sizes(tile, qkv, pages, plan), _shrunk(tile.rows, plan.out), plan.work["prefill"]
+    sizes, rows, (items, ends) = _sizes(tile, qkv, pages, plan), _shrunk(tile.block_m, plan.out), plan.work["prefill"]
     grid = sizes.kv_heads, tiles(len(qkv) * sizes.group, rows) + min(plan.segments, _SPARE_PROGRAMS)
     _prefill[grid](qkv, pages, tables, tables.stride(0), items, ends, plan.out, sizes, rows, **tile.options)
 
@@ -163,14 +169,14 @@ def _sizes(tile: Tile, qkv: Tensor, pages: Tensor, plan: AttentionPlan) -> Sizes
         dims=power_of_two(head_dim),
         rope_dim=rope_dim,
         rope_dims=power_of_two(rope_dim),
-        pitch=qkv.stride(0),
+        qkv_stride=qkv.stride(0),
         page=0 if rope_dim else pages.shape[2],
         block=pages.stride(0),
         largest_code={torch.int8: INT8_LIMIT, torch.float8_e4m3fn: FP8_LIMIT}.get(pages.dtype, 1.0),
         window=plan.shape.window,
         scale=plan.shape.scale * math.log2(math.e),
         operand=operand_type(qkv.dtype),
-        keys=_shrunk(tile.columns, plan.out),
+        keys=_shrunk(tile.block_n, plan.out),
         carried=tile.carried,
     )
 
@@ -179,31 +185,29 @@ def _shrunk(size: int, out: Tensor) -> int:
     return max(16, min(size, size * _USUAL_HEAD_BYTES // (power_of_two(out.shape[2]) * out.element_size())))
 
 
-def _work_items(
-    plan: AttentionPlan, most_items: int, splits: int, rows: int, least_position: int
-) -> tuple[Tensor, ...]:
+def _work_items(plan: AttentionPlan, max_items: int, splits: int, rows: int, min_position: int) -> tuple[Tensor, ...]:
     """The items; and their number, followed by where each segment's items end."""
-    batch, most = plan.batch, power_of_two(plan.most_segments)
-    work = batch.positions.new_empty(most_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
+    batch, most = plan.batch, power_of_two(plan.max_segments)
+    work = batch.positions.new_empty(max_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
     tables = batch.positions, batch.token_rows, batch.segment_starts, plan.segments
-    _cut_into_items[(1,)](*tables, splits, least_position, *work, plan.group, plan.short, rows, most)
+    _cut_into_items[(1,)](*tables, splits, min_position, *work, plan.group, plan.max_decode_len, rows, most)
     return work
 
 
 @triton.jit(
-    do_not_specialize=["positions", "token_rows", "segment_starts", "segments", "wanted_splits", "least_position"]
+    do_not_specialize=["positions", "token_rows", "segment_starts", "segments", "target_splits", "min_position"]
 )
 def _cut_into_items(
     positions: tl.tensor,
     token_rows: tl.tensor,
     segment_starts: tl.tensor,
     segments: tl.int32,
-    wanted_splits: tl.int32,
-    least_position: tl.int32,
+    target_splits: tl.int32,
+    min_position: tl.int32,
     items: tl.tensor,
     ends: tl.tensor,
     GROUP: tl.constexpr,
-    SHORT: tl.constexpr,
+    DECODE_LEN: tl.constexpr,
     ROWS: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
@@ -211,14 +215,14 @@ def _cut_into_items(
     segment = tl.arange(0, SEGMENTS)
     token = tl.load(segment_starts + segment, segment < segments, other=0)
     length = tl.load(segment_starts + segment + 1, segment < segments, other=0) - token
-    taken = length > SHORT if ROWS else (length > 0) & (length <= SHORT)
+    taken = length > DECODE_LEN if ROWS else (length > 0) & (length <= DECODE_LEN)
     position, row = tl.load(positions + token, taken, other=-1), tl.load(token_rows + token, taken, other=0)
-    taken &= position >= least_position
+    taken &= position >= min_position
     if ROWS:
         count = tl.where(taken, tl.cdiv(length * GROUP, ROWS), 0)
     else:
-        share = tl.maximum(tl.cdiv(tl.sum(position + 1, 0), wanted_splits), _SHORTEST_SPLIT)
-        count = tl.minimum(tl.cdiv(position + 1, share), _MOST_SPLITS)
+        share = tl.maximum(tl.cdiv(tl.sum(position + 1, 0), target_splits), _SHORTEST_SPLIT)
+        count = tl.minimum(tl.cdiv(position + 1, share), _MAX_SPLITS)
     end = tl.cumsum(count, 0)
     tl.store(ends, tl.sum(count, 0))
     tl.store(ends + 1 + segment, tl.where(taken, end, 0))
@@ -293,7 +297,7 @@ def _scan(
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax over positions [start, stop). With no `query_positions`, every query sees all of them."""
-    mixed, weight_sum, highest = sums
+    acc, weight_sum, highest = sums
     queries, rotated = both_parts
     dim = tl.arange(0, S.dims)[None, :]
     if S.carried:
@@ -333,9 +337,9 @@ def _scan(
         if S.largest_code > 1:
             # The scales alone are so small that a weight would vanish in float16. `_mean` takes the factor out again.
             weights *= (tl.load(scales + S.kv_heads * S.page // 4, written, other=0.0) * S.largest_code)[None, :]
-        mixed = tl.dot(weights.to(queries.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(queries.dtype), values, acc * decay[:, None], input_precision="ieee")
         highest = new_highest
-    return mixed, weight_sum, highest
+    return acc, weight_sum, highest
 
 
 @triton.jit
@@ -365,8 +369,8 @@ def _prefill(
         row = number * ROWS + tl.arange(0, ROWS)
         offset, head = tl.minimum(row // S.group, length - 1), kv_head * S.group + row % S.group - S.head_offset
         held = (row < length * S.group) & (head >= 0) & (head < S.heads)
-        own = qkv + first_token * S.pitch
-        queries = _load_queries(own + (offset * S.pitch + head * (S.rope_dim + S.head_dim)), held, S)
+        own = qkv + first_token * S.qkv_stride
+        queries = _load_queries(own + (offset * S.qkv_stride + head * (S.rope_dim + S.head_dim)), held, S)
 
         seen_by_first = base + number * ROWS // S.group + 1
         stop = base + tl.minimum((number * ROWS + ROWS - 1) // S.group + 1, length)
@@ -402,7 +406,7 @@ def _decode(
     log_sums: tl.tensor,
     out: tl.tensor,
     S: tl.constexpr,
-    SHORT: tl.constexpr,
+    DECODE_LEN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Rows are laid out as in `_prefill`. A context of one split needs no merging, and goes straight to `out`."""
@@ -418,7 +422,7 @@ def _decode(
     offset, head = tl.minimum(row // S.group, length - 1), kv_head * S.group + row % S.group - S.head_offset
     held = (row < length * S.group) & (head >= 0) & (head < S.heads)
     inside = held[:, None] & (dim < S.head_dim)
-    queries = _load_queries(qkv + (token + offset) * S.pitch + head * (S.rope_dim + S.head_dim), held, S)
+    queries = _load_queries(qkv + (token + offset) * S.qkv_stride + head * (S.rope_dim + S.head_dim), held, S)
 
     start, table = first + split * share, block_tables + table_row.to(tl.int64) * table_width
     stop, key_pages = tl.minimum(start + share, position + length), pages + kv_head * S.page
@@ -426,7 +430,7 @@ def _decode(
     if splits == 1:
         tl.store(out + ((token + offset) * S.heads + head)[:, None] * S.head_dim + dim, _mean(sums, S), inside)
     else:
-        part = (index * SHORT + offset) * S.heads + head
+        part = (index * DECODE_LEN + offset) * S.heads + head
         tl.store(parts + part[:, None] * S.head_dim + dim, _mean(sums, S), inside)
         tl.store(log_sums + part, sums[2] + tl.log2(tl.where(sums[1] == 0, 1.0, sums[1])), held)
 
@@ -439,7 +443,7 @@ def _merge(
     log_sums: tl.tensor,
     out: tl.tensor,
     S: tl.constexpr,
-    SHORT: tl.constexpr,
+    DECODE_LEN: tl.constexpr,
     HEADS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
@@ -452,17 +456,17 @@ def _merge(
         return
     _first, seen, share = _split_context(position, length, splits, S)
     head, dim = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, S.dims)[None, :]
-    mixed, weight_sum, highest = _empty_sums(HEADS, S)
+    acc, weight_sum, highest = _empty_sums(HEADS, S)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)[None, :]
-        part, used = ((last - split) * SHORT + offset) * S.heads + head, (head < S.heads) & (split * share < seen)
+        part, used = ((last - split) * DECODE_LEN + offset) * S.heads + head, (head < S.heads) & (split * share < seen)
         log_sum = tl.load(log_sums + part, used, other=-1e30)
         inside = used[:, :, None] & (dim < S.head_dim)[None, :, :]
         means = tl.load(parts + part[:, :, None] * S.head_dim + dim[None, :, :], inside, other=0.0)
         new_highest = tl.maximum(highest, tl.max(log_sum, 1))
         weights, decay = tl.exp2(log_sum - new_highest[:, None]), tl.exp2(highest - new_highest)
         weight_sum = weight_sum * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None] + tl.sum(means * weights[:, :, None], 1)
+        acc = acc * decay[:, None] + tl.sum(means * weights[:, :, None], 1)
         highest = new_highest
     inside = (head < S.heads) & (dim < S.head_dim)
-    tl.store(out + ((token + offset) * S.heads + head) * S.head_dim + dim, mixed / weight_sum[:, None], inside)
+    tl.store(out + ((token + offset) * S.heads + head) * S.head_dim + dim, acc / weight_sum[:, None], inside)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rankguard.kernels import reference
 from rankguard.kernels.cache import KVCache
-from rankguard.kernels.cuda import twins
+from rankguard.kernels.cuda import references
 from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.cache import pages_of
 from rankguard.kernels.cuda.catalog import (
@@ -25,12 +25,12 @@ from rankguard.kernels.ops import (
     AttentionParams,
     Batch,
     Collectives,
+    DeltaRuleParams,
     Experts,
     Matrix,
     Model,
-    Recurrence,
+    ResidualUpdate,
     SamplingBatch,
-    Update,
 )
 from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.deployment import Deployment
@@ -62,7 +62,7 @@ class CudaBackend:
             del self._batch, self._plans  # These would keep a graph's working memory from the next one.
             self._normed = None
 
-    def abridged(self) -> "CudaBackend":
+    def with_distinct_layers(self) -> "CudaBackend":
         """Over only enough layers to meet every kernel."""
         other = copy(self)
         other._model = self._model.only_layers(self._shape.distinct_layers.values())
@@ -88,12 +88,12 @@ class CudaBackend:
         return torch.zeros_like(embedded, dtype=torch.float32), embedded
 
     def add_and_norm(
-        self, residual: Tensor, delta: Tensor, update: Update, weight: Tensor, logit_rows_only: bool = False
+        self, residual: Tensor, delta: Tensor, update: ResidualUpdate, weight: Tensor, logit_rows_only: bool = False
     ) -> Tensor:
-        picks, rounded = self._batch.logit_tokens if logit_rows_only else None, None
+        logit_tokens, rounded = self._batch.logit_tokens if logit_rows_only else None, None
         if self._norm_group_size is not None and not logit_rows_only:
             rounded = Fp8Rows.empty(delta, len(delta), len(weight), self._norm_group_size)
-        arguments = self._ticker.take(), delta, residual, update, weight, self._shape.norm_eps, picks, rounded
+        arguments = self._ticker.take(), delta, residual, update, weight, self._shape.norm_eps, logit_tokens, rounded
         normed = self._run("add and norm", *arguments)
         self._normed = (normed, rounded) if rounded else None
         return normed
@@ -138,8 +138,8 @@ class CudaBackend:
             self._run(kernel, queries, self._pages[params.place], tables, plan)
         return plan.out.flatten(1)
 
-    def delta_rule(self, qkvz: Tensor, rates: Tensor, recurrence: Recurrence, state: StatePlace) -> Tensor:
-        return self._run("linear attention", self._batch, self._cache.states(state), qkvz, rates, recurrence)
+    def delta_rule(self, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams, state: StatePlace) -> Tensor:
+        return self._run("linear attention", self._batch, self._cache.states(state), qkvz, rates, params)
 
     def _plan_attention(self, shape: AttentionShape, batch: Batch) -> AttentionPlan:
         """Once in a pass, for all layers of this shape. A kernel that its reference replaces needs no plan."""
@@ -161,7 +161,7 @@ class CudaBackend:
         if name := name_for(len(x), linear_names(matrix.form, x.dtype)):
             return self._run(name, x, matrix)
         assert isinstance(x, Tensor)
-        return twins.linear(x, matrix)
+        return references.linear(x, matrix)
 
     def _run(self, kernel: str, *arguments: object) -> Tensor:
         result: Tensor = self._kernels[kernel](*arguments)

@@ -24,8 +24,8 @@ PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _INT8_LIMIT = tl.constexpr(reference.INT8_LIMIT)
 _FP8_LIMIT = tl.constexpr(reference.FP8_LIMIT)
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
-TILES = (Tile(columns=1024), Tile(columns=256, warps=2), Tile(columns=512))
-LATENT_TILES = (Tile(rows=16), Tile(rows=16, warps=2))
+TILES = (Tile(block_n=1024), Tile(block_n=256, num_warps=2), Tile(block_n=512))
+LATENT_TILES = (Tile(block_m=16), Tile(block_m=16, num_warps=2))
 
 
 def pages_of(cache: KVCache, place: PagesPlace, cache_dtype: CacheDType) -> Tensor:
@@ -37,7 +37,7 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, param
     """Norms and rotates the queries of [tokens, all heads, head_dim] in place, and caches the keys and values."""
     count, all_heads, head_dim = qkv.shape
     pairs = power_of_two(head_dim // 2)
-    rows = max(1, tile.columns // pairs)
+    rows = max(1, tile.block_n // pairs)
     _rotate_and_store[(tiles(count * all_heads, rows),)](
         qkv,
         pages,
@@ -53,7 +53,7 @@ def rotate_and_store(tile: Tile, qkv: Tensor, pages: Tensor, batch: Batch, param
         HEADS=params.shape.heads,
         KV_HEADS=params.stored_heads,
         HEAD_DIM=head_dim,
-        PITCH=qkv.stride(0),
+        STRIDE=qkv.stride(0),
         ROTATED=params.rope.shape[1],
         PAGE=pages.shape[2],
         BLOCK=pages.stride(0),
@@ -67,7 +67,7 @@ def rotate_and_store_latent(
     tile: Tile, queries: Tensor, down: Tensor, pages: Tensor, batch: Batch, params: AttentionParams, latent: Latent
 ) -> None:
     """Rotates [tokens, heads, head_dim] in place, and caches the latent and the key that end each row of `down`."""
-    _rotate_and_store_latent[len(queries), tiles(queries.shape[1], tile.rows)](
+    _rotate_and_store_latent[len(queries), tiles(queries.shape[1], tile.block_m)](
         queries,
         down,
         pages,
@@ -79,14 +79,14 @@ def rotate_and_store_latent(
         batch.block_tables.stride(0),
         EPS=latent.norm_eps,
         HEADS=queries.shape[1],
-        PITCH=down.shape[1],
+        STRIDE=down.shape[1],
         BLOCK=pages.stride(0),
         RANK=latent.kv_lora_rank,
         RANKS=power_of_two(latent.kv_lora_rank),
         HALF=latent.qk_rope_head_dim // 2,
         PAIRS=power_of_two(latent.qk_rope_head_dim // 2),
         INTERLEAVED=latent.interleaved,
-        ROWS=tile.rows,
+        ROWS=tile.block_m,
         **tile.options,
     )
 
@@ -104,7 +104,7 @@ def _rotate_and_store_latent(
     table_width: tl.int32,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
-    PITCH: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
@@ -121,14 +121,14 @@ def _rotate_and_store_latent(
     angles = rope + position.to(tl.int64) * (2 * HALF) + pair
     cosine, sine = tl.load(angles, pair < HALF, other=0.0), tl.load(angles + HALF, pair < HALF, other=0.0)
     own = queries + (token * HEADS + head) * HEAD_DIM + pair
-    _turn(own, own + HALF, cosine, sine, own, (head < HEADS) & (pair < HALF), HALF)
+    _rotate_pairs(own, own + HALF, cosine, sine, own, (head < HEADS) & (pair < HALF), HALF)
     if tl.program_id(1) == 0:
         table = block_tables + tl.load(token_rows + token).to(tl.int64) * table_width
         block = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
-        source = down + (token + 1) * PITCH - HEAD_DIM
+        source = down + (token + 1) * STRIDE - HEAD_DIM
         line = pages + block * BLOCK + position % PAGE_TOKENS * HEAD_DIM
         low = source + RANK + (2 * pair if INTERLEAVED else pair)
-        _turn(low, low + (1 if INTERLEAVED else HALF), cosine, sine, line + pair, pair < HALF, HALF)
+        _rotate_pairs(low, low + (1 if INTERLEAVED else HALF), cosine, sine, line + pair, pair < HALF, HALF)
         dim = tl.arange(0, RANKS)
         latent = tl.load(source + dim, dim < RANK, other=0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent, 0) / RANK + EPS) * tl.load(weight + dim, dim < RANK, other=0.0)
@@ -136,7 +136,7 @@ def _rotate_and_store_latent(
 
 
 @triton.jit
-def _turn(
+def _rotate_pairs(
     low: tl.tensor,
     high: tl.tensor,
     cosine: tl.tensor,
@@ -166,7 +166,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PITCH: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -186,7 +186,7 @@ def _rotate_and_store(
     if ROTATED < HEAD_DIM:
         low = tl.where(pair < ROTATED // 2, pair, pair + ROTATED // 2)
         high = tl.where(pair < ROTATED // 2, pair + ROTATED // 2, high)
-    source = qkv + token.to(tl.int64) * PITCH + head * HEAD_DIM
+    source = qkv + token.to(tl.int64) * STRIDE + head * HEAD_DIM
     first = tl.load(source + low, inside, other=0.0).to(tl.float32)
     second = tl.load(source + high, inside, other=0.0).to(tl.float32)
 

@@ -1,4 +1,4 @@
-"""Every kernel by name, with its twin and its candidates: the tiles that it may be launched with, and libraries."""
+"""Every kernel by name, with its reference and its candidates: tiles to launch it with, and torch's libraries."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,9 +16,9 @@ from rankguard.kernels.cuda import (
     linear,
     matrices,
     progress,
+    references,
     rowwise,
     sampling,
-    twins,
 )
 from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.target import Tile
@@ -33,8 +33,8 @@ Candidate = Tile | Kernel
 
 
 class Entry(NamedTuple):
-    launch: Kernel  # It takes a tile, and then the twin's arguments.
-    twin: Kernel
+    launch: Kernel  # It takes a tile, and then the reference's arguments.
+    reference: Kernel
     candidates: tuple[Candidate, ...]  # The first fits every card, and takes what a library does not.
     # Attention's hook, which runs once in a pass. It takes a tile, and then the `AttentionPlan` to fill.
     plan: Kernel | None = None
@@ -64,16 +64,16 @@ def _named(kind: str, tiles: Mapping[int, tuple[Tile, ...]]) -> dict[int, str]:
 
 
 # Each by the most tokens that it serves.
-DENSE_PRODUCTS = _named("product", linear.DENSE_TILES)
-FP8_PRODUCTS = _named("FP8 product", linear.FP8_TILES)
-QUANTIZED_PRODUCTS = _named("quantized product", matrices.TILES)
+DENSE_LINEARS = _named("linear", linear.DENSE_TILES)
+FP8_LINEARS = _named("FP8 linear", linear.FP8_TILES)
+QUANTIZED_LINEARS = _named("quantized linear", matrices.TILES)
 
 
 def linear_names(form: MatrixForm, dtype: torch.dtype) -> dict[int, str]:
     """cuBLAS takes the products that have no name here."""
     if form.quantized:
-        return FP8_PRODUCTS if form.fp8_inputs else QUANTIZED_PRODUCTS
-    return DENSE_PRODUCTS if form.encoding == "dense" and dtype.itemsize == 2 else {}
+        return FP8_LINEARS if form.fp8_inputs else QUANTIZED_LINEARS
+    return DENSE_LINEARS if form.encoding == "dense" and dtype.itemsize == 2 else {}
 
 
 def experts_names(mixture: Mixture) -> dict[int, str]:
@@ -93,50 +93,54 @@ def norm_group_size(shape: ModelShape, shard: Shard) -> int | None:
 # Those that tuning can gain the most on come first.
 CATALOG = {
     "decode attention": Entry(
-        attention.decode, partial(twins.attend, short=True), attention.DECODE_TILES, attention.plan_decode
+        attention.decode, partial(references.attend, is_decode=True), attention.DECODE_TILES, attention.plan_decode
     ),
     "prefill attention": Entry(
         attention.prefill,
-        partial(twins.attend, short=False),
+        partial(references.attend, is_decode=False),
         (*attention.PREFILL_TILES, libraries.varlen_attn),
         attention.plan_prefill,
     ),
     "linear attention": Entry(delta_rule.run, reference.delta_rule, delta_rule.TILES),
     **{
-        name: Entry(experts.run, twins.run_experts, (*tiles, libraries.grouped_mm))
+        name: Entry(experts.run, references.run_experts, (*tiles, libraries.grouped_mm))
         for name, tiles in zip(EXPERTS, experts.TILES.values(), strict=True)
     },
     **{
-        DENSE_PRODUCTS[most]: Entry(linear.multiply, twins.linear, (twins.linear, *tiles))
+        DENSE_LINEARS[most]: Entry(linear.multiply, references.linear, (references.linear, *tiles))
         for most, tiles in linear.DENSE_TILES.items()
     },
     **{
-        FP8_PRODUCTS[most]: Entry(linear.multiply, twins.linear_quantized, (tiles[0], libraries.scaled_mm, *tiles[1:]))
+        FP8_LINEARS[most]: Entry(
+            linear.multiply, references.linear_quantized, (tiles[0], libraries.scaled_mm, *tiles[1:])
+        )
         for most, tiles in linear.FP8_TILES.items()
     },
     **{
-        QUANTIZED_PRODUCTS[most]: Entry(matrices.linear_quantized, twins.linear_quantized, tiles)
+        QUANTIZED_LINEARS[most]: Entry(matrices.linear_quantized, references.linear_quantized, tiles)
         for most, tiles in matrices.TILES.items()
     },
-    "rounding to FP8": Entry(rowwise.round_to_fp8, twins.round_to_fp8, rowwise.ELEMENT_TILES),
+    "rounding to FP8": Entry(rowwise.round_to_fp8, references.round_to_fp8, rowwise.ELEMENT_TILES),
     "sampler": Entry(sampling.sample, reference.sample, sampling.TILES),
     "masking logits": Entry(sampling.mask, reference.mask_logits, rowwise.ELEMENT_TILES),
-    "add and norm": Entry(rowwise.add_and_norm, twins.add_and_norm, rowwise.NORM_TILES),
-    "rotate and store": Entry(cache.rotate_and_store, twins.rotate_and_store, cache.TILES),
-    "rotate and store latents": Entry(cache.rotate_and_store_latent, twins.rotate_and_store_latent, cache.LATENT_TILES),
-    "norm": Entry(rowwise.norm, twins.norm, rowwise.NORM_TILES),
+    "add and norm": Entry(rowwise.add_and_norm, references.add_and_norm, rowwise.NORM_TILES),
+    "rotate and store": Entry(cache.rotate_and_store, references.rotate_and_store, cache.TILES),
+    "rotate and store latents": Entry(
+        cache.rotate_and_store_latent, references.rotate_and_store_latent, cache.LATENT_TILES
+    ),
+    "norm": Entry(rowwise.norm, references.norm, rowwise.NORM_TILES),
     "gate": Entry(rowwise.gate, reference.gate, rowwise.ELEMENT_TILES),
-    "router": Entry(experts.route, twins.route, experts.ROUTER_TILES),
-    "activation": Entry(rowwise.activate, twins.activate, rowwise.ELEMENT_TILES),
+    "router": Entry(experts.route, references.route, experts.ROUTER_TILES),
+    "activation": Entry(rowwise.activate, references.activate, rowwise.ELEMENT_TILES),
     "embedding": Entry(rowwise.embed, reference.embed, rowwise.ELEMENT_TILES),
-    "joining logits": Entry(rowwise.join_logits, twins.join_logits, rowwise.ELEMENT_TILES),
-    "entering a collective": Entry(progress.enter, twins.enter, progress.ENTER_TILES),
+    "joining logits": Entry(rowwise.join_logits, references.join_logits, rowwise.ELEMENT_TILES),
+    "entering a collective": Entry(progress.enter, references.enter, progress.ENTER_TILES),
 }
 
 
 def chosen_kernels(choices: KernelChoices) -> dict[str, Kernel]:
     chosen = _chosen(choices)
-    return {name: entry.bound(chosen[name]) if name in chosen else entry.twin for name, entry in CATALOG.items()}
+    return {name: entry.bound(chosen[name]) if name in chosen else entry.reference for name, entry in CATALOG.items()}
 
 
 def chosen_planners(choices: KernelChoices) -> dict[str, Callable[[AttentionPlan], None]]:

@@ -14,11 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tiles
-from rankguard.kernels.ops import Batch, Recurrence
+from rankguard.kernels.ops import Batch, DeltaRuleParams
 from rankguard.kernels.reference import UNIT_LENGTH_EPS
 
 # The tokens in a chunk, and the columns of a state that one program holds.
-TILES = (Tile(32, 16, warps=8), Tile(32, 32, warps=8, stages=2), Tile(64, 32, warps=8), Tile(16, 16, warps=8))
+TILES = (
+    Tile(32, 16, num_warps=8),
+    Tile(32, 32, num_warps=8, num_stages=2),
+    Tile(64, 32, num_warps=8),
+    Tile(16, 16, num_warps=8),
+)
 _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS, _NORMED_ELEMENTS = 4, 128, 1024
 _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
 
@@ -34,14 +39,14 @@ class Sizes:
     value_dim: int
     taps: int
     channels: int
-    pitch: int  # Of the rows of `qkvz`.
+    qkvz_stride: int  # Of the rows of `qkvz`.
     state_floats: int  # From one state to the next.
     query_scale: float
     precision: str
 
 
-def run(tile: Tile, batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
-    net, count, heads = recurrence.net, len(qkvz), len(recurrence.log_decay)
+def run(tile: Tile, batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams) -> Tensor:
+    net, count, heads = params.net, len(qkvz), len(params.log_decay)
     sizes = Sizes(
         heads=heads,
         group=net.group,
@@ -50,30 +55,32 @@ def run(tile: Tile, batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, r
         value_dim=net.value_dim,
         taps=net.taps,
         channels=net.channels(heads // net.group),
-        pitch=qkvz.shape[1],
+        qkvz_stride=qkvz.shape[1],
         state_floats=states.stride(0),
         query_scale=net.key_dim**-0.5,
         precision="ieee" if qkvz.dtype == torch.float32 else "tf32",
     )
     token_segments, tables = batch.token_segments, (batch.positions, batch.segment_starts, batch.state_indices)
-    qkv, mixed = rates.new_empty(count, sizes.channels), rates.new_empty(count, heads * net.value_dim)
+    qkv, attn_output = rates.new_empty(count, sizes.channels), rates.new_empty(count, heads * net.value_dim)
     shape = _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
     grid: tuple[int, ...] = tiles(count, shape[0]), tiles(sizes.channels, shape[1])
-    _convolve[grid](qkvz, recurrence.convolution, states, qkv, token_segments, *tables, count, sizes, *shape)
+    _convolve[grid](qkvz, params.convolution, states, qkv, token_segments, *tables, count, sizes, *shape)
 
-    grid = len(batch.segment_starts) - 1, heads, tiles(net.value_dim, tile.columns)
-    arguments = qkv, rates, recurrence.log_decay, recurrence.step_bias, states, mixed, *tables, sizes, tile.columns
+    grid = len(batch.segment_starts) - 1, heads, tiles(net.value_dim, tile.block_n)
+    arguments = qkv, rates, params.log_decay, params.step_bias, states, attn_output, *tables, sizes, tile.block_n
     _advance_token[grid](*arguments)
     if batch.longest_segment > 1:
-        solved, levels = rates.new_empty(count, heads, 2, tile.rows), tile.rows.bit_length() - 1
-        inputs = qkv, rates, recurrence.log_decay, recurrence.step_bias, token_segments, batch.segment_starts
-        _solve_chunks[tiles(count, tile.rows), heads](*inputs, solved, count, sizes, tile.rows, levels, num_warps=8)
-        _advance_chunks[grid](solved, *arguments, tile.rows, **tile.options)
+        solved, levels = rates.new_empty(count, heads, 2, tile.block_m), tile.block_m.bit_length() - 1
+        inputs = qkv, rates, params.log_decay, params.step_bias, token_segments, batch.segment_starts
+        _solve_chunks[tiles(count, tile.block_m), heads](
+            *inputs, solved, count, sizes, tile.block_m, levels, num_warps=8
+        )
+        _advance_chunks[grid](solved, *arguments, tile.block_m, **tile.options)
 
-    out, dims = torch.empty_like(mixed, dtype=qkvz.dtype), power_of_two(net.value_dim)
+    out, dims = torch.empty_like(attn_output, dtype=qkvz.dtype), power_of_two(net.value_dim)
     rows = _NORMED_ELEMENTS // dims
     _gated_norm[(tiles(count * heads, rows),)](
-        mixed, qkvz, recurrence.head_norm, token_segments, out, count, sizes, recurrence.norm_eps, rows, dims
+        attn_output, qkvz, params.head_norm, token_segments, out, count, sizes, params.norm_eps, rows, dims
     )
     return out
 
@@ -108,7 +115,9 @@ def _convolve(
     TAPS: tl.constexpr = S.taps
     for tap in tl.static_range(TAPS):
         back = S.taps - 1 - tap
-        value = tl.load(qkvz + (token - back) * S.pitch + channel, inside & (index >= back), other=0.0).to(tl.float32)
+        value = tl.load(qkvz + (token - back) * S.qkvz_stride + channel, inside & (index >= back), other=0.0).to(
+            tl.float32
+        )
         value += tl.load(old + (index + tap) * S.channels, inside & (index < back) & (position >= back), other=0.0)
         total += value * tl.load(weights + tap * S.channels + channel, channel < S.channels, other=0.0)
         if tap > 0:
@@ -127,13 +136,13 @@ def _open_state(
 ) -> tl.tuple:
     """This program's columns of the old state, where they go in the new one, and which of them exist."""
     row, column = tl.arange(0, S.key_dims)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells, slots = (
+    cells, indices = (
         states + (tl.program_id(1) * S.key_dim + row) * S.value_dim + column,
         state_indices + 2 * tl.program_id(0),
     )
     inside = (row < S.key_dim) & (column < S.value_dim)
-    state = tl.load(cells + tl.load(slots).to(tl.int64) * S.state_floats, inside & (position > 0), other=0.0)
-    return state, cells + tl.load(slots + 1).to(tl.int64) * S.state_floats, inside
+    state = tl.load(cells + tl.load(indices).to(tl.int64) * S.state_floats, inside & (position > 0), other=0.0)
+    return state, cells + tl.load(indices + 1).to(tl.int64) * S.state_floats, inside
 
 
 @triton.jit
@@ -164,7 +173,7 @@ def _advance_token(
     log_decay: tl.tensor,
     step_bias: tl.tensor,
     states: tl.tensor,
-    mixed: tl.tensor,
+    attn_output: tl.tensor,
     positions: tl.tensor,
     segment_starts: tl.tensor,
     state_indices: tl.tensor,
@@ -184,7 +193,9 @@ def _advance_token(
     state *= tl.exp(decay)
     state += key * ((value - tl.sum(key * state, 0)[None, :]) * strength)
     tl.store(target, state, inside)
-    tl.store(mixed + token * (S.heads * S.value_dim) + own, tl.sum(query * state, 0)[None, :] * S.query_scale, held)
+    tl.store(
+        attn_output + token * (S.heads * S.value_dim) + own, tl.sum(query * state, 0)[None, :] * S.query_scale, held
+    )
 
 
 @triton.jit(do_not_specialize=["token_segments", "segment_starts", "count"])
@@ -234,7 +245,7 @@ def _advance_chunks(
     log_decay: tl.tensor,
     step_bias: tl.tensor,
     states: tl.tensor,
-    mixed: tl.tensor,
+    attn_output: tl.tensor,
     positions: tl.tensor,
     segment_starts: tl.tensor,
     state_indices: tl.tensor,
@@ -263,7 +274,7 @@ def _advance_chunks(
 
         queries = _unit_rows(qkv, token, live, S, 0) * S.query_scale
         result = kept * _dot(queries, state, S) + _dot(tl.load(rows + CHUNK, live, other=0.0), changes, S)
-        tl.store(mixed + token * (S.heads * S.value_dim) + own, result, held)
+        tl.store(attn_output + token * (S.heads * S.value_dim) + own, result, held)
         state = state * tl.exp(total) + _dot(tl.trans(keys), changes * tl.exp(total - decayed)[:, None], S)
     tl.store(target, state, inside)
 
@@ -289,7 +300,7 @@ def _invert(matrix: tl.tensor, S: tl.constexpr, SIZE: tl.constexpr, LEVELS: tl.c
 
 @triton.jit(do_not_specialize=["token_segments", "count"])
 def _gated_norm(
-    mixed: tl.tensor,
+    attn_output: tl.tensor,
     qkvz: tl.tensor,
     weight: tl.tensor,
     token_segments: tl.tensor,
@@ -304,7 +315,7 @@ def _gated_norm(
     row, dim = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
     token = row // S.heads
     inside = (tl.load(token_segments + token, token < count, other=-1) >= 0) & (dim < S.value_dim)
-    heads = tl.load(mixed + row * S.value_dim + dim, inside, other=0.0)
+    heads = tl.load(attn_output + row * S.value_dim + dim, inside, other=0.0)
     gates = tl.load(qkvz + (token + 1) * S.channels + row * S.value_dim + dim, inside, other=0.0).to(tl.float32)
     heads *= tl.rsqrt(tl.sum(heads * heads, 1) / S.value_dim + EPS)[:, None] * _silu(gates)
     heads *= tl.load(weight + dim, dim < S.value_dim, other=0.0)

@@ -20,20 +20,24 @@ from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tile
 from rankguard.kernels.ops import Experts, Matrix
 from rankguard.spec.model_shape import Activation, Mixture
 
-ROUTER_TILES = (Tile(columns=512), Tile(columns=128, warps=1))
+ROUTER_TILES = (Tile(block_n=512), Tile(block_n=128, num_warps=1))
 _FOR_FEW = (
-    Tile(16, 32, 128, stages=3),
-    Tile(16, 64, 128, stages=4, swapped=True),
-    Tile(16, 16, 128, warps=2, stages=4),
-    Tile(16, 64, 64, stages=4),
+    Tile(16, 32, 128, num_stages=3),
+    Tile(16, 64, 128, num_stages=4, swapped=True),
+    Tile(16, 16, 128, num_warps=2, num_stages=4),
+    Tile(16, 64, 64, num_stages=4),
 )
 TILES = {  # By the most picks that an expert gets on average.
     1: _FOR_FEW,
     16: _FOR_FEW,
-    64: (Tile(64, 32, 64, stages=3), Tile(64, 64, 64, stages=4), Tile(128, 64, 64, warps=8, stages=3)),
-    2**31: (Tile(64, 32, 64, stages=3), Tile(128, 64, 64, warps=8, stages=3), Tile(128, 128, 64, warps=8, stages=3)),
+    64: (Tile(64, 32, 64, num_stages=3), Tile(64, 64, 64, num_stages=4), Tile(128, 64, 64, num_warps=8, num_stages=3)),
+    2**31: (
+        Tile(64, 32, 64, num_stages=3),
+        Tile(128, 64, 64, num_warps=8, num_stages=3),
+        Tile(128, 128, 64, num_warps=8, num_stages=3),
+    ),
 }
-_LIST_TILE, _ADD_TILE = Tile(columns=2048, warps=8), Tile(columns=1024)
+_LIST_TILE, _ADD_TILE = Tile(block_n=2048, num_warps=8), Tile(block_n=1024)
 _WORST_MERIT, _TINY_SUM = tl.constexpr(reference.WORST_MERIT), tl.constexpr(reference.TINY_SUM)
 _RULED_OUT = tl.constexpr(-float("inf"))
 
@@ -41,41 +45,41 @@ _RULED_OUT = tl.constexpr(-float("inf"))
 def route(tile: Tile, scores: Tensor, tokens: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's experts and their weights. Padding, whose token is negative, chooses -1."""
     count, lanes = len(scores), power_of_two(mixture.experts)
-    chosen, weights = tokens.new_empty(count, mixture.top_k), scores.new_empty(count, mixture.top_k)
-    rows, places = max(1, tile.columns // lanes), power_of_two(mixture.top_k)
-    arguments = scores, tokens, bias, chosen, weights, count
+    topk_ids, topk_weights = tokens.new_empty(count, mixture.top_k), scores.new_empty(count, mixture.top_k)
+    rows, places = max(1, tile.block_n // lanes), power_of_two(mixture.top_k)
+    arguments = scores, tokens, bias, topk_ids, topk_weights, count
     _route[(tiles(count, rows),)](*arguments, mixture, rows, lanes, places, **tile.options)
-    return chosen, weights
+    return topk_ids, topk_weights
 
 
 def run(
-    tile: Tile, x: Tensor | Fp8Rows, chosen: Tensor, weights: Tensor, experts: Experts, activation: Activation
+    tile: Tile, x: Tensor | Fp8Rows, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, activation: Activation
 ) -> Tensor:
-    count, mixture, picks = len(x), experts.mixture, chosen.numel()
-    lengths, lists = chosen.new_empty(mixture.experts), chosen.new_empty(mixture.experts, count)
+    count, mixture, picks = len(x), experts.mixture, topk_ids.numel()
+    lengths, lists = topk_ids.new_empty(mixture.experts), topk_ids.new_empty(mixture.experts, count)
     _list_picks[(mixture.experts,)](
-        chosen, lengths, lists, count, mixture.top_k, _LIST_TILE.columns, **_LIST_TILE.options
+        topk_ids, lengths, lists, count, mixture.top_k, _LIST_TILE.block_n, **_LIST_TILE.options
     )
-    most_tiles = min(picks, mixture.experts + picks // tile.rows)
+    most_tiles = min(picks, mixture.experts + picks // tile.block_m)
 
-    def product(rows: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
+    def matmul(rows: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
         form = matrix.form
-        out = weights.new_empty(picks, form.outputs // (1 + form.gated), dtype=x.dtype)
+        out = topk_weights.new_empty(picks, form.outputs // (1 + form.gated), dtype=x.dtype)
         rest = lengths, lists, out, count, mixture, activation, power_of_two(mixture.experts)
         if form.quantized and not form.fp8_inputs:
             halves = matrices.Form.of(form, x.dtype)
-            sizes = halves, form.gated, tile.rows, tile.columns, halves.depth(tile.depth * 2 // x.dtype.itemsize)
-            grid = tiles(halves.half, tile.columns), most_tiles
+            sizes = halves, form.gated, tile.block_m, tile.block_n, halves.block_k(tile.block_k * 2 // x.dtype.itemsize)
+            grid = tiles(halves.half, tile.block_n), most_tiles
             _multiply_picks[grid](rows, *matrices.stored_parts(matrix), *rest, *sizes, **tile.options)
         else:
             # A gate's tile has two sums, so the other matrix's is twice as wide.
-            own = tile._replace(columns=tile.columns * (2 - form.gated))
+            own = tile._replace(block_n=tile.block_n * (2 - form.gated))
             arguments = *operands(rows), *linear.stored_parts(matrix), *rest
-            grid = tiles(out.shape[1], own.columns), most_tiles
+            grid = tiles(out.shape[1], own.block_n), most_tiles
             _linear_picks[grid](*arguments, linear.Sizes.of(own, form, rows, gated=form.gated), **tile.options)
         return out
 
-    return add_picks(product(as_inputs(product(x, experts.gate_up), experts.down), experts.down), chosen, weights)
+    return add_picks(matmul(as_inputs(matmul(x, experts.gate_up), experts.down), experts.down), topk_ids, topk_weights)
 
 
 def as_inputs(x: Tensor, matrix: Matrix) -> Tensor | Fp8Rows:
@@ -83,11 +87,11 @@ def as_inputs(x: Tensor, matrix: Matrix) -> Tensor | Fp8Rows:
     return rowwise.round_to_fp8(rowwise.ELEMENT_TILES[0], x, form.group_size, None) if form.fp8_inputs else x
 
 
-def add_picks(results: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def add_picks(results: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its picks' rows."""
-    total = results.new_empty(len(chosen), results.shape[1])
-    grid, sizes = (tiles(total.numel(), _ADD_TILE.columns),), (*total.shape, chosen.shape[1], _ADD_TILE.columns)
-    _add_picks[grid](results, chosen, weights, total, *sizes, **_ADD_TILE.options)
+    total = results.new_empty(len(topk_ids), results.shape[1])
+    grid, sizes = (tiles(total.numel(), _ADD_TILE.block_n),), (*total.shape, topk_ids.shape[1], _ADD_TILE.block_n)
+    _add_picks[grid](results, topk_ids, topk_weights, total, *sizes, **_ADD_TILE.options)
     return total
 
 
@@ -116,8 +120,8 @@ def _route(
     scores: tl.tensor,
     tokens: tl.tensor,
     bias: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     count: tl.int32,
     M: tl.constexpr,
     ROWS: tl.constexpr,
@@ -149,20 +153,20 @@ def _route(
     if M.normalized:
         picked_shares /= tl.sum(picked_shares, 1)[:, None] + _TINY_SUM
     is_token, inside = tl.load(tokens + row, live, other=-1) >= 0, live & (place < M.top_k)
-    tl.store(chosen + row * M.top_k + place, tl.where(is_token, picked, -1), inside)
-    tl.store(weights + row * M.top_k + place, picked_shares * M.scale, inside)
+    tl.store(topk_ids + row * M.top_k + place, tl.where(is_token, picked, -1), inside)
+    tl.store(topk_weights + row * M.top_k + place, picked_shares * M.scale, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _list_picks(
-    chosen: tl.tensor, lengths: tl.tensor, lists: tl.tensor, count: tl.int32, CHOSEN: tl.constexpr, TILE: tl.constexpr
+    topk_ids: tl.tensor, lengths: tl.tensor, lists: tl.tensor, count: tl.int32, TOP_K: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """A token picks an expert at most once, so a list has room for `count`."""
     await_inputs()
     expert, length = tl.program_id(0), tl.full([], 0, tl.int32)
-    for first in range(0, count * CHOSEN, TILE):
+    for first in range(0, count * TOP_K, TILE):
         pick = first + tl.arange(0, TILE)
-        own = (tl.load(chosen + pick, pick < count * CHOSEN, other=-1) == expert).to(tl.int32)
+        own = (tl.load(topk_ids + pick, pick < count * TOP_K, other=-1) == expert).to(tl.int32)
         tl.store(lists + expert * count + length + tl.cumsum(own, 0) - 1, pick, own > 0)
         length += tl.sum(own, 0)
     tl.store(lengths + expert, length)
@@ -170,25 +174,25 @@ def _list_picks(
 
 @triton.jit
 def _find_picks(
-    lengths: tl.tensor, lists: tl.tensor, count: tl.tensor, M: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr
+    lengths: tl.tensor, lists: tl.tensor, count: tl.tensor, M: tl.constexpr, LANES: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
     """This program's expert, which is past the last if it has no tile; its picks; and which of them exist."""
     await_inputs()
     lane, tile = tl.arange(0, LANES), tl.program_id(1)
     length = tl.load(lengths + lane, lane < M.experts, other=0)
-    tile_counts = tl.cdiv(length, ROWS)
+    tile_counts = tl.cdiv(length, BLOCK_M)
     is_earlier = tl.cumsum(tile_counts, 0) <= tile
     expert = tl.sum(is_earlier.to(tl.int32), 0).to(tl.int64)
-    place = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    place = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
     live = place < tl.sum(tl.where(lane == expert, length, 0), 0)
     return expert, tl.load(lists + expert * count + place, live, other=0).to(tl.int64), live
 
 
-@triton.jit(do_not_specialize=["pitch", "count"])
+@triton.jit(do_not_specialize=["scale_stride", "count"])
 def _linear_picks(
     x: tl.tensor,
     x_scales: tl.tensor,
-    pitch: tl.int32,
+    scale_stride: tl.int32,
     weights: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
@@ -207,7 +211,9 @@ def _linear_picks(
     if expert >= M.experts:
         return
     row, first = pick // M.top_k if GATED else pick, tl.program_id(0) * S.block_n
-    sums, others = multiply_tile(x, x_scales, pitch, row, live, weights, scales, factors, expert, first, 0, S.steps, S)
+    sums, others = multiply_tile(
+        x, x_scales, scale_stride, row, live, weights, scales, factors, expert, first, 0, S.steps, S
+    )
     if GATED:
         sums = activated(sums, ACTIVATION) * others
     column = first + tl.arange(0, S.block_n)[None, :]
@@ -230,18 +236,18 @@ def _multiply_picks(
     LANES: tl.constexpr,
     F: tl.constexpr,
     GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """The same for weights that must be widened to the inputs' type."""
-    expert, picks, exists = _find_picks(lengths, lists, count, M, LANES, ROWS)
+    expert, picks, exists = _find_picks(lengths, lists, count, M, LANES, BLOCK_M)
     if expert >= M.experts:
         return
     pick, live = picks[:, None], exists[:, None]
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, steps = x + (pick // M.top_k if GATED else pick) * F.inputs, (F.inputs + DEPTH - 1) // DEPTH
-    low, high = multiply_halves(rows, live, codes, scales, zeros, factors, expert, column, 0, steps, F, DEPTH)
+    column = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    rows, steps = x + (pick // M.top_k if GATED else pick) * F.inputs, (F.inputs + BLOCK_K - 1) // BLOCK_K
+    low, high = multiply_halves(rows, live, codes, scales, zeros, factors, expert, column, 0, steps, F, BLOCK_K)
     if GATED:
         tl.store(out + pick * F.half + column, activated(low, ACTIVATION) * high, live & (column < F.half))
     else:
@@ -252,20 +258,20 @@ def _multiply_picks(
 @triton.jit(do_not_specialize=["count"])
 def _add_picks(
     results: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     await_inputs()
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     token, total = index // WIDTH, tl.full([TILE], 0.0, tl.float32)
-    is_token = tl.load(chosen + token * CHOSEN, token < count, other=-1) >= 0
-    for place in tl.static_range(CHOSEN):
-        pick = token * CHOSEN + place
+    is_token = tl.load(topk_ids + token * TOP_K, token < count, other=-1) >= 0
+    for place in tl.static_range(TOP_K):
+        pick = token * TOP_K + place
         result = tl.load(results + pick * WIDTH + index % WIDTH, is_token, other=0.0)
-        total += result.to(tl.float32) * tl.load(weights + pick, is_token, other=0.0)
+        total += result.to(tl.float32) * tl.load(topk_weights + pick, is_token, other=0.0)
     tl.store(out + index, total, token < count)

@@ -46,7 +46,7 @@ class Fp8Rows:
 
 
 def operands(x: Tensor | Fp8Rows | None) -> tuple[Tensor | None, Tensor | None, int]:
-    """How a kernel takes either kind of rows: the values or codes, any scales, and the pitch of those."""
+    """How a kernel takes either kind of rows: the values or codes, any scales, and the stride of the scales."""
     return (x.codes, x.scales, len(x.codes)) if isinstance(x, Fp8Rows) else (x, None, 0)
 
 
@@ -64,14 +64,14 @@ def store_rounded(
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
     GROUPS: tl.constexpr = 1 if GROUP == WIDTH else COLUMNS // GROUP
-    codes, scales, pitch = target
+    codes, scales, scale_stride = target
     groups = tl.reshape(values, [ROWS, GROUPS, COLUMNS // GROUPS])
     scale = tl.maximum(tl.max(tl.abs(groups), 2) / _FP8_LIMIT, _SMALLEST_SCALE)
     rounded = tl.reshape(nearest_code(groups / scale[:, :, None], tl.float8e4nv), [ROWS, COLUMNS])
     column = first_column + tl.arange(0, COLUMNS)[None, :]
     group = first_column // GROUP + tl.arange(0, GROUPS)[None, :]
     tl.store(codes + row * WIDTH + column, rounded, live & (column < WIDTH))
-    tl.store(scales + group * pitch + row, scale, live & (group < WIDTH // GROUP))
+    tl.store(scales + group * scale_stride + row, scale, live & (group < WIDTH // GROUP))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""torch's own operations, as candidates beside the kernels. Each takes the arguments of its kernel's twin.
+"""torch's own operations, as candidates beside the kernels. Each takes the arguments of its kernel's reference.
 
 One gives None for a matrix or a cache that it cannot take, whatever the step. What the card or this torch lacks raises
 an error in the proof.
@@ -42,18 +42,18 @@ def scaled_mm(x: Fp8Rows, matrix: Matrix) -> Tensor | None:
 
 
 def grouped_mm(
-    x: Tensor | Fp8Rows, chosen: Tensor, weights: Tensor, experts: Experts, activation: Activation
+    x: Tensor | Fp8Rows, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, activation: Activation
 ) -> Tensor | None:
     """For 16 bits, and for FP8 with a scale for each row."""
     for form in (experts.gate_up.form, experts.down.form):
         is_by_row = form.fp8_inputs and not form.group_size
         if not (form.encoding == "dense" or is_by_row) or form.inputs % _ALIGNED_ITEMS or form.outputs % _ALIGNED_ITEMS:
             return None
-    owners, order = chosen.flatten().clamp(min=0).sort(stable=True)  # Padding goes to the first expert.
+    owners, order = topk_ids.flatten().clamp(min=0).sort(stable=True)  # Padding goes to the first expert.
     numbers = torch.arange(experts.mixture.experts, dtype=owners.dtype, device=owners.device)
-    ends, tokens = torch.searchsorted(owners, numbers, right=True, out_int32=True), order // chosen.shape[1]
+    ends, tokens = torch.searchsorted(owners, numbers, right=True, out_int32=True), order // topk_ids.shape[1]
 
-    def product(rows: Tensor | Fp8Rows, picked: Tensor | slice, matrix: Matrix) -> Tensor:
+    def matmul(rows: Tensor | Fp8Rows, picked: Tensor | slice, matrix: Matrix) -> Tensor:
         weight, _, factors = stored_parts(matrix)
         if not isinstance(rows, Fp8Rows):
             return functional.grouped_mm(rows[picked], weight.mT, offs=ends)
@@ -61,9 +61,9 @@ def grouped_mm(
         codes, scales = rows.codes[picked], rows.scales[0, picked]
         return torch._scaled_grouped_mm(codes, weight.mT, scales, factors, ends, out_dtype=rows.dtype)
 
-    activated = rowwise.activate(rowwise.ELEMENT_TILES[0], product(x, tokens, experts.gate_up), activation)
-    results = product(as_inputs(activated, experts.down), slice(len(order)), experts.down)
-    return add_picks(torch.empty_like(results).index_copy_(0, order, results), chosen, weights)
+    activated = rowwise.activate(rowwise.ELEMENT_TILES[0], matmul(x, tokens, experts.gate_up), activation)
+    results = matmul(as_inputs(activated, experts.down), slice(len(order)), experts.down)
+    return add_picks(torch.empty_like(results).index_copy_(0, order, results), topk_ids, topk_weights)
 
 
 def plan_varlen_attn(plan: AttentionPlan) -> None:
@@ -71,12 +71,12 @@ def plan_varlen_attn(plan: AttentionPlan) -> None:
     batch, shape = plan.batch, plan.shape
     has_whole_groups = not (shape.is_latent or shape.head_offset or shape.heads % shape.queries_per_kv)
     is_taken = has_whole_groups and not shape.window and not plan.is_8_bit
-    attention.plan_prefill(attention.PREFILL_TILES[0], plan, least_position=int(is_taken))
+    attention.plan_prefill(attention.PREFILL_TILES[0], plan, min_position=int(is_taken))
     if is_taken:
         starts = batch.segment_starts.cummax(0).values  # Those of padding are 0.
         token, segment = torch.arange(len(plan.out), dtype=starts.dtype, device=starts.device), batch.token_segments
         start, stop = starts[segment], starts[segment + 1]
-        is_fresh = (segment >= 0) & (batch.positions == token - start) & (stop - start > plan.short)
+        is_fresh = (segment >= 0) & (batch.positions == token - start) & (stop - start > plan.max_decode_len)
         columns, slots = batch.positions.long() // BLOCK_TOKENS, batch.positions.long() % BLOCK_TOKENS
         plan.work["fresh"] = starts, is_fresh[:, None, None], batch.token_rows.long(), columns, slots
 
@@ -93,11 +93,11 @@ def varlen_attn(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan)
     is_asked = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # torch 2.11 groups heads unasked.
     grouping: dict[str, Any] = {"enable_gqa": True} if is_asked else {}
     segments = starts, starts, batch.longest_segment, batch.longest_segment
-    mixed = varlen.varlen_attn(
+    attn_output = varlen.varlen_attn(
         qkv[:, :heads], keys, values, *segments, scale=plan.shape.scale, window_size=(-1, 0), **grouping
     )
-    assert isinstance(mixed, Tensor)
-    return torch.where(is_fresh, mixed, plan.out, out=plan.out)
+    assert isinstance(attn_output, Tensor)
+    return torch.where(is_fresh, attn_output, plan.out, out=plan.out)
 
 
 # A library that stands behind attention brings its own hook for planning a step.

@@ -20,23 +20,31 @@ from rankguard.spec.matrix_form import BAND, MatrixForm
 # By the most tokens that they serve. A depth is stated for 16 bits.
 DENSE_TILES = {
     16: (
-        Tile(16, 32, 256, stages=4, prefetch=2048),
-        Tile(16, 64, 128, stages=5, programs=2, swapped=True, prefetch=1024),
-        Tile(16, 32, 128, stages=6),
+        Tile(16, 32, 256, num_stages=4, prefetch=2048),
+        Tile(16, 64, 128, num_stages=5, programs=2, swapped=True, prefetch=1024),
+        Tile(16, 32, 128, num_stages=6),
     ),
-    64: (Tile(64, 32, 128, stages=4, prefetch=2048), Tile(64, 64, 64, stages=6, programs=2)),
+    64: (Tile(64, 32, 128, num_stages=4, prefetch=2048), Tile(64, 64, 64, num_stages=6, programs=2)),
 }
 FP8_TILES = {
     16: (
-        Tile(16, 64, 128, stages=4, programs=2, swapped=True),
-        Tile(16, 64, 128, stages=6, programs=1, swapped=True, prefetch=2048),
-        Tile(16, 32, 256, stages=4, prefetch=2048),
+        Tile(16, 64, 128, num_stages=4, programs=2, swapped=True),
+        Tile(16, 64, 128, num_stages=6, programs=1, swapped=True, prefetch=2048),
+        Tile(16, 32, 256, num_stages=4, prefetch=2048),
     ),
-    64: (Tile(64, 64, 64, stages=4, programs=2, swapped=True), Tile(64, 32, 128, stages=6, prefetch=2048)),
-    256: (Tile(64, 64, 64, stages=4), Tile(64, 128, 64, stages=5), Tile(128, 128, 64, warps=8, stages=5)),
-    2**31: (Tile(64, 128, 64, stages=3), Tile(128, 128, 64, warps=8, stages=4), Tile(128, 256, 64, warps=8, stages=4)),
+    64: (Tile(64, 64, 64, num_stages=4, programs=2, swapped=True), Tile(64, 32, 128, num_stages=6, prefetch=2048)),
+    256: (
+        Tile(64, 64, 64, num_stages=4),
+        Tile(64, 128, 64, num_stages=5),
+        Tile(128, 128, 64, num_warps=8, num_stages=5),
+    ),
+    2**31: (
+        Tile(64, 128, 64, num_stages=3),
+        Tile(128, 128, 64, num_warps=8, num_stages=4),
+        Tile(128, 256, 64, num_warps=8, num_stages=4),
+    ),
 }
-_MOST_SPLITS, _FEWEST_STEPS = 8, 4
+_MAX_SPLITS, _FEWEST_STEPS = 8, 4
 _BAND, _LINE_BYTES = tl.constexpr(BAND), 128
 
 
@@ -51,7 +59,7 @@ class Sizes:
     block_m: int
     block_n: int
     block_k: int
-    stages: int
+    num_stages: int
     swapped: bool
     has_blocks: bool  # Each step is one group of inputs, and its sum is scaled.
     shares_scale: bool  # All the outputs of a tile have the same scale.
@@ -62,19 +70,19 @@ class Sizes:
     @staticmethod
     def of(tile: Tile, form: MatrixForm, x: Tensor | Fp8Rows, *, gated: bool = False) -> "Sizes":
         dtype = torch.float8_e4m3fn if isinstance(x, Fp8Rows) else x.dtype
-        block_k = form.group_size or tile.depth * 2 // dtype.itemsize
+        block_k = form.group_size or tile.block_k * 2 // dtype.itemsize
         return Sizes(
             inputs=form.inputs,
             outputs=form.outputs,
             width=form.outputs // (1 + gated),
             steps=tiles(form.inputs, block_k),
-            block_m=tile.rows,
-            block_n=tile.columns,
+            block_m=tile.block_m,
+            block_n=tile.block_n,
             block_k=block_k,
-            stages=tile.stages,
+            num_stages=tile.num_stages,
             swapped=tile.swapped,
             has_blocks=bool(form.group_size),
-            shares_scale=form.scale_rows % tile.columns == 0,
+            shares_scale=form.scale_rows % tile.block_n == 0,
             line=_LINE_BYTES // dtype.itemsize,
             prefetched_lines=tile.prefetch // _LINE_BYTES,
             operand=operand_type(dtype),
@@ -90,9 +98,9 @@ def stored_parts(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 def multiply(tile: Tile, x: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
     count, sizes, weight = len(x), Sizes.of(tile, matrix.form, x), matrix.parts["weight"]
-    grid = tiles(count, tile.rows), tiles(sizes.outputs, tile.columns)
-    wanted = tile.programs * multiprocessors(weight.device) // grid[1]
-    splits = max(1, min(wanted, _MOST_SPLITS, sizes.steps // _FEWEST_STEPS))
+    grid = tiles(count, tile.block_m), tiles(sizes.outputs, tile.block_n)
+    target_splits = tile.programs * multiprocessors(weight.device) // grid[1]
+    splits = max(1, min(target_splits, _MAX_SPLITS, sizes.steps // _FEWEST_STEPS))
     out = sums = weight.new_empty(count, sizes.outputs, dtype=x.dtype)
     if splits > 1:
         sums = weight.new_empty(splits, *out.shape, dtype=torch.float32)
@@ -101,11 +109,11 @@ def multiply(tile: Tile, x: Tensor | Fp8Rows, matrix: Matrix) -> Tensor:
     return sum_splits(sums, out) if splits > 1 else out
 
 
-@triton.jit(do_not_specialize=["pitch", "count"])
+@triton.jit(do_not_specialize=["scale_stride", "count"])
 def _linear(
     x: tl.tensor,
     x_scales: tl.tensor,
-    pitch: tl.int32,
+    scale_stride: tl.int32,
     weights: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
@@ -126,7 +134,9 @@ def _linear(
         prefetch(weights + tl.minimum(column, S.width - 1).to(tl.int64)[:, None] * S.inputs + ahead[None, :])
     await_inputs()
     live, held = row < count, column < S.width
-    sums, _ = multiply_tile(x, x_scales, pitch, row, live, weights, scales, factors, 0, first_column, first, stop, S)
+    sums, _ = multiply_tile(
+        x, x_scales, scale_stride, row, live, weights, scales, factors, 0, first_column, first, stop, S
+    )
     if bias is not None:
         sums += tl.load(bias + column, held & (split == 0), other=0.0).to(tl.float32)[None, :]
     tl.store(out + (split * count + row[:, None]) * S.outputs + column[None, :], sums, live[:, None] & held[None, :])
@@ -136,7 +146,7 @@ def _linear(
 def multiply_tile(
     x: tl.tensor,
     x_scales: tl.tensor,
-    pitch: tl.tensor,
+    scale_stride: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
     weights: tl.tensor,
@@ -158,12 +168,12 @@ def multiply_tile(
     band = tl.full([S.block_m], 0, tl.int32) + first_column // _BAND if S.shares_scale else column // _BAND
     sums = tl.full([S.block_n, S.block_m] if S.swapped else [S.block_m, S.block_n], 0.0, tl.float32)
     others = sums
-    for step in tl.range(first, stop, num_stages=S.stages):
+    for step in tl.range(first, stop, num_stages=S.num_stages):
         at = step * S.block_k
         inside = at + depth < S.inputs if S.inputs % S.block_k else tl.full([1, S.block_k], 1, tl.int1)
         inputs = tl.load(x + at, live[:, None] & inside, other=0.0).to(S.operand)
         if S.has_blocks:
-            by_row = tl.load(x_scales + step * pitch + row, live, other=0.0)
+            by_row = tl.load(x_scales + step * scale_stride + row, live, other=0.0)
             own = scales + (expert * S.steps + step) * BANDS + band
             sums += _scaled(_dot(inputs, weights + at, inside, None, S), by_row, tl.load(own), S)
             if GATED:

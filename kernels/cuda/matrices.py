@@ -22,31 +22,35 @@ from rankguard.kernels.reference_backend import ReferencePacking
 from rankguard.spec.matrix_form import BAND, MatrixForm
 
 # A tile with a depth is fused, and one without dequantizes for cuBLAS.
-DEQUANTIZING_TILES = (Tile(32, 128), Tile(16, 128, warps=2), Tile(128, 128, warps=8))
+DEQUANTIZING_TILES = (Tile(32, 128), Tile(16, 128, num_warps=2), Tile(128, 128, num_warps=8))
 TILES = {  # By the most tokens that they serve.
     16: (
-        Tile(16, 32, 128, stages=3, programs=4),
-        Tile(16, 64, 128, stages=3, programs=4),
-        Tile(16, 32, 128, stages=4, programs=8),
-        Tile(16, 16, 128, warps=2, stages=4, programs=8),
+        Tile(16, 32, 128, num_stages=3, programs=4),
+        Tile(16, 64, 128, num_stages=3, programs=4),
+        Tile(16, 32, 128, num_stages=4, programs=8),
+        Tile(16, 16, 128, num_warps=2, num_stages=4, programs=8),
     ),
     128: (
-        Tile(64, 32, 128, stages=3, programs=4),
-        Tile(32, 64, 128, stages=3, programs=2),
-        Tile(64, 64, 64, warps=8, stages=4, programs=2),
+        Tile(64, 32, 128, num_stages=3, programs=4),
+        Tile(32, 64, 128, num_stages=3, programs=2),
+        Tile(64, 64, 64, num_warps=8, num_stages=4, programs=2),
     ),
-    384: (DEQUANTIZING_TILES[0], Tile(64, 32, 128, stages=3, programs=2), Tile(128, 64, 64, warps=8, stages=3)),
+    384: (
+        DEQUANTIZING_TILES[0],
+        Tile(64, 32, 128, num_stages=3, programs=2),
+        Tile(128, 64, 64, num_warps=8, num_stages=3),
+    ),
     2**31: DEQUANTIZING_TILES,
 }
-_MOST_SPLITS = 16
-_SUM_TILE = Tile(columns=256, warps=2)
+_MAX_SPLITS = 16
+_SUM_TILE = Tile(block_n=256, num_warps=2)
 SCRATCH_WEIGHTS = 2**26
 BY_GROUP = ("scales", "zeros")
 _BAND = tl.constexpr(BAND)
 
 
 class CudaPacking(ReferencePacking):
-    """A dense matrix is kept as the twin keeps it."""
+    """A dense matrix is kept as the reference keeps it."""
 
     def layout(self, form: MatrixForm) -> Layout:
         layout = super().layout(form)
@@ -90,7 +94,7 @@ class Form:
             operand=operand_type(dtype),
         )
 
-    def depth(self, most: int) -> int:
+    def block_k(self, most: int) -> int:
         """The inputs in one step."""
         return max(BAND, math.gcd(self.group if self.scales_sums else self.inputs, most))
 
@@ -100,7 +104,7 @@ def stored_parts(matrix: Matrix) -> list[Tensor | None]:
 
 
 def linear_quantized(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
-    return _fused(tile, x, matrix) if tile.depth else linear_in_parts(x, matrix, partial(_dequantize, tile, matrix))
+    return _fused(tile, x, matrix) if tile.block_k else linear_in_parts(x, matrix, partial(_dequantize, tile, matrix))
 
 
 def linear_in_parts(x: Tensor, matrix: Matrix, dequantize: Callable[[int, Tensor], object]) -> Tensor:
@@ -120,30 +124,30 @@ def linear_in_parts(x: Tensor, matrix: Matrix, dequantize: Callable[[int, Tensor
 
 def _dequantize(tile: Tile, matrix: Matrix, first: int, into: Tensor) -> None:
     form = Form.of(matrix.form, into.dtype)
-    columns = form.depth(tile.columns)
-    grid = form.inputs // columns, tiles(len(into), tile.rows)
-    _dequantize_rows[grid](*stored_parts(matrix), into, first, len(into), form, tile.rows, columns, **tile.options)
+    columns = form.block_k(tile.block_n)
+    grid = form.inputs // columns, tiles(len(into), tile.block_m)
+    _dequantize_rows[grid](*stored_parts(matrix), into, first, len(into), form, tile.block_m, columns, **tile.options)
 
 
 def _fused(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
     """Few tokens give too few tiles to fill the card, so the inputs are then split too, and summed in a fixed order."""
     count, form = len(x), Form.of(matrix.form, x.dtype)
-    depth = form.depth(tile.depth * 2 // x.element_size())
-    grid = (tiles(count, tile.rows), tiles(form.half, tile.columns))
+    block_k = form.block_k(tile.block_k * 2 // x.element_size())
+    grid = (tiles(count, tile.block_m), tiles(form.half, tile.block_n))
     out = sums = x.new_empty(count, form.outputs)
     splits = 1
     if tile.programs:
-        wanted = tiles(tile.programs * multiprocessors(x.device), math.prod(grid))
-        splits = min(wanted, _MOST_SPLITS, form.inputs // depth)
+        target_splits = tiles(tile.programs * multiprocessors(x.device), math.prod(grid))
+        splits = min(target_splits, _MAX_SPLITS, form.inputs // block_k)
         sums = x.new_empty(splits, count, form.outputs, dtype=torch.float32)
     arguments = x, *stored_parts(matrix), matrix.parts.get("bias"), sums, count
-    _multiply[(*grid, splits)](*arguments, form, tile.rows, tile.columns, depth, **tile.options)
+    _multiply[(*grid, splits)](*arguments, form, tile.block_m, tile.block_n, block_k, **tile.options)
     return out if sums is out else sum_splits(sums, out)
 
 
 def sum_splits(sums: Tensor, out: Tensor) -> Tensor:
-    grid = (tiles(out.numel(), _SUM_TILE.columns),)
-    _sum_splits[grid](sums, out, out.numel(), len(sums), _SUM_TILE.columns, **_SUM_TILE.options)
+    grid = (tiles(out.numel(), _SUM_TILE.block_n),)
+    _sum_splits[grid](sums, out, out.numel(), len(sums), _SUM_TILE.block_n, **_SUM_TILE.options)
     return out
 
 
@@ -158,18 +162,18 @@ def _multiply(
     out: tl.tensor,
     count: tl.int32,
     F: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     await_inputs()
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     split, splits = tl.program_id(2), tl.num_programs(2)
     live, held = row < count, column < F.half
-    first, stop = F.inputs // DEPTH * split // splits, F.inputs // DEPTH * (split + 1) // splits
+    first, stop = F.inputs // BLOCK_K * split // splits, F.inputs // BLOCK_K * (split + 1) // splits
     low, high = multiply_halves(
-        x + row * F.inputs, live, codes, scales, zeros, factors, 0, column, first, stop, F, DEPTH
+        x + row * F.inputs, live, codes, scales, zeros, factors, 0, column, first, stop, F, BLOCK_K
     )
     if bias is not None:
         low += tl.where(split == 0, tl.load(bias + column, held, other=0.0).to(tl.float32), 0.0)
@@ -192,26 +196,26 @@ def multiply_halves(
     first: tl.tensor,
     stop: tl.tensor,
     F: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tuple:
     """Sums over the steps [first, stop), for the outputs `column` and `column + half`.
 
     The tensor cores multiply values that their type holds exactly. What would round is applied in float32 afterwards.
     """
-    depth, first_group = tl.arange(0, DEPTH), expert * (F.inputs // F.group)
+    depth, first_group = tl.arange(0, BLOCK_K), expert * (F.inputs // F.group)
     held, high_held = column < F.half, column + F.half < F.outputs
     codes += (expert * (F.half if F.four_bit else F.outputs) + column) * F.inputs
     low_sum = tl.full([rows.shape[0], column.shape[1]], 0.0, tl.float32)
     high_sum = low_sum
     if F.scales_sums:  # Triton fetches ahead only what feeds a dot, so the loop carries the next step's scales itself.
-        coming = _load_group(scales, zeros, first_group + first * DEPTH // F.group, column, F)
+        coming = _load_group(scales, zeros, first_group + first * BLOCK_K // F.group, column, F)
     for step in range(first, stop):
         if F.scales_sums:
             low_scale, high_scale, low_zero, high_zero = coming
             coming = _load_group(
-                scales, zeros, first_group + tl.minimum(step + 1, stop - 1) * DEPTH // F.group, column, F
+                scales, zeros, first_group + tl.minimum(step + 1, stop - 1) * BLOCK_K // F.group, column, F
             )
-        at = step * DEPTH + depth
+        at = step * BLOCK_K + depth
         inputs = tl.load(rows + at[None, :], live & (at < F.inputs)[None, :], other=0.0).to(F.operand)
         low = tl.load(codes + at[:, None], held & (at < F.inputs)[:, None], other=0)
         if F.four_bit:
@@ -221,7 +225,7 @@ def multiply_halves(
         if F.encoding == "int4":
             low, high = _plus_1024(low) - _plus_1024(low_zero), _plus_1024(high) - _plus_1024(high_zero)
         elif F.encoding == "nvfp4":
-            groups = first_group + step * (DEPTH // _BAND) + tl.arange(0, DEPTH // _BAND)[:, None]
+            groups = first_group + step * (BLOCK_K // _BAND) + tl.arange(0, BLOCK_K // _BAND)[:, None]
             low = _from_e2m1(low) * _for_each_input(scales + groups * F.outputs + column, held)
             high = _from_e2m1(high) * _for_each_input(scales + groups * F.outputs + column + F.half, held)
         elif F.encoding == "int8":
@@ -296,14 +300,14 @@ def _dequantize_rows(
     first: tl.int32,
     count: tl.int32,
     F: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     await_inputs()
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     output, live = first + row, row < count
-    group = (tl.program_id(0) * COLUMNS if F.scales_sums else column) // F.group
+    group = (tl.program_id(0) * BLOCK_N if F.scales_sums else column) // F.group
     scale = group * (F.outputs // F.scale_rows) + output // F.scale_rows
     code = tl.load(codes + (output % F.half if F.four_bit else output).to(tl.int64) * F.inputs + column, live, other=0)
     if F.four_bit:

@@ -18,7 +18,7 @@ from triton.language.extra.cuda import globaltimer
 from rankguard.kernels.cuda.target import INTERPRETED, Tile, await_inputs
 from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
 
-ENTER_TILES = (Tile(rows=256),)
+ENTER_TILES = (Tile(block_m=256),)
 _TICKS = tl.constexpr(TICKS)
 _WAITED_NS = tl.constexpr(WAITED_NS)
 _FIRST_BAD_TICK = tl.constexpr(FIRST_BAD_TICK)
@@ -30,7 +30,7 @@ class Ticks(NamedTuple):
 
     counters: Tensor  # On the device.
     published: Tensor  # A copy of TICKS, in pinned host memory.
-    owed: int
+    pending: int
     host_clock: int | None  # The interpreter has no timer.
 
 
@@ -38,16 +38,16 @@ class Ticker:
     def __init__(self, published: Tensor, device: torch.device) -> None:
         self._published = published
         self.counters = torch.zeros(PROGRESS_FIELDS + 1, dtype=torch.int64, device=device)
-        self.owed = 0
+        self.pending = 0
         self.starts_pass = True  # The next collective is a pass's first.
 
     def take(self) -> Ticks:
-        owed, self.owed = self.owed, 0
-        return Ticks(self.counters, self._published, owed, time.monotonic_ns() if INTERPRETED else None)
+        pending, self.pending = self.pending, 0
+        return Ticks(self.counters, self._published, pending, time.monotonic_ns() if INTERPRETED else None)
 
 
 def enter(tile: Tile, ticks: Ticks, partial: Tensor, starts_pass: bool) -> None:
-    _enter[(1,)](*ticks, partial, *partial.shape, int(starts_pass), tile.rows, **tile.options)
+    _enter[(1,)](*ticks, partial, *partial.shape, int(starts_pass), tile.block_m, **tile.options)
 
 
 def keep_counting(counter: Tensor, limit: int) -> None:
@@ -55,11 +55,11 @@ def keep_counting(counter: Tensor, limit: int) -> None:
     _keep_counting[(1,)](counter, limit, num_warps=1)
 
 
-@triton.jit(do_not_specialize=["owed", "partial", "count", "width", "starts_pass"])
+@triton.jit(do_not_specialize=["pending", "partial", "count", "width", "starts_pass"])
 def _enter(
     counters: tl.tensor,
     published: tl.tensor,
-    owed: tl.int32,
+    pending: tl.int32,
     host_clock: tl.tensor,
     partial: tl.tensor,
     count: tl.int32,
@@ -73,7 +73,10 @@ def _enter(
         row = first + tl.arange(0, ROWS).to(tl.int64)
         column = tl.load(partial + row * width, row < count, other=0.0).to(tl.float32)
         bad |= tl.where(tl.abs(column) < float("inf"), 0, 1)
-    ticks, first_bad = tl.load(counters + _TICKS) + owed, tl.load(counters + _FIRST_BAD_TICK, starts_pass == 0, other=0)
+    ticks, first_bad = (
+        tl.load(counters + _TICKS) + pending,
+        tl.load(counters + _FIRST_BAD_TICK, starts_pass == 0, other=0),
+    )
     tl.store(counters + _FIRST_BAD_TICK, tl.where((tl.max(bad, 0) > 0) & (first_bad == 0), ticks, first_bad))
     tl.store(counters + _ENTERED_AT, globaltimer() if host_clock is None else host_clock)
     tl.store(counters + _TICKS, ticks)
@@ -81,13 +84,13 @@ def _enter(
 
 
 @triton.jit
-def leave(counters: tl.tensor, published: tl.tensor, owed: tl.tensor, host_clock: tl.tensor) -> None:
+def leave(counters: tl.tensor, published: tl.tensor, pending: tl.tensor, host_clock: tl.tensor) -> None:
     """For one program of a kernel."""
     entered_at = tl.load(counters + _ENTERED_AT)
-    if (owed > 0) & (entered_at > 0):
+    if (pending > 0) & (entered_at > 0):
         now = globaltimer() if host_clock is None else host_clock
         tl.store(counters + _WAITED_NS, tl.load(counters + _WAITED_NS) + tl.maximum(now - entered_at, 0))
-    ticks = tl.load(counters + _TICKS) + owed
+    ticks = tl.load(counters + _TICKS) + pending
     tl.store(counters + _TICKS, ticks)
     tl.store(published + _TICKS, ticks)
 

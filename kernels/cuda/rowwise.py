@@ -11,20 +11,20 @@ from torch import Tensor
 from rankguard.kernels.cuda.fp8 import Fp8Rows, operands, store_rounded
 from rankguard.kernels.cuda.progress import Ticks, leave
 from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tiles
-from rankguard.kernels.ops import Update
+from rankguard.kernels.ops import ResidualUpdate
 from rankguard.kernels.reference import GELU_CUBIC, GELU_SLOPE
 from rankguard.spec.model_shape import Activation
 
-ELEMENT_TILES = (Tile(columns=2048), Tile(columns=1024), Tile(columns=512, warps=2))
-NORM_TILES = (Tile(columns=2048, warps=8), Tile(columns=2048, warps=16), Tile(columns=1024, warps=4))
+ELEMENT_TILES = (Tile(block_n=2048), Tile(block_n=1024), Tile(block_n=512, num_warps=2))
+NORM_TILES = (Tile(block_n=2048, num_warps=8), Tile(block_n=2048, num_warps=16), Tile(block_n=1024, num_warps=4))
 _GELU_SLOPE, _GELU_CUBIC = tl.constexpr(GELU_SLOPE), tl.constexpr(GELU_CUBIC)
 
 
 def embed(tile: Tile, tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
     """Rows of `table`, which starts at `first_id`. Other ids give zeros."""
     out = table.new_empty(len(tokens), table.shape[1])
-    grid = (tiles(out.numel(), tile.columns),)
-    _embed[grid](tokens, table, out, len(tokens), first_id, *table.shape, tile.columns, **tile.options)
+    grid = (tiles(out.numel(), tile.block_n),)
+    _embed[grid](tokens, table, out, len(tokens), first_id, *table.shape, tile.block_n, **tile.options)
     return out
 
 
@@ -33,44 +33,44 @@ def add_and_norm(
     ticks: Ticks,
     delta: Tensor,
     residual: Tensor,
-    update: Update,
+    update: ResidualUpdate,
     weight: Tensor,
     eps: float,
-    picks: Tensor | None,
+    logit_tokens: Tensor | None,
     rounded: Fp8Rows | None,
 ) -> Tensor:
-    """Adds `delta` to the float32 `residual` in place and gives its RMSNorm, for the rows in `picks` or for all.
+    """Adds `delta` to the float32 `residual` in place and gives its RMSNorm, for the rows in `logit_tokens` or for all.
 
     It also fills any `rounded` with the result.
     """
-    count, width = len(delta if picks is None else picks), delta.shape[1]
+    count, width = len(delta if logit_tokens is None else logit_tokens), delta.shape[1]
     out = torch.empty(count, width, dtype=delta.dtype, device=delta.device)
     columns = power_of_two(width)
-    rows = max(1, tile.columns // columns)
+    rows = max(1, tile.block_n // columns)
     grid = (tiles(count, rows) + 1,)
-    arguments = *ticks, delta, residual, update.norm, weight, picks, out, *operands(rounded), count, update.scale
+    arguments = *ticks, delta, residual, update.norm, weight, logit_tokens, out, *operands(rounded), count, update.scale
     _add_and_norm[grid](*arguments, eps, width, rounded.group_size if rounded else 0, rows, columns, **tile.options)
     return out
 
 
 def norm(tile: Tile, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, columns = x.new_empty(len(x), len(weight)), power_of_two(len(weight))
-    rows = max(1, tile.columns // columns)
+    rows = max(1, tile.block_n // columns)
     _norm[(tiles(len(x), rows),)](x, weight, out, len(x), eps, x.shape[1], len(weight), rows, columns, **tile.options)
     return out
 
 
 def gate(tile: Tile, values: Tensor, gates: Tensor) -> Tensor:
-    grid = (tiles(values.numel(), tile.columns),)
-    _gate[grid](values, gates, len(values), values.shape[1], gates.shape[1], tile.columns, **tile.options)
+    grid = (tiles(values.numel(), tile.block_n),)
+    _gate[grid](values, gates, len(values), values.shape[1], gates.shape[1], tile.block_n, **tile.options)
     return values
 
 
 def activate(tile: Tile, gate_up: Tensor, activation: Activation) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    grid = (tiles(out.numel(), tile.columns),)
-    _activate[grid](gate_up, out, count, activation, width, tile.columns, **tile.options)
+    grid = (tiles(out.numel(), tile.block_n),)
+    _activate[grid](gate_up, out, count, activation, width, tile.block_n, **tile.options)
     return out
 
 
@@ -78,19 +78,19 @@ def round_to_fp8(tile: Tile, x: Tensor, group_size: int, activation: Activation 
     """With an `activation`, it rounds what `activate` gives."""
     count, width = len(x), x.shape[1] // (2 if activation else 1)
     rounded = Fp8Rows.empty(x, count, width, group_size)
-    columns = min(power_of_two(width), tile.columns) if group_size else power_of_two(width)
-    rows, warps = max(1, tile.columns // columns), min(32, max(tile.warps, columns // 1024))
+    columns = min(power_of_two(width), tile.block_n) if group_size else power_of_two(width)
+    rows, warps = max(1, tile.block_n // columns), min(32, max(tile.num_warps, columns // 1024))
     constants = activation, width, rounded.group_size, rows, columns
     grid = tiles(count, rows), tiles(width, columns)
-    _round_to_fp8[grid](x, *operands(rounded), count, *constants, **tile._replace(warps=warps).options)
+    _round_to_fp8[grid](x, *operands(rounded), count, *constants, **tile._replace(num_warps=warps).options)
     return rounded
 
 
 def join_logits(tile: Tile, ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
     """From [ranks, rows, widest] to float32 [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
     ranks, rows, width = parts.shape
-    grid, starts = (tiles(width, tile.columns), rows, ranks), _on_device(bounds, parts.device)
-    _join_logits[grid](*ticks, parts, starts, logits, width, bounds[-1], tile.columns, **tile.options)
+    grid, starts = (tiles(width, tile.block_n), rows, ranks), _on_device(bounds, parts.device)
+    _join_logits[grid](*ticks, parts, starts, logits, width, bounds[-1], tile.block_n, **tile.options)
 
 
 @cache
@@ -117,21 +117,21 @@ def _embed(
     tl.store(out + index, values, row < count)
 
 
-@triton.jit(do_not_specialize=["owed", "picks", "pitch", "count"])
+@triton.jit(do_not_specialize=["pending", "logit_tokens", "scale_stride", "count"])
 def _add_and_norm(
     counters: tl.tensor,
     published: tl.tensor,
-    owed: tl.int32,
+    pending: tl.int32,
     host_clock: tl.tensor,
     delta: tl.tensor,
     residual: tl.tensor,
     delta_norm: tl.tensor,
     weight: tl.tensor,
-    picks: tl.tensor,
+    logit_tokens: tl.tensor,
     out: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    pitch: tl.int32,
+    scale_stride: tl.int32,
     count: tl.int32,
     delta_scale: tl.float32,
     EPS: tl.constexpr,
@@ -142,11 +142,11 @@ def _add_and_norm(
 ) -> None:
     await_inputs()
     if tl.program_id(0) == 0:  # It has no rows, so that none waits for the counters.
-        leave(counters, published, owed, host_clock)
+        leave(counters, published, pending, host_clock)
         return
     row = (tl.program_id(0).to(tl.int64) - 1) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    token = row if picks is None else tl.load(picks + row, row < count, other=0).to(tl.int64)
+    token = row if logit_tokens is None else tl.load(logit_tokens + row, row < count, other=0).to(tl.int64)
     inside = (row < count) & (token >= 0) & (column < WIDTH)
     source = token * WIDTH + column
     change = tl.load(delta + source, inside, other=0.0).to(tl.float32)
@@ -157,7 +157,7 @@ def _add_and_norm(
     normed = _normed(total, weight, column, EPS, WIDTH)  # Zeros for padding, which must not look like a fault.
     tl.store(out + row * WIDTH + column, normed, (row < count) & (column < WIDTH))
     if codes is not None:
-        store_rounded(normed, (codes, scales, pitch), row, row < count, 0, WIDTH, GROUP)
+        store_rounded(normed, (codes, scales, scale_stride), row, row < count, 0, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -167,7 +167,7 @@ def _norm(
     out: tl.tensor,
     count: tl.int32,
     EPS: tl.constexpr,
-    PITCH: tl.constexpr,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -175,18 +175,18 @@ def _norm(
     await_inputs()
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (row < count) & (column < WIDTH)
-    rows = tl.load(x + row * PITCH + column, inside, other=0.0).to(tl.float32)
+    rows = tl.load(x + row * STRIDE + column, inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, _normed(rows, weight, column, EPS, WIDTH), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _gate(
-    values: tl.tensor, gates: tl.tensor, count: tl.int32, WIDTH: tl.constexpr, PITCH: tl.constexpr, TILE: tl.constexpr
+    values: tl.tensor, gates: tl.tensor, count: tl.int32, WIDTH: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     await_inputs()
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     row = index // WIDTH
-    own = row if PITCH == 1 else index + (row + 1) * (PITCH - WIDTH)
+    own = row if STRIDE == 1 else index + (row + 1) * (STRIDE - WIDTH)
     share = 1 / (1 + tl.exp(-tl.load(gates + own, row < count, other=0.0).to(tl.float32)))
     tl.store(values + index, tl.load(values + index, row < count, other=0.0).to(tl.float32) * share, row < count)
 
@@ -222,12 +222,12 @@ def _activate(
     tl.store(out + index, activated(gate, ACTIVATION) * up, row < count)
 
 
-@triton.jit(do_not_specialize=["pitch", "count"])
+@triton.jit(do_not_specialize=["scale_stride", "count"])
 def _round_to_fp8(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    pitch: tl.int32,
+    scale_stride: tl.int32,
     count: tl.int32,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -242,14 +242,14 @@ def _round_to_fp8(
     values = tl.load(source, inside, other=0.0).to(tl.float32)
     if ACTIVATION is not None:
         values = activated(values, ACTIVATION) * tl.load(source + WIDTH, inside, other=0.0).to(tl.float32)
-    store_rounded(values, (codes, scales, pitch), row, row < count, first_column, WIDTH, GROUP)
+    store_rounded(values, (codes, scales, scale_stride), row, row < count, first_column, WIDTH, GROUP)
 
 
-@triton.jit(do_not_specialize=["owed"])
+@triton.jit(do_not_specialize=["pending"])
 def _join_logits(
     counters: tl.tensor,
     published: tl.tensor,
-    owed: tl.int32,
+    pending: tl.int32,
     host_clock: tl.tensor,
     parts: tl.tensor,
     bounds: tl.tensor,
@@ -261,7 +261,7 @@ def _join_logits(
     await_inputs()
     row, rank = tl.program_id(1).to(tl.int64), tl.program_id(2)
     if (tl.program_id(0) == 0) & (row == 0) & (rank == 0):
-        leave(counters, published, owed, host_clock)
+        leave(counters, published, pending, host_clock)
     column, first = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.load(bounds + rank)
     values = tl.load(parts + (rank * tl.num_programs(1) + row) * WIDTH + column, column < WIDTH)
     tl.store(logits + row * VOCAB + first + column, values.to(tl.float32), first + column < tl.load(bounds + rank + 1))

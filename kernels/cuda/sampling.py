@@ -25,30 +25,30 @@ _NOISE_STEP = tl.constexpr(2.0**-reference.NOISE_BITS)
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 _BANNED = tl.constexpr(-torch.inf)
 _WEIGHTLESS = tl.constexpr(-32.0)  # Scaled logits below this add nothing to a float32 sum that holds 1.
-TILES = (Tile(columns=4096, warps=16), Tile(columns=8192, warps=32), Tile(columns=2048, warps=16))
+TILES = (Tile(block_n=4096, num_warps=16), Tile(block_n=8192, num_warps=32), Tile(block_n=2048, num_warps=16))
 
 
 def sample(tile: Tile, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
     rows, vocab = logits.shape
-    chosen = torch.empty(rows, dtype=torch.int32, device=logits.device)
-    lanes = min(power_of_two(vocab), tile.columns)
+    token_ids = torch.empty(rows, dtype=torch.int32, device=logits.device)
+    lanes = min(power_of_two(vocab), tile.block_n)
     settings: tuple[Tensor | None, ...] = (None,) * 4
     if sampling:
-        shortlists = logits.new_empty(rows, 2 * lanes), chosen.new_empty(rows, 2 * lanes)
+        shortlists = logits.new_empty(rows, 2 * lanes), token_ids.new_empty(rows, 2 * lanes)
         settings = sampling.sampling_params.contiguous(), sampling.keys.contiguous(), *shortlists
-    _sample[(rows,)](logits.contiguous(), *settings, chosen, vocab, lanes, **tile.options)
-    return chosen
+    _sample[(rows,)](logits.contiguous(), *settings, token_ids, vocab, lanes, **tile.options)
+    return token_ids
 
 
 def mask(tile: Tile, logits: Tensor, masks: Tensor) -> None:
-    grid = len(masks), tiles(logits.shape[1], tile.columns)
-    _mask[grid](logits, masks, logits.shape[1], masks.shape[1], tile.columns, **tile.options)
+    grid = len(masks), tiles(logits.shape[1], tile.block_n)
+    _mask[grid](logits, masks, logits.shape[1], masks.shape[1], tile.block_n, **tile.options)
 
 
 @triton.jit(do_not_specialize=["logits"])
-def _mask(logits: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr, PITCH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _mask(logits: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr) -> None:
     await_inputs()
-    own, token = masks + tl.program_id(0) * PITCH, tl.program_id(1) * TILE + tl.arange(0, TILE)
+    own, token = masks + tl.program_id(0) * STRIDE, tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_banned = tl.load(own + 1 + token // 32, token < VOCAB, other=-1) >> token % 32 & 1 == 0
     tl.store(logits + tl.load(own).to(tl.int64) * VOCAB + token, _BANNED, is_banned)
 
@@ -60,7 +60,7 @@ def _sample(
     keys: tl.tensor,
     listed_logits: tl.tensor,
     listed_ids: tl.tensor,
-    chosen: tl.tensor,
+    token_ids: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -80,7 +80,7 @@ def _sample(
         best, token = _best(row, size, TILE)
         if is_random & (best > _BANNED):
             token = _noisy_best((row, ids, size), best, params, keys + 2 * index, VOCAB, TILE)
-    tl.store(chosen + index, token)
+    tl.store(token_ids + index, token)
 
 
 @triton.jit

@@ -21,11 +21,11 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 class Tile(NamedTuple):
     """One way to launch a kernel. Each kernel uses the fields that it has a use for."""
 
-    rows: int = 0
-    columns: int = 0
-    depth: int = 0
-    warps: int = 4
-    stages: int = 1
+    block_m: int = 0
+    block_n: int = 0
+    block_k: int = 0
+    num_warps: int = 4
+    num_stages: int = 1
     programs: int = 0  # For each multiprocessor, where the work can be cut into any number of parts.
     swapped: bool = False  # The weights are the left operand, whose tile the fastest instructions need 64 high.
     prefetch: int = 0  # Bytes of each row of weights to bring into the L2 cache while the kernel before still runs.
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         """The kernel must call `await_inputs` before it touches what another kernel writes."""
-        return {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": launches_early()}
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages, "launch_pdl": launches_early()}
 
 
 def launches_early() -> bool:

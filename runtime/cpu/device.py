@@ -41,7 +41,7 @@ class CpuDevice(HostMemory):
         crowded = launch.local_ranks > len(allowed_cores())
         return SharedMemoryCollectives(launch.deployment, launch.rank, self._rendezvous, self.progress, crowded)
 
-    def tally(self) -> Tensor:
+    def step_counters(self) -> Tensor:
         counters = self.progress.copy()
         self.progress[FIRST_BAD_TICK] = 0
         return torch.from_numpy(counters)

@@ -16,11 +16,11 @@ from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.cases import relative_errors
 from rankguard.runtime.cuda.small_all_reduce import Method, SymmetricBuffer
 from rankguard.runtime.distributed import Communicator
-from rankguard.runtime.trial import TOLERANCES
+from rankguard.runtime.self_check import TOLERANCES
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 
-MOST_BYTES = 4 * 2**20  # Above this the links set the time, and not the latency.
+MAX_BYTES = 4 * 2**20  # Above this the links set the time, and not the latency.
 _MARGIN = 0.95  # The candidate must take at most this share of NCCL's time.
 _CALLS_IN_A_GRAPH, _ROUNDS = 20, 5
 
@@ -28,7 +28,7 @@ _CALLS_IN_A_GRAPH, _ROUNDS = 20, 5
 def candidate_sizes(deployment: Deployment) -> list[int]:
     """In tokens."""
     row_bytes = deployment.shape.hidden * ITEM_BYTES[deployment.dtype]
-    most = max(1, min(deployment.max_step_tokens, MOST_BYTES // row_bytes))
+    most = max(1, min(deployment.max_step_tokens, MAX_BYTES // row_bytes))
     return [2**power for power in range((most - 1).bit_length())] + [most]
 
 
@@ -69,7 +69,7 @@ class AllReduceProof:
             else:
                 communicator.all_reduce(part, method)
             error = float(relative_errors(part, expected).max())
-            if not communicator.least(int(error <= TOLERANCES[self._deployment.dtype])):
+            if not communicator.min_over_ranks(int(error <= TOLERANCES[self._deployment.dtype])):
                 return "its sums differ from NCCL's"
             if len(set(communicator.gather(zlib.crc32(part.cpu().view(torch.uint8).numpy().tobytes())))) > 1:
                 return "its sums differ between the ranks, which could then sample different tokens"

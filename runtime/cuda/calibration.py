@@ -1,4 +1,4 @@
-"""Chooses each kernel's tile on the user's own card, or its twin if no tile passes the proof."""
+"""Chooses each kernel's tile on the user's own card, or its reference if no tile passes the proof."""
 
 import hashlib
 import time

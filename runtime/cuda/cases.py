@@ -1,4 +1,4 @@
-"""Made-up arguments at one rank's own shapes, on which each kernel is held to its twin, and timed."""
+"""Made-up arguments at one rank's own shapes, on which each kernel is held to its reference, and timed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from msgspec import structs
 from torch import Tensor
 
 from rankguard.kernels.cache import KVCache
-from rankguard.kernels.cuda import matrices, twins
+from rankguard.kernels.cuda import matrices, references
 from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.cache import pages_of
 from rankguard.kernels.cuda.catalog import experts_names, linear_names, norm_group_size
@@ -23,14 +23,14 @@ from rankguard.kernels.ops import (
     TICKS,
     AttentionParams,
     Batch,
+    DeltaRuleParams,
     Experts,
     Matrix,
-    Recurrence,
+    ResidualUpdate,
     SamplingBatch,
-    Update,
 )
 from rankguard.rpc.messages import Segment
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cuda.card import AnyCard
 from rankguard.runtime.step.rows import make_batch
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
@@ -47,7 +47,7 @@ TOKENS = 37  # No multiple of any tile.
 # The keys that decode attention is timed on are more than a card's L2 cache holds.
 _REQUESTS, _KEY_ELEMENTS, _PROMPT_TOKENS = (3, 0, 70) if INTERPRETED else (32, 2**25, 512)
 _ROTATED_SEGMENTS = (0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)
-_MOST_TRIED_TOKENS = 4096
+_MAX_TRIED_TOKENS = 4096
 _FP8_STEP = 1 / 14  # Of the largest value. One that lies half-way between two codes may go to either.
 _FP8_SUMS = 1e-2  # Tensor cores add FP8 products with fewer bits than float32 has.
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 3 * _PROMPT_TOKENS, 2**14
@@ -77,7 +77,7 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
     if shape.delta_net:
         needed["linear attention"] = Cases.linear_attention
     for name, (fewest, most) in token_ranges(deployment).items():
-        cases = Cases.experts if name in EXPERTS else partial(Cases.products, name=name)
+        cases = Cases.experts if name in EXPERTS else partial(Cases.linear, name=name)
         needed[name] = partial(cases, counts=[fewest] if INTERPRETED else [fewest, most])
     needed |= {
         "sampler": Cases.sampler,
@@ -120,14 +120,14 @@ def token_ranges(deployment: Deployment) -> dict[str, tuple[int, int]]:
     """For each kernel that is chosen by a step's size: the fewest and the most tokens that it is tried with."""
     shape, dtype, ranges = deployment.shape, getattr(torch, deployment.dtype), {}
     forms = (form for rank in range(len(deployment.shards)) for form in _plain_forms(deployment, rank))
-    families = [linear_names(form, dtype) for form in forms]
+    name_sets = [linear_names(form, dtype) for form in forms]
     if shape.mixture and any(isinstance(mlp, ExpertsSpec) for _, mlp in shape.distinct_layers):
-        families.insert(0, experts_names(shape.mixture))
-    for names in families:
+        name_sets.insert(0, experts_names(shape.mixture))
+    for names in name_sets:
         fewest = 1
         for most, name in names.items():
             if fewest <= min(most, deployment.max_step_tokens):
-                ranges[name] = fewest, min(most, deployment.max_step_tokens, max(fewest, _MOST_TRIED_TOKENS))
+                ranges[name] = fewest, min(most, deployment.max_step_tokens, max(fewest, _MAX_TRIED_TOKENS))
             fewest = most + 1
     return ranges
 
@@ -175,14 +175,14 @@ class Cases:
         params = AttentionParams(self._shape_of(spec), place, rope, key_norm=weight)
 
         def outcome(_: None, queries: Tensor, down: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
-            return [queries, twins.read_cache(pages, shape.head_dim, *self._all_places(pages))]
+            return [queries, references.read_cache(pages, shape.head_dim, *self._all_places(pages))]
 
         yield Case(lambda: (queries.clone(), down, pages.clone(), batch, params, shape.latent), outcome)
 
     def linear_attention(self) -> Iterator[Case]:
         lone = [(7 * row, 7 * row + 1) for row in range(_REQUESTS)]
-        yield self._linear_case(lone)
-        yield self._linear_case([(40, 42), (0, 2), *lone[:2], (0, TOKENS), (9, 9 + _PROMPT_TOKENS)])
+        yield self._linear_attention_case(lone)
+        yield self._linear_attention_case([(40, 42), (0, 2), *lone[:2], (0, TOKENS), (9, 9 + _PROMPT_TOKENS)])
 
     def norm(self) -> Iterator[Case]:
         latent = self._shape.latent
@@ -195,7 +195,7 @@ class Cases:
         for width, gates in ((shard.heads.size * shape.head_dim, qkv), (shape.hidden, self._random(TOKENS, 1).float())):
             yield Case(partial(lambda values, gates: (values.clone(), gates), self._random(TOKENS, width), gates))
 
-    def products(self, name: str, counts: list[int]) -> Iterator[Case]:
+    def linear(self, name: str, counts: list[int]) -> Iterator[Case]:
         for form in _plain_forms(self._deployment, self._rank):
             if name in linear_names(form, self._dtype).values():
                 matrix, slack = self._matrix(form), _FP8_SUMS * form.fp8_inputs
@@ -211,12 +211,12 @@ class Cases:
             plans = sublayer_plan(shape, self._shard, 0, spec).matrices
             experts = Experts(shape.mixture, self._matrix(plans["gate_up"].form), self._matrix(plans["down"].form))
             for count in counts:
-                routing = twins.route(*self._routing_arguments(count))
+                routing = references.route(*self._routing_arguments(count))
                 case = _pure(self._inputs(count, experts.gate_up.form), *routing, experts, shape.activation)
                 yield replace(case, slack=_FP8_STEP * experts.down.form.fp8_inputs)
 
     def sampler(self) -> Iterator[Case]:
-        logits, sampling = trial.sampling_cases(self._shape.vocab)
+        logits, sampling = self_check.sampling_cases(self._shape.vocab)
         sound = logits.amax(1).isfinite().to(self._device)
         settings = SamplingBatch(sampling.sampling_params.to(self._device), sampling.keys.to(self._device))
 
@@ -243,17 +243,19 @@ class Cases:
     def add_and_norm(self) -> Iterator[Case]:
         delta, residual = self._random(2, TOKENS, self._shape.hidden)
         weight = self._random(self._shape.hidden).float()
-        picks = torch.tensor([0, 7, TOKENS - 1, -1], dtype=torch.int32, device=self._device)
+        logit_tokens = torch.tensor([0, 7, TOKENS - 1, -1], dtype=torch.int32, device=self._device)
 
-        def arguments(update: Update, picks: Tensor | None, group_size: int | None = None) -> tuple[Any, ...]:
+        def arguments(
+            update: ResidualUpdate, logit_tokens: Tensor | None, group_size: int | None = None
+        ) -> tuple[Any, ...]:
             total = residual.to(torch.float32, copy=True)
             rounded = None if group_size is None else Fp8Rows.empty(delta, TOKENS, len(weight), group_size)
-            return self._ticks(), delta, total, update, weight, self._shape.norm_eps, picks, rounded
+            return self._ticks(), delta, total, update, weight, self._shape.norm_eps, logit_tokens, rounded
 
         for normed in {False} | {bool(spec.result_norm) for layer in self._shape.distinct_layers for spec in layer}:
-            of = partial(arguments, Update(0.7, weight.flip(0) if normed else None))
+            of = partial(arguments, ResidualUpdate(0.7, weight.flip(0) if normed else None))
             yield Case(partial(of, None), lambda out, ticks, _, total, *rest: [out, total, *self._counted(ticks)])
-            yield Case(partial(of, picks), lambda out, ticks, *rest: [out, *self._counted(ticks)])
+            yield Case(partial(of, logit_tokens), lambda out, ticks, *rest: [out, *self._counted(ticks)])
             if (group_size := norm_group_size(self._shape, self._shard)) is not None:
                 yield Case(partial(of, None, group_size), lambda out, *rest: [out, rest[-1].values()], _FP8_STEP)
 
@@ -294,7 +296,7 @@ class Cases:
             if name == "bias" or not form.quantized:
                 part.normal_(std=1 if name == "bias" else spread)
             elif part.is_floating_point():
-                part.uniform_(0.5, 1.5).mul_(spread / trial.USUAL_CODE[form.encoding])
+                part.uniform_(0.5, 1.5).mul_(spread / self_check.USUAL_CODE[form.encoding])
             elif name == "zeros":
                 part.random_(17)
             else:
@@ -308,7 +310,7 @@ class Cases:
 
     def _inputs(self, count: int, form: MatrixForm) -> Tensor | Fp8Rows:
         x = self._random(count, form.inputs)
-        return twins.round_to_fp8(x, form.group_size, None) if form.fp8_inputs else x
+        return references.round_to_fp8(x, form.group_size, None) if form.fp8_inputs else x
 
     def _routing_arguments(self, count: int) -> tuple[Tensor, Tensor, Mixture, Tensor | None]:
         """The last of several tokens is padding."""
@@ -337,12 +339,12 @@ class Cases:
         params = AttentionParams(shape, place, rope, query_norm, key_norm if stores else None, stores)
 
         def outcome(_: None, qkv: Tensor, pages: Tensor, *rest: object) -> list[Tensor]:
-            return [qkv[:, : shape.heads], twins.read_cache(pages, shape.head_dim, *self._all_places(pages))]
+            return [qkv[:, : shape.heads], references.read_cache(pages, shape.head_dim, *self._all_places(pages))]
 
         step = {"int8": 1 / 127, "fp8": _FP8_STEP}.get(self._deployment.cache_dtype, 0.0)
         return Case(lambda: (_copy(qkv), pages.clone(), batch, params, self._shape.norm_eps), outcome, step)
 
-    def _linear_case(self, spans: list[tuple[int, int]]) -> Case:
+    def _linear_attention_case(self, spans: list[tuple[int, int]]) -> Case:
         net, key_heads = self._shape.delta_net, self._shard.linear_heads.size
         assert net
         segments = [
@@ -355,9 +357,9 @@ class Cases:
         rates, states = self._random(len(qkvz), 2 * heads), self._random(2 * len(spans), net.state_floats(key_heads))
         sizes = net.taps * net.channels(key_heads), heads, heads, net.value_dim
         convolution, log_decay, step_bias, norm = (self._random(size).float() for size in sizes)
-        recurrence = Recurrence(net, self._shape.norm_eps, convolution, log_decay - 2, step_bias, norm)
+        params = DeltaRuleParams(net, self._shape.norm_eps, convolution, log_decay - 2, step_bias, norm)
         return Case(
-            lambda: (batch, states.to(torch.float32, copy=True), qkvz, rates.float(), recurrence),
+            lambda: (batch, states.to(torch.float32, copy=True), qkvz, rates.float(), params),
             lambda out, batch, states, *rest: [out, states],
             1e-2 * (self._dtype.itemsize == 2),  # The chunked form multiplies in TF32.
         )
@@ -367,19 +369,22 @@ class Cases:
 
     def _cache(
         self, spec: AttentionSpec | LatentAttentionSpec, requests: int, context: int
-    ) -> tuple[Tensor, PagesPlace, Callable[[trial.Segments], Batch]]:
+    ) -> tuple[Tensor, PagesPlace, Callable[[self_check.Segments], Batch]]:
         """One layer's pages, full of random keys and values, their place, and what makes a batch over them."""
         owner = structs.replace(spec, shares_kv_of=None) if isinstance(spec, AttentionSpec) else spec
         shape = structs.replace(self._shape, layers=1, layer_pattern=((owner, self._shape.layer(0)[1]),))
         small = structs.replace(self._deployment, shape=shape, max_num_seqs=requests, max_model_len=context)
-        small = trial.with_blocks_for_every_row(small)
-        place, data = small.cache_layout.ranks[self._rank].places[0], trial.nan_cache(small, self._rank, self._device)
+        small = self_check.with_blocks_for_every_row(small)
+        place, data = (
+            small.cache_layout.ranks[self._rank].places[0],
+            self_check.nan_cache(small, self._rank, self._device),
+        )
         assert isinstance(place, PagesPlace)
         pages = pages_of(KVCache(small, self._rank, data), place, small.cache_dtype)
         values = self._random(len(pages) * BLOCK_TOKENS, place.kind.heads, place.kind.head_dim)
-        twins.write_cache(pages, *self._all_places(pages), values.float())
-        tables = trial.shuffled_block_tables(small, self._device)
-        return pages, place, partial(trial.make_batch, small, block_tables=tables)
+        references.write_cache(pages, *self._all_places(pages), values.float())
+        tables = self_check.shuffled_block_tables(small, self._device)
+        return pages, place, partial(self_check.make_batch, small, block_tables=tables)
 
     def _all_places(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         places = torch.arange(len(pages) * BLOCK_TOKENS, device=self._device)
@@ -399,7 +404,7 @@ class Cases:
 
     def _ticks(self) -> Ticks:
         ticker = Ticker(self._card.pinned(torch.zeros(PROGRESS_FIELDS, dtype=torch.int64)), self._device)
-        ticker.counters[TICKS], ticker.counters[FIRST_BAD_TICK], ticker.owed = 6, 3, 1
+        ticker.counters[TICKS], ticker.counters[FIRST_BAD_TICK], ticker.pending = 6, 3, 1
         return ticker.take()
 
     def _counted(self, ticks: Ticks) -> list[Tensor]:

@@ -33,7 +33,7 @@ class CardCollectives:
     def _enter(self, partial: Tensor) -> None:
         """It leaves what is still owed to the kernel that follows the collective."""
         ticker = self._ticker
-        ticker.owed = 1
+        ticker.pending = 1
         if not self._is_alone:
             self._kernels["entering a collective"](ticker.take(), partial, ticker.starts_pass)
-        ticker.owed, ticker.starts_pass = ticker.owed + 1, False
+        ticker.pending, ticker.starts_pass = ticker.pending + 1, False

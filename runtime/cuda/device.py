@@ -59,7 +59,7 @@ class CudaDevice:
         nccl.unlink_shared_memory()
         return collectives
 
-    def tally(self) -> Tensor:
+    def step_counters(self) -> Tensor:
         return self._ticker.counters
 
     def create_region(self, size: int) -> Region:
@@ -82,30 +82,30 @@ class CudaDevice:
         opened = self._opened
         profile = Profile(opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes())
         self._card.release_spare_memory()  # That step had states of its own, where the real ones will be.
-        return self._communicator.least(blocks_that_fit(self._launch, profile))
+        return self._communicator.min_over_ranks(blocks_that_fit(self._launch, profile))
 
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:
         """A standby shares its cards with the group that serves, so it rehearses on one layer, and with no peers."""
         backend, collectives = stages.backend, stages.collectives
         assert isinstance(backend, CudaBackend) and isinstance(collectives, CardCollectives)
-        deployment, abridged = self._launch.deployment, backend.abridged()
+        deployment, short_backend = self._launch.deployment, backend.with_distinct_layers()
 
         def rehearse(batch: Batch) -> Tensor:
             with self._communicator.muted():
-                return abridged.forward(batch, collectives)
+                return short_backend.forward(batch, collectives)
 
         if not INTERPRETED:  # The interpreter compiles nothing.
             compile_everything(deployment, rehearse, backend, stages.rows.block_tables)
         graphs = Graphs(deployment, self._card, stages, collectives.logits)
-        for family in (MIXED_GRAPHS, DECODE_GRAPHS):
-            if deployment.enforce_eager or deployment.kernels.replaces(family):
+        for kind in (MIXED_GRAPHS, DECODE_GRAPHS):
+            if deployment.enforce_eager or deployment.kernels.replaces(kind):
                 continue
             if not deployment.kernels.graphs_proven:
                 self._wait_for_peers()  # What goes wrong from here on is this family's fault, on every rank.
-                announce(family)
-            graphs.capture(family, rehearse)
+                announce(kind)
+            graphs.capture(kind, rehearse)
             if not deployment.kernels.graphs_proven:
-                graphs.prove(family)
+                graphs.prove(kind)
         self._wait_for_peers()
         announce("")
         self._card.release_spare_memory()
@@ -149,7 +149,7 @@ class CudaDevice:
 
     def _wait_for_peers(self) -> None:
         self._card.synchronize()
-        self._communicator.least(0)
+        self._communicator.min_over_ranks(0)
 
     def _free_bytes(self) -> int:
         """Once every rank has come this far, since some may share the card."""
@@ -164,10 +164,12 @@ def compile_everything(deployment: Deployment, forward: Forward, backend: Backen
         rows = min(tokens, deployment.max_logit_rows)
         padding = [(tokens, NO_TOKEN), (tokens, 0), (tokens, deployment.scratch_row), (tokens, NO_SEGMENT)]
         padding += [(rows + 1, 0), (rows, NO_TOKEN), (2 * rows, SCRATCH_STATE)]
-        ids, positions, token_rows, segments, starts, picks, states = (
+        ids, positions, token_rows, segments, starts, logit_tokens, states = (
             block_tables.new_full((n,), v) for n, v in padding
         )
-        logits = forward(Batch(ids, positions, token_rows, segments, starts, picks, states, block_tables, longest))[:1]
+        logits = forward(
+            Batch(ids, positions, token_rows, segments, starts, logit_tokens, states, block_tables, longest)
+        )[:1]
     backend.mask(logits, block_tables.new_zeros(1, 1 + tiles(deployment.shape.vocab, 32)))
     backend.sample(logits, None)
     backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

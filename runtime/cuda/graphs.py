@@ -15,10 +15,10 @@ from torch import Tensor
 from rankguard.rpc.messages import Admission, Segment
 from rankguard.runtime.cuda.card import AnyCard
 from rankguard.runtime.cuda.cases import relative_errors
+from rankguard.runtime.self_check import tolerance
 from rankguard.runtime.step.inputs import Inputs, Sizes, pack, unpack
 from rankguard.runtime.step.rows import longest_segment
 from rankguard.runtime.step.stages import Computed, Forward, Stages
-from rankguard.runtime.trial import tolerance
 from rankguard.spec.cache_kinds import blocks_for
 from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
@@ -26,18 +26,18 @@ from rankguard.spec.sampling import Sampling
 
 Work = Callable[[], Tensor]
 
-MOST_DECODES = 512
-MOST_TOKENS = 2048  # The card takes longer for a larger step than the host takes to launch it without a graph.
+MAX_DECODES = 512
+MAX_TOKENS = 2048  # The card takes longer for a larger step than the host takes to launch it without a graph.
 _MADE_UP_STATE = SCRATCH_STATE + 1
 _SLACK = 5  # NCCL may add in another order in a graph, and the rounding then grows through all the layers.
 
 
-def buckets(deployment: Deployment, family: str) -> list[int]:
+def buckets(deployment: Deployment, kind: str) -> list[int]:
     """The token counts that have a graph."""
-    largest = min(deployment.max_num_seqs, MOST_DECODES)
+    largest = min(deployment.max_num_seqs, MAX_DECODES)
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, largest, 32)]
-    if family == MIXED_GRAPHS:
-        largest = min(MOST_TOKENS, deployment.max_step_tokens)
+    if kind == MIXED_GRAPHS:
+        largest = min(MAX_TOKENS, deployment.max_step_tokens)
         sizes = [16, *range(32, 256, 32), *range(256, 768, 64), *range(768, largest, 128)]
     return [size for size in sizes if size < largest] + [largest]
 
@@ -57,35 +57,35 @@ class Graphs:
         self._deployment, self._card, self._stages, self._logits = deployment, card, stages, logits
         self._graphs: dict[str, list[_Graph]] = {DECODE_GRAPHS: [], MIXED_GRAPHS: []}
         self._samplers: dict[int, Work] = {}  # By rows of logits.
-        self._words = stages.rows.tokens.new_empty(sum(self._sizes(MOST_TOKENS).words))
+        self._words = stages.rows.tokens.new_empty(sum(self._sizes(MAX_TOKENS).words))
 
     def __call__(self, values: Inputs[list[Any]]) -> Computed:
-        for family in (MIXED_GRAPHS,) if longest_segment(values) > 1 else (DECODE_GRAPHS, MIXED_GRAPHS):
-            graphs = self._graphs[family]
+        for kind in (MIXED_GRAPHS,) if longest_segment(values) > 1 else (DECODE_GRAPHS, MIXED_GRAPHS):
+            graphs = self._graphs[kind]
             if (index := bisect_left(graphs, len(values.positions), key=lambda each: each.sizes.tokens)) < len(graphs):
                 self._fill(values, graphs[index].sizes)
                 return Computed(graphs[index].forward()[: len(values.logit_tokens)], graphs[index].sample)
         return self._stages.eager(values)
 
-    def capture(self, family: str, rehearse: Forward) -> None:
+    def capture(self, kind: str, rehearse: Forward) -> None:
         stages = self._stages
         model = partial(stages.backend.forward, collectives=stages.collectives)
-        for tokens in reversed(buckets(self._deployment, family)):  # The others then fit in the largest's memory.
+        for tokens in reversed(buckets(self._deployment, kind)):  # The others then fit in the largest's memory.
             sizes = self._sizes(tokens)
             inputs = unpack(self._words, sizes)
             self._fill(stages.rows.describe([]), sizes)
-            stage = partial(stages.forward, inputs, max(2, tokens) if family == MIXED_GRAPHS else 1)
+            stage = partial(stages.forward, inputs, max(2, tokens) if kind == MIXED_GRAPHS else 1)
             eager = partial(stage, model)
             forward = self._card.capture(eager, partial(stage, rehearse))
             if sizes.logit_rows not in self._samplers:
                 sample = partial(stages.sample, inputs, self._logits[: sizes.logit_rows])
                 self._samplers[sizes.logit_rows] = self._card.capture(sample, sample)
-            self._graphs[family].insert(0, _Graph(sizes, eager, forward, self._samplers[sizes.logit_rows]))
+            self._graphs[kind].insert(0, _Graph(sizes, eager, forward, self._samplers[sizes.logit_rows]))
 
-    def prove(self, family: str) -> None:
+    def prove(self, kind: str) -> None:
         """Holds each graph to an eager step, on inputs that it was not captured with. It overwrites the KV cache."""
         deployment, stages, rows = self._deployment, self._stages, self._stages.rows
-        tokens, blocks = min(self._graphs[family][-1].sizes.tokens, deployment.max_model_len), count(SCRATCH_BLOCK + 1)
+        tokens, blocks = min(self._graphs[kind][-1].sizes.tokens, deployment.max_model_len), count(SCRATCH_BLOCK + 1)
         tables = rows.block_tables[0].chunk(len(groups := deployment.cache_layout.groups))
         for group, table in zip(groups, tables, strict=True):
             own = list(islice(blocks, blocks_for(tokens, group.block_tokens)))
@@ -93,8 +93,8 @@ class Graphs:
         if deployment.num_states:  # Every made-up segment starts from this state, and writes to the scratch one.
             rows.admit(Admission(0, [0], 1, Sampling()))
             stages.eager(rows.describe([Segment(0, 0, 1, samples=True, writes_state=_MADE_UP_STATE)]))
-        for graph in self._graphs[family]:
-            segments = self._made_up_segments(family, graph.sizes.tokens)
+        for graph in self._graphs[kind]:
+            segments = self._made_up_segments(kind, graph.sizes.tokens)
             self._fill(rows.describe(segments), graph.sizes)
             # The graph goes first, or it could read the keys and values that it fails to write.
             replayed = graph.forward()[: len(segments)].nan_to_num()
@@ -117,13 +117,13 @@ class Graphs:
         words = torch.from_numpy(pack(values, sizes, self._stages.rows.padding))
         self._words[: len(words)].copy_(self._card.pinned(words), non_blocking=True)
 
-    def _made_up_segments(self, family: str, size: int) -> list[Segment]:
+    def _made_up_segments(self, kind: str, size: int) -> list[Segment]:
         """One request's first tokens, cut into segments as if they were several requests'. The same on every rank."""
         deployment = self._deployment
         length = max(1, min(size - 1, deployment.max_model_len))
-        lone = length if family == DECODE_GRAPHS else min(length, deployment.max_num_seqs) // 2
+        lone = length if kind == DECODE_GRAPHS else min(length, deployment.max_num_seqs) // 2
         spans = [(start, start + 1) for start in range(lone)] + [(lone, length)] * (lone < length)
-        generator = torch.Generator().manual_seed(2 * size + (family == MIXED_GRAPHS))
+        generator = torch.Generator().manual_seed(2 * size + (kind == MIXED_GRAPHS))
         tokens = torch.randint(deployment.shape.vocab, (length,), generator=generator).tolist()
         self._stages.rows.admit(Admission(0, tokens, length, Sampling(temperature=1, seed=size)))
         return [Segment(0, *span, samples=True, reads_state=_MADE_UP_STATE) for span in spans]

@@ -17,7 +17,7 @@ from rankguard.kernels.ops import Matrix
 from rankguard.runtime.cuda.card import AnyCard, open_card
 from rankguard.runtime.cuda.cases import Case, Cases, needed_kernels, relative_errors
 from rankguard.runtime.process.errors import summarize
-from rankguard.runtime.trial import TOLERANCES
+from rankguard.runtime.self_check import TOLERANCES
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.processes import end_with_parent
 
@@ -119,13 +119,13 @@ def _root_cause(error: Exception) -> Exception:
 
 def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int, timed: bool) -> float | str:
     torch.manual_seed(tile)  # Or a tile that writes nothing could pass on what the last one left in memory.
-    kernel, twin, seconds = CATALOG[name].bound(tile), CATALOG[name].twin, 0.0
+    kernel, reference, seconds = CATALOG[name].bound(tile), CATALOG[name].reference, 0.0
     for case in _cases(card, deployment, rank, name, tile):
-        errors = map(relative_errors, _outcome(kernel, case), _outcome(twin, case))
+        errors = map(relative_errors, _outcome(kernel, case), _outcome(reference, case))
         error = float(torch.stack([rows.max() for rows in errors]).max())
         if error > (allowed := TOLERANCES[deployment.dtype] + case.slack):
             size = f"by {error:.2g}, where {allowed:.2g} is allowed" if error < 1e30 else "altogether"
-            return f"its result differs from its twin's {size}"
+            return f"its result differs from its reference's {size}"
         if timed:
             seconds += _seconds(card, kernel, case.arguments())
     return seconds

@@ -34,7 +34,7 @@ def why_unavailable(deployment: Deployment, communicator: Communicator, device: 
     if deployment.shape.hidden * getattr(torch, deployment.dtype).itemsize % _ALIGNMENT_BYTES:
         return f"a token's activations are no multiple of {_ALIGNMENT_BYTES} bytes"
     peers = set(communicator.gather(device.index)) - {device.index}
-    if not communicator.least(int(all(torch.cuda.can_device_access_peer(device, peer) for peer in peers))):
+    if not communicator.min_over_ranks(int(all(torch.cuda.can_device_access_peer(device, peer) for peer in peers))):
         return "the cards cannot reach each other's memory"
     return None
 

@@ -10,7 +10,7 @@ from rankguard.spec.layout_version import OutdatedError
 
 SUMMARY_CHARACTERS = 400
 # CUDA's words for a kernel or a card gone astray, which may have written anywhere first.
-_WILD = (
+_MAY_CORRUPT_MEMORY = (
     "illegal memory access",
     "misaligned address",
     "illegal instruction",
@@ -30,7 +30,7 @@ def classify(error: Exception, *, device_has_faulted: bool = False) -> RankError
         return "damaged_weights"
     if isinstance(error, DeviceError):
         return "device"
-    if device_has_faulted or any(words in text for words in _WILD):
+    if device_has_faulted or any(words in text for words in _MAY_CORRUPT_MEMORY):
         return "illegal_access"
     if isinstance(error, CommunicatorError):
         return "communicator"

@@ -14,7 +14,7 @@ from rankguard.rpc.messages import Inject, Launch, Step
 from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.step.runner import Runner
 
-STRIKES_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
+FAULT_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
 
 
 def check_device(*, lost: bool) -> None:
@@ -80,7 +80,7 @@ class _FaultyCollectives:
     def all_reduce(self, partial: Tensor) -> Tensor:
         self._calls += 1
         self._slow_down()
-        match self._fault if self._calls == STRIKES_AT_COLLECTIVE else None:
+        match self._fault if self._calls == FAULT_AT_COLLECTIVE else None:
             case "hang":
                 threading.Event().wait()
             case "error":

@@ -18,11 +18,11 @@ class Inputs(NamedTuple, Generic[T]):
 
     # For each row of logits. They come first, so the number of those rows alone says where they lie.
     keys: T
-    sample_places: T
+    sample_indices: T
     sampling_params: T
     # The rest is what the pass reads. There is room for as many new blocks as there are segments.
-    token_places: T
-    block_places: T
+    token_indices: T
+    block_indices: T
     blocks: T
     positions: T
     token_rows: T

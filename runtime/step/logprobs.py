@@ -16,30 +16,30 @@ class Scores:
     """Made from a step's logits before sampling changes them. Each wanted row scores the token that follows it."""
 
     def __init__(self, logits: Tensor, segments: list[Segment], rows: Rows, device: Device) -> None:
-        self._wanted: list[tuple[int, bool, int]] = []  # Index of the segment, whether of its prompt, alternatives.
+        self._requested: list[tuple[int, bool, int]] = []  # Index of the segment, whether of its prompt, alternatives.
         self._scoring = [index for index, segment in enumerate(segments) if segment.scores]
-        places: list[tuple[int, int, int]] = []  # Row of logits, request's row, position of the scored token.
+        indices: list[tuple[int, int, int]] = []  # Row of logits, request's row, position of the scored token.
         end = 0
         for index, segment in enumerate(segments):
-            state = rows.states[segment.row]
+            request = rows.requests[segment.row]
             end += segment.logit_rows
-            if state.sampling.logprobs is None:
+            if request.sampling.logprobs is None:
                 continue
-            prompt = range(segment.start + 1, min(segment.stop + 1, state.prompt_length)) if segment.scores else ()
+            prompt = range(segment.start + 1, min(segment.stop + 1, request.prompt_length)) if segment.scores else ()
             for position in [*prompt, *([segment.stop] if segment.samples else [])]:
-                places.append((end - 1 - (segment.stop - position), segment.row, position))
-                self._wanted.append((index, position < state.prompt_length, state.sampling.logprobs))
+                indices.append((end - 1 - (segment.stop - position), segment.row, position))
+                self._requested.append((index, position < request.prompt_length, request.sampling.logprobs))
         self._rows = rows
-        if places:
-            self._places = device.upload(places)
-            self._logprobs = logits[self._places[:, 0]].log_softmax(1)
+        if indices:
+            self._indices = device.upload(indices)
+            self._logprobs = logits[self._indices[:, 0]].log_softmax(1)
 
     def tensors(self) -> list[Tensor]:
         """To be called once, when the sampled tokens are in their rows."""
-        if not self._wanted:
+        if not self._requested:
             return []
-        targets = self._rows.tokens[self._places[:, 1], self._places[:, 2]].long()
-        most = min(max(count for _, _, count in self._wanted), self._logprobs.shape[1])
+        targets = self._rows.tokens[self._indices[:, 1], self._indices[:, 2]].long()
+        most = min(max(count for _, _, count in self._requested), self._logprobs.shape[1])
         values, ids = torch.topk(self._logprobs, most)
         chosen = self._logprobs.gather(1, targets[:, None])
         better = self._logprobs.gt_(chosen).sum(1)  # In place: a sum of booleans would copy them all as int64.
@@ -48,7 +48,7 @@ class Scores:
     def read(self, arrays: list[NDArray[Any]]) -> tuple[dict[int, Logprobs], dict[int, list[Logprobs]]]:
         sampled: dict[int, Logprobs] = {}
         prompts: dict[int, list[Logprobs]] = {index: [] for index in self._scoring}
-        for (index, in_prompt, count), chosen, ids, values, better in zip(self._wanted, *arrays, strict=True):
+        for (index, in_prompt, count), chosen, ids, values, better in zip(self._requested, *arrays, strict=True):
             # Row by row, so that the heartbeat gets the GIL, and no row pays for another's alternatives.
             entry = Logprobs(float(chosen), ids[:count].tolist(), values[:count].tolist(), int(better) + 1)
             if in_prompt:

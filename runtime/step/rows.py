@@ -38,17 +38,17 @@ class Rows:
         self._group_width = blocks_for(deployment.max_model_len)
         self.tokens = torch.empty((scratch + 1, self._width), dtype=torch.int32, device=where)
         self.block_tables = torch.full((scratch + 1, self._table_width), SCRATCH_BLOCK, dtype=torch.int32, device=where)
-        self.states = {scratch: Row(Sampling(), 0)}
+        self.requests = {scratch: Row(Sampling(), 0)}
         self.max_logit_rows = deployment.max_logit_rows
         self.tokens[scratch], self.tokens[scratch, -1] = 0, NO_TOKEN
         self._upload: Callable[[ArrayLike], Tensor] = lambda values: upload(values, np.int32)
         # Padding is in no segment, and writes to the scratch row, block and state alone.
         self.padding = Inputs(
             keys=0,
-            sample_places=self.tokens.numel() - 2,
+            sample_indices=self.tokens.numel() - 2,
             sampling_params=0,
-            token_places=self.tokens.numel() - 1,
-            block_places=scratch * self._table_width,
+            token_indices=self.tokens.numel() - 1,
+            block_indices=scratch * self._table_width,
             blocks=SCRATCH_BLOCK,
             positions=0,
             token_rows=scratch,
@@ -60,12 +60,12 @@ class Rows:
 
     def admit(self, admission: Admission) -> None:
         sampling = admission.sampling
-        state = self.states[admission.row] = Row(sampling, admission.prompt_length)
+        request = self.requests[admission.row] = Row(sampling, admission.prompt_length)
         if sampling.logit_bias:
             ids, amounts = self._upload(np.frombuffer(bytearray(sampling.logit_bias), np.int32)).chunk(2)
-            state.bias = ids, amounts.view(torch.float32)
+            request.bias = ids, amounts.view(torch.float32)
         if sampling.min_tokens and sampling.stop_token_ids:
-            state.stop_tokens = self._upload(list(sampling.stop_token_ids))
+            request.stop_tokens = self._upload(list(sampling.stop_token_ids))
         self.tokens[admission.row, : len(admission.tokens)] = self._upload(admission.tokens)
 
     def describe(self, segments: list[Segment]) -> Inputs[list[Any]]:
@@ -73,39 +73,39 @@ class Rows:
         if drafts := [(p.row, p.start + 1 + at, token) for p in segments for at, token in enumerate(p.drafts)]:
             rows, positions, tokens = self._upload(drafts).unbind(1)
             self.tokens.index_put_((rows, positions), tokens)
-        token_places: list[int] = []
+        token_indices: list[int] = []
         for segment in segments:
-            token_places += range(segment.row * self._width + segment.start, segment.row * self._width + segment.stop)
-        return Inputs(*self._sampling(segments), token_places, *self._new_blocks(segments), *_batch_lists(segments))
+            token_indices += range(segment.row * self._width + segment.start, segment.row * self._width + segment.stop)
+        return Inputs(*self._sampling(segments), token_indices, *self._new_blocks(segments), *_batch_lists(segments))
 
     def _sampling(self, segments: list[Segment]) -> tuple[list[int], list[int], list[float]]:
         keys: list[int] = []
-        places: list[int] = []
+        indices: list[int] = []
         params: list[float] = []
         for segment in one_for_each_sample(segments):
             if unused := segment.logit_rows - segment.samples:
                 keys += [0, 0] * unused
-                places += [self.padding.sample_places] * unused
+                indices += [self.padding.sample_indices] * unused
                 params += [0, 0, 0, 0] * unused
             if segment.samples:
-                sampling = self.states[segment.row].sampling
+                sampling = self.requests[segment.row].sampling
                 keys += sampling.seed, segment.stop
-                places.append(segment.row * self._width + segment.stop)
+                indices.append(segment.row * self._width + segment.stop)
                 params += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        return keys, places, params
+        return keys, indices, params
 
     def _new_blocks(self, segments: list[Segment]) -> tuple[list[int], list[int]]:
         """Their places and their numbers. It writes them itself if they outnumber the segments."""
-        places: list[int] = []
+        indices: list[int] = []
         blocks: list[int] = []
         for segment in segments:
             for new in segment.new_blocks or ():
                 first = segment.row * self._table_width + new.group * self._group_width + new.first
-                places += range(first, first + len(new.blocks))
+                indices += range(first, first + len(new.blocks))
                 blocks += new.blocks
         if len(blocks) <= len(segments):
-            return places, blocks
-        where, numbers = self._upload([places, blocks])
+            return indices, blocks
+        where, numbers = self._upload([indices, blocks])
         self.block_tables.view(-1).index_put_((where,), numbers)
         return [], []
 

@@ -40,8 +40,8 @@ class Runner:
         """
         self._compute = self._device.accelerate(self._stages, announce)
         deployment = self._launch.deployment
-        (tally,) = self._device.download([self._device.tally()]).wait()
-        self._ticks = int(tally[TICKS])
+        (counters,) = self._device.download([self._device.step_counters()]).wait()
+        self._ticks = int(counters[TICKS])
         step = self._scratch_step([min(2, deployment.max_step_tokens, deployment.max_model_len)])
         return self.result(self.launch(step)).collectives
 
@@ -68,24 +68,24 @@ class Runner:
         segments = one_for_each_sample(step.segments)
         scores = Scores(computed.logits, segments, self._rows, self._device) if self._launch.rank == 0 else None
         self._sampler.prepare(computed.logits, segments)
-        wanted = [computed.sample(), self._device.tally(), *(scores.tensors() if scores else [])]
-        return Launched(step, self._device.download(wanted), scores)
+        outputs = [computed.sample(), self._device.step_counters(), *(scores.tensors() if scores else [])]
+        return Launched(step, self._device.download(outputs), scores)
 
     def result(self, launched: Launched) -> Result:
-        (sampled, sums), tally, *scored = launched.download.wait()
+        (sampled, sums), counters, *scored = launched.download.wait()
         segments = launched.step.segments
         owners = np.arange(len(segments)).repeat([segment.logit_rows for segment in segments])  # Of the logits' rows.
         sampled, is_finite = sampled[: len(owners)], np.isfinite(sums[: len(owners)].view(np.float32))
         if any(segment.scores for segment in segments):
             sampled = sampled[np.cumsum([each.logit_rows for each in one_for_each_sample(segments)]) - 1]
-        ticks, waited_ns = int(tally[TICKS]), int(tally[WAITED_NS])
+        ticks, waited_ns = int(counters[TICKS]), int(counters[WAITED_NS])
         result = Result(
             self._launch.epoch,
             self._launch.rank,
             launched.step.id,
             (ticks - self._ticks) // 2,
             (waited_ns - self._waited_ns) / 1e9,
-            int(tally[FIRST_BAD_TICK]),
+            int(counters[FIRST_BAD_TICK]),
             sampled.tolist(),
             sorted(set(owners[~is_finite].tolist())),
             *(launched.scores.read(scored) if launched.scores else ({}, {})),

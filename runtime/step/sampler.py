@@ -41,16 +41,16 @@ class Sampler:
             index += segment.logit_rows
             if not segment.samples:
                 continue
-            state = self._rows.states[segment.row]
-            sampling = state.sampling
-            if state.bias:
-                logits[index].index_add_(0, *state.bias)
+            request = self._rows.requests[segment.row]
+            sampling = request.sampling
+            if request.bias:
+                logits[index].index_add_(0, *request.bias)
             if sampling.repetition_penalty != 1:
                 repeating.append(Span(index, segment.row, 0, segment.stop))
             if sampling.presence_penalty or sampling.frequency_penalty:
-                counting.append(Span(index, segment.row, state.prompt_length, segment.stop))
-            if state.stop_tokens is not None and segment.stop - state.prompt_length < sampling.min_tokens:
-                banning.append((index, state.stop_tokens))
+                counting.append(Span(index, segment.row, request.prompt_length, segment.stop))
+            if request.stop_tokens is not None and segment.stop - request.prompt_length < sampling.min_tokens:
+                banning.append((index, request.stop_tokens))
             if segment.allowed:
                 constrained.append((index, segment.allowed))
         for group in _groups(repeating):
@@ -66,7 +66,7 @@ class Sampler:
     def _penalize_repeats(self, logits: Tensor, spans: list[Span]) -> None:
         """Counts the prompt as well as the answer, as transformers does."""
         indices, tokens, _ = self._history(spans)
-        penalty = self._floats([[self._rows.states[span.row].sampling.repetition_penalty] for span in spans])
+        penalty = self._floats([[self._rows.requests[span.row].sampling.repetition_penalty] for span in spans])
         seen = logits[indices, tokens]
         logits[indices, tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
 
@@ -74,7 +74,7 @@ class Sampler:
         """Counts the answer alone, as OpenAI does."""
         indices, tokens, counted = self._history(spans)
         by_token = logits.new_zeros((len(spans), logits.shape[1])).scatter_add_(1, tokens, counted.float())
-        counts, samplings = by_token.gather(1, tokens), [self._rows.states[span.row].sampling for span in spans]
+        counts, samplings = by_token.gather(1, tokens), [self._rows.requests[span.row].sampling for span in spans]
         penalties = self._floats([(s.frequency_penalty, s.presence_penalty) for s in samplings])
         logits[indices, tokens] -= counts * penalties[:, :1] + (counts > 0) * penalties[:, 1:]
 

@@ -42,9 +42,9 @@ class Stages:
 
     def forward(self, inputs: Inputs[Tensor], longest: int, model: Forward) -> Tensor:
         tables = self.rows.block_tables
-        tables.view(-1).scatter_(0, inputs.block_places, inputs.blocks)
+        tables.view(-1).scatter_(0, inputs.block_indices, inputs.blocks)
         batch = Batch(
-            tokens=self.rows.tokens.view(-1).gather(0, inputs.token_places),
+            tokens=self.rows.tokens.view(-1).gather(0, inputs.token_indices),
             positions=inputs.positions,
             token_rows=inputs.token_rows,
             token_segments=inputs.token_segments,
@@ -62,5 +62,5 @@ class Stages:
         """int32 [2, rows of logits]: the tokens, and the bits of the float32 sums of the logits as they first were."""
         sampling = None if is_greedy else SamplingBatch(inputs.sampling_params.view(-1, 4), inputs.keys.view(-1, 2))
         sampled = self.backend.sample(logits, sampling)
-        self.rows.tokens.view(-1).scatter_(0, inputs.sample_places, sampled)
+        self.rows.tokens.view(-1).scatter_(0, inputs.sample_indices, sampled)
         return torch.stack([sampled, self._sums[: len(logits)].view(torch.int32)])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels import reference
-from rankguard.kernels.ops import Matrix, MatrixValues, Packing, Update
+from rankguard.kernels.ops import Matrix, MatrixValues, Packing, ResidualUpdate
 from rankguard.runtime.cpu.cores import cores_of
 from rankguard.runtime.decoder import (
     Decoder,
@@ -52,35 +52,35 @@ def load_weights(
 
     `share_of_host` is this rank's place among those that load on this host, and their number.
     """
-    size = with_room_for_checksums(Arrangement(deployment, rank, device.packing, None).size)
+    size = with_room_for_checksums(WeightLayout(deployment, rank, device.packing, None).size)
     if descriptor is not None:
         region = device.map_region(descriptor, size, writable=False)
-        return Arrangement(deployment, rank, device.packing, region.data).decoder, replace(
+        return WeightLayout(deployment, rank, device.packing, region.data).decoder, replace(
             region, data=region.data[:size]
         )
     folder, is_dummy = Path(deployment.folder), deployment.dummy_weights
     with nullcontext(0) if is_dummy else one_version_of_weights(folder) as version:
         source = DummyWeights(deployment) if is_dummy else CheckpointWeights(deployment)
         region = device.create_region(size)
-        arrangement = Arrangement(deployment, rank, device.packing, region.data)
-        _fill(arrangement, source, deployment, device.packing, on_progress, share_of_host)
+        weight_layout = WeightLayout(deployment, rank, device.packing, region.data)
+        _fill(weight_layout, source, deployment, device.packing, on_progress, share_of_host)
         checksum = 0 if is_dummy else checksum_files(folder, *share_of_host)
     Checksums(region.data[:size]).take(checksum, version)
     device.seal_region(region)
-    return arrangement.decoder, replace(region, data=region.data[:size])
+    return weight_layout.decoder, replace(region, data=region.data[:size])
 
 
 def _fill(
-    arrangement: "Arrangement",
+    weight_layout: "WeightLayout",
     source: CheckpointWeights | DummyWeights,
     deployment: Deployment,
     packing: Packing,
     on_progress: Callable[[float], None],
     share_of_host: tuple[int, int],
 ) -> None:
-    for (rope, _), table in arrangement.ropes.items():
+    for (rope, _), table in weight_layout.ropes.items():
         fill_rope_table(table, rope)
-    for plan, vector in arrangement.vectors:
+    for plan, vector in weight_layout.vectors:
         stored = source.vector(plan).float()
         vector.copy_((torch.cat([stored[rows] for rows in plan.held]).T.flatten() + plan.offset) * plan.factor)
 
@@ -89,9 +89,9 @@ def _fill(
         packing.pack(_read(source, plan, deployment.shape.latent), matrix)
         return plan.form.outputs * plan.form.inputs
 
-    plans, matrices = zip(*arrangement.single_matrices(), strict=True)
+    plans, matrices = zip(*weight_layout.single_matrices(), strict=True)
     done, total = 0, sum(matrix.form.outputs * matrix.form.inputs for matrix in matrices)
-    with ThreadPoolExecutor(_threads(deployment, arrangement, *share_of_host), "load") as pool:
+    with ThreadPoolExecutor(_threads(deployment, weight_layout, *share_of_host), "load") as pool:
         for weights in pool.map(fill, plans, matrices):  # An error cancels the rest.
             done += weights
             on_progress(done / total)
@@ -124,7 +124,7 @@ def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
     )
 
 
-class Arrangement:
+class WeightLayout:
     """A decoder whose weights are views of `data`, in the same order in every process. With none, just their size."""
 
     def __init__(self, deployment: Deployment, rank: int, packing: Packing, data: Tensor | None) -> None:
@@ -156,7 +156,7 @@ class Arrangement:
         plan = sublayer_plan(shape, self._shard, layer, spec)
         vectors = {key: self._vector(vector) for key, vector in plan.vectors.items()}
         matrices = {key: self._matrix(matrix) for key, matrix in plan.matrices.items()}
-        norm, update = vectors.pop("norm"), Update(shape.residual_scale, vectors.pop("result_norm", None))
+        norm, update = vectors.pop("norm"), ResidualUpdate(shape.residual_scale, vectors.pop("result_norm", None))
         cache = self._cache_places[layer] if plan.cache else None
         return Sublayer(
             norm, build_block(shape, self._shard, spec, Weights(matrices, vectors, self.ropes), cache), update
@@ -182,10 +182,10 @@ class Arrangement:
         return self._data[start : start + length].view(dtype).view(dimensions)
 
 
-def _threads(deployment: Deployment, arrangement: Arrangement, local_rank: int, local_ranks: int) -> int:
+def _threads(deployment: Deployment, weight_layout: WeightLayout, local_rank: int, local_ranks: int) -> int:
     """One for each of the rank's cores, as far as half of its share of the host's spare memory holds their copies."""
-    spare = host_report().free_bytes // local_ranks - (arrangement.size if deployment.device == "cpu" else 0)
-    largest = max(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
+    spare = host_report().free_bytes // local_ranks - (weight_layout.size if deployment.device == "cpu" else 0)
+    largest = max(plan.form.outputs * plan.form.inputs for plan, _ in weight_layout.matrices)
     return max(1, min(len(cores_of(local_rank, local_ranks)), spare // (2 * COPIED_BYTES_PER_WEIGHT * largest)))
 
 

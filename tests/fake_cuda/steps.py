@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from torch import distributed
 
 from rankguard.rpc.messages import Admission, NewBlocks, Segment, Step
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cuda.cache_size import graph_bytes
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.step.runner import Runner
-from rankguard.runtime.weights.loader import Arrangement
+from rankguard.runtime.weights.loader import WeightLayout
 from rankguard.spec.sampling import Sampling
 from rankguard.spec.weight_formats import Awq
 from tests.kernels.harness import fp8_inputs, mixture_of
@@ -61,13 +61,13 @@ def join_alone(launch, rendezvous, backend, device):
 def start(ranks, model):
     """The runner, and the share of the allowance for graphs that torch's allocator took for them."""
     limits = {"max_model_len": 2048, "max_num_seqs": 256, "max_step_tokens": 2048}
-    deployment = trial.make_deployment(device="cuda", ranks=ranks, **limits, **MODELS[model])
-    launch = trial.standalone_launch(replace(deployment, num_blocks=4096))
+    deployment = self_check.make_deployment(device="cuda", ranks=ranks, **limits, **MODELS[model])
+    launch = self_check.standalone_launch(replace(deployment, num_blocks=4096))
     device = CudaDevice(launch, None)
     collectives = device.connect()
-    weights = device.create_region(Arrangement(deployment, 0, device.packing, None).size)
+    weights = device.create_region(WeightLayout(deployment, 0, device.packing, None).size)
     cache = device.create_region(launch.deployment.cache_bytes(0))
-    backend = device.backend(Arrangement(deployment, 0, device.packing, weights.data).decoder, cache.data)
+    backend = device.backend(WeightLayout(deployment, 0, device.packing, weights.data).decoder, cache.data)
     runner = Runner(launch, device, backend, collectives)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
@@ -97,6 +97,6 @@ def measure(runner, decodes, prompt_tokens, grammars=0):
 
 if __name__ == "__main__":
     alone = patch("rankguard.runtime.distributed._join", join_alone)
-    with alone, patch("rankguard.runtime.distributed.Communicator.least"), torch.inference_mode():
+    with alone, patch("rankguard.runtime.distributed.Communicator.min_over_ranks"), torch.inference_mode():
         runner, share = start(int(sys.argv[1]), sys.argv[2])
         print(json.dumps([share, {name: measure(runner, *sizes) for name, sizes in STEPS.items()}]))

@@ -41,7 +41,7 @@ def serve_through_a_kill(model, environment, *flags):
         (EXPERTS | FP8_ROWS, "grouped_gemm", "_linear_picks"),
         ({}, "flash", "_prefill"),
     ],
-    ids=["product", "scaled_mm", "grouped_mm", "scaled_grouped_mm", "varlen_attn"],
+    ids=["linear", "scaled_mm", "grouped_mm", "scaled_grouped_mm", "varlen_attn"],
 )
 def test_a_faster_candidate_serves_unless_it_fails_its_proof(model, environment, log, overrides, candidate, rival):
     flags = "--hf-overrides", json.dumps(overrides), "--max-num-batched-tokens", 16

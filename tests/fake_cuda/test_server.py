@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rankguard.kernels.cuda.catalog import FP8_PRODUCTS
+from rankguard.kernels.cuda.catalog import FP8_LINEARS
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 from tests.support.quantized import quantization_config
 from tests.support.server import Server
@@ -101,7 +101,7 @@ def test_a_kernel_that_fails_its_proof_is_replaced(model, environment, log, sett
 
 def test_fp8_kernels_that_fail_their_proof_are_replaced(model, environment, log):
     fp8 = json.dumps({"quantization_config": quantization_config("fp8 block", 128)})
-    for kernel, parts in (("_round_to_fp8", ["rounding to FP8"]), ("_linear", FP8_PRODUCTS.values())):
+    for kernel, parts in (("_round_to_fp8", ["rounding to FP8"]), ("_linear", FP8_LINEARS.values())):
         settings = {"FAKE_CUDA_WRONG": kernel, "XDG_CACHE_HOME": environment["XDG_CACHE_HOME"] + kernel}
         with Server(model, *FLAGS, *UNTUNED, "--hf-overrides", fp8, env=environment | settings) as server:
             (rank,) = pids(server.wait_for_standby())

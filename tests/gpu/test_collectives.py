@@ -54,7 +54,7 @@ def _prove(rank, listener):
     from rankguard.runtime.cuda.card import open_card
     from rankguard.runtime.cuda.small_all_reduce import SymmetricBuffer, why_unavailable
     from rankguard.runtime.distributed import Communicator
-    from rankguard.runtime.trial import make_deployment, standalone_launch
+    from rankguard.runtime.self_check import make_deployment, standalone_launch
 
     deployment = make_deployment(device="cuda", dtype="bfloat16", ranks=2, hidden=8192, max_step_tokens=1)
     launch, card = standalone_launch(deployment, rank, (0, 0), listener.getsockname()), open_card(0)

@@ -14,14 +14,14 @@ LLAMA_LIKE = {"layers": 1, "hidden": 1024, "heads": 8, "kv_heads": 2, "head_dim"
 LONG = [[(0, start, start + 1500)] for start in range(0, 7500, 1500)] + [[(0, 7500, 7501), (1, 0, 1), (2, 0, 300)]]
 # Not every tile fits every card, and benchmarks/gpu_kernels.py tries them all.
 CASES = {name: case for name, case in checks.CASES.items() if "every tile" not in name} | {
-    "twin: a long context": (checks.matches_twin, LLAMA_LIKE | {"dtype": "bfloat16", "steps": LONG}),
-    "twin: a long context in int8": (
-        checks.matches_twin,
+    "reference: a long context": (checks.matches_reference, LLAMA_LIKE | {"dtype": "bfloat16", "steps": LONG}),
+    "reference: a long context in int8": (
+        checks.matches_reference,
         LLAMA_LIKE
         | {"dtype": "float16", "cache_dtype": "int8", "weight_format": Awq(128), "intermediate": 512, "steps": LONG},
     ),
     "proof at a real head size": (checks.passes_the_proof, LLAMA_LIKE | {"dtype": "bfloat16", "ranks": 2}, False),
-    "sampler, a whole vocabulary": (checks.samples_like_twin, 152_064),
+    "sampler, a whole vocabulary": (checks.samples_like_reference, 152_064),
 }
 
 

@@ -1,13 +1,13 @@
-"""Holds any device's kernels to their twin. The trials live in the package, since `rankguard doctor` runs them."""
+"""Holds any device's kernels to their reference. The checks live in the package, since `rankguard doctor` runs them."""
 
 import torch
 
 from rankguard.kernels.ops import Matrix
-from rankguard.runtime.trial import (
+from rankguard.runtime.self_check import (
     HOST,
     STEPS,
-    Tap,
-    errors_against_twin,
+    SingleRankCollectives,
+    errors_against_reference,
     make_batch,
     make_deployment,
     nan_cache,
@@ -34,9 +34,9 @@ from rankguard.spec.weight_formats import Fp8
 
 __all__ = [
     "STEPS",
-    "Tap",
-    "assert_matches_twin",
-    "assert_samples_like_twin",
+    "SingleRankCollectives",
+    "assert_matches_reference",
+    "assert_samples_like_reference",
     "latent_of",
     "layers_of",
     "linear_of",
@@ -121,12 +121,12 @@ def random_matrix(form, packing, generator, device=HOST):
     return matrix
 
 
-def assert_matches_twin(deployment, make_backend, packing, **options):
+def assert_matches_reference(deployment, make_backend, packing, **options):
     """`make_backend(deployment, rank, decoder, cache)`. Options: rank, steps as lists of (row, start, stop), device."""
-    errors = errors_against_twin(deployment, make_backend, packing, **options)
+    errors = errors_against_reference(deployment, make_backend, packing, **options)
     assert max(errors.values()) <= tolerance(deployment), errors
 
 
-def assert_samples_like_twin(backend, vocab, repeats=1, device=HOST):
+def assert_samples_like_reference(backend, vocab, repeats=1, device=HOST):
     wrong = wrong_samples(backend, vocab, repeats, device)
     assert not wrong, f"rows {wrong} of sampling_cases({vocab}, {repeats})"

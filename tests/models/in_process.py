@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from rankguard.rpc.messages import Segment
 from rankguard.runtime.cpu.memory import HostMemory
+from rankguard.runtime.self_check import nan_cache, with_blocks_for_every_row
 from rankguard.runtime.step.rows import make_batch
-from rankguard.runtime.trial import nan_cache, with_blocks_for_every_row
 from rankguard.runtime.weights.loader import load_weights
 from rankguard.spec.checkpoint.reader import open_checkpoint
 from rankguard.spec.deployment import DeviceReport
@@ -70,7 +70,7 @@ def deployment_of(folder, ranks, device=HOST, **settings):
 
 def backend(name, dtype):
     """A packing, and the backend that reads it."""
-    if name == "twin":
+    if name == "reference":
         return ReferencePacking(dtype), ReferenceBackend
     if name == "triton":
         from rankguard.kernels.cuda.matrices import CudaPacking

@@ -204,7 +204,7 @@ def test_more_attentions_in_triton_kernels(checkpoints, interpreter, name):
     test_triton_kernels(checkpoints, interpreter, name, 1 + list(MORE_ATTENTIONS).index(name) % 3)
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "twin", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernels", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["qwen3_5 bfloat16", "deepseek_v3 halves", "lfm2"])
 def test_however_a_prompt_is_cut(checkpoints, request, name, kernels):
     """Into steps that are shorter than the convolution, and longer than a chunk."""
@@ -216,7 +216,7 @@ def test_however_a_prompt_is_cut(checkpoints, request, name, kernels):
     assert_matches(actual, checkpoints[name])
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "twin", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernels", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.slow)])
 def test_windows_with_block_tables_of_their_own(checkpoints, request, kernels):
     folder = checkpoints["gemma3 compressed nvfp4"]
     device = in_process.CARD if kernels == "triton" else in_process.HOST  # A card lays its pages out by layer.
@@ -231,9 +231,9 @@ def test_windows_with_block_tables_of_their_own(checkpoints, request, kernels):
 
 
 @pytest.mark.parametrize("name", MODELS | FAMILIES_AND_FORMATS)
-def test_the_twin(checkpoints, name):
+def test_the_reference(checkpoints, name):
     deployment = in_process.deployment_of(checkpoints[name], 2)
-    assert_matches(in_process.logits(deployment, IDS, STOPS, "twin"), checkpoints[name])
+    assert_matches(in_process.logits(deployment, IDS, STOPS, "reference"), checkpoints[name])
 
 
 @pytest.mark.parametrize("name", ["qwen2 upper window", "qwen3 awq", "glm4_moe"])

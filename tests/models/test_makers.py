@@ -57,7 +57,7 @@ def test_compressed_tensors(tmp_path, preset):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
 
     model = random_model(tmp_path / "source", "qwen3")
-    unrounded, twin = logits_of(model), copy.deepcopy(model)
+    unrounded, dequantized = logits_of(model), copy.deepcopy(model)
     ignored = ["lm_head", "re:.*layers.1.*o_proj"]
     apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=ignored))
     for name, layer in model.named_modules():
@@ -65,12 +65,12 @@ def test_compressed_tensors(tmp_path, preset):
             calibrate(layer)
             zeros, overall = (getattr(layer, f"weight_{part}", None) for part in ("zero_point", "global_scale"))
             rounded = fake_quantize(layer.weight, layer.weight_scale, zeros, layer.quantization_scheme.weights, overall)
-            twin.get_submodule(name).weight.copy_(rounded)
+            dequantized.get_submodule(name).weight.copy_(rounded)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(tmp_path / "saved")
     compressor.update_config(tmp_path / "saved")
-    assert_served(tmp_path / "saved", "compressed-tensors", logits_of(twin), unrounded)
+    assert_served(tmp_path / "saved", "compressed-tensors", logits_of(dequantized), unrounded)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
@@ -97,5 +97,5 @@ def test_modelopt(tmp_path, preset, family):
                 originals[name] = packed.dequantize(scale=scales, double_scale=overall, block_sizes={-1: 16})
             assert (originals[name] - original).norm() < 0.15 * original.norm()
 
-    twin = rewrite(write_checkpoint(tmp_path / "twin", family, **SIZES), dequantize)
-    assert_served(tmp_path / "saved", "modelopt", reference.logits(twin, IDS), unrounded)
+    dequantized = rewrite(write_checkpoint(tmp_path / "dequantized", family, **SIZES), dequantize)
+    assert_served(tmp_path / "saved", "modelopt", reference.logits(dequantized, IDS), unrounded)

@@ -60,6 +60,6 @@ def test_a_family_is_one_file(tmp_path, monkeypatch, request, quantization):
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path / "families")])
     request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.made_up"))
     deployment = in_process.deployment_of(folder, 2, hf_overrides={"odd_window": 9})
-    for backend in ("cpu", "twin"):
+    for backend in ("cpu", "reference"):
         logits = in_process.logits(deployment, IDS, [40, 41], backend)
         torch.testing.assert_close(logits, reference.logits(original, IDS), atol=2e-4, rtol=0)

@@ -13,7 +13,7 @@ from rankguard.spec.settings.schema import Settings
 from rankguard.spec.weight_formats import Fp8
 from tests.models import in_process
 from tests.models.test_families import IDS, STOPS, assert_matches, interpreter  # noqa: F401
-from tests.support.checkpoints import TWIN, write_checkpoint
+from tests.support.checkpoints import DEQUANTIZED, write_checkpoint
 from tests.support.quantized import quantization_config, quantize_matrix
 
 SIZES = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -98,8 +98,8 @@ EDITIONS = {
 
 
 def write_edition(folder, edition, group_size=32):
-    twin = write_checkpoint(folder / TWIN, edition.family, **SIZES | edition.entries)
-    weights = {name: tensor.clone() for name, tensor in load_file(twin / "model.safetensors").items()}
+    dequantized = write_checkpoint(folder / DEQUANTIZED, edition.family, **SIZES | edition.entries)
+    weights = {name: tensor.clone() for name, tensor in load_file(dequantized / "model.safetensors").items()}
     stored, generator = {"mtp.fc.weight": torch.ones(2)}, torch.Generator().manual_seed(0)
     for name, weight in weights.items():
         module, parts = name.removesuffix(".weight"), {name: weight}
@@ -107,8 +107,8 @@ def write_edition(folder, edition, group_size=32):
         if method and weight.ndim == 2:
             parts, weights[name] = quantize_matrix(name, weight, method, group_size, generator)
         stored |= parts
-    save_file(weights, twin / "model.safetensors", {"format": "pt"})
-    config = json.loads((twin / "config.json").read_text())
+    save_file(weights, dequantized / "model.safetensors", {"format": "pt"})
+    config = json.loads((dequantized / "config.json").read_text())
     if edition.wrapper:
         architecture, model_type, renaming = edition.wrapper
         config = {"architectures": [architecture], "model_type": model_type, "text_config": config}

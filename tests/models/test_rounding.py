@@ -22,7 +22,7 @@ def rounded(weight, kind):
     return (codes.round() if kind == "int8" else codes.to(torch.float8_e4m3fn).float()) * scales
 
 
-def with_its_twin(folder, name, kind, has_rounded_head):
+def with_dequantized_copy(folder, name, kind, has_rounded_head):
     def round_matrices(tensors):
         heads = ("lm_head.weight" if "lm_head.weight" in tensors else "embed_tokens.weight",) * has_rounded_head
         for key, weight in tensors.items():
@@ -30,25 +30,27 @@ def with_its_twin(folder, name, kind, has_rounded_head):
             is_rounded = key.endswith(heads) or (is_matrix and not any(size % 16 for size in weight.shape))
             tensors[key] = rounded(weight, kind) if is_rounded else weight.float()
 
-    model, twin = (write_checkpoint(folder / each, **MODELS[name]) for each in ("model", "twin"))
-    return model, rewrite(twin, round_matrices)
+    model, dequantized = (write_checkpoint(folder / each, **MODELS[name]) for each in ("model", "dequantized"))
+    return model, rewrite(dequantized, round_matrices)
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 @pytest.mark.parametrize("name", MODELS)
 def test_cpu_kernels(tmp_path, name, kind):
-    model, twin = with_its_twin(tmp_path, name, kind, has_rounded_head=kind == "int8")
+    model, dequantized = with_dequantized_copy(tmp_path, name, kind, has_rounded_head=kind == "int8")
     for ranks in (1, 3):
-        assert_matches(in_process.logits(in_process.deployment_of(model, ranks, quantization=kind), IDS, STOPS), twin)
+        assert_matches(
+            in_process.logits(in_process.deployment_of(model, ranks, quantization=kind), IDS, STOPS), dequantized
+        )
     with pytest.raises(AssertionError, match="not close"):
-        assert_matches(in_process.logits(in_process.deployment_of(model, 1), IDS, STOPS), twin)
+        assert_matches(in_process.logits(in_process.deployment_of(model, 1), IDS, STOPS), dequantized)
 
 
 @pytest.mark.slow
 def test_triton_kernels(tmp_path, interpreter):  # noqa: F811
-    model, twin = with_its_twin(tmp_path, "linear and experts", "int8", has_rounded_head=False)
+    model, dequantized = with_dequantized_copy(tmp_path, "linear and experts", "int8", has_rounded_head=False)
     deployment = in_process.deployment_of(model, 1, in_process.CARD, quantization="int8", kv_cache_memory_bytes=2**22)
-    assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), twin)
+    assert_matches(interpreter.submit(in_process.logits, deployment, IDS, STOPS, "triton").result(), dequantized)
 
 
 def test_a_checkpoint_that_is_quantized_is_not_rounded_again(tmp_path):

@@ -11,7 +11,7 @@ from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS
 from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import CommunicatorError
-from rankguard.runtime.trial import (
+from rankguard.runtime.self_check import (
     STEPS,
     make_batch,
     make_deployment,
@@ -41,17 +41,17 @@ def _rank(rank, listener, address):
 
     deployment, logits = launch.deployment, []
     batch = make_batch(deployment, STEPS[0], shuffled_block_tables(deployment))
-    twin = partial(ReferenceBackend, deployment, rank)
-    for packing, make_backend in ((device.packing, device.backend), (ReferencePacking("float32"), twin)):
+    reference = partial(ReferenceBackend, deployment, rank)
+    for packing, make_backend in ((device.packing, device.backend), (ReferencePacking("float32"), reference)):
         backend = make_backend(random_decoder(deployment, rank, packing), nan_cache(deployment, rank))
         logits.append(backend.forward(batch, collectives).clone())
     torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
 
-    ticks = int(device.tally()[TICKS])
+    ticks = int(device.step_counters()[TICKS])
     assert collectives.all_reduce(torch.full((2, 8), torch.nan if rank else 0.0)).isnan().all()
-    tally = device.tally()
-    assert (tally[TICKS], tally[FIRST_BAD_TICK]) == (ticks + 2, ticks + 1 if rank else 0)
-    assert not device.tally()[FIRST_BAD_TICK]
+    counters = device.step_counters()
+    assert (counters[TICKS], counters[FIRST_BAD_TICK]) == (ticks + 2, ticks + 1 if rank else 0)
+    assert not device.step_counters()[FIRST_BAD_TICK]
 
     if rank:
         torch.distributed.destroy_process_group()

@@ -2,7 +2,7 @@ import pytest
 
 from rankguard.rpc.messages import Inject, LastingFaults, Step
 from rankguard.runtime.process.faults import Faults
-from rankguard.runtime.trial import Tap, make_deployment, standalone_launch
+from rankguard.runtime.self_check import SingleRankCollectives, make_deployment, standalone_launch
 
 
 @pytest.mark.parametrize(("device", "interrupted"), [("cpu", [False, True]), ("cuda", [True, True])])
@@ -11,5 +11,5 @@ def test_only_the_victims_pass_is_interrupted_unless_graphs_tie_the_ranks(device
     ranks = [Faults(standalone_launch(deployment, rank, (0, 1)), None, None) for rank in range(2)]
     for faults in ranks:
         faults.inject(Inject(epoch=0, lasting=LastingFaults(), action="nan", victim=1))
-    assert [faults.before_step(step, None, Tap()) is not None for faults in ranks] == interrupted
-    assert [faults.before_step(step, None, Tap()) for faults in ranks] == [None, None]
+    assert [faults.before_step(step, None, SingleRankCollectives()) is not None for faults in ranks] == interrupted
+    assert [faults.before_step(step, None, SingleRankCollectives()) for faults in ranks] == [None, None]

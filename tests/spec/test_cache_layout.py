@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from rankguard.runtime.trial import make_deployment
+from rankguard.runtime.self_check import make_deployment
 from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup, Pages
 from rankguard.spec.cache_layout import MOST_GROUPS
 from rankguard.spec.errors import SetupError

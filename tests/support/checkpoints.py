@@ -99,7 +99,7 @@ FAMILY_CONFIGS = {
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_TOKEN_ID = 2
 TOKENIZER_SIZE = 512
-TWIN = "dequantized"
+DEQUANTIZED = "dequantized"
 CHAT_TEMPLATE = (
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
@@ -123,15 +123,15 @@ def write_checkpoint(
 ):
     """Names are as in published checkpoints, and `config` replaces entries of config.json.
 
-    A quantized checkpoint gets a float32 twin in its folder TWIN.
+    A quantized checkpoint gets a dequantized float32 copy in its folder DEQUANTIZED.
     """
     folder = Path(folder)
     config = _default_config(family, dtype, head_dim=32 if quantization else 16) | config
     generator = torch.Generator().manual_seed(seed)
     tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in random_tensors(config, generator)}
     if quantization:
-        tensors, twin = quantize(tensors, quantization, group_size, unquantized, generator)
-        _save(folder / TWIN, config, fuse_experts(twin, family), None)
+        tensors, dequantized = quantize(tensors, quantization, group_size, unquantized, generator)
+        _save(folder / DEQUANTIZED, config, fuse_experts(dequantized, family), None)
         config = config | {"quantization_config": quantization_config(quantization, group_size, unquantized)}
     if fused or (family == "granitemoe" and not quantization):
         tensors = fuse_experts(tensors, family)

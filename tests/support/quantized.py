@@ -51,17 +51,17 @@ def with_dynamic_inputs(config):
 
 
 def quantize(tensors, method, group_size, unquantized, generator):
-    """The checkpoint's tensors, and its twin's."""
-    packed, twin = {}, {}
+    """The checkpoint's tensors, and those of its dequantized copy."""
+    packed, dequantized = {}, {}
     for name, tensor in tensors.items():
         is_projection = name.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight"))
         is_projection |= name.endswith(("_with_mqa.weight", "_qkv.weight", "_z.weight", "_qkvz.weight"))
         if not is_projection or any(module in name for module in unquantized):
-            packed[name], twin[name] = tensor, tensor.float()
+            packed[name], dequantized[name] = tensor, tensor.float()
             continue
-        parts, twin[name] = quantize_matrix(name, tensor, method, group_size, generator)
+        parts, dequantized[name] = quantize_matrix(name, tensor, method, group_size, generator)
         packed |= parts
-    return packed, twin
+    return packed, dequantized
 
 
 def quantize_matrix(name, tensor, method, group_size, generator):

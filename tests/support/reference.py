@@ -1,11 +1,11 @@
-"""What transformers computes in float32. A quantized checkpoint is judged by its dequantized twin."""
+"""What transformers computes in float32. A quantized checkpoint is judged by its dequantized copy."""
 
 from functools import lru_cache
 from pathlib import Path
 
 import torch
 
-from tests.support.checkpoints import TWIN
+from tests.support.checkpoints import DEQUANTIZED
 
 
 def greedy(folder, prompt_ids, count):
@@ -23,7 +23,7 @@ def logits(folder, ids):
 def load(folder):
     from transformers import AutoModelForCausalLM  # Slow to import, so only tests that need it pay.
 
-    source = Path(folder, TWIN) if Path(folder, TWIN).is_dir() else folder
+    source = Path(folder, DEQUANTIZED) if Path(folder, DEQUANTIZED).is_dir() else folder
     model, report = AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )

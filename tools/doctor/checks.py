@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankguard.kernels.ops import Collectives, Matrix
 from rankguard.rpc.messages import Launch
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.device import Device
 from rankguard.runtime.process.rank import open_device
@@ -77,8 +77,8 @@ def check_rank(
     group: Group, dtype: DType, rendezvous: int, address: tuple[str, int] | None, rank: int
 ) -> Iterator[Finding]:
     def launch_of(**fields: Any) -> Launch:
-        deployment = trial.make_deployment(device=group.device, dtype=dtype, **fields)
-        return trial.standalone_launch(deployment, rank, group.device_ids, address)
+        deployment = self_check.make_deployment(device=group.device, dtype=dtype, **fields)
+        return self_check.standalone_launch(deployment, rank, group.device_ids, address)
 
     ranks = len(group.device_ids)
     launch = launch_of(ranks=ranks, heads=ranks, kv_heads=ranks, hidden=REDUCED_WIDTH, vocab=1000 + ranks)
@@ -110,20 +110,20 @@ def fp8_variants(dtype: DType) -> dict[str, dict[str, Any]]:
 
 
 def check_kernels(subject: str, deployment: Deployment, device: Device) -> Finding:
-    errors = trial.errors_against_twin(
+    errors = self_check.errors_against_reference(
         deployment, lambda _, __, *memory: device.backend(*memory), device.packing, device=device.torch_device
     )
-    worst, allowed = max(errors, key=errors.__getitem__), trial.tolerance(deployment)
+    worst, allowed = max(errors, key=errors.__getitem__), self_check.tolerance(deployment)
     detail = f"worst error {errors[worst]:.1e} (in {worst}), of {allowed:.0e} allowed"
     return Finding("kernels", subject, errors[worst] <= allowed, detail)
 
 
 def check_sampler(subject: str, deployment: Deployment, device: Device) -> Finding:
     where = device.torch_device
-    decoder = trial.random_decoder(deployment, 0, device.packing, where)
-    backend = device.backend(decoder, trial.nan_cache(deployment, 0, where))
-    wrong = trial.wrong_samples(backend, deployment.shape.vocab, device=where)
-    return Finding("sampler", subject, not wrong, f"{len(wrong)} samples differ from the twin's")
+    decoder = self_check.random_decoder(deployment, 0, device.packing, where)
+    backend = device.backend(decoder, self_check.nan_cache(deployment, 0, where))
+    wrong = self_check.wrong_samples(backend, deployment.shape.vocab, device=where)
+    return Finding("sampler", subject, not wrong, f"{len(wrong)} samples differ from the reference's")
 
 
 def check_collectives(launch: Launch, device: Device, collectives: Collectives[Tensor]) -> Iterator[Finding]:
@@ -158,10 +158,10 @@ def measure_bandwidth(subject: str, deployment: Deployment, device: Device) -> F
     layout = device.packing.layout(form).items()
     head = Matrix(form, {name: torch.ones(dims, dtype=dtype, device=where) for name, (dims, dtype) in layout})
     head_alone = Decoder(head, [], torch.ones(shape.hidden, device=where), head)
-    backend = device.backend(head_alone, trial.nan_cache(deployment, 0, where))
-    batch = trial.make_batch(deployment, [(0, 0, 1)], trial.shuffled_block_tables(deployment, where))
+    backend = device.backend(head_alone, self_check.nan_cache(deployment, 0, where))
+    batch = self_check.make_batch(deployment, [(0, 0, 1)], self_check.shuffled_block_tables(deployment, where))
     size = sum(part.nbytes for part in head.parts.values())
-    seconds = _best_seconds(device, lambda: backend.forward(batch, trial.Tap()), repeats=5)
+    seconds = _best_seconds(device, lambda: backend.forward(batch, self_check.SingleRankCollectives()), repeats=5)
     detail = f"{size / seconds / 1e9:,.1f} GB/s reading {format_bytes(size)} of weights"
     return Finding("bandwidth", subject, None, detail)
 

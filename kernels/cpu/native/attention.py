@@ -15,8 +15,8 @@ from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import CACHE_LINE, Emitter
 from rankguard.kernels.cpu.native.formats import place_of, read_item
 from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase, primitive
+from rankguard.kernels.cpu.native.linear import multiply
 from rankguard.kernels.cpu.native.pages import head_of, page_of, rotate, scales_of, table_of, values_of
-from rankguard.kernels.cpu.native.products import multiply
 from rankguard.kernels.cpu.native.rounding import round_to_pairs, to_pairs
 from rankguard.kernels.cpu.native.vectors import (
     LANES,

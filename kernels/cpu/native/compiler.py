@@ -29,9 +29,9 @@ def linked_module() -> Any:
     return module
 
 
-def tile_module(products: Iterable[tiles.Product] = ()) -> Any:
+def tile_module(matmuls: Iterable[tiles.Matmul] = ()) -> Any:
     module = ir.Module()
-    for definition in products or (*tiles.products(), *integers.products()):
+    for definition in matmuls or (*tiles.matmuls(), *integers.matmuls()):
         tiles.Multiply(module, *definition).define()
     return assembled(module)
 

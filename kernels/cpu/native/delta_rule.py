@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
     """What a segment's convolution reads."""
 
     rows: Pointer
-    pitch: int
+    stride: int
     tail: Pointer  # The rows before its first.
     position: int  # Of its first.
 
@@ -29,14 +29,14 @@ class Inputs(NamedTuple):
 def apply_delta_rule(rule: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one value head of one segment. Prompts lie last and take longest, so they go first."""
     heads, key_dim, value_dim = rule.heads, rule.key_dim, rule.value_dim
-    size, pitch, keys = key_dim * value_dim, rule.channels + heads * value_dim, heads // rule.group * key_dim
+    size, stride, keys = key_dim * value_dim, rule.channels + heads * value_dim, heads // rule.group * key_dim
     query, key, value = scratch, scratch + key_dim, scratch + 2 * key_dim
     for task in range(first, stop):
         segment, head = step.segments - 1 - task // heads, task % heads
         start, count = step.segment_starts[segment], step.segment_starts[segment + 1] - step.segment_starts[segment]
         old = rule.states + step.state_indices[2 * segment] * rule.state_floats
         new = rule.states + step.state_indices[2 * segment + 1] * rule.state_floats
-        inputs = Inputs(rule.qkvz + start * pitch, pitch, old + heads * size, step.positions[start])
+        inputs = Inputs(rule.qkvz + start * stride, stride, old + heads * size, step.positions[start])
         before, after = old + head * size, new + head * size
         if not inputs.position:
             fill(after, 0, size, 0.0)
@@ -63,7 +63,7 @@ def apply_delta_rule(rule: Struct, step: Struct, rows: Struct, first: int, stop:
 @inlined
 def _input(rule: Struct, inputs: Inputs, index: int, channel: int) -> Any:
     if index >= 0:
-        return load(inputs.rows + (index * inputs.pitch + channel))
+        return load(inputs.rows + (index * inputs.stride + channel))
     return load(inputs.tail + ((rule.taps - 1 + index) * rule.channels + channel)) if inputs.position else spread(0.0)
 
 
@@ -128,10 +128,10 @@ def _write(before: Pointer, after: Pointer, row: int, key: Pointer, change: Any,
 
 
 @inlined
-def _finish(rule: Struct, token: int, head: int, mixed: Pointer) -> None:
+def _finish(rule: Struct, token: int, head: int, attn_output: Pointer) -> None:
     size = rule.value_dim
     result = rule.result + (token * rule.heads + head) * size
     gates = rule.qkvz + ((token + 1) * rule.channels + (token * rule.heads + head) * size)
-    normalize(mixed, rule.head_norm, size, rule.epsilon, result)
+    normalize(attn_output, rule.head_norm, size, rule.epsilon, result)
     for index in range(0, size, LANES):
         store(result + index, load(result + index) * load(gates + index) * sigmoid(load(gates + index)))

@@ -29,9 +29,9 @@ def all_reduce_rows(reduction: Struct, step: Struct, rows: Struct, first: int, s
 def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, result: Pointer) -> None:
     began = _enter(exchange, values, rows, width)
     if exchange.ranks > 1:
-        slots, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
+        buffers, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
         for rank in range(exchange.ranks):
-            part, columns = slots + rank * exchange.slot_size, starts[rank + 1] - starts[rank]
+            part, columns = buffers + rank * exchange.buffer_size, starts[rank + 1] - starts[rank]
             for row in range(rows):
                 _copy(part + row * columns, columns, result + (row * starts[exchange.ranks] + starts[rank]))
     _leave(exchange, began)
@@ -43,12 +43,12 @@ def all_reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None
     """In place. Every rank adds the parts in the order of the ranks."""
     began, size = _enter(exchange, values, rows, width), rows * width
     if exchange.ranks > 1:
-        slots = _meet(exchange, values, size)
+        buffers = _meet(exchange, values, size)
         for start in range(0, size, SUM_IN_CACHE):
             count, total = min(SUM_IN_CACHE, size - start), values + start
-            _copy(slots + start, count, total)
+            _copy(buffers + start, count, total)
             for rank in range(1, exchange.ranks):
-                part = slots + (rank * exchange.slot_size + start)
+                part = buffers + (rank * exchange.buffer_size + start)
                 for index in range(count):
                     total[index] += part[index]
     _leave(exchange, began)
@@ -81,12 +81,12 @@ def _meet(exchange: Struct, values: Pointer, size: int) -> Pointer:
     """Returns the set of slots that holds every rank's part."""
     own = as_signal(exchange.arrivals + exchange.rank * SIGNAL_BYTES)
     before = signals.read(own)
-    slots = exchange.slots + before % 2 * exchange.ranks * exchange.slot_size
-    _copy(values, size, slots + exchange.rank * exchange.slot_size)
+    buffers = exchange.buffers + before % 2 * exchange.ranks * exchange.buffer_size
+    _copy(values, size, buffers + exchange.rank * exchange.buffer_size)
     signals.add(own, 1)
     signals.wake(own)
     for rank in range(exchange.ranks):
         peer = as_signal(exchange.arrivals + rank * SIGNAL_BYTES)
         if signals.read(peer) == before:
             signals.wait_while(peer, before, exchange.spin_ns)
-    return slots
+    return buffers

@@ -12,16 +12,16 @@ from llvmlite import ir
 
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native.emit import I8, I16, I32, I64, Emitter
-from rankguard.kernels.cpu.native.tiles import BlockTile, DoubleTile, Group, Product, StrandedTile, Sums
+from rankguard.kernels.cpu.native.tiles import BlockTile, DoubleTile, Group, Matmul, StrandedTile, Sums
 from rankguard.kernels.cpu.structs import INT4, INT8, PANEL
 from rankguard.kernels.cpu.target import TARGET
 
 
-def products() -> Iterator[Product]:
+def matmuls() -> Iterator[Matmul]:
     for format, tile, rounded in ((INT8, Int8Tile, RoundedInt8Tile), (INT4, Int4Tile, RoundedInt4Tile)):
-        yield structs.weight_product(format), tile, format, PANEL
+        yield structs.weight_matmul(format), tile, format, PANEL
         if TARGET.integer_dot:
-            yield structs.weight_product(format, paired=True), rounded, format, PANEL
+            yield structs.weight_matmul(format, paired=True), rounded, format, PANEL
 
 
 def dot_integers(e: Emitter, sums: Any, left: Any, right: Any) -> Any:

@@ -28,7 +28,9 @@ def add_and_normalize(norm: Struct, step: Struct, rows: Struct, first: int, stop
 def normalize_rows(norm: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of rows."""
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        normalize(norm.delta + row * norm.pitch, norm.weight, norm.width, norm.epsilon, norm.result + row * norm.width)
+        normalize(
+            norm.delta + row * norm.delta_stride, norm.weight, norm.width, norm.epsilon, norm.result + row * norm.width
+        )
 
 
 @phase(structs.Gate)
@@ -37,12 +39,12 @@ def gate_rows(gate: Struct, step: Struct, rows: Struct, first: int, stop: int, s
     width = gate.width
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         values = gate.values + row * width
-        if gate.pitch == 1:
+        if gate.gates_stride == 1:
             share = first_lane(sigmoid(spread(gate.gates[row])))
             for index in range(width):
                 values[index] *= share
         else:
-            gates = gate.gates + ((row + 1) * gate.pitch - width)
+            gates = gate.gates + ((row + 1) * gate.gates_stride - width)
             for index in range(0, width, LANES):
                 store(values + index, load(values + index) * sigmoid(load(gates + index)))
 

@@ -41,7 +41,7 @@ def write_latents(attn: Struct, step: Struct, rows: Struct, first: int, stop: in
     """A task is a group of tokens."""
     size, half, head, key = attn.head_dim, attn.rope_width // 2, scratch, scratch + attn.head_dim
     for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        latent, position = attn.qkv + ((token + 1) * attn.pitch - size), step.positions[token]
+        latent, position = attn.qkv + ((token + 1) * attn.qkv_stride - size), step.positions[token]
         for index in range(attn.rope_width):
             head[index // 2 + index % 2 * half if attn.interleaved else index] = latent[attn.value_dim + index]
         normalize(latent, attn.key_norm, attn.value_dim, attn.epsilon, head + attn.rope_width)
@@ -51,7 +51,7 @@ def write_latents(attn: Struct, step: Struct, rows: Struct, first: int, stop: in
 
 @inlined
 def head_of(attn: Struct, token: int, head: int) -> Pointer:
-    return attn.qkv + (token * attn.pitch + head * attn.head_dim)
+    return attn.qkv + (token * attn.qkv_stride + head * attn.head_dim)
 
 
 @inlined

@@ -14,8 +14,8 @@ from rankguard.kernels.cpu.native.tiles import (
     UNROLL,
     BFloat16Tile,
     BlockTile,
+    Matmul,
     NvFp4Tile,
-    Product,
     StrandedTile,
     Sums,
     Tile,
@@ -31,11 +31,11 @@ class BFloatType(ir.Type):  # type: ignore[misc]
 PAIRS = ir.VectorType(BFloatType(), 32)
 
 
-def products() -> Iterator[Product]:
+def matmuls() -> Iterator[Matmul]:
     tiles = PairedBFloat16Tile, PairedFp8Tile, PairedBlockTile, PairedNvFp4Tile
     for format, tile in zip(PAIRED_FLOATS, tiles, strict=True):
-        yield structs.weight_product(format, paired=True), tile, format, PANEL
-    yield structs.page_product(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
+        yield structs.weight_matmul(format, paired=True), tile, format, PANEL
+    yield structs.page_matmul(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
 
 
 def dot_pairs(e: Emitter, sums: Any, left: Any, right: Any) -> Any:

@@ -19,11 +19,11 @@ as_float = primitive(types.float32, types.int32)(lambda b, bits: b.bitcast(bits,
 as_bits = primitive(types.int32, types.float32)(lambda b, value: b.bitcast(value, I32))
 
 
-@phase(structs.Product)
-def round_rows(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+@phase(structs.Linear)
+def round_rows(linear: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of a product's source rows."""
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        round_row(product.matrix, product.source + row * product.matrix.inputs)
+        round_row(linear.matrix, linear.source + row * linear.matrix.inputs)
 
 
 @inlined

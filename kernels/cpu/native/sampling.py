@@ -64,20 +64,20 @@ def mask_logits(masking: Struct, step: Struct, rows: Struct, first: int, stop: i
                     logits[bit] = logits[bit] if word >> bit & 1 else np.float32(-math.inf)
 
 
-@phase(structs.Choice)
-def choose_tokens(choice: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+@phase(structs.Sampler)
+def sample_tokens(sampler: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a row."""
-    vocab, room = choice.vocab, choice.vocab + CANDIDATE_PADDING
+    vocab, room = sampler.vocab, sampler.vocab + CANDIDATE_PADDING
     for row in range(first, stop):
-        logits, sampling_params = choice.logits + row * vocab, choice.sampling_params + 4 * row
+        logits, sampling_params = sampler.logits + row * vocab, sampler.sampling_params + 4 * row
         best = _argmax(logits, vocab)
-        if choice.sampled and sampling_params[0] > 0 and logits[best] > -math.inf:
+        if sampler.sampled and sampling_params[0] > 0 and logits[best] > -math.inf:
             candidates = Candidates(scratch, as_int32s(scratch + room), scratch + 2 * room)
             peak = np.float32(min(logits[best], LARGEST))
             count = _filter(candidates, logits, vocab, peak, sampling_params)
-            _add_noise(candidates, count, peak, sampling_params[0], choice.keys[2 * row], choice.keys[2 * row + 1])
+            _add_noise(candidates, count, peak, sampling_params[0], sampler.keys[2 * row], sampler.keys[2 * row + 1])
             best = candidates.ids[_argmax(candidates.weights, count)]
-        choice.result[row] = best
+        sampler.result[row] = best
 
 
 @inlined

@@ -49,7 +49,7 @@ PARAMETERS = {
 SIGNATURE = ir.FunctionType(ir.VoidType(), list(PARAMETERS.values()))
 
 Sums = dict[tuple[int, int], Any]  # A vector variable for each (row, first column).
-Product = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width.
+Matmul = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width.
 Fma = Callable[[Any, Any, Any], Any]  # Of a row's word in every lane, weights, and sums.
 
 
@@ -59,12 +59,12 @@ class Group(NamedTuple):
     trailer: Any
 
 
-def products() -> Iterator[Product]:
+def matmuls() -> Iterator[Matmul]:
     special = {BFLOAT16: BFloat16Tile, FP8_BLOCKS: BlockTile, NVFP4: NvFp4Tile}
     for format in (FLOAT32, FLOAT16, FP8, *special):
-        yield structs.weight_product(format), special.get(format, StrandedTile), format, PANEL
+        yield structs.weight_matmul(format), special.get(format, StrandedTile), format, PANEL
     for format, width in product(structs.FORMATS.values(), (PANEL, HALF_PANEL)):
-        yield structs.page_product(format, width), Tile, format, width
+        yield structs.page_matmul(format, width), Tile, format, width
 
 
 class Multiply(Emitter):

@@ -1,6 +1,6 @@
 """Stands in for a chip with AVX-512 BF16. It is a program because the target is fixed on import.
 
-trial           the trial, with that chip's tile shapes in this chip's instructions
+check           the check, with that chip's tile shapes in this chip's instructions
 assembly CPU..  prints each chip's own assembly for the tile
 """
 
@@ -25,12 +25,12 @@ def emulated_dot_pairs(e, sums, left, right):
     return b.bitcast(total, e.floats)
 
 
-def trial():
+def check():
     target.TARGET = replace(target.TARGET, lanes=16, registers=32, vector_register="")
-    from rankguard.kernels.cpu.native import pairs, pairs_trial
+    from rankguard.kernels.cpu.native import pairs, pairs_check
 
     pairs.dot_pairs = emulated_dot_pairs
-    pairs_trial.main()
+    pairs_check.main()
 
 
 def assembly(*cpus):
@@ -44,4 +44,4 @@ def assembly(*cpus):
 
 
 if __name__ == "__main__":
-    {"trial": trial, "assembly": assembly}[sys.argv[1]](*sys.argv[2:])
+    {"check": check, "assembly": assembly}[sys.argv[1]](*sys.argv[2:])

@@ -13,12 +13,12 @@ import torch
 from msgspec import msgpack
 
 from rankguard.kernels.cpu import bfloat16, library, structs, target
-from rankguard.kernels.cpu.native import pairs_trial
+from rankguard.kernels.cpu.native import pairs_check
 from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.spec.errors import SetupError
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4
 from tests.kernels.cpu.test_model_kernels import BIASES, LONG, LONG_STEPS, Model, make_backend
-from tests.kernels.harness import assert_matches_twin, latent_of, layers_of, make_deployment, mixture_of
+from tests.kernels.harness import assert_matches_reference, latent_of, layers_of, make_deployment, mixture_of
 
 pytestmark = pytest.mark.slow
 
@@ -40,10 +40,10 @@ MODELS = {
 @pytest.fixture(scope="module")
 def emulation():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bfloat16, "TRIAL_COMMAND", (*CHIP, "trial"))
-        trial = bfloat16.run_trial()
-    assert not trial.failure
-    return library.Library(trial.code)
+        patch.setattr(bfloat16, "CHECK_COMMAND", (*CHIP, "check"))
+        checked = bfloat16.run_check()
+    assert not checked.failure
+    return library.Library(checked.code)
 
 
 @pytest.fixture
@@ -52,10 +52,10 @@ def emulated(emulation, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_matches_twin(emulated, name):
+def test_matches_reference(emulated, name):
     deployment = make_deployment(dtype="bfloat16", **MODELS[name], **LONG)
-    assert_matches_twin(deployment, make_backend(1), CpuPacking("bfloat16"))
-    assert_matches_twin(deployment, make_backend(3), CpuPacking("bfloat16"), steps=LONG_STEPS)
+    assert_matches_reference(deployment, make_backend(1), CpuPacking("bfloat16"))
+    assert_matches_reference(deployment, make_backend(3), CpuPacking("bfloat16"), steps=LONG_STEPS)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -87,8 +87,8 @@ def test_inputs_are_rounded_as_torch_rounds_them(emulation):
     bits = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | ends).ravel()
     source = np.append(np.random.default_rng(0).permutation(bits), bits[-1]).view(np.float32)
     expected = torch.from_numpy(np.append(source, np.float32(0))).bfloat16().float()
-    product, rows = structs.Product(structs.Packed(inputs=source.size), source.ctypes.data), structs.Rows(1)
-    emulation.function(pairs_trial.ROUND, 6)(ctypes.addressof(product), 0, ctypes.addressof(rows), 0, 1, 0)
+    linear, rows = structs.Linear(structs.Packed(inputs=source.size), source.ctypes.data), structs.Rows(1)
+    emulation.function(pairs_check.ROUND, 6)(ctypes.addressof(linear), 0, ctypes.addressof(rows), 0, 1, 0)
     rounded = torch.from_numpy(source[::2].copy()).view(torch.bfloat16).float()
     torch.testing.assert_close(rounded, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -97,14 +97,14 @@ def test_inputs_are_rounded_as_torch_rounds_them(emulation):
     ("spoil", "cause"),
     [(lambda sums: sums + 0.01, "wrong"), (lambda sums: sums + 2e-5 * (sums.shape[1] == 3), "batch")],
 )
-def test_the_trial_refuses_bad_sums(monkeypatch, spoil, cause):
+def test_the_check_refuses_bad_sums(monkeypatch, spoil, cause):
     def multiply(kernels, source, panels):
         return kernels(source.bfloat16().float()[None, :, :32]), 0.0
 
-    monkeypatch.setattr(pairs_trial, "multiply", multiply)
-    pairs_trial.check(torch.clone, torch.clone)
+    monkeypatch.setattr(pairs_check, "multiply", multiply)
+    pairs_check.check(torch.clone, torch.clone)
     with pytest.raises(SystemExit, match=cause):
-        pairs_trial.check(spoil, torch.clone)
+        pairs_check.check(spoil, torch.clone)
 
 
 def test_the_real_instruction_fills_the_inner_loops_and_no_vector_is_spilled():
@@ -116,23 +116,23 @@ def test_the_real_instruction_fills_the_inner_loops_and_no_vector_is_spilled():
     assert not [body for _, body in loops if "vdpbf16ps" in body and re.search(r"%zmm\d+, -?\d*\(", body)]  # Stores.
 
 
-def test_the_real_trial_passes_only_on_a_chip_with_the_feature(monkeypatch, tmp_path):
+def test_the_real_check_passes_only_on_a_chip_with_the_feature(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # LLVM may dump core.
-    trial = bfloat16.run_trial()
-    assert bool(trial.code) == (not trial.failure) == target.TARGET.has_bfloat16, trial.failure
+    checked = bfloat16.run_check()
+    assert bool(checked.code) == (not checked.failure) == target.TARGET.has_bfloat16, checked.failure
 
 
 @pytest.fixture
 def chip(monkeypatch, tmp_path):
-    """Has the feature and an empty cache. Call it with the trial's script."""
+    """Has the feature and an empty cache. Call it with the check's script."""
     monkeypatch.setattr(target, "TARGET", target.Target("x86_64", "", "+avx512f,+avx512bf16", 16, 32, "v"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv(bfloat16.VARIABLE, raising=False)
-    return lambda script: monkeypatch.setattr(bfloat16, "TRIAL_COMMAND", (sys.executable, "-c", script))
+    return lambda script: monkeypatch.setattr(bfloat16, "CHECK_COMMAND", (sys.executable, "-c", script))
 
 
 def reporting(speedup):
-    return f"import os; os.write(1, {msgpack.encode(bfloat16.Trial(b'code', speedup))})"
+    return f"import os; os.write(1, {msgpack.encode(bfloat16.CheckResult(b'code', speedup))})"
 
 
 @pytest.mark.parametrize(
@@ -160,17 +160,17 @@ def test_the_first_timing_stands(chip):
         ("import signal; signal.pause()", "timed out"),
     ],
 )
-def test_a_failed_trial_only_means_not_used(chip, monkeypatch, script, cause):
+def test_a_failed_check_only_means_not_used(chip, monkeypatch, script, cause):
     chip(script)
     monkeypatch.setenv(bfloat16.VARIABLE, "on")
     if cause == "timed out":
-        monkeypatch.setattr(bfloat16, "TRIAL_SECONDS", 0.2)
+        monkeypatch.setattr(bfloat16, "CHECK_SECONDS", 0.2)
     code, reason = bfloat16.choose()
     assert not code
     assert cause in reason
 
 
-def test_a_chip_without_the_feature_runs_no_trial(chip, monkeypatch, tmp_path):
+def test_a_chip_without_the_feature_runs_no_check(chip, monkeypatch, tmp_path):
     chip(reporting(2.0))
     monkeypatch.setattr(target, "TARGET", target.Target("x86_64", "", "+avx512f,-avx512bf16", 16, 32, "v"))
     monkeypatch.setenv(bfloat16.VARIABLE, "on")

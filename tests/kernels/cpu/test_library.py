@@ -33,7 +33,7 @@ def test_a_warm_load_starts_no_thread_and_imports_no_numba():
     script = """
 import os, sys
 from rankguard.kernels.cpu.backend import preload
-from rankguard.runtime.trial import make_deployment
+from rankguard.runtime.self_check import make_deployment
 before = len(os.listdir("/proc/self/task"))
 preload(make_deployment())
 print(len(os.listdir("/proc/self/task")) - before, "numba" in sys.modules)

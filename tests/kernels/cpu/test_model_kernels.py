@@ -1,4 +1,4 @@
-"""The CPU kernels against their torch twin."""
+"""The CPU kernels against their reference."""
 
 import mmap
 import os
@@ -17,7 +17,7 @@ from rankguard.kernels.cpu.packing import CpuPacking
 from rankguard.kernels.cpu.recorder import INT4_DEPTH
 from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import MatrixValues
-from rankguard.runtime.trial import state_index
+from rankguard.runtime.self_check import state_index
 from rankguard.spec.errors import SetupError
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.memory.memfd import memfd_create
@@ -28,8 +28,8 @@ from tests.kernels.harness import (
     ODD_LAYERS,
     SHORT_CONV,
     UNLIKE_LAYERS,
-    Tap,
-    assert_matches_twin,
+    SingleRankCollectives,
+    assert_matches_reference,
     latent_of,
     layers_of,
     linear_of,
@@ -107,26 +107,26 @@ class Model:
 
     def logits(self, segments, spoil=None):
         waiting = [spoil] if spoil else []
-        tap = Tap(lambda partial: waiting and waiting.pop()(partial.numpy()))
+        tap = SingleRankCollectives(lambda partial: waiting and waiting.pop()(partial.numpy()))
         return self.backend.forward(make_batch(self.deployment, segments, self.tables), tap).numpy().copy()
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_matches_twin(name):
+def test_matches_reference(name):
     deployment = make_deployment(**MODELS[name], **LONG)
-    assert_matches_twin(deployment, make_backend(1), CpuPacking(deployment.dtype))
-    assert_matches_twin(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=LONG_STEPS)
+    assert_matches_reference(deployment, make_backend(1), CpuPacking(deployment.dtype))
+    assert_matches_reference(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=LONG_STEPS)
 
 
 def test_a_query_is_normed_once_however_often_its_context_is_split():
     deployment = make_deployment(**MODELS["head norms"], layers=1, max_model_len=2200, max_step_tokens=2200)
     steps = [(0, 0, 2100)], [(0, 2100, 2101)]
-    assert_matches_twin(deployment, make_backend(2), CpuPacking(deployment.dtype), steps=steps)
+    assert_matches_reference(deployment, make_backend(2), CpuPacking(deployment.dtype), steps=steps)
 
 
 @pytest.mark.parametrize(("ranks", "rank"), [(2, 0), (2, 1), (3, 2), (4, 1), (4, 2), (9, 4)])
-def test_a_share_of_the_heads_matches_twin(ranks, rank):
-    assert_matches_twin(make_deployment(ranks=ranks), make_backend(2), CpuPacking("float32"), rank=rank)
+def test_a_share_of_the_heads_matches_reference(ranks, rank):
+    assert_matches_reference(make_deployment(ranks=ranks), make_backend(2), CpuPacking("float32"), rank=rank)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -164,7 +164,7 @@ def test_a_context_that_threads_share_gives_the_same_bits(name):
     """Alone or beside a short stream, its stretches are tasks of their own. In a prompt they are not."""
     deployment = make_deployment(**MODELS[name], max_model_len=2200, max_step_tokens=2200)
     steps = [[(0, 0, 2100), (1, 0, 9)], [(1, 9, 10), (0, 2100, 2101)]]
-    assert_matches_twin(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=steps)
+    assert_matches_reference(deployment, make_backend(3), CpuPacking(deployment.dtype), steps=steps)
     model = Model(deployment, threads=3)
     in_a_prompt, short = model.logits([(0, 0, 2101), (1, 0, 10)])
     np.testing.assert_array_equal(model.logits([(0, 2100, 2101)]), [in_a_prompt])
@@ -220,7 +220,7 @@ def test_blocks_past_two_to_the_31_elements():
 def test_a_step_that_wants_no_logits():
     model = Model(make_deployment(), threads=2)
     batch = make_batch(model.deployment, [(0, 0, 20)], model.tables)
-    logits = model.backend.forward(replace(batch, logit_tokens=batch.logit_tokens[:0]), Tap())
+    logits = model.backend.forward(replace(batch, logit_tokens=batch.logit_tokens[:0]), SingleRankCollectives())
     assert logits.shape == (0, model.deployment.shape.vocab)
 
 

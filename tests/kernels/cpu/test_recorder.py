@@ -8,9 +8,16 @@ import torch
 from rankguard.kernels.cpu import recorder
 from rankguard.kernels.cpu.backend import CpuBackend
 from rankguard.kernels.cpu.packing import CpuPacking
-from rankguard.kernels.ops import Update
+from rankguard.kernels.ops import ResidualUpdate
 from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacking
-from tests.kernels.harness import Tap, make_batch, make_deployment, nan_cache, random_decoder, shuffled_block_tables
+from tests.kernels.harness import (
+    SingleRankCollectives,
+    make_batch,
+    make_deployment,
+    nan_cache,
+    random_decoder,
+    shuffled_block_tables,
+)
 
 
 def record(deployment, model):
@@ -35,20 +42,24 @@ def test_a_value_keeps_its_buffer_until_its_last_use():
         def forward(ops, ranks):
             starts = [ops.embed(decoder.embedding) for _ in decoder.sublayers]
             pairs = zip(decoder.sublayers, starts, strict=True)
-            results = [each.block.forward(ops, ops.add_and_norm(*start, Update(), each.norm)) for each, start in pairs]
+            results = [
+                each.block.forward(ops, ops.add_and_norm(*start, ResidualUpdate(), each.norm)) for each, start in pairs
+            ]
             for result in results[:-1]:
-                ops.add_and_norm(starts[0][0], result, Update(), decoder.final_norm)
-            x = ops.add_and_norm(starts[0][0], results[-1], Update(), decoder.final_norm, logit_rows_only=True)
+                ops.add_and_norm(starts[0][0], result, ResidualUpdate(), decoder.final_norm)
+            x = ops.add_and_norm(starts[0][0], results[-1], ResidualUpdate(), decoder.final_norm, logit_rows_only=True)
             return ranks.gather_logits(ops.linear(x, decoder.head))
 
         return SimpleNamespace(forward=forward)
 
     deployment = make_deployment()
-    cpu, twin = (side_by_side(random_decoder(deployment, 0, p("float32"))) for p in (CpuPacking, ReferencePacking))
+    cpu, reference = (side_by_side(random_decoder(deployment, 0, p("float32"))) for p in (CpuPacking, ReferencePacking))
     batch = make_batch(deployment, [(0, 0, 40), (1, 0, 3)], shuffled_block_tables(deployment))
     backend = CpuBackend(deployment, 0, cpu, nan_cache(deployment, 0), threads=2)
-    expected = ReferenceBackend(deployment, 0, twin, nan_cache(deployment, 0)).forward(batch, Tap())
-    torch.testing.assert_close(backend.forward(batch, Tap()), expected, atol=1e-4, rtol=0)
+    expected = ReferenceBackend(deployment, 0, reference, nan_cache(deployment, 0)).forward(
+        batch, SingleRankCollectives()
+    )
+    torch.testing.assert_close(backend.forward(batch, SingleRankCollectives()), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ def test_only_the_source_of_a_nan_has_the_first_bad_tick():
         values = own.all_reduce(torch.ones(3, 96))
         values[2, 0] = np.nan if rank == 1 else 1
         own.all_reduce(own.all_reduce(values))
-        return [int(CpuDevice.tally(SimpleNamespace(progress=progress[rank]))[FIRST_BAD_TICK]) for _ in range(2)]
+        return [
+            int(CpuDevice.step_counters(SimpleNamespace(progress=progress[rank]))[FIRST_BAD_TICK]) for _ in range(2)
+        ]
 
     _, group, progress = make_group(2)
     assert on_each(group, work) == [[5, 0], [3, 0]]

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from rankguard.kernels import reference
 from rankguard.kernels.cache import KVCache
-from rankguard.kernels.cuda import matrices, sampling, twins
+from rankguard.kernels.cuda import matrices, references, sampling
 from rankguard.kernels.cuda.backend import CudaBackend
-from rankguard.kernels.cuda.catalog import CATALOG, DENSE_PRODUCTS, FP8_PRODUCTS
+from rankguard.kernels.cuda.catalog import CATALOG, DENSE_LINEARS, FP8_LINEARS
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker
 from rankguard.kernels.cuda.target import Tile
@@ -26,9 +26,9 @@ from rankguard.runtime.cuda.cases import Cases, needed_kernels
 from rankguard.runtime.cuda.device import CudaDevice
 from rankguard.runtime.cuda.prover import try_tile
 from rankguard.runtime.cuda.survey import survey
+from rankguard.runtime.self_check import standalone_launch, state_index
 from rankguard.runtime.step.rows import Rows
 from rankguard.runtime.step.stages import Stages
-from rankguard.runtime.trial import standalone_launch, state_index
 from rankguard.spec.cache_layout import StatePlace
 from rankguard.spec.kernel_choices import (
     ALL_KERNELS,
@@ -61,7 +61,7 @@ ONE_LINEAR_HEAD = linear_of(key_heads=1, value_heads=1, value_dim=16)
 LONG = [[(1, 0, 290), (0, 0, 127)], [(0, 127, 128), (1, 290, 291)], [(0, 128, 129), (1, 291, 300)]]
 # The second step's first segment ends just past a split, in which its first tokens see nothing.
 DRAFTS = [[(1, 0, 253), (0, 0, 40)], [(1, 253, 259), (0, 40, 47)], [(2, 0, 30)], [(2, 30, 36), (3, 0, 2)]]
-TWIN_CASES = {
+REFERENCE_CASES = {
     "float32": {},
     "float16": SMALL | BIASED | {"dtype": "float16", "tied": True, "head_dim": 128},
     "bfloat16": SMALL | {"dtype": "bfloat16", "head_dim": 64},
@@ -87,15 +87,15 @@ TWIN_CASES = {
     "drafts of latents": latent_of() | {"layers": 1, "heads": 17, "most_drafts": 5, "steps": DRAFTS[2:]},
     "experts of odd sizes": SMALL | mixture_of(width=37, shared_width=20, normalized=False) | {"hidden": 77},
     "experts in groups": SMALL | mixture_of(**GROUPED_ROUTER, width=48) | {"weight_format": Fp8(32, 32)},
-    # In 16 bits a near tie would go another way in the twin, so all are chosen.
+    # In 16 bits a near tie would go another way in the reference, so all are chosen.
     "experts in float16": SMALL | mixture_of(experts=3, top_k=3) | {"weight_format": Nvfp4(), "dtype": "float16"},
     "linear": SMALL | linear_of(key_heads=1, value_heads=2, key_dim=48) | {"dtype": "float16"},
     "latent": latent_of(kv_lora_rank=48, qk_rope_head_dim=48) | {"layers": 1, "heads": 19, "dtype": "bfloat16"},
     "more segments than spare programs": SMALL
     | {"max_num_seqs": 14, "steps": [[(r, 0, 1 + r % 3 * r) for r in range(14)]]},
 }
-PRODUCTS = [*DENSE_PRODUCTS.values(), *FP8_PRODUCTS.values(), "rounding to FP8", "add and norm"]
-TWINS = KernelChoices(fallbacks=(Fallback(ALL_KERNELS, "twin", "a test"),))
+LINEARS = [*DENSE_LINEARS.values(), *FP8_LINEARS.values(), "rounding to FP8", "add and norm"]
+REFERENCES = KernelChoices(fallbacks=(Fallback(ALL_KERNELS, "twin", "a test"),))
 
 
 def cuda_backend(deployment, rank, model, cache):
@@ -107,22 +107,24 @@ def run(check, *arguments):
         check(open_card(0).device, *arguments)
 
 
-def matches_twin(device, case, kernels=KernelChoices()):  # noqa: B008
+def matches_reference(device, case, kernels=KernelChoices()):  # noqa: B008
     options = dict(case)
-    trial_options = {key: options.pop(key) for key in ("rank", "steps") if key in options}
+    check_options = {key: options.pop(key) for key in ("rank", "steps") if key in options}
     deployment = replace(harness.make_deployment(device="cuda", **options), kernels=kernels)
-    harness.assert_matches_twin(deployment, cuda_backend, CudaPacking(deployment.dtype), device=device, **trial_options)
+    harness.assert_matches_reference(
+        deployment, cuda_backend, CudaPacking(deployment.dtype), device=device, **check_options
+    )
 
 
 def multiplies_quantized(device, tile, tokens, group_size, dtype, encoding="int4"):
     form = MatrixForm(150 if encoding == "int4" else 176, 6 * group_size or 96, encoding, group_size, biased=True)
     matrix = harness.random_matrix(form, CudaPacking(dtype), torch.Generator().manual_seed(0), device)
-    twin = harness.random_matrix(form, ReferencePacking(dtype), torch.Generator().manual_seed(0))
+    unpacked = harness.random_matrix(form, ReferencePacking(dtype), torch.Generator().manual_seed(0))
     x = torch.randn(tokens, form.inputs, generator=torch.Generator().manual_seed(1)).to(getattr(torch, dtype))
     precision = 1e-5 if dtype == "float32" else 2e-2
     with patch.object(matrices, "SCRATCH_WEIGHTS", 100 * form.inputs):  # Two parts.
-        product = matrices.linear_quantized(tile, x.to(device), matrix).float().cpu()
-    torch.testing.assert_close(product, reference.linear(x.float(), twin), atol=precision, rtol=precision)
+        result = matrices.linear_quantized(tile, x.to(device), matrix).float().cpu()
+    torch.testing.assert_close(result, reference.linear(x.float(), unpacked), atol=precision, rtol=precision)
     stored = sum(part.nbytes for name, part in matrix.parts.items() if name != "bias")
     assert stored == form._replace(biased=False).packed_bytes(2)
 
@@ -135,16 +137,16 @@ def routes_to_distinct_experts(device):
         mixture = mixture_of(**fields)["mixture"]
         bias = torch.zeros(24, device=device) if mixture.sigmoid else None
         arguments = scores.to(device), torch.zeros(8, dtype=torch.int32, device=device), mixture, bias
-        chosen, twins_choice = (route(*arguments)[0].tolist() for route in (CATALOG["router"].bound(0), twins.route))
-        assert chosen == twins_choice and all(len(set(row) & set(range(24))) == 5 for row in chosen)
+        chosen, expected = (route(*arguments)[0].tolist() for route in (CATALOG["router"].bound(0), references.route))
+        assert chosen == expected and all(len(set(row) & set(range(24))) == 5 for row in chosen)
 
 
 def reads_only_chosen_experts(device):
     deployment = harness.make_deployment(device="cuda", **SMALL, **mixture_of())
     experts = harness.random_decoder(deployment, 0, CudaPacking("float32"), device).sublayers[1].block.experts
-    chosen = torch.tensor([[4, 1], [-1, -1], [1, 2]], dtype=torch.int32, device=device)
-    arguments = torch.randn(3, 96, device=device), chosen, torch.rand(3, 2, device=device), experts, "silu"
-    expected = twins.run_experts(*arguments)
+    topk_ids = torch.tensor([[4, 1], [-1, -1], [1, 2]], dtype=torch.int32, device=device)
+    arguments = torch.randn(3, 96, device=device), topk_ids, torch.rand(3, 2, device=device), experts, "silu"
+    expected = references.run_experts(*arguments)
     for matrix in (experts.gate_up, experts.down):
         matrix.parts["weight"][[0, 3, 5]] = torch.nan
     torch.testing.assert_close(CATALOG[EXPERTS[0]].bound(0)(*arguments), expected, atol=1e-4, rtol=0)
@@ -155,23 +157,23 @@ def solves_for_repeated_keys(device):
     deployment = harness.make_deployment(device="cuda", **SMALL | ONE_LINEAR_HEAD)
     _, case = Cases(deployment, 0, open_card(0)).linear_attention()
     outcomes = []
-    for kernel in (CATALOG["linear attention"].twin, *map(CATALOG["linear attention"].bound, range(4))):
+    for kernel in (CATALOG["linear attention"].reference, *map(CATALOG["linear attention"].bound, range(4))):
         *_, qkvz, rates, _ = arguments = case.arguments()
         qkvz[:, :32], rates[:, 0], rates[:, 1] = qkvz[0, :32].clone(), 20, -20
         outcomes.append(case.outcome(kernel(*arguments), *arguments))
         torch.testing.assert_close(outcomes[-1], outcomes[0], atol=2e-3, rtol=1e-3)
 
 
-def samples_like_twin(device, vocab):
+def samples_like_reference(device, vocab):
     deployment = harness.make_deployment()
     backend = cuda_backend(deployment, 0, None, harness.nan_cache(deployment, 0, device))
-    harness.assert_samples_like_twin(backend, vocab, device=device)
+    harness.assert_samples_like_reference(backend, vocab, device=device)
 
 
 def samples_from_a_shortlist(device):
     """In 512 lanes, where the rows of ties and the one with its best three in a lane need the whole vocabulary."""
-    sample = partial(sampling.sample, Tile(columns=512))
-    harness.assert_samples_like_twin(SimpleNamespace(sample=sample), 1300, device=device)
+    sample = partial(sampling.sample, Tile(block_n=512))
+    harness.assert_samples_like_reference(SimpleNamespace(sample=sample), 1300, device=device)
     logits = torch.randn(1, 1300, generator=torch.Generator().manual_seed(0)).repeat(12, 1)
     logits[:, 7::512] = 9
     settings = torch.tensor([1.0, 3, 1, 0]).repeat(12, 1), torch.arange(24).view(12, 2)
@@ -183,8 +185,10 @@ def merges_many_splits(device):
     """A card's many multiprocessors get one long context in more splits than are merged at once."""
     steps = [[(0, 0, 2300)], [(1, 0, 1), (0, 2300, 2301)]]
     with patch("rankguard.kernels.cuda.attention.multiprocessors", return_value=132):
-        twin_prefill = KernelChoices(fallbacks=(Fallback("prefill attention", "twin", "it is quicker here"),))
-        matches_twin(device, SMALL | {"heads": 2, "kv_heads": 1, "max_model_len": 2400, "steps": steps}, twin_prefill)
+        reference_prefill = KernelChoices(fallbacks=(Fallback("prefill attention", "twin", "it is quicker here"),))
+        matches_reference(
+            device, SMALL | {"heads": 2, "kv_heads": 1, "max_model_len": 2400, "steps": steps}, reference_prefill
+        )
 
 
 def passes_the_proof(device, options, every_tile, names=None):
@@ -201,11 +205,11 @@ def lacks_an_activation(device):
     options = SMALL | {"activation": "relu2"}
     with pytest.raises(Exception, match="no kernel has this activation"):
         passes_the_proof(device, options, False, ["activation"])
-    matches_twin(device, options, KernelChoices(fallbacks=(Fallback("activation", "twin", "a test"),)))
+    matches_reference(device, options, KernelChoices(fallbacks=(Fallback("activation", "twin", "a test"),)))
 
 
 def samples_in_proportion(device):
-    """Judged by the distribution itself, since the twin shares the noise."""
+    """Judged by the distribution itself, since the reference shares the noise."""
     samples, shares = 120, torch.tensor([0.1, 0.5, 0.3, 0.06, 0.04])
     sampling_params = torch.tensor([1, 0, 0.85, 0]).repeat(samples, 1)
     keys = torch.stack([torch.full((samples,), 7), torch.arange(samples)], 1)
@@ -228,7 +232,7 @@ def reaches_past_2_to_the_31(device):
         backend = cuda_backend(deployment, 0, decoder, torch.empty(size, dtype=torch.uint8, device=device))
         tables = harness.shuffled_block_tables(deployment, device) + first_block
         for segments in ([(0, 0, 40)], [(0, 40, 41), (1, 0, 5)]):
-            result = backend.forward(harness.make_batch(deployment, segments, tables), harness.Tap())
+            result = backend.forward(harness.make_batch(deployment, segments, tables), harness.SingleRankCollectives())
         results.append(result)
     assert results[0].isfinite().all() and torch.equal(*results)
 
@@ -238,17 +242,17 @@ def counts_collectives(device, ranks, kernels):
     deployment = replace(harness.make_deployment(device="cuda", ranks=ranks, **SMALL), kernels=kernels)
     rank = CudaDevice(standalone_launch(deployment), None)
     with patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT, _all_gather=DEFAULT):
-        with patch("rankguard.runtime.distributed.Communicator.least"):
+        with patch("rankguard.runtime.distributed.Communicator.min_over_ranks"):
             collectives = rank.connect()
         decoder = harness.random_decoder(deployment, 0, rank.packing, device)
         backend = rank.backend(decoder, harness.nan_cache(deployment, 0, device))
         batch = harness.make_batch(deployment, [(0, 0, 3)], harness.shuffled_block_tables(deployment, device))
-        tallies = []
+        downloads = []
         for value in (0, math.inf, 0):
             decoder.sublayers[1].block.down.parts["weight"][0, 0] = value
             backend.forward(batch, collectives)
-            tallies.append(rank.download([rank.tally()]))
-    ticks, waited_ns, first_bad = zip(*(tally.wait()[0][:3].tolist() for tally in tallies), strict=True)
+            downloads.append(rank.download([rank.step_counters()]))
+    ticks, waited_ns, first_bad = zip(*(counters.wait()[0][:3].tolist() for counters in downloads), strict=True)
     assert ticks == (8, 16, 24) and rank.progress[0] == 24
     assert first_bad == ((0, 13, 0) if ranks > 1 else (0, 0, 0))
     assert (waited_ns[-1] > 0) == (ranks > 1 and not kernels.fallbacks)
@@ -274,8 +278,8 @@ def graphs_pad_on_the_scratch_row(device, options):
     steps += [[(2, 6, 7), (0, 4, 5), (1, 5, 6)], [(3, 7, 8)], [(1, 6, 12), (0, 5, 6), (2, 7, 9)], [(3, 8, 10)]]
 
     def segment(row, start, stop):
-        slots = {"reads_state": state_index(row, start), "writes_state": state_index(row, stop)}
-        return Segment(row, start, stop, True, None if start else [NewBlocks(0, 0, [5 - row])], **slots)
+        states = {"reads_state": state_index(row, start), "writes_state": state_index(row, stop)}
+        return Segment(row, start, stop, True, None if start else [NewBlocks(0, 0, [5 - row])], **states)
 
     outcomes = []
     for eager in (True, False):
@@ -286,7 +290,7 @@ def graphs_pad_on_the_scratch_row(device, options):
             (views.states(p) if isinstance(p, StatePlace) else views.pages(p).view(torch.float32))[1:] for p in places
         ]
         assert all(part.isnan().all() for part in owned) and not stages.rows.block_tables.any()
-        ticks = int(rank.tally()[0])
+        ticks = int(rank.step_counters()[0])
         for row in range(4):
             stages.rows.admit(Admission(row, list(range(row, row + 13)), 3, Sampling(temperature=row % 2, seed=row)))
         for spans in steps:
@@ -295,7 +299,7 @@ def graphs_pad_on_the_scratch_row(device, options):
             sampled, sums = computed.sample()[:, : len(spans)]
             assert sampled.tolist() == [int(stages.rows.tokens[row, stop]) for row, _, stop in spans]
             torch.testing.assert_close(sums.view(torch.float32), logits[-1].sum(1), atol=1e-3, rtol=1e-3)
-        assert rank.tally()[:3].tolist() == [ticks + 2 * len(steps) * (2 * deployment.shape.layers + 2), 0, 0]
+        assert rank.step_counters()[:3].tolist() == [ticks + 2 * len(steps) * (2 * deployment.shape.layers + 2), 0, 0]
         outcomes.append((torch.cat(logits), torch.cat([part.flatten() for part in owned]), stages.rows.tokens[:4, :13]))
     assert outcomes[0][0].isfinite().all()
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, equal_nan=True)
@@ -330,8 +334,8 @@ def memory_is_found_lasting():
 
 
 CASES = {
-    **{f"twin: {name}": (matches_twin, case) for name, case in TWIN_CASES.items()},
-    **{f"all twins: {name}": (matches_twin, TWIN_CASES[name], TWINS) for name in TWIN_CASES},
+    **{f"reference: {name}": (matches_reference, case) for name, case in REFERENCE_CASES.items()},
+    **{f"all references: {name}": (matches_reference, REFERENCE_CASES[name], REFERENCES) for name in REFERENCE_CASES},
     "many splits": (merges_many_splits,),
     "4 bits, 1 token": (multiplies_quantized, matrices.TILES[16][0], 1, 128, "float16"),
     "4 bits, 17 tokens": (multiplies_quantized, matrices.TILES[128][0], 17, 48, "float32"),
@@ -347,8 +351,8 @@ CASES = {
         SMALL | mixture_of(**GROUPED_ROUTER, width=32) | {"hidden": 32, "weight_format": Nvfp4(), "dtype": "bfloat16"},
         True,
     ),
-    "proof of every tile with fp8 inputs by token": (passes_the_proof, SMALL | fp8_inputs(1), True, PRODUCTS),
-    "proof of every tile with fp8 inputs by group": (passes_the_proof, SMALL | fp8_inputs(32, 32), True, PRODUCTS),
+    "proof of every tile with fp8 inputs by token": (passes_the_proof, SMALL | fp8_inputs(1), True, LINEARS),
+    "proof of every tile with fp8 inputs by group": (passes_the_proof, SMALL | fp8_inputs(32, 32), True, LINEARS),
     "proof of every tile of experts with fp8 inputs": (
         passes_the_proof,
         SMALL | mixture_of(experts=3, width=32) | fp8_inputs(32, 32) | {"hidden": 32},
@@ -367,13 +371,13 @@ CASES = {
         False,
     ),
     "sampler's shortlist": (samples_from_a_shortlist,),
-    "sampler, one tile": (samples_like_twin, 203),
-    "sampler, two tiles": (samples_like_twin, 5003),
+    "sampler, one tile": (samples_like_reference, 203),
+    "sampler, two tiles": (samples_like_reference, 5003),
     "sampler's distribution": (samples_in_proportion,),
     "far offsets": (reaches_past_2_to_the_31,),
     "progress of a lone rank": (counts_collectives, 1, KernelChoices()),
     "progress among peers": (counts_collectives, 2, KernelChoices()),
-    "progress by the twins": (counts_collectives, 2, TWINS),
+    "progress by the references": (counts_collectives, 2, REFERENCES),
     "staging": (uploads_stay_apart,),
     "graphs": (graphs_pad_on_the_scratch_row, SMALL),
     "graphs of experts": (graphs_pad_on_the_scratch_row, SMALL | mixture_of(shared_width=32)),

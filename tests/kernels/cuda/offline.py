@@ -15,11 +15,11 @@ from rankguard.kernels.cuda.backend import CudaBackend
 from rankguard.kernels.cuda.matrices import CudaPacking
 from rankguard.kernels.cuda.progress import Ticker, keep_counting
 from rankguard.kernels.ops import Batch, SamplingBatch
-from rankguard.runtime import trial
+from rankguard.runtime import self_check
 from rankguard.runtime.cuda.collectives import CardCollectives
 from rankguard.runtime.cuda.device import compile_everything
 from rankguard.runtime.distributed import Communicator
-from rankguard.runtime.trial import standalone_launch
+from rankguard.runtime.self_check import standalone_launch
 
 META = torch.device("meta")
 # Counts of 1, multiples of 16 and others, in each regime of the products.
@@ -45,7 +45,7 @@ def compile_for(arch, options):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(card)
-    deployment = trial.make_deployment(
+    deployment = self_check.make_deployment(
         device="cuda", max_model_len=8192, max_num_seqs=256, max_step_tokens=2048, **options
     )
     no_peers = patch.multiple("rankguard.runtime.distributed", _join=DEFAULT, distributed=DEFAULT, _all_gather=DEFAULT)
@@ -65,11 +65,15 @@ def compile_for(arch, options):
 
 def _assemble(deployment):
     rank = len(deployment.shards) - 1
-    decoder = trial.random_decoder(deployment, rank, CudaPacking(deployment.dtype), META)
+    decoder = self_check.random_decoder(deployment, rank, CudaPacking(deployment.dtype), META)
     ticker = Ticker(torch.empty(3, dtype=torch.int64), META)
-    backend = CudaBackend(deployment, rank, decoder, trial.nan_cache(deployment, rank, META), ticker)
+    backend = CudaBackend(deployment, rank, decoder, self_check.nan_cache(deployment, rank, META), ticker)
     collectives = CardCollectives(deployment, Communicator(standalone_launch(deployment), None, "nccl", META), ticker)
-    return partial(backend.forward, collectives=collectives), backend, trial.shuffled_block_tables(deployment, META)
+    return (
+        partial(backend.forward, collectives=collectives),
+        backend,
+        self_check.shuffled_block_tables(deployment, META),
+    )
 
 
 def _misaligned_batch(lengths, tables, skipped):

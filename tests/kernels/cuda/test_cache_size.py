@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from rankguard.runtime.cuda.cache_size import CONTEXT_BYTES, Profile, blocks_that_fit
 from rankguard.runtime.cuda.graphs import buckets
-from rankguard.runtime.trial import make_deployment, standalone_launch
+from rankguard.runtime.self_check import make_deployment, standalone_launch
 from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 

@@ -1,4 +1,4 @@
-"""Which tile or twin each kernel gets: the policy on a made-up clock, and the proof in the interpreter."""
+"""Which tile or reference each kernel gets: the policy on a made-up clock, and the proof in the interpreter."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from rankguard.kernels.cuda.catalog import CATALOG
 from rankguard.rpc.keeper import Calibrate
 from rankguard.runtime.cuda import calibration, prover
 from rankguard.runtime.cuda.calibration import calibrate, choose_tiles
-from rankguard.runtime.trial import make_deployment
+from rankguard.runtime.self_check import make_deployment
 from rankguard.spec.deployment import DeviceReport
 from tests.kernels.cuda.workers import start_workers
 
@@ -96,9 +96,9 @@ def test_kernels_that_are_wrong_raise_crash_or_hang_are_replaced_and_no_others(t
     with start_workers(TRITON_INTERPRET="1", XDG_CACHE_HOME=str(tmp_path)) as worker:
         choices = worker.submit(_calibrate_with_broken_kernels, tmp_path / "killed").result()
     reasons = {fallback.part: fallback.reason for fallback in choices.fallbacks}
-    assert reasons.pop(ACTIVATION).startswith("its result differs from its twin's by 0.01,")
+    assert reasons.pop(ACTIVATION).startswith("its result differs from its reference's by 0.01,")
     assert reasons == {
-        NORM: "its result differs from its twin's altogether",
+        NORM: "its result differs from its reference's altogether",
         "embedding": "RuntimeError: it does not compile",
         "rotate and store": f"the process that tried it ended with status {-signal.SIGTRAP}",
         "entering a collective": "it had not finished after 2 s",
@@ -125,7 +125,7 @@ def _calibrate_with_broken_kernels(killed):
 
     launches = {
         ACTIVATION: lambda *arguments: rowwise.activate(*arguments) * 1.01,
-        NORM: lambda tile, ticks, *rest: rowwise.add_and_norm(tile, ticks._replace(owed=0), *rest),
+        NORM: lambda tile, ticks, *rest: rowwise.add_and_norm(tile, ticks._replace(pending=0), *rest),
         "embedding": fail,
         "rotate and store": lambda *arguments: os.kill(os.getpid(), signal.SIGTRAP),
         "entering a collective": lambda *arguments: signal.pause(),

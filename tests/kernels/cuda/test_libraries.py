@@ -10,7 +10,7 @@ from torch.nn.attention import varlen
 
 from rankguard.kernels import reference
 from rankguard.kernels.cuda import libraries
-from rankguard.kernels.cuda.catalog import CATALOG, FP8_PRODUCTS
+from rankguard.kernels.cuda.catalog import CATALOG, FP8_LINEARS
 from rankguard.runtime.cuda.card import open_card
 from rankguard.runtime.cuda.prover import try_tile
 from rankguard.spec.kernel_choices import EXPERTS
@@ -50,8 +50,8 @@ def varlen_attn(queries, keys, values, starts, key_starts, longest, most_keys, *
 
 
 CASES = {
-    "FP8 by row": (FP8_PRODUCTS[16], libraries.scaled_mm, torch, "_scaled_mm", SMALL | fp8_inputs(1)),
-    "FP8 by block": (FP8_PRODUCTS[16], libraries.scaled_mm, torch, "_scaled_mm", WHOLE_BLOCKS | fp8_inputs(128, 128)),
+    "FP8 by row": (FP8_LINEARS[16], libraries.scaled_mm, torch, "_scaled_mm", SMALL | fp8_inputs(1)),
+    "FP8 by block": (FP8_LINEARS[16], libraries.scaled_mm, torch, "_scaled_mm", WHOLE_BLOCKS | fp8_inputs(128, 128)),
     "experts": (EXPERTS[1], libraries.grouped_mm, functional, "grouped_mm", SMALL | mixture_of()),
     "FP8 experts": (EXPERTS[1], libraries.grouped_mm, torch, "_scaled_grouped_mm", SMALL | mixture_of() | fp8_inputs()),
     "attention": ("prefill attention", libraries.varlen_attn, varlen, "varlen_attn", SMALL),
@@ -67,7 +67,7 @@ def worker():
 @pytest.mark.parametrize("case", CASES)
 def test_a_library_passes_its_proof_only_when_it_is_right(worker, case):
     assert worker.submit(_prove, case, 1).result() == 0
-    assert worker.submit(_prove, case, 1.2).result().startswith("its result differs from its twin's by 0.")
+    assert worker.submit(_prove, case, 1.2).result().startswith("its result differs from its reference's by 0.")
 
 
 @torch.inference_mode()

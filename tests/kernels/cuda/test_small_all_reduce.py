@@ -59,7 +59,7 @@ def _rank(rank, listener, flaw, choice):
 
     from rankguard.kernels.ops import TICKS
     from rankguard.runtime.cuda import all_reduce_proof, device, small_all_reduce
-    from rankguard.runtime.trial import make_deployment, standalone_launch
+    from rankguard.runtime.self_check import make_deployment, standalone_launch
     from rankguard.spec.kernel_choices import KernelChoices
 
     calls, clock, earlier = [], Counter(), {}

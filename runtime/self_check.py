@@ -1,4 +1,4 @@
-"""Runs a backend beside its twin on a small random model, for the tests and for `rankguard doctor`."""
+"""Runs a backend beside its reference on a small random model, for the tests and for `rankguard doctor`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from rankguard.kernels.reference_backend import ReferenceBackend, ReferencePacki
 from rankguard.rpc.messages import Endpoints, LastingFaults, Launch, Segment
 from rankguard.runtime.decoder import Decoder
 from rankguard.runtime.step import rows
-from rankguard.runtime.weights.loader import Arrangement
+from rankguard.runtime.weights.loader import WeightLayout
 from rankguard.runtime.weights.rope import fill_rope_table
 from rankguard.spec.cache_layout import has_states
 from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType, Deployment, DeviceKind
@@ -32,7 +32,7 @@ STEPS: Sequence[Segments] = (
     [(0, 70, 71), (1, 31, 32), (2, 1, 40), (3, 0, 1)],
     [(1, 32, 33), (0, 71, 72), (2, 40, 41)],
 )
-# Of the twin's largest value. A code that rounds the other way moves by a whole step, so 8 bits are held less tightly.
+# Relative to the reference's largest value. 8 bits get more room, as a code that rounds the other way moves a step.
 TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 4e-2, "int8": 1e-2, "fp8": 5e-2}
 USUAL_CODE = {"int4": 6, "int8": 74, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # The size of random codes.
 
@@ -136,16 +136,16 @@ def random_values(form: MatrixForm, generator: torch.Generator) -> MatrixValues:
 
 def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: torch.device = HOST) -> Decoder:
     """The same values for every packing."""
-    data = torch.zeros(Arrangement(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
-    arrangement = Arrangement(deployment, rank, packing, data)
+    data = torch.zeros(WeightLayout(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
+    weight_layout = WeightLayout(deployment, rank, packing, data)
     generator = torch.Generator().manual_seed(deployment.seed + rank)
-    for (rope, _), table in arrangement.ropes.items():
+    for (rope, _), table in weight_layout.ropes.items():
         fill_rope_table(table, rope)
-    for _, vector in arrangement.vectors:
+    for _, vector in weight_layout.vectors:
         vector.copy_(torch.rand(len(vector), generator=generator) + 0.5)
-    for _, matrix in arrangement.single_matrices():
+    for _, matrix in weight_layout.single_matrices():
         packing.pack(random_values(matrix.form, generator), matrix)
-    return arrangement.decoder
+    return weight_layout.decoder
 
 
 def nan_cache(deployment: Deployment, rank: int, device: torch.device = HOST) -> Tensor:
@@ -176,7 +176,7 @@ def state_index(row: int, position: int) -> int:
     return 1 + row * _STATES_PER_ROW + position % _STATES_PER_ROW
 
 
-class Tap:
+class SingleRankCollectives:
     """The collectives of a rank with no peers, which show each partial result to a function."""
 
     def __init__(self, watch: Callable[[Tensor], object] = lambda partial: None) -> None:
@@ -194,7 +194,7 @@ def tolerance(deployment: Deployment) -> float:
     return sum(TOLERANCES[kind] for kind in {deployment.dtype, deployment.cache_dtype, inputs})
 
 
-def errors_against_twin(
+def errors_against_reference(
     deployment: Deployment,
     make_backend: Callable[[Deployment, int, Model, Tensor], Backend],
     packing: Packing,
@@ -203,12 +203,15 @@ def errors_against_twin(
     steps: Sequence[Segments] = STEPS,
     device: torch.device = HOST,
 ) -> dict[str, float]:
-    """The worst error of each part, as a share of the twin's largest value. The twin goes on from the tested result."""
-    twin_decoder = random_decoder(deployment, rank, ReferencePacking(deployment.dtype))
-    twin = ReferenceBackend(deployment, rank, twin_decoder, nan_cache(deployment, rank))
+    """The worst error of each sublayer, relative to the reference's largest value.
+
+    After each sublayer the reference goes on from the tested backend's result, so that errors do not add up.
+    """
+    reference_decoder = random_decoder(deployment, rank, ReferencePacking(deployment.dtype))
+    reference_backend = ReferenceBackend(deployment, rank, reference_decoder, nan_cache(deployment, rank))
     decoder = random_decoder(deployment, rank, packing, device)
     backend = make_backend(deployment, rank, decoder, nan_cache(deployment, rank, device))
-    twin_tables, tables = shuffled_block_tables(deployment), shuffled_block_tables(deployment, device)
+    reference_tables, tables = shuffled_block_tables(deployment), shuffled_block_tables(deployment, device)
     names = ["embed", *(type(sublayer.block).__name__.lower() for sublayer in decoder.sublayers), "logits"]
     errors = dict.fromkeys(names, 0.0)
     results: list[Tensor] = []
@@ -220,10 +223,10 @@ def errors_against_twin(
         errors[name] = max(errors[name], worst)
         expected.copy_(actual)
 
-    keep = Tap(lambda partial: results.append(partial.to(HOST, torch.float32, copy=True)))
+    keep = SingleRankCollectives(lambda partial: results.append(partial.to(HOST, torch.float32, copy=True)))
     for segments in steps:
         backend.forward(make_batch(deployment, segments, tables), keep)
-        twin.forward(make_batch(deployment, segments, twin_tables), Tap(judge))
+        reference_backend.forward(make_batch(deployment, segments, reference_tables), SingleRankCollectives(judge))
     return errors
 
 
@@ -252,12 +255,12 @@ def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, SamplingBatch]
 
 
 def wrong_samples(backend: Backend, vocab: int, repeats: int = 1, device: torch.device = HOST) -> list[int]:
-    """The rows of `sampling_cases` where a sampler leaves its twin. A broken row only needs an id in range."""
+    """The rows of `sampling_cases` where a sampler leaves its reference. A broken row only needs an id in range."""
     logits, sampling = sampling_cases(vocab, repeats)
     wrong = torch.zeros(len(logits), dtype=torch.bool)
     sound = logits.amax(1).isfinite()
     on_device = SamplingBatch(sampling.sampling_params.to(device), sampling.keys.to(device))
-    for twins, own in ((None, None), (sampling, on_device)):
-        chosen = backend.sample(logits.to(device, copy=True), own).cpu()
-        wrong |= (sound & (chosen != reference.sample(logits, twins))) | (chosen < 0) | (chosen >= vocab)
+    for on_host, own in ((None, None), (sampling, on_device)):
+        token_ids = backend.sample(logits.to(device, copy=True), own).cpu()
+        wrong |= (sound & (token_ids != reference.sample(logits, on_host))) | (token_ids < 0) | (token_ids >= vocab)
     return wrong.nonzero().flatten().tolist()

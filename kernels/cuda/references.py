@@ -1,7 +1,7 @@
-"""Each kernel's twin: the arithmetic of kernels/reference.py in torch, with the kernel's own arguments and layouts.
+"""The operations of kernels/reference.py, adapted to the arguments and layouts of the GPU kernels.
 
-A twin is what its kernel is proven against, and what runs in its place if the proof fails. Only the attentions and the
-experts wait for the device, so a CUDA graph can hold all the others.
+A kernel is proven against its reference, which runs in its place if the proof fails. Only the references of attention
+and of experts wait for the device, so a CUDA graph can hold all the others.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from rankguard.kernels.cuda.attention import AttentionPlan
 from rankguard.kernels.cuda.fp8 import Fp8Rows
 from rankguard.kernels.cuda.matrices import BY_GROUP, linear_in_parts
 from rankguard.kernels.cuda.progress import Ticks
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, AttentionParams, Batch, Experts, Matrix, Update
+from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, AttentionParams, Batch, Experts, Matrix, ResidualUpdate
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.deployment import CacheDType
 from rankguard.spec.matrix_form import BAND
@@ -27,15 +27,17 @@ def add_and_norm(
     ticks: Ticks,
     delta: Tensor,
     residual: Tensor,
-    update: Update,
+    update: ResidualUpdate,
     weight: Tensor,
     eps: float,
-    picks: Tensor | None,
+    logit_tokens: Tensor | None,
     rounded: Fp8Rows | None,
 ) -> Tensor:
     _tick(ticks)
-    residual += reference.updated(delta.float(), update, eps)
-    normed = reference.rms_norm(residual if picks is None else residual[picks] * (picks >= 0)[:, None], weight, eps)
+    residual += reference.scale_delta(delta.float(), update, eps)
+    normed = reference.rms_norm(
+        residual if logit_tokens is None else residual[logit_tokens] * (logit_tokens >= 0)[:, None], weight, eps
+    )
     if rounded:
         _fill(rounded, normed)
     return normed.to(delta.dtype)
@@ -55,12 +57,12 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
 
 
 def route(scores: Tensor, tokens: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    chosen, weights = reference.route(scores, mixture, bias)
-    return torch.where(tokens[:, None] >= 0, chosen, -1).int().contiguous(), weights
+    topk_ids, topk_weights = reference.route(scores, mixture, bias)
+    return torch.where(tokens[:, None] >= 0, topk_ids, -1).int().contiguous(), topk_weights
 
 
 def run_experts(
-    x: Tensor | Fp8Rows, chosen: Tensor, weights: Tensor, experts: Experts, activation: Activation
+    x: Tensor | Fp8Rows, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, activation: Activation
 ) -> Tensor:
     def expert(index: int, rows: Tensor) -> Tensor:
         gate_up, down = (
@@ -68,7 +70,7 @@ def run_experts(
         )
         return reference.as_inputs(reference.activate(rows @ gate_up.T, activation), experts.down.form) @ down.T
 
-    return reference.mix_experts(_values(x), chosen, weights, expert).to(x.dtype)
+    return reference.mix_experts(_values(x), topk_ids, topk_weights, expert).to(x.dtype)
 
 
 def join_logits(ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
@@ -117,10 +119,10 @@ def read_cache(pages: Tensor, head_dim: int, blocks: Tensor, slots: Tensor) -> T
     return reference.decode_heads(stored, _cache_dtype(pages))
 
 
-def attend(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan, *, short: bool) -> None:
+def attend(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan, *, is_decode: bool) -> None:
     read = partial(read_cache, pages, plan.shape.head_dim)
     reference.attend(
-        plan.batch, qkv, read, plan.shape, tables, plan.out, lambda length: (length <= plan.short) == short
+        plan.batch, qkv, read, plan.shape, tables, plan.out, lambda length: (length <= plan.max_decode_len) == is_decode
     )
 
 
@@ -155,7 +157,7 @@ def _dense_rows(matrix: Matrix, first: int, stop: int) -> Tensor:
 
 def _tick(ticks: Ticks) -> None:
     """Torch has no clock on the device, so no waiting time is counted."""
-    ticks.published[TICKS].copy_(ticks.counters[TICKS].add_(ticks.owed), non_blocking=True)
+    ticks.published[TICKS].copy_(ticks.counters[TICKS].add_(ticks.pending), non_blocking=True)
 
 
 def _codes_and_scales(pages: Tensor, head_dim: int) -> list[Tensor]:

@@ -30,60 +30,60 @@ STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather
 multiply = caller(None, types.int64, types.int64, None, types.int64, types.int64, *[None, types.int64] * 2, None)
 
 
-@phase(structs.Product)
-def multiply_panels(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+@phase(structs.Linear)
+def multiply_panels(linear: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one block of rows times one panel."""
-    matrix, width = product.matrix, product.width
-    columns = HALF_PANEL if product.activation else PANEL
+    matrix, width = linear.matrix, linear.width
+    columns = HALF_PANEL if linear.activation else PANEL
     for task in range(first, stop):
         first_row, panel = task // matrix.panel_count * ROW_BLOCK, task % matrix.panel_count
         count, kept, expert = min(ROW_BLOCK, rows.count - first_row), min(columns, width - panel * columns), 0
-        if not is_null(product.blocks):
-            block = product.blocks + 3 * (task // matrix.panel_count)
+        if not is_null(linear.blocks):
+            block = linear.blocks + 3 * (task // matrix.panel_count)
             first_row, count, expert = block[0], block[1], block[2]
-        source, result = product.source + first_row * matrix.inputs, product.result + first_row * width
-        pitch = matrix.inputs
-        if not is_null(product.tokens):
-            source, pitch = scratch + ROW_BLOCK * PANEL, matrix.inputs + ROW_PADDING
+        source, result = linear.source + first_row * matrix.inputs, linear.result + first_row * width
+        source_stride = matrix.inputs
+        if not is_null(linear.tokens):
+            source, source_stride = scratch + ROW_BLOCK * PANEL, matrix.inputs + ROW_PADDING
             if task == first or panel == 0:
-                _gather(product, product.tokens + first_row, count, source, pitch)
+                _gather(linear, linear.tokens + first_row, count, source, source_stride)
         if kept == PANEL:
-            _multiply_panel(matrix, expert, panel, source, pitch, count, result + panel * columns, width)
+            _multiply_panel(matrix, expert, panel, source, source_stride, count, result + panel * columns, width)
         else:
-            _multiply_panel(matrix, expert, panel, source, pitch, count, scratch, PANEL)
+            _multiply_panel(matrix, expert, panel, source, source_stride, count, scratch, PANEL)
             for row in range(count):
-                _finish(product, scratch + row * PANEL, result + (row * width + panel * columns), kept)
+                _finish(linear, scratch + row * PANEL, result + (row * width + panel * columns), kept)
 
 
-@phase(structs.Product)
-def multiply_heads(product: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+@phase(structs.Linear)
+def multiply_heads(linear: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is one block of rows times one panel of one head."""
-    matrix, outputs = product.matrix, product.outputs
-    panels = product.width // outputs * matrix.panel_count
+    matrix, outputs = linear.matrix, linear.outputs
+    panels = linear.width // outputs * matrix.panel_count
     for task in range(first, stop):
         first_row, head, panel = (
             task // panels * ROW_BLOCK,
             task % panels // matrix.panel_count,
             task % matrix.panel_count,
         )
-        count, source = min(ROW_BLOCK, rows.count - first_row), product.source + first_row * product.pitch
-        _multiply_panel(matrix, head, panel, source + head * matrix.inputs, product.pitch, count, scratch, PANEL)
+        count, source = min(ROW_BLOCK, rows.count - first_row), linear.source + first_row * linear.source_stride
+        _multiply_panel(matrix, head, panel, source + head * matrix.inputs, linear.source_stride, count, scratch, PANEL)
         for row in range(count):
-            result = product.result + ((first_row + row) * product.width + head * outputs + panel * PANEL)
+            result = linear.result + ((first_row + row) * linear.width + head * outputs + panel * PANEL)
             for column in range(min(PANEL, outputs - panel * PANEL)):
                 result[column] = scratch[row * PANEL + column]
 
 
 @inlined
-def _gather(product: Struct, tokens: Pointer, rows: int, result: Pointer, stride: int) -> None:
+def _gather(linear: Struct, tokens: Pointer, rows: int, result: Pointer, stride: int) -> None:
     """A thread copies a block's rows just before it multiplies them, so the copy never leaves its cache."""
-    width = product.matrix.inputs
+    width = linear.matrix.inputs
     for row in range(rows):
-        values, copy = product.source + tokens[row] * width, result + row * stride
+        values, copy = linear.source + tokens[row] * width, result + row * stride
         for index in range(width):
             copy[index] = values[index]
-        if product.paired:
-            round_row(product.matrix, copy)
+        if linear.paired:
+            round_row(linear.matrix, copy)
 
 
 @inlined
@@ -92,10 +92,10 @@ def _multiply_panel(
     expert: int,
     panel: int,
     source: Pointer,
-    pitch: int,
+    source_stride: int,
     rows: int,
     result: Pointer,
-    stride: int,
+    result_stride: int,
 ) -> None:
     inputs, streaming = matrix.inputs, rows <= STREAMING_ROWS
     weights = matrix.panels + (expert * matrix.expert_bytes + panel * matrix.panel_bytes)
@@ -108,25 +108,25 @@ def _multiply_panel(
         depth = min(matrix.part_inputs, inputs - done)
         upcoming = weights + (distance if streaming else min(matrix.part_bytes, matrix.panel_bytes))
         multiply(
-            matrix.multiply, source + done, pitch, rows, weights, depth, matrix.spacing,
-            start, start_stride, result, stride, upcoming,
+            matrix.multiply, source + done, source_stride, rows, weights, depth, matrix.spacing,
+            start, start_stride, result, result_stride, upcoming,
         )  # fmt: skip
-        done, weights, start, start_stride = done + depth, weights + matrix.part_bytes, result, stride
+        done, weights, start, start_stride = done + depth, weights + matrix.part_bytes, result, result_stride
     if not is_null(matrix.factors):
         factors = matrix.factors + (expert * matrix.panel_count + panel) * PANEL
         for row in range(rows):
             for column in range(0, PANEL, LANES):
-                cell = result + (row * stride + column)
+                cell = result + (row * result_stride + column)
                 store(cell, fma(load(cell), load(factors + column), load(bias + column)))
 
 
 @inlined
-def _finish(product: Struct, sums: Pointer, result: Pointer, count: int) -> None:
+def _finish(linear: Struct, sums: Pointer, result: Pointer, count: int) -> None:
     """Both activations are the gate times a sigmoid: of the gate itself, or of a cubic in it."""
-    if product.activation:
+    if linear.activation:
         gates = result if count == HALF_PANEL else sums
         for column in range(0, HALF_PANEL, LANES):
-            gate, is_gelu = load(sums + column), product.activation == structs.GELU_TANH
+            gate, is_gelu = load(sums + column), linear.activation == structs.GELU_TANH
             bent = gate * fma(gate * gate, GELU_SLOPE * GELU_CUBIC, GELU_SLOPE) if is_gelu else gate
             decay = exp2(0.0 - larger(bent * LOG2_E, -126.0))
             store(gates + column, gate / (decay + 1.0) * load(sums + (HALF_PANEL + column)))
@@ -136,16 +136,16 @@ def _finish(product: Struct, sums: Pointer, result: Pointer, count: int) -> None
         result[column] = sums[column]
 
 
-@phase(structs.Lookup)
-def look_up_tokens(lookup: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
+@phase(structs.Embedding)
+def embed_tokens(embedding: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of tokens. Their residual starts at zero."""
-    matrix, width = lookup.matrix, lookup.matrix.inputs
+    matrix, width = embedding.matrix, embedding.matrix.inputs
     for token in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        result, residual = lookup.result + token * width, lookup.residual + token * width
+        result, residual = embedding.result + token * width, embedding.residual + token * width
         for index in range(width):
             result[index] = residual[index] = 0.0
-        output = step.token_ids[token] - lookup.first_id
-        if 0 <= output < lookup.ids:
+        output = step.token_ids[token] - embedding.first_id
+        if 0 <= output < embedding.ids:
             panel = matrix.panels + output // PANEL * matrix.panel_bytes
             factor = np.float32(1.0) if is_null(matrix.factors) else matrix.factors[output]
             double = int(matrix.format == INT8 or matrix.format == BFLOAT16)  # Then a line holds two inputs.

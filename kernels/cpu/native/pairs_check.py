@@ -1,4 +1,4 @@
-"""A program that compiles pairs.py, checks and times it against the float32 arithmetic, and writes out a `Trial`."""
+"""A program that compiles pairs.py, checks and times it against float32 arithmetic, and prints a `CheckResult`."""
 
 import ctypes
 import sys
@@ -9,7 +9,7 @@ from msgspec import msgpack
 from torch import Tensor
 
 from rankguard.kernels.cpu import structs
-from rankguard.kernels.cpu.bfloat16 import Trial
+from rankguard.kernels.cpu.bfloat16 import CheckResult
 from rankguard.kernels.cpu.library import Library
 from rankguard.kernels.cpu.native import compiler, pairs, rounding, tiles
 from rankguard.kernels.cpu.native.language import EXPORTS
@@ -20,14 +20,14 @@ from rankguard.kernels.ops import Matrix, MatrixValues
 from rankguard.spec.matrix_form import MatrixForm
 
 TIMED_INPUTS, TIMED_PANELS, TIMINGS = 1024, 16, 50
-MULTIPLY, ROUND = structs.weight_product(BFLOAT16, paired=True), rounding.round_rows.__name__
+MULTIPLY, ROUND = structs.weight_matmul(BFLOAT16, paired=True), rounding.round_rows.__name__
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     machine = TARGET.machine()
-    module = compiler.tile_module(pairs.products())
+    module = compiler.tile_module(pairs.matmuls())
     module.link_in(compiler.c_function(ROUND, *EXPORTS[ROUND], machine))
     code = machine.emit_object(module)
     plain = Library(machine.emit_object(compiler.tile_module([(MULTIPLY, tiles.BFloat16Tile, BFLOAT16, PANEL)])))
@@ -36,7 +36,7 @@ def main() -> None:
     source, panels = operands(ROW_BLOCK, TIMED_INPUTS, TIMED_PANELS)
     turns = [[multiply(kernels, source, panels)[1] for kernels in (plain, native)] for _ in range(TIMINGS)]
     plain_seconds, native_seconds = map(min, zip(*turns, strict=True))
-    sys.stdout.buffer.write(msgpack.encode(Trial(code, plain_seconds / native_seconds)))
+    sys.stdout.buffer.write(msgpack.encode(CheckResult(code, plain_seconds / native_seconds)))
 
 
 def check(native: Library, plain: Library) -> None:
@@ -62,14 +62,14 @@ def multiply(kernels: Library, source: Tensor, panels: Tensor) -> tuple[Tensor, 
     """Each panel's sums, and the seconds that they took with any rounding."""
     source, (rows, inputs) = source.clone(), source.shape
     start, sums = torch.ones(PANEL), torch.zeros(panels.shape[1], rows, PANEL)
-    product, count = structs.Product(structs.Packed(inputs=inputs), source.data_ptr()), structs.Rows(rows)
+    linear, count = structs.Linear(structs.Packed(inputs=inputs), source.data_ptr()), structs.Rows(rows)
     tile, spacing = kernels.function(MULTIPLY, len(tiles.PARAMETERS)), panels[0].nbytes
     places = [(panel.data_ptr(), result.data_ptr()) for panel, result in zip(panels[0], sums, strict=True)]
     began = time.perf_counter()
     if kernels.address(ROUND):
-        kernels.function(ROUND, 6)(ctypes.addressof(product), 0, ctypes.addressof(count), 0, rows, 0)
+        kernels.function(ROUND, 6)(ctypes.addressof(linear), 0, ctypes.addressof(count), 0, rows, 0)
     for panel, result in places:
-        tile(product.source, inputs, rows, panel, inputs, spacing, start.data_ptr(), 0, result, PANEL, panel)
+        tile(linear.source, inputs, rows, panel, inputs, spacing, start.data_ptr(), 0, result, PANEL, panel)
     return sums, time.perf_counter() - began
 
 
