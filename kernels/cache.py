@@ -14,8 +14,8 @@ class KVCache:
         self.num_blocks = (len(data) - state_bytes) // layout.block_bytes
         self._states = data[:state_bytes].view(torch.float32).view(deployment.num_states, layout.state_bytes // 4)
         self._blocks = data[state_bytes:]
-        # On a card, a layer's pages lie together, so its attention needs few TLB entries. Pages of unequal sizes
-        # cannot, since a block that passes to another group would overlap its neighbours.
+        # On a GPU, each layer's pages are stored together, so that its attention needs few TLB entries. That needs
+        # pages of one size: otherwise a block that is reused by another cache group would overlap its neighbours.
         sizes = {place.size for place in layout.places.values() if isinstance(place, PagesPlace)}
         self._is_by_layer = deployment.device == "cuda" and len(sizes) == 1
 

@@ -1,4 +1,4 @@
-"""What takes long to work out for a device, kept on disk. A damaged file or an unwritable folder costs that time."""
+"""A disk cache for compiled code and tuning results. If a file is damaged or unwritable, the work is done again."""
 
 import fcntl
 import hashlib
@@ -15,7 +15,7 @@ def cache_folder() -> Path:
 
 
 def cached(path: Path, build: Callable[[], bytes]) -> bytes:
-    """Of several processes, one builds and the others wait."""
+    """Reads the file, or builds it under a lock, so that one process builds and the others wait."""
     if content := read(path):
         return content
     with ExitStack() as stack:

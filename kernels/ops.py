@@ -19,8 +19,8 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 # A rank's progress is three int64 counters, which its collectives write and its heartbeat thread reads.
 TICKS = 0  # Advances on entering and on leaving each collective, on a single rank too.
-WAITED_NS = 1  # Time spent between the two.
-FIRST_BAD_TICK = 2  # TICKS after entering the step's first collective with a non-finite first column, or 0.
+WAITED_NS = 1  # Time spent inside collectives.
+FIRST_BAD_TICK = 2  # TICKS at the step's first collective whose input had NaN or inf in column 0, or 0 if none had.
 PROGRESS_FIELDS = 3
 
 
@@ -40,7 +40,7 @@ class Matrix:
     parts: dict[str, Tensor]  # As its `Packing` laid them out. Experts and heads add a first dimension.
 
     def expert(self, index: int) -> "Matrix":
-        """Or head. A plain matrix is its own expert 0."""
+        """Returns expert or head `index`. A plain matrix is its own expert 0."""
         if not self.form.stacked:
             return self
         return Matrix(self.form._replace(experts=0, heads=0), {name: part[index] for name, part in self.parts.items()})
@@ -56,7 +56,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class ResidualUpdate:
-    """How a result joins the residual: through an RMSNorm of its own, if it has one, and times `scale`."""
+    """How a sublayer's output is added to the residual: after its own RMSNorm, if it has one, and times `scale`."""
 
     scale: float = 1.0
     norm: Tensor | None = None
@@ -64,30 +64,32 @@ class ResidualUpdate:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """What sets one attention apart from the model's others. Norm weights are float32 on every device."""
+    """One attention layer's sizes, cache and small weights. Norm weights are float32 on every device."""
 
     shape: AttentionShape
     place: PagesPlace
-    rope: Tensor  # float32 [max_model_len, n]: cosines, then sines, for a head's first n. i pairs with i + n / 2.
+    # float32 [max_model_len, n]: cosines, then sines, for a head's first n dims. Dim i pairs with dim i + n / 2.
+    rope: Tensor
     query_norm: Tensor | None = None
-    key_norm: Tensor | None = None  # In latent attention, the latent's.
-    stores: bool = True  # False where it reads another layer's keys and values, and has only queries of its own.
+    key_norm: Tensor | None = None  # In latent attention, the norm of the latent.
+    stores: bool = True  # False for a layer that reads another layer's keys and values, and has only queries.
 
     @property
     def stored_heads(self) -> int:
-        """The key heads that follow the queries in its input. As many value heads follow those."""
+        """The number of key heads after the queries in `qkv`. As many value heads follow them."""
         return self.shape.kv_heads if self.stores else 0
 
 
 @dataclass(frozen=True)
 class DeltaRuleParams:
-    """The sizes of one linear attention, and its small weights in float32."""
+    """One Gated DeltaNet layer's sizes, and its small weights in float32."""
 
     net: DeltaNet
     norm_eps: float
-    convolution: Tensor  # [taps * channels]. The last tap is the token's own.
-    log_decay: Tensor  # [value heads]
-    step_bias: Tensor  # [value heads]
+    # [taps * channels]. A tap is a position of the convolution's kernel; the last is the current token.
+    convolution: Tensor
+    log_decay: Tensor  # [value heads]: A_log in transformers.
+    step_bias: Tensor  # [value heads]: dt_bias.
     head_norm: Tensor  # [value_dim]
 
 
@@ -105,7 +107,7 @@ class Batch:
     token_segments: Tensor  # [tokens]: each token's segment, or -1 for padding.
     segment_starts: Tensor  # [segments + 1]: segment p is tokens[segment_starts[p] : segment_starts[p + 1]].
     logit_tokens: Tensor  # Ascending indices of the tokens whose logits are wanted.
-    # [2 * segments]: the state that a segment reads, unless it starts at position 0, and another that it writes.
+    # [2 * segments]: for each segment, the index of the state to read (unused at position 0) and of the one to write.
     state_indices: Tensor
     block_tables: Tensor  # [max_num_seqs + 1, table_width]. The same tensor in every step.
     longest_segment: int
@@ -125,13 +127,13 @@ class SamplingBatch:
 
 class Packing(Protocol):
     def layout(self, form: MatrixForm) -> Layout:
-        """The tensors that hold a matrix of this form, or one of its experts."""
+        """The shapes and types of the tensors that hold a matrix of this form, or one of its experts."""
 
     def pack(self, values: MatrixValues, into: Matrix) -> None: ...
 
 
 class Operations(Protocol[Activations]):
-    """One rank's arithmetic, over the tokens of the batch in hand."""
+    """One rank's arithmetic, over the tokens of the current batch."""
 
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Activations, cache: CachePlace | None = None
@@ -144,7 +146,7 @@ class Operations(Protocol[Activations]):
         """
 
     def embed(self, table: Matrix) -> tuple[Activations, Activations]:
-        """A residual of zeros, and each token's row of this rank's dense [vocabulary, hidden]."""
+        """Returns a residual of zeros, and each token's row of this rank's dense [vocabulary, hidden] table."""
 
     def add_and_norm(
         self,
@@ -157,49 +159,52 @@ class Operations(Protocol[Activations]):
         """Adds `delta` to the residual in place, and gives its RMSNorm, for all tokens or for `logit_tokens`."""
 
     def norm(self, x: Activations, weight: Tensor, eps: float) -> Activations:
-        """The RMSNorm of as many of the first columns as there are weights."""
+        """The RMSNorm of the first `len(weight)` columns."""
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
-        """With the matrix's bias. It may overwrite `x`, unless the matrix's encoding is float32."""
+        """`x @ matrix.T`, plus any bias. A backend may overwrite `x`, unless the matrix's encoding is float32."""
 
     def mlp(self, x: Activations, gate_up: Matrix, down: Matrix) -> Activations:
-        """Two linear layers. Between them comes the model's activation of the gate, times the other half."""
+        """`down(activation(gate) * up)`, where `gate_up` gives the gate and then the other half."""
 
     def linear_by_head(self, x: Activations, matrix: Matrix) -> Activations:
-        """Each of a dense matrix's heads takes its share of the first columns."""
+        """A batched matmul: head h of a dense matrix multiplies the h-th slice of the leading columns of `x`."""
 
     def run_experts(self, x: Activations, scores: Activations, experts: Experts) -> Activations:
-        """Routes each token by its row of `scores`, and gives the weighted sum of what its experts make of it.
+        """Routes each token by its row of router `scores`, and returns the weighted sum of its experts' outputs.
 
-        Of equal scores the first wins, and NaN loses.
+        Among equal scores the lowest expert wins. A NaN score ranks last.
         """
 
     def add(self, total: Activations, other: Activations) -> Activations:
-        """In place."""
+        """Adds `other` to `total` in place."""
 
     def gate(self, values: Activations, gates: Activations) -> Activations:
-        """In place, times the sigmoids of the last columns of `gates`: one for each column, or its only one for all."""
+        """Multiplies `values` in place by the sigmoid of the last columns of `gates`. A single column gates all."""
 
     def rotate_and_store(self, qkv: Activations, params: AttentionParams) -> Activations:
-        """Norms and rotates queries and keys, and caches keys and values. It gives the queries, for `attend` alone."""
+        """Applies QK norm and RoPE, and writes keys and values to the cache. Only `attend` may use the result."""
 
     def rotate_and_store_latent(self, queries: Activations, down: Activations, params: AttentionParams) -> Activations:
-        """The same where a row of `down` ends with a latent and a key. A head is cached as the key, then the latent."""
+        """`rotate_and_store` for latent attention.
+
+        A row of `down` ends with the latent and then the RoPE key. The cache holds them in the other order.
+        """
 
     def attend(self, queries: Activations, params: AttentionParams) -> Activations:
-        """Each token over the cached positions of its request, up to its own."""
+        """Causal attention: each token attends to its request's cached positions, up to its own."""
 
     def delta_rule(
         self, qkvz: Activations, rates: Activations, params: DeltaRuleParams, state: StatePlace
     ) -> Activations:
-        """Gated DeltaNet, from its convolution to its gated norm. It never writes the state that it starts from."""
+        """Gated DeltaNet, from its convolution to its gated norm. The state that it reads is never written."""
 
 
 class Collectives(Protocol[Activations]):
     """The operations that join the ranks. Every rank gets the same bits, and each call ticks its progress counters."""
 
     def all_reduce(self, partial: Activations) -> Activations:
-        """In place."""
+        """Sums over the ranks, in place."""
 
     def gather_logits(self, partial: Activations) -> Activations:
         """Writable float32 [rows, the whole vocabulary], valid until the next pass."""
@@ -207,13 +212,13 @@ class Collectives(Protocol[Activations]):
 
 class Model(Protocol):
     def forward(self, ops: Operations[Activations], ranks: Collectives[Activations]) -> Activations:
-        """Makes the same calls for every batch, since they may be recorded once. It gives the gathered logits."""
+        """Returns the gathered logits. The calls must be the same for every batch, as a backend may record them."""
 
     def only_layers(self, layers: Iterable[int]) -> "Model": ...
 
 
 class Backend(Protocol):
-    """Runs a model over its own operations. It is built from (deployment, rank, model, uint8 cache tensor)."""
+    """Runs a model with its own `Operations`. A backend is built from (deployment, rank, model, uint8 cache)."""
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor: ...
 

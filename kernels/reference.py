@@ -1,4 +1,4 @@
-"""Every operation in plain torch. It is slow, computes in float32, and defines what the tuned kernels must give.
+"""Every operation in plain torch. These are slow, compute in float32, and define what the tuned kernels must give.
 
 An operation here is also what a backend runs where it has no kernel of its own (`Operations.run_reference`). Only
 `attend`, `delta_rule` and `mix_experts` read values on the host: with static shapes they would compute the longest
@@ -31,9 +31,10 @@ from rankguard.spec.model_shape import Activation, Latent, Mixture
 from rankguard.spec.sharding import AttentionShape
 
 INT8_LIMIT = 127.0
-FP8_LIMIT = 448.0  # Of float8_e4m3fn.
+FP8_LIMIT = 448.0  # The largest float8_e4m3fn.
 SMALLEST_SCALE = 1e-20
-WORST_MERIT = -1e30  # Of an expert whose score is NaN. It can still be chosen, unlike one that is ruled out.
+# A merit is the score that experts are ranked by. NaN gets this one, which still beats a ruled-out expert's -inf.
+WORST_MERIT = -1e30
 # With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -42,14 +43,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu2": lambda x: x.relu().square(),
 }
-TINY_SUM = 1e-20  # Sigmoids may all be 0.
+TINY_SUM = 1e-20  # Added to the sum of a token's expert weights, as sigmoids may all be 0.
 UNIT_LENGTH_EPS = 1e-6  # Added to the squared length of a query or key of linear attention.
 
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
 NOISE_BITS = 23  # The most that leave (n + 0.5) exact in float32, so the uniform is never 0 or 1.
 _WORD = 0xFFFFFFFF
-_SAMPLED_AT_ONCE, _QUERIES_AT_ONCE = 16, 64  # These bound the memory.
+_SAMPLED_AT_ONCE, _QUERIES_AT_ONCE = 16, 64  # Chunk sizes, which bound the memory.
 
 
 def mix(word: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def sample_rows(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor
 
 
 def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
-    """NaN counts as a ban."""
+    """A NaN logit counts as -inf."""
     logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
     if sampling is None:
         return logits.argmax(1).int()
@@ -105,7 +106,7 @@ def embed(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
 
 
 def join_logits(parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
-    """From [ranks, rows, widest] to [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
+    """Copies [ranks, rows, widest shard] to [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
     for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
         logits[:, start:stop] = part[:, : stop - start]
 
@@ -139,7 +140,7 @@ def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor
 
 
 def mix_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """`expert(index, rows)` runs one. A choice of -1 is none."""
+    """Sums the weighted outputs of each token's experts. `expert(index, rows)` runs one, and an id of -1 is skipped."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for index in set(topk_ids.flatten().tolist()) - {-1}:
         tokens, places = (topk_ids == index).nonzero().unbind(1)
@@ -155,7 +156,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def norm_and_rotate(qkv: Tensor, positions: Tensor, params: AttentionParams, eps: float) -> tuple[Tensor, Tensor]:
-    """From [tokens, all heads, head_dim]: the queries, and what is cached, which is the keys and then the values."""
+    """Takes [tokens, all heads, head_dim]. Returns the queries, and the keys and then the values to cache."""
     queries, keys, values = torch.split(qkv, [params.shape.heads, params.stored_heads, params.stored_heads], 1)
     if params.query_norm is not None:
         queries = rms_norm(queries, params.query_norm, eps)
@@ -201,7 +202,7 @@ def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, params
 
 
 def _recur(qkv: Tensor, rates: Tensor, state: Tensor, params: DeltaRuleParams) -> Tensor:
-    """One segment. It advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
+    """Runs one segment, and advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
     (count, channels), net, heads = qkv.shape, params.net, len(params.log_decay)
     memory, tail = state.tensor_split([heads * net.key_dim * net.value_dim])
     memory, inputs = memory.view(heads, net.key_dim, -1), torch.cat([tail.view(-1, channels), qkv])
@@ -227,7 +228,7 @@ def short_conv(batch: Batch, states: Tensor, bcx: Tensor, *, weight: Tensor, bia
     taps, tails = len(weight), torch.unflatten(states, 1, (-1, x.shape[1]))
     reads, writes = batch.state_indices.long().view(-1, 2).unbind(1)
 
-    # For each token, the inputs that its taps meet: from this step, from the state, or zeros before position 0.
+    # Gather each token's last `taps` inputs: from this step, from the state, or zeros before position 0.
     token, back = torch.arange(len(x), device=x.device)[:, None], torch.arange(taps - 1, -1, -1, device=x.device)
     segment = batch.token_segments.long().clamp(min=0)[:, None]
     offset = token - back - batch.segment_starts[segment]
@@ -285,7 +286,7 @@ def from_fp8_rows(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def as_inputs(x: Tensor, form: MatrixForm) -> Tensor:
-    """The float32 values that a matrix of this form is multiplied with."""
+    """Returns `x` in float32, rounded through FP8 if a matrix of this form takes FP8 inputs."""
     return from_fp8_rows(*to_fp8_rows(x, form.group_size)) if form.fp8_inputs else x.float()
 
 

@@ -1,4 +1,4 @@
-"""The whole decoder, for every family and every backend. It computes only through the operations of kernels/ops.py.
+"""The whole decoder, for every family and every backend, written only in the operations of kernels/ops.py.
 
 A rank holds some of the heads, MLP columns and vocabulary, so each result is partial until the ranks add theirs up.
 """
@@ -58,9 +58,9 @@ class LatentAttention:
     """Every rank caches the whole latent, and its own heads attend to that directly."""
 
     down: Matrix  # The queries' latent or this rank's queries, then the latent to cache, then the key to rotate.
-    keys: Matrix  # By head: from a query to one of the cache's form.
+    keys: Matrix  # Absorbed key projection: maps each head's query into the latent space of the cache.
     params: AttentionParams
-    values: Matrix  # By head: from a mean of latents to the mean of their values.
+    values: Matrix  # Absorbed value projection: maps each head's weighted sum of latents to its output.
     output: Matrix
     norm_eps: float
     query_norm: Tensor | None = None
@@ -76,7 +76,7 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class LinearAttention:
-    rates: Matrix  # How strongly each value head writes to its state, then how fast each forgets.
+    rates: Matrix  # in_proj_b and in_proj_a: how strongly each value head writes to its state, and how fast it forgets.
     qkvz: Matrix  # This rank's queries, keys and values, then the gates of the results.
     params: DeltaRuleParams
     state: StatePlace
@@ -157,7 +157,7 @@ class Decoder:
 
 
 class Weights(NamedTuple):
-    """A sublayer's own, by the keys of its `SublayerPlan`, and the model's RoPE tables."""
+    """A sublayer's weights, keyed as in its `SublayerPlan`, and the model's RoPE tables."""
 
     matrices: dict[str, Matrix]
     vectors: dict[str, Tensor]

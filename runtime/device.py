@@ -32,7 +32,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Download:
-    """Copies on their way to the host. With no event to wait for, they are there."""
+    """Copies on their way to the host. With no event, they have already arrived."""
 
     copies: list[Tensor]
     event: torch.cuda.Event | None = None
@@ -47,19 +47,19 @@ class Download:
 
 
 class Device(Protocol):
-    """Built in the rank, from (launch, rendezvous descriptor or None). The constructor touches the device first."""
+    """A rank builds its device from (launch, rendezvous descriptor or None), and first touches the hardware then."""
 
     torch_device: torch.device
     packing: Packing
     has_fp8: bool
     progress: NDArray[np.int64]  # Readable from any thread without a call to the device.
-    small_all_reduce: SmallAllReduce | None  # What `connect` chose, if the launch asked it to.
+    small_all_reduce: SmallAllReduce | None  # What `connect` chose, if the launch left the choice open.
 
     def connect(self, announce: Callable[[str], None] = ...) -> Collectives[Tensor]:
         """Joins the group, and announces parts as `accelerate` does. Called once."""
 
     def step_counters(self) -> Tensor:
-        """The progress counters as the work queued so far leaves them, to be downloaded once after each step."""
+        """The progress counters as of the end of the queued work. Download them once after each step."""
 
     def create_region(self, size: int) -> Region: ...
 
@@ -69,23 +69,23 @@ class Device(Protocol):
     def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region: ...
 
     def backend(self, model: Model, cache: Tensor) -> Backend:
-        """After its states the cache holds a whole number of blocks, and its size says how many."""
+        """`cache` holds the states and then whole blocks, whose number follows from its size."""
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         """How many blocks the cache gets, the same on every rank and at most the deployment's."""
 
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:
-        """Stages over its own backend as fast as they get, with every kernel compiled.
+        """Compiles every kernel, captures any graphs, and returns the fastest way to run `stages`.
 
-        It may run passes on the scratch row. It announces each part that the server could do without before it tries
-        it, and then an empty one.
+        This may run passes on the scratch row. Before trying a part that the server could do without, it announces the
+        part's name, so that a crash is blamed on that part. At the end it announces an empty name.
         """
 
     def has_faulted(self) -> bool:
-        """Whether the device has met an error that may have written anywhere. It does not wait."""
+        """Whether the device has met an error that may have corrupted memory. Does not wait for the device."""
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
-        """Does not wait for the device. The caller leaves an array alone afterwards."""
+        """Does not wait for the device, so the caller must not change the array afterwards."""
 
     def download(self, tensors: list[Tensor]) -> Download:
         """Queues a copy to the host behind the work launched so far."""

@@ -28,7 +28,10 @@ _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_i
 
 
 class Communicator:
-    """On a GPU its collectives only queue work, so a graph can hold them. A lone rank needs no rendezvous."""
+    """One rank's process group. On a GPU, collectives only queue work, so a graph can hold them.
+
+    A lone rank needs no rendezvous.
+    """
 
     def __init__(self, launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> None:
         shards = launch.deployment.shards
@@ -39,14 +42,14 @@ class Communicator:
         self._is_muted = False
 
     def all_reduce(self, partial: Tensor, method: Callable[[Tensor], None] | None = None) -> Tensor:
-        """In place, by the backend or by another method."""
+        """Sums in place, with `method` or else with the process group."""
         if self._store and not self._is_muted:
             with _blaming_the_communicator():
                 (method or distributed.all_reduce)(partial)
         return partial
 
     def all_gather(self, logits: Tensor) -> Tensor:
-        """[ranks, rows, the widest part of the vocabulary]."""
+        """Returns [ranks, rows, the widest shard of the vocabulary]."""
         if not self._store:
             return logits[None]
         if missing := self._widest_vocab - logits.shape[1]:
@@ -61,7 +64,7 @@ class Communicator:
         return min(self.gather(value))
 
     def gather(self, value: int) -> list[int]:
-        """Waits for every rank, on the host. A waiting NCCL kernel would take time from the group that is serving."""
+        """Waits for every rank on the host, as a waiting NCCL kernel would slow the group that is serving."""
         if not self._store:
             return [value]
         turn = next(self._rounds)
@@ -71,7 +74,7 @@ class Communicator:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For passes whose results are of no interest."""
+        """Skips all collectives, for warm-up passes whose results are not used."""
         self._is_muted = True
         try:
             yield
@@ -117,7 +120,7 @@ def interface_toward(address: tuple[str, int]) -> str:
 
 
 def _join(launch: Launch, rendezvous: int | None, backend: str, device: torch.device) -> Any:
-    """Gives the group's store."""
+    """Joins the process group, and returns its store."""
     assert launch.rendezvous_address is not None
     ranks, hosting = len(launch.deployment.shards), launch.rank == 0
     # Left alone, both libraries pick an interface by the host's name, which may be public or unreachable.

@@ -1,4 +1,4 @@
-"""Runs a backend beside its reference on a small random model, for the tests and for `rankguard doctor`."""
+"""Compares a backend with the reference on a small random model, for the tests and for `rankguard doctor`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ STEPS: Sequence[Segments] = (
 )
 # Relative to the reference's largest value. 8 bits get more room, as a code that rounds the other way moves a step.
 TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 4e-2, "int8": 1e-2, "fp8": 5e-2}
-USUAL_CODE = {"int4": 6, "int8": 74, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # The size of random codes.
+USUAL_CODE = {"int4": 6, "int8": 74, "fp8": 100, "fp8_blocks": 100, "nvfp4": 300}  # Random codes' typical size.
 
 
 def make_deployment(
@@ -86,7 +86,7 @@ def standalone_launch(
     device_ids: tuple[int, ...] = (0,),
     rendezvous_address: tuple[str, int] | None = None,
 ) -> Launch:
-    """For a rank that no front drives."""
+    """A `Launch` for a rank that no front drives."""
     return Launch(
         epoch=0,
         rank=rank,
@@ -135,7 +135,7 @@ def random_values(form: MatrixForm, generator: torch.Generator) -> MatrixValues:
 
 
 def random_decoder(deployment: Deployment, rank: int, packing: Packing, device: torch.device = HOST) -> Decoder:
-    """The same values for every packing."""
+    """A decoder with random weights, which are the same for every packing."""
     data = torch.zeros(WeightLayout(deployment, rank, packing, None).size, dtype=torch.uint8, device=device)
     weight_layout = WeightLayout(deployment, rank, packing, data)
     generator = torch.Generator().manual_seed(deployment.seed + rank)
@@ -177,7 +177,7 @@ def state_index(row: int, position: int) -> int:
 
 
 class SingleRankCollectives:
-    """The collectives of a rank with no peers, which show each partial result to a function."""
+    """The collectives of a rank with no peers. Each partial result is passed to `watch`."""
 
     def __init__(self, watch: Callable[[Tensor], object] = lambda partial: None) -> None:
         self._watch = watch
@@ -255,7 +255,7 @@ def sampling_cases(vocab: int, repeats: int = 1) -> tuple[Tensor, SamplingBatch]
 
 
 def wrong_samples(backend: Backend, vocab: int, repeats: int = 1, device: torch.device = HOST) -> list[int]:
-    """The rows of `sampling_cases` where a sampler leaves its reference. A broken row only needs an id in range."""
+    """The rows of `sampling_cases` that differ from the reference. A non-finite row only needs an id in range."""
     logits, sampling = sampling_cases(vocab, repeats)
     wrong = torch.zeros(len(logits), dtype=torch.bool)
     sound = logits.amax(1).isfinite()

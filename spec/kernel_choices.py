@@ -16,7 +16,7 @@ class Fallback(Struct, frozen=True):
     """A part that failed its proof, and the slower code that runs instead."""
 
     part: str
-    replaced_by: Literal["twin", "eager", "nccl"]
+    replaced_by: Literal["twin", "eager", "nccl"]  # "twin" is the word in /status for the kernel's reference.
     reason: str
 
     def __str__(self) -> str:
@@ -28,9 +28,9 @@ class SmallAllReduce(Struct, frozen=True):
     """Which all-reduces go through torch's symmetric memory. NCCL takes the larger ones."""
 
     tokens: int = 0
-    one_shot_tokens: int = 0  # The rest take two shots.
-    reason: str = ""  # Why it serves no more.
-    has_failed: bool = False  # Then no later placement tries it.
+    one_shot_tokens: int = 0  # Larger ones take the two-shot method.
+    reason: str = ""  # Why larger sizes are left to NCCL.
+    has_failed: bool = False  # If so, no later placement tries it.
 
     def __str__(self) -> str:
         if self.tokens:
@@ -41,16 +41,16 @@ class SmallAllReduce(Struct, frozen=True):
 class KernelChoices(Struct, frozen=True, kw_only=True):
     tiles: tuple[
         tuple[str, int], ...
-    ] = ()  # Each kernel's name, and which of its candidates. Any other takes its first.
+    ] = ()  # Each kernel's name, and the index of its chosen candidate. A kernel that is not listed takes its first.
     fallbacks: tuple[Fallback, ...] = ()
-    graphs_proven: bool = False  # Until they are, the KV cache holds nothing, and the proof may write to it.
+    graphs_proven: bool = False  # While False, the KV cache is still empty, so the proof of the graphs may write to it.
     small_all_reduce: SmallAllReduce | None = SmallAllReduce()  # None asks the group to prove and time it.
 
     def replaces(self, part: str) -> bool:
         return any(fallback.part == part for fallback in self.fallbacks)
 
     def falling_back(self, fallback: Fallback) -> "KernelChoices":
-        """A reference that waits for the device takes with it the graphs that would hold it."""
+        """Adds a fallback. If the reference waits for the device, the graphs that would hold it are given up too."""
         if self.replaces(fallback.part):
             return self
         choices = replace(self, fallbacks=(*self.fallbacks, fallback))

@@ -57,7 +57,7 @@ class Model(NamedTuple):
         return 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * tokens
 
     def prompt_flops(self, tokens):
-        """The layers' products, and both products of attention for each pair under the causal mask."""
+        """The linear layers, and both matmuls of attention for each pair under the causal mask."""
         config, pairs = self.config, tokens * (tokens + 1) // 2
         attention = 4 * config["num_hidden_layers"] * config["num_attention_heads"] * config["head_dim"] * pairs
         return 2 * sum(self._weights_met()) * tokens + attention

@@ -1,6 +1,6 @@
-"""The CPU backend. It records the model once, and then runs a whole pass in one compiled call.
+"""The CPU backend, which records the model once, and then runs a whole pass in one compiled call.
 
-Python between the operations would be slow, because each one's weights have just swept it out of the caches.
+Python between the operations would be slow, because each operation's weights evict the interpreter from the caches.
 """
 
 import torch
@@ -22,7 +22,7 @@ from rankguard.spec.sharding import attention_shapes
 
 
 def preload(deployment: Deployment) -> None:
-    """Loads the kernels, or compiles them the first time. It starts no thread, so the caller may still fork."""
+    """Loads the kernels, or compiles them the first time. No thread is started, so the caller may still fork."""
     for attention in attention_shapes(deployment.shape, deployment.shards[0]):
         if attention.head_dim % HALF_PANEL:
             raise SetupError(f"head_dim {attention.head_dim} is not a multiple of {HALF_PANEL}, as the kernels need")
@@ -43,7 +43,7 @@ class CpuBackend:
         self._sample = Program(Phase("sample_tokens", self._sampler, self._sampled, (self._sampled, "count")))
         self._masking, self._masked = structs.Masking(), structs.Rows()
         self._mask = Program(Phase("mask_logits", self._masking, self._masked, (self._masked, "count")))
-        # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
+        # Each thread has one scratch buffer, which linear layers, attention, routing and sampling use in turn.
         attentions = attention_shapes(shape, deployment.shards[rank])
         row = 3 * max(each.head_dim for each in attentions) + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, *map(heads_together, attentions)) * row + BLOCK_TOKENS * PANEL
@@ -53,7 +53,7 @@ class CpuBackend:
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        """The program is cut at each operation that has no kernel, and at all-reduces that are not shared memory's."""
+        """Runs the program, stopping at each operation with no kernel, and at all-reduces outside shared memory."""
         recording, start = self._recording, 0
         self._point_at(batch)
         if isinstance(collectives, SharedMemoryCollectives):

@@ -12,13 +12,13 @@ from rankguard.kernels.cpu import library, target
 from rankguard.spec.errors import SetupError
 
 VARIABLE = "RANKGUARD_CPU_BFLOAT16"
-LEAST_SPEEDUP = 1.2  # Beyond a timing's noise, and worth the activations' lost bits.
+LEAST_SPEEDUP = 1.2  # Less could be timing noise, and is not worth rounding the activations to bfloat16.
 CHECK_COMMAND = sys.executable, "-P", "-m", "rankguard.kernels.cpu.native.pairs_check"
 CHECK_SECONDS = 120
 
 
 class CheckResult(Struct):
-    code: bytes = b""  # Only code that gave the right results.
+    code: bytes = b""  # Empty unless the code gave the right results.
     speedup: float = 0.0
     failure: str = ""
 
@@ -47,7 +47,7 @@ def choose() -> tuple[bytes, str]:
 
 
 def run_check() -> CheckResult:
-    """In a process of its own, because an illegal instruction or an error in LLVM ends the process."""
+    """Runs native/pairs_check.py in its own process, which an illegal instruction or an error in LLVM would end."""
     try:
         ended = subprocess.run(CHECK_COMMAND, capture_output=True, timeout=CHECK_SECONDS, check=False)
         if ended.returncode:

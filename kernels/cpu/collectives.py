@@ -17,9 +17,10 @@ from rankguard.spec.deployment import Deployment
 
 
 class SharedMemoryCollectives:
-    """`descriptor` is an empty memfd that the group shares. A `crowded` rank sleeps at once, as a peer needs its core.
+    """`descriptor` is an empty memfd that the group shares.
 
-    A rank whose peer never comes sleeps until it is killed.
+    A `crowded` rank shares its core with a peer, so it sleeps at once and never spins. A rank whose peer never comes
+    sleeps until it is killed.
     """
 
     def __init__(

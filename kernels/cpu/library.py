@@ -23,7 +23,7 @@ class Library:
         self.address: Callable[[str], int] = cache(self._engine.get_function_address)
 
     def function(self, name: str, parameters: int) -> Callable[..., None]:
-        """Calls release the GIL."""
+        """Returns a C function of int64 parameters, whose calls release the GIL."""
         return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(self.address(name))
 
 
@@ -33,7 +33,7 @@ def library() -> Library:
 
 
 def fingerprint() -> str:
-    """Of all that the machine code depends on."""
+    """A hash of everything that the machine code depends on."""
     here = Path(__file__).parent
     counters = ops.TICKS, ops.WAITED_NS, ops.FIRST_BAD_TICK
     noise = reference.MIX_FIRST, reference.MIX_SECOND, reference.KEY_OFFSET, reference.NOISE_BITS

@@ -3,6 +3,9 @@
     without groups  [4 strands, panels, lines / 4, 32 times the inputs in a line]
     in groups       [1, panels, groups, the bytes of a group's codes, scales and zeros]
 
+A line is a panel's weights for one input, or for two. Line i goes to strand i % 4, and the strands lie far apart,
+because one core reads four streams from memory faster than one.
+
 A panel has two halves of 16 outputs. In a gated matrix they are 16 gates and the 16 outputs that those multiply.
 """
 
@@ -57,7 +60,7 @@ class CpuPacking:
 
 
 def line_inputs(form: MatrixForm, dtype: torch.dtype) -> int:
-    """Some chips multiply these two inputs at a time, so a column's two weights lie side by side."""
+    """The inputs in one line of a panel: 2 for formats that some chips multiply in pairs, and otherwise 1."""
     return 2 if form.encoding in ("int8", "int4") or dtype == torch.bfloat16 else 1
 
 
@@ -81,7 +84,7 @@ def _fill_trailers(trailers: Tensor, values: MatrixValues, form: MatrixForm) -> 
         _fill(trailers[..., 2 * PANEL :], values.zeros, form)
     elif form.four_bit:
         _fill(trailers, values.scales, form)
-    else:  # A band is a half of a panel.
+    else:  # FP8 blocks: a band of outputs shares a scale, and is half of a panel.
         for part, low, high in _halves(values.scales.repeat_interleave(BAND, 0) * E4M3_SHRINK, form):
             trailers.view(torch.float32)[part] = torch.stack([low[:, 0], high[:, 0]], 2)
 

@@ -1,4 +1,4 @@
-"""The operations on CPU. They compute nothing: each appends its phases to one program, which every step then runs."""
+"""The CPU's `Operations`. Each only appends its phases to one program, which every step then runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from rankguard.spec.model_shape import Activation
 from rankguard.spec.sharding import AttentionShape, attention_shapes
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
-LATENT_HEADS = 32  # All heads read the one latent. So many do it together, which leaves tasks for several threads.
+LATENT_HEADS = 32  # Heads in one task of latent attention. All could share it, but several threads need tasks.
 INPUTS_IN_CACHE = 2048
 INT4_DEPTH = 8 * structs.INT8_DEPTH  # A larger group's integer sum could overflow.
 ONCE, NEVER = (structs.Rows(count=1), "count"), (structs.Rows(count=0), "count")
@@ -36,7 +36,7 @@ def heads_together(shape: AttentionShape) -> int:
 
 @dataclass(eq=False)
 class Value:
-    """Stands for float32 [rows, width] in a recording. It gets its buffer once all its uses are known."""
+    """A placeholder for float32 [rows, width] in a recording. Its buffer is assigned once all its uses are known."""
 
     rows: Struct
     width: int
@@ -44,7 +44,7 @@ class Value:
     buffer: Floats = field(init=False)
 
     def tensor(self) -> Tensor:
-        """What it holds in the step that is running."""
+        """A view of the buffer, with the rows of the current step."""
         return torch.from_numpy(self.buffer[: self.rows.count * self.width].reshape(-1, self.width))
 
 
@@ -61,7 +61,7 @@ class ReferenceCall:
 class Recorder:
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._deployment, self._shape, self._shard = deployment, deployment.shape, deployment.shards[rank]
-        self._model, self.cache = model, KVCache(deployment, rank, cache)  # Phases point into both.
+        self._model, self.cache = model, KVCache(deployment, rank, cache)  # Kept alive, as phases point into both.
         attentions = attention_shapes(self._shape, self._shard)
         self._run_starts = np.empty(deployment.max_step_tokens + 1, np.int32)
         run_tokens = max(1, RUN_ROWS // max(map(heads_together, attentions)))
@@ -75,7 +75,7 @@ class Recorder:
         floats = max(each.heads * (each.value_dim + 2 * structs.WIDEST_VECTOR) for each in attentions)
         self._partials = workspace(splits * floats)
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
-        # Where the program may be cut, each by the index of its phase.
+        # Where the program may be cut, keyed by the index of the phase.
         self.all_reduces: dict[int, Value] = {}
         self.references: dict[int, ReferenceCall] = {}
         self._uses: dict[Value, list[tuple[int, str | None]]] = {}  # A phase's index, and any field of its argument.
@@ -89,7 +89,7 @@ class Recorder:
         self.references[len(self.phases)] = ReferenceCall(function, inputs, cache, result)
         for value in (*inputs, result):
             self._use(value, "a reference", None)
-        self.phases.append(Phase("add_rows", structs.Sum(), result.rows, NEVER))  # Only holds its place.
+        self.phases.append(Phase("add_rows", structs.Sum(), result.rows, NEVER))  # A placeholder, never run.
         return result
 
     def embed(self, table: Matrix) -> tuple[Value, Value]:
@@ -136,7 +136,7 @@ class Recorder:
                 self._append(Phase("round_rows", linear, rows, (rows, "groups")), source=x)
         phase = Phase("multiply_panels", linear, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
-        # Only some chips round it in place, but a later use must fail on all.
+        # Only some chips round `x` in place, but reading it again must be an error on all of them.
         x.consumed = form.encoding != "float32" and not gathers
         if form.gated and not fused:
             return self.run_reference(partial(_activate_panels, activation, width), width, result)
@@ -225,7 +225,7 @@ class Recorder:
         return partial
 
     def gather_logits(self, partial: Value) -> Value:
-        """It ends the pass, so the backend does it after the program."""
+        """Records nothing: gathering ends the pass, so the backend does it after the program."""
         return partial
 
     def _append(self, phase: Phase, **pointers: Value) -> None:
@@ -344,7 +344,7 @@ class Recorder:
             attention.paired_keys = True
             if value_width == PANEL and not shape.is_latent:
                 attention.multiply_values, attention.paired_values = attention.multiply_keys, True
-        if shape.is_latent:  # Groups of heads stand for KV heads, which all have the same page.
+        if shape.is_latent:  # Each group of query heads acts as a KV head, and all of them read the same page.
             latent = self._shape.latent
             assert latent
             attention.queries_per_kv = together = heads_together(shape)
@@ -355,7 +355,7 @@ class Recorder:
 
 
 def _activate_panels(activation: Activation, width: int, panels: Tensor) -> Tensor:
-    """Each panel of a gated matrix gives some gates, and then the outputs that they multiply."""
+    """The activation by its reference. Each panel's columns are 16 gates, and then the 16 values that they gate."""
     return reference.activate(torch.unflatten(panels, 1, (-1, PANEL)), activation).flatten(1)[:, :width]
 
 

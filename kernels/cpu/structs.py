@@ -11,13 +11,13 @@ Struct = Any  # An instance of one of the records below.
 
 PANEL = 32  # Columns of a packed matrix that lie together. In 16 bits, one input's weights fill a cache line.
 HALF_PANEL = PANEL // 2
-STRANDS = 4  # A dense matrix is stored in this many parts, and line i of a panel is in part i % STRANDS.
-ROW_BLOCK = 96  # Rows that meet a panel while it is in the cache.
-ROW_PADDING = 16  # Rows a power of two apart would share one set of the cache.
+STRANDS = 4  # Line i of a panel is stored in strand i % STRANDS, as one core reads four streams faster than one.
+ROW_BLOCK = 96  # Rows that are multiplied by a panel while it is in the cache.
+ROW_PADDING = 16  # Floats between gathered rows, as rows a power of two apart would share one cache set.
 ROW_GROUP = 8  # Rows in one task of an element-wise phase.
 KEY_SPAN = 128  # Positions in one step of the online softmax.
 STRETCH = 8 * KEY_SPAN  # Positions that have a softmax of their own, so that threads can share a context.
-SPLIT_STREAMS = 8  # More streams than this are tasks enough.
+SPLIT_STREAMS = 8  # A context is split over threads only up to this many streams. More give enough tasks anyway.
 SCORE_STRIDE = KEY_SPAN + 16  # Not a power of two, so that rows do not share cache sets.
 WIDEST_VECTOR = 16
 CANDIDATE_PADDING = 4 * WIDEST_VECTOR
@@ -28,11 +28,11 @@ ENCODINGS = {"float32": FLOAT32, "int4": INT4, "int8": INT8, "fp8": FP8, "fp8_bl
 SILU, GELU_TANH = 1, 2
 FUSED_ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH}  # Any other runs by its reference.
 PAIRED_FLOATS = BFLOAT16, FP8, FP8_BLOCKS, NVFP4  # The weights that AVX-512 BF16 can multiply.
-# Inputs are rounded to integers up to the first, and so many of them times 8-bit codes cannot overflow 32 bits.
+# Inputs are rounded to integers up to LARGEST_INPUT. A sum of INT8_DEPTH of them times 8-bit codes fits 32 bits.
 LARGEST_INPUT, INT8_DEPTH = 2**15 - 1, 512
 # What follows a panel's codes for one group of inputs: its scales, and any zeros.
 TRAILER_BYTES = {INT4: 3 * PANEL, FP8_BLOCKS: 2 * 4, NVFP4: PANEL}
-# Small floats are widened by taking their bits for a float16's, which is so many times smaller.
+# An FP8 or FP4 code is widened by reading its bits as a float16, which comes out smaller by this factor.
 E4M3_SHRINK, E2M1_SHRINK = 2.0**8, 2.0**14
 
 
@@ -67,7 +67,7 @@ class Signal(ctypes.Structure):
 
 @record
 class Step(ctypes.Structure):
-    """The batch in hand, and how many tasks it makes."""
+    """The current batch, and how many tasks it makes."""
 
     token_ids: Int32Pointer
     positions: Int32Pointer
@@ -82,8 +82,8 @@ class Step(ctypes.Structure):
     run_tokens: Int
     runs: Int
     splits: Int  # The tasks of attention for each run and KV head. If several, each takes one stretch.
-    run_splits: Int  # `runs` times that.
-    split_tokens: Int  # Those whose splits must then be merged.
+    run_splits: Int  # `runs * splits`.
+    split_tokens: Int  # The tokens whose splits must be merged.
     exchange: Int  # The address of the `Exchange` that all-reduces go through.
 
 
@@ -111,7 +111,7 @@ class Team(ctypes.Structure):
     step: Int
     threads: Int
     spin_ns: Int
-    unclaimed: Signal  # Negative dismisses the helpers.
+    unclaimed: Signal  # Tasks that no thread has taken. A negative value ends the helper threads.
     phase: Int
     tasks: Int
     uneven: Int
@@ -125,13 +125,13 @@ class Packed(ctypes.Structure):
     panel_count: Int
     format: Int
     multiply: Int  # The address of this format's function in native/tiles.py.
-    spacing: Int  # As that function takes it.
-    part_inputs: Int  # So many inputs' weights stay in the cache while a block of rows passes.
+    spacing: Int  # See PARAMETERS in native/tiles.py.
+    part_inputs: Int  # A panel is multiplied in parts of this many inputs, so that a part stays in the cache.
     part_bytes: Int
     inputs: Int
     bias: FloatPointer
     bias_stride: Int  # 0 gives every panel the same zeros.
-    factors: FloatPointer  # Of each output's sum, or null.
+    factors: FloatPointer  # A scale for each output, or null.
     zeros: FloatPointer  # [PANEL]
     expert_bytes: Int
 
@@ -142,12 +142,12 @@ class Linear(ctypes.Structure):
     source: FloatPointer
     result: FloatPointer
     width: Int
-    activation: Int  # Of a gated matrix, from FUSED_ACTIVATIONS. With 0 the sums are the result.
+    activation: Int  # A value of FUSED_ACTIVATIONS for a gated matrix, or 0 for none.
     blocks: Int32Pointer  # With experts: each block's first row, its rows, and its expert.
     tokens: Int32Pointer  # The source row of each of those rows, or null if they are in order.
-    paired: Int  # Such rows go through `round_row` as they are gathered.
-    source_stride: Int  # Of the source's rows.
-    outputs: Int  # Of each head, in a product by head.
+    paired: Int  # Whether gathered rows go through `round_row`.
+    source_stride: Int
+    outputs: Int  # The outputs of each head, in `linear_by_head`.
 
 
 @record
@@ -166,9 +166,9 @@ class Routing(ctypes.Structure):
     top_k_groups: Int
     normalized: Int
     scale: Double
-    picks: Int  # The address of their `Rows`.
-    picked: Int32Pointer  # [tokens, chosen]: the expert, and once they are sorted, the pick's row.
-    weights: FloatPointer  # [tokens, chosen]
+    picks: Int  # The address of the picks' `Rows`.
+    picked: Int32Pointer  # [tokens, top_k]: the expert, and once they are sorted, the pick's row.
+    weights: FloatPointer  # [tokens, top_k]
     tokens: Int32Pointer  # [rows]
     blocks: Int32Pointer
 
@@ -185,7 +185,7 @@ class Gate(ctypes.Structure):
     values: FloatPointer
     gates: FloatPointer
     width: Int
-    gates_stride: Int  # Of the gates' rows.
+    gates_stride: Int
 
 
 @record
@@ -208,7 +208,7 @@ class Norm(ctypes.Structure):
     residual: FloatPointer
     delta: FloatPointer
     result: FloatPointer
-    delta_stride: Int  # Of the rows of `delta`, where only that is normalized.
+    delta_stride: Int  # Only for `normalize_rows`, which reads `delta` alone.
 
 
 @record
@@ -220,7 +220,7 @@ class Reduction(ctypes.Structure):
 @record
 class Attention(ctypes.Structure):
     qkv: FloatPointer
-    qkv_stride: Int  # Of its rows.
+    qkv_stride: Int
     result: FloatPointer
     rope: FloatPointer
     rope_width: Int
@@ -301,7 +301,7 @@ class Exchange(ctypes.Structure):
 
 
 def address_of(memory: Any) -> int:
-    """Of a record, or a contiguous and writable array, that is not empty."""
+    """The address of a record, or of a contiguous, writable array that is not empty."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 

@@ -15,7 +15,7 @@ class Target:
     features: str
     lanes: int  # float32 values in a vector.
     registers: int
-    vector_register: str  # Its letter in LLVM's inline assembly. Empty if a vector is wider than a register.
+    vector_register: str  # The register class's letter in LLVM's inline assembly. Empty if a vector is wider.
 
     @property
     def is_arm(self) -> bool:

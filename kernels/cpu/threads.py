@@ -12,18 +12,18 @@ import torch
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.library import library
 
-# Longer than the gaps within a step and between two steps, which a sleep and a wake-up would both lengthen.
+# How long an idle thread spins. This outlasts the gaps within and between steps, which sleeping would lengthen.
 SPIN_NS = 300_000
 
 
 def workspace(size: int) -> structs.Floats:
-    """Aligned to a cache line, and backed by memory only where it is used."""
+    """A float32 buffer, aligned to a cache line, whose pages take memory only once they are used."""
     return torch.empty(size, dtype=torch.float32).numpy()
 
 
 @dataclass(frozen=True)
 class Phase:
-    """`units` tasks for each count in the field `repeats` of a record, all done by the kernel `function`."""
+    """One kernel's tasks in a program. Their number is `units` times a record's field, which `repeats` names."""
 
     function: str
     argument: Any
@@ -40,7 +40,7 @@ class Phase:
 
 
 class Program:
-    """Phases that one call runs in order. It keeps alive the records that they point to."""
+    """Phases that one call runs in order. The program keeps alive the records that they point to."""
 
     def __init__(self, *phases: Phase) -> None:
         self.phases = phases
@@ -58,7 +58,7 @@ class Team:
         self._scratch_address = structs.address_of(self._scratch)
         self._run = library().function("run_phases", 5)
         for _ in range(threads - 1):
-            # No tensor: a thread that frees one while Python exits aborts the process.
+            # The scratch is not a tensor, because a thread that frees one while Python exits aborts the process.
             arguments = "help_team", self._record, mmap.mmap(-1, self._scratch.nbytes, mmap.MAP_PRIVATE)
             threading.Thread(target=_call, args=arguments, name="kernels", daemon=True).start()
         weakref.finalize(self, _call, "dismiss_team", self._record)
@@ -69,5 +69,5 @@ class Team:
 
 
 def _call(name: str, *memory: Any) -> None:
-    """It holds on to the records and arrays for as long as the call lasts."""
+    """Calls a C function with the addresses of `memory`, which this frame keeps alive until it returns."""
     library().function(name, len(memory))(*map(structs.address_of, memory))

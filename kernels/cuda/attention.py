@@ -8,7 +8,7 @@ or one with its drafts. So the host needs no segment's length, and one CUDA grap
 Splits are equally long throughout a batch, so a long context does not hold up the rest.
 
 In latent attention, groups of query heads stand for KV heads that all have the same page. A key there is the part that
-RoPE rotates followed by the value, so one load serves both products.
+RoPE rotates followed by the value, so one load serves both matmuls.
 """
 
 import math
@@ -26,8 +26,8 @@ from rankguard.kernels.reference import FP8_LIMIT, INT8_LIMIT
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.sharding import AttentionShape
 
-# Keys are found through the block table, so it takes five stages to have two tiles of them on their way, or three
-# where a tile's blocks are carried over from the turn before.
+# A key's address needs a load from the block table first, so keeping two tiles of keys in flight takes five pipeline
+# stages. Three are enough with `carried`, where each iteration looks up the blocks of the next.
 DECODE_TILES = (
     Tile(block_n=64, num_stages=5, programs=6),
     Tile(block_n=64, num_stages=3, programs=6, carried=True),
@@ -40,11 +40,11 @@ PREFILL_TILES = (
     Tile(128, 64, num_warps=8, num_stages=5),
     Tile(64, 64, num_warps=4, num_stages=3, carried=True),
 )
-_USUAL_HEAD_BYTES = 256  # Tiles are stated for it, and shrink for wider heads.
-_LATENT_GROUP = 16  # More heads' sums would not fit the registers.
+_USUAL_HEAD_BYTES = 256  # The tiles above are for heads of this size, and shrink for wider ones.
+_LATENT_GROUP = 16  # Query heads in one program of latent attention. More would not fit the registers.
 _MAX_DECODE_ROWS = 64
 _SHORTEST_SPLIT, _MAX_SPLITS = tl.constexpr(128), tl.constexpr(256)
-_MERGE_TILE = Tile(block_m=16, block_n=4096)  # Splits, and elements.
+_MERGE_TILE = Tile(block_m=16, block_n=4096)  # The splits, and the elements, that a program merges at once.
 _SPARE_PROGRAMS = 8  # For the partial tile that ends each segment. With more segments, programs take a second tile.
 # An item: its segment's first token, that token's position and row, its own number, and the segment's items and tokens.
 _ITEM_FIELDS = tl.constexpr(6)
@@ -52,11 +52,14 @@ _ITEM_FIELDS = tl.constexpr(6)
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """What all attentions of one shape share in a pass. The chosen kernels' planners fill `work` before any layer."""
+    """The metadata that all attention layers of one shape share in a pass.
+
+    The chosen kernels' planners fill `work` before the first layer runs.
+    """
 
     batch: Batch
     shape: AttentionShape
-    is_8_bit: bool  # The cache is.
+    is_8_bit: bool  # Whether the cache holds int8 or FP8.
     max_segments: int
     max_decode_len: int  # The most tokens of a segment that the decode kernel takes.
     out: Tensor  # [tokens, heads, value_dim]. Each attention overwrites it. Tokens outside every segment stay zero.
@@ -96,24 +99,24 @@ class AttentionPlan:
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the kernels are compiled for, as their constant `S`. It is no named tuple, which Triton would take apart."""
+    """The kernels' compile-time constant `S`. Triton would take a named tuple apart, so this is a dataclass."""
 
     heads: int
     kv_heads: int
     group: int
     head_offset: int
-    head_dim: int  # Of a value.
+    head_dim: int  # The size of a value.
     dims: int  # `head_dim`, rounded up to a power of two.
-    rope_dim: int  # What a latent's key has before its value, and otherwise 0.
+    rope_dim: int  # The RoPE part that leads a latent's key, and otherwise 0.
     rope_dims: int
-    qkv_stride: int  # Of the tokens in `qkv`.
-    page: int  # From one KV head's to the next.
+    qkv_stride: int  # From one token of `qkv` to the next.
+    page: int  # The stride from one KV head's page to the next.
     block: int
-    largest_code: float  # Of an 8-bit cache, and otherwise 1.
+    largest_code: float  # The largest code of an 8-bit cache, and otherwise 1.
     window: int
     scale: float
     operand: tl.dtype
-    keys: int  # In a tile.
+    keys: int  # The keys in a tile.
     carried: bool
 
 
@@ -130,7 +133,7 @@ def plan_prefill(tile: Tile, plan: AttentionPlan, min_position: int = 0) -> None
 
 
 def decode(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
-    """For the short segments. Their queries lead each row of `qkv`."""
+    """Attends for the short segments. Their queries lead each row of `qkv`."""
     sizes, queries, (items, ends) = (
         _sizes(tile, qkv, pages, plan),
         plan.max_decode_len * plan.group,
@@ -151,7 +154,7 @@ def decode(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: Attenti
 
 
 def prefill(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
-    """For the longer segments."""
+    """Attends for the longer segments."""
     sizes, rows, (items, ends) = _sizes(tile, qkv, pages, plan), _shrunk(tile.block_m, plan.out), plan.work["prefill"]
     grid = sizes.kv_heads, tiles(len(qkv) * sizes.group, rows) + min(plan.segments, _SPARE_PROGRAMS)
     _prefill[grid](qkv, pages, tables, tables.stride(0), items, ends, plan.out, sizes, rows, **tile.options)
@@ -186,7 +189,7 @@ def _shrunk(size: int, out: Tensor) -> int:
 
 
 def _work_items(plan: AttentionPlan, max_items: int, splits: int, rows: int, min_position: int) -> tuple[Tensor, ...]:
-    """The items; and their number, followed by where each segment's items end."""
+    """Returns the work items, and a tensor of their count followed by where each segment's items end."""
     batch, most = plan.batch, power_of_two(plan.max_segments)
     work = batch.positions.new_empty(max_items, _ITEM_FIELDS.value), batch.positions.new_empty(1 + most)
     tables = batch.positions, batch.token_rows, batch.segment_starts, plan.segments
@@ -211,7 +214,7 @@ def _cut_into_items(
     ROWS: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
-    """With ROWS, into tiles of that many queries. Without, into splits."""
+    """Cuts long segments into tiles of ROWS queries or, if ROWS is 0, short segments' contexts into splits."""
     segment = tl.arange(0, SEGMENTS)
     token = tl.load(segment_starts + segment, segment < segments, other=0)
     length = tl.load(segment_starts + segment + 1, segment < segments, other=0) - token
@@ -246,7 +249,10 @@ def _read_item(items: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _empty_sums(ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """The weighted values, the weights, and the highest score: finite, as a row may see nothing in its first tile."""
+    """The online softmax's accumulator, weight sum and maximum.
+
+    The maximum starts finite, as a row may see no key in its first tile.
+    """
     return (
         tl.full([ROWS, S.dims], 0.0, tl.float32),
         tl.full([ROWS], 0.0, tl.float32),
@@ -256,7 +262,7 @@ def _empty_sums(ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_queries(heads: tl.tensor, held: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """The parts that meet a value's size of a key, and a latent's rotated part. With no such part, the first twice."""
+    """Returns the queries' main part, and their RoPE part in latent attention, or else the main part again."""
     dim = tl.arange(0, S.dims)[None, :]
     queries = tl.load(heads[:, None] + S.rope_dim + dim, held[:, None] & (dim < S.head_dim), other=0.0).to(S.operand)
     if S.rope_dim:
@@ -344,7 +350,7 @@ def _scan(
 
 @triton.jit
 def _mean(sums: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Zeros for a row that saw nothing, as a draft may in one split."""
+    """Divides by the weights' sum. A row that saw no key, as a draft may in one split, gets zeros."""
     return sums[0] / tl.where(sums[1] == 0, 1.0, sums[1] * S.largest_code)[:, None]
 
 

@@ -63,7 +63,7 @@ class CudaBackend:
             self._normed = None
 
     def with_distinct_layers(self) -> "CudaBackend":
-        """Over only enough layers to meet every kernel."""
+        """A copy that runs one layer of each kind, which is enough to launch every kernel."""
         other = copy(self)
         other._model = self._model.only_layers(self._shape.distinct_layers.values())
         return other
@@ -142,7 +142,7 @@ class CudaBackend:
         return self._run("linear attention", self._batch, self._cache.states(state), qkvz, rates, params)
 
     def _plan_attention(self, shape: AttentionShape, batch: Batch) -> AttentionPlan:
-        """Once in a pass, for all layers of this shape. A kernel that its reference replaces needs no plan."""
+        """Plans once in a pass for all layers of this shape. A kernel that its reference replaces needs no plan."""
         plan = AttentionPlan.of(self._deployment, shape, batch)
         for kernel in _attention_kernels(plan):
             if planner := self._planners.get(kernel):

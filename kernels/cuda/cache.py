@@ -113,7 +113,7 @@ def _rotate_and_store_latent(
     INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program has some heads of one token. That of the first heads also fills the cache."""
+    """A program takes some heads of one token. The token's first program also writes the cache."""
     HEAD_DIM: tl.constexpr = 2 * HALF + RANK
     await_inputs()
     token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)[None, :]

@@ -33,10 +33,10 @@ Candidate = Tile | Kernel
 
 
 class Entry(NamedTuple):
-    launch: Kernel  # It takes a tile, and then the reference's arguments.
+    launch: Kernel  # Takes a tile, and then the reference's arguments.
     reference: Kernel
-    candidates: tuple[Candidate, ...]  # The first fits every card, and takes what a library does not.
-    # Attention's hook, which runs once in a pass. It takes a tile, and then the `AttentionPlan` to fill.
+    candidates: tuple[Candidate, ...]  # The first runs on every card, and takes the inputs that a library declines.
+    # Attention's planning hook, run once in a pass. Takes a tile, and then the `AttentionPlan` to fill.
     plan: Kernel | None = None
 
     def planner(self, index: int) -> Callable[[AttentionPlan], None]:
@@ -63,14 +63,14 @@ def _named(kind: str, tiles: Mapping[int, tuple[Tile, ...]]) -> dict[int, str]:
     return {most: f"{kind} of " + ("many tokens" if most == 2**31 else f"up to {most} tokens") for most in tiles}
 
 
-# Each by the most tokens that it serves.
+# Kernel names, keyed by the most tokens that each serves.
 DENSE_LINEARS = _named("linear", linear.DENSE_TILES)
 FP8_LINEARS = _named("FP8 linear", linear.FP8_TILES)
 QUANTIZED_LINEARS = _named("quantized linear", matrices.TILES)
 
 
 def linear_names(form: MatrixForm, dtype: torch.dtype) -> dict[int, str]:
-    """cuBLAS takes the products that have no name here."""
+    """The kernels for this form, keyed by the most tokens that each serves. cuBLAS takes what none serves."""
     if form.quantized:
         return FP8_LINEARS if form.fp8_inputs else QUANTIZED_LINEARS
     return DENSE_LINEARS if form.encoding == "dense" and dtype.itemsize == 2 else {}
@@ -85,12 +85,12 @@ def name_for(tokens: int, names: Mapping[int, str]) -> str | None:
 
 
 def norm_group_size(shape: ModelShape, shard: Shard) -> int | None:
-    """How the norm before each sublayer rounds its result to FP8, if a matrix may take that."""
+    """The group size with which the norm before each sublayer rounds to FP8, or None if no matrix takes FP8."""
     forms = distinct_forms(shape, shard)
     return next((form.group_size for form in forms if form.fp8_inputs and form.inputs == shape.hidden), None)
 
 
-# Those that tuning can gain the most on come first.
+# The kernels that gain most from tuning come first, since tuning has a time limit.
 CATALOG = {
     "decode attention": Entry(
         attention.decode, partial(references.attend, is_decode=True), attention.DECODE_TILES, attention.plan_decode

@@ -17,7 +17,7 @@ from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tile
 from rankguard.kernels.ops import Batch, DeltaRuleParams
 from rankguard.kernels.reference import UNIT_LENGTH_EPS
 
-# The tokens in a chunk, and the columns of a state that one program holds.
+# `block_m` is the tokens in a chunk, and `block_n` the columns of a state that one program holds.
 TILES = (
     Tile(32, 16, num_warps=8),
     Tile(32, 32, num_warps=8, num_stages=2),
@@ -30,7 +30,7 @@ _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the kernels are compiled for, as their constant `S`."""
+    """The kernels' compile-time constant `S`."""
 
     heads: int  # Value heads.
     group: int
@@ -39,7 +39,7 @@ class Sizes:
     value_dim: int
     taps: int
     channels: int
-    qkvz_stride: int  # Of the rows of `qkvz`.
+    qkvz_stride: int
     state_floats: int  # From one state to the next.
     query_scale: float
     precision: str
@@ -100,7 +100,7 @@ def _convolve(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """What a segment's last token sees, less the oldest input, is the new state's tail."""
+    """The causal convolution and SiLU. A segment's last `taps - 1` inputs also go to its new state."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     segment = tl.load(token_segments + token, token < count, other=-1)
@@ -157,7 +157,7 @@ def _unit_rows(qkv: tl.tensor, token: tl.tensor, live: tl.tensor, S: tl.constexp
 def _rates(
     rates: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor, token: tl.tensor, live: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """The strengths of writing, and the logarithms of the decays. Both are 0 for a token that is not there."""
+    """Returns beta, the strength of a write, and the log of the decay. Both are 0 for padding."""
     head = tl.program_id(1)
     own = rates + token * (2 * S.heads) + head
     strength = 1 / (1 + tl.exp(-tl.load(own, live, other=0.0)))
@@ -286,9 +286,9 @@ def _dot(left: tl.tensor, right: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _invert(matrix: tl.tensor, S: tl.constexpr, SIZE: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
-    """Of the identity plus what lies below the diagonal. Each level joins the inverses of blocks in pairs.
+    """Inverts the identity plus the part of `matrix` below the diagonal. Each level joins pairs of inverted blocks.
 
-    A series of powers would take no more products, but its terms grow huge and cancel when keys repeat.
+    A power series would take no more matmuls, but its terms grow huge and cancel when keys repeat.
     """
     row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     apart = tl.where(row > column, row ^ column, 0)

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
-"""Routing, and the experts' products, with no word to the host.
+"""Routing and the experts' matmuls, with no host synchronization.
 
-A pick is one token's choice of one expert. A kernel lists each expert's picks, and a program of a product takes a tile
-of one list. There are programs for the worst spread of picks, and those that find no tile end at once. So only the
-chosen experts are read, and one CUDA graph serves every batch of its size.
+A pick is one token's choice of one expert. One kernel lists each expert's picks, and each program of a matmul takes a
+tile of one list. The grid is sized for the worst spread of picks, and programs that find no tile exit at once. So only
+the chosen experts' weights are read, and one CUDA graph serves every batch of its size.
 """
 
 import triton
@@ -27,7 +27,7 @@ _FOR_FEW = (
     Tile(16, 16, 128, num_warps=2, num_stages=4),
     Tile(16, 64, 64, num_stages=4),
 )
-TILES = {  # By the most picks that an expert gets on average.
+TILES = {  # Keyed by the most picks that an expert gets on average.
     1: _FOR_FEW,
     16: _FOR_FEW,
     64: (Tile(64, 32, 64, num_stages=3), Tile(64, 64, 64, num_stages=4), Tile(128, 64, 64, num_warps=8, num_stages=3)),
@@ -43,7 +43,7 @@ _RULED_OUT = tl.constexpr(-float("inf"))
 
 
 def route(tile: Tile, scores: Tensor, tokens: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights. Padding, whose token is negative, chooses -1."""
+    """Each token's experts and their weights. Padding, whose token id is negative, gets expert -1."""
     count, lanes = len(scores), power_of_two(mixture.experts)
     topk_ids, topk_weights = tokens.new_empty(count, mixture.top_k), scores.new_empty(count, mixture.top_k)
     rows, places = max(1, tile.block_n // lanes), power_of_two(mixture.top_k)
@@ -72,7 +72,7 @@ def run(
             grid = tiles(halves.half, tile.block_n), most_tiles
             _multiply_picks[grid](rows, *matrices.stored_parts(matrix), *rest, *sizes, **tile.options)
         else:
-            # A gate's tile has two sums, so the other matrix's is twice as wide.
+            # A tile of `gate_up` has two accumulators, so a tile of `down` can be twice as wide.
             own = tile._replace(block_n=tile.block_n * (2 - form.gated))
             arguments = *operands(rows), *linear.stored_parts(matrix), *rest
             grid = tiles(out.shape[1], own.block_n), most_tiles
@@ -176,7 +176,7 @@ def _list_picks(
 def _find_picks(
     lengths: tl.tensor, lists: tl.tensor, count: tl.tensor, M: tl.constexpr, LANES: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
-    """This program's expert, which is past the last if it has no tile; its picks; and which of them exist."""
+    """Returns this program's expert, its picks, and their mask. With no tile, the expert is past the last."""
     await_inputs()
     lane, tile = tl.arange(0, LANES), tl.program_id(1)
     length = tl.load(lengths + lane, lane < M.experts, other=0)
@@ -205,7 +205,7 @@ def _linear_picks(
     LANES: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """A gated matrix takes a row for each token, and the other one a row for each pick. Both give one for each pick."""
+    """`gate_up` reads a row for each token, and `down` a row for each pick. Both write a row for each pick."""
     GATED: tl.constexpr = S.width < S.outputs
     expert, pick, live = _find_picks(lengths, lists, count, M, LANES, S.block_m)
     if expert >= M.experts:
@@ -240,7 +240,7 @@ def _multiply_picks(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The same for weights that must be widened to the inputs' type."""
+    """`_linear_picks` for quantized weights that must be widened to the inputs' type."""
     expert, picks, exists = _find_picks(lengths, lists, count, M, LANES, BLOCK_M)
     if expert >= M.experts:
         return

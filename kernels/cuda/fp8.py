@@ -22,7 +22,7 @@ class Fp8Rows:
     codes: Tensor  # e4m3 [rows, inputs]
     scales: Tensor  # float32 [groups, rows]
     count: int
-    dtype: torch.dtype  # Of the values that were rounded, and so of their products.
+    dtype: torch.dtype  # The type of the values before rounding, and so of a matmul's result.
 
     @staticmethod
     def empty(like: Tensor, count: int, width: int, group_size: int) -> "Fp8Rows":
@@ -41,7 +41,7 @@ class Fp8Rows:
         return self.codes.shape[1] // len(self.scales)
 
     def values(self) -> Tensor:
-        """In float32."""
+        """Dequantizes to float32."""
         return reference.from_fp8_rows(self.codes[: self.count], self.scales.T[: self.count])
 
 

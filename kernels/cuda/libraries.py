@@ -1,7 +1,7 @@
 """torch's own operations, as candidates beside the kernels. Each takes the arguments of its kernel's reference.
 
-One gives None for a matrix or a cache that it cannot take, whatever the step. What the card or this torch lacks raises
-an error in the proof.
+A candidate returns None for a matrix or a cache that it cannot take, and that never depends on the step. If the card or
+this torch lacks the operation, its proof fails with the error.
 """
 
 import inspect
@@ -23,7 +23,7 @@ from rankguard.spec.matrix_form import BAND
 from rankguard.spec.model_shape import Activation
 
 _BLOCK = 128
-_BLOCKS_IN_LINE = 4  # cuBLAS reads each line of scales as if it were padded to so many, and torch does not pad it.
+_BLOCKS_IN_LINE = 4  # cuBLAS reads each row of scales as if padded to a multiple of this, and torch does not pad it.
 _ALIGNED_ITEMS = 16
 
 
@@ -44,7 +44,7 @@ def scaled_mm(x: Fp8Rows, matrix: Matrix) -> Tensor | None:
 def grouped_mm(
     x: Tensor | Fp8Rows, topk_ids: Tensor, topk_weights: Tensor, experts: Experts, activation: Activation
 ) -> Tensor | None:
-    """For 16 bits, and for FP8 with a scale for each row."""
+    """The experts by torch's grouped matmul: for 16 bits, and for FP8 with a scale for each row."""
     for form in (experts.gate_up.form, experts.down.form):
         is_by_row = form.fp8_inputs and not form.group_size
         if not (form.encoding == "dense" or is_by_row) or form.inputs % _ALIGNED_ITEMS or form.outputs % _ALIGNED_ITEMS:
@@ -67,13 +67,13 @@ def grouped_mm(
 
 
 def plan_varlen_attn(plan: AttentionPlan) -> None:
-    """torch takes the segments that have no earlier context, since 2.11 takes no pages. The kernel does the others."""
+    """Gives torch the segments with no earlier context, as torch 2.11 takes no pages. Our kernel does the rest."""
     batch, shape = plan.batch, plan.shape
     has_whole_groups = not (shape.is_latent or shape.head_offset or shape.heads % shape.queries_per_kv)
     is_taken = has_whole_groups and not shape.window and not plan.is_8_bit
     attention.plan_prefill(attention.PREFILL_TILES[0], plan, min_position=int(is_taken))
     if is_taken:
-        starts = batch.segment_starts.cummax(0).values  # Those of padding are 0.
+        starts = batch.segment_starts.cummax(0).values  # Padding segments start at 0, and torch needs rising starts.
         token, segment = torch.arange(len(plan.out), dtype=starts.dtype, device=starts.device), batch.token_segments
         start, stop = starts[segment], starts[segment + 1]
         is_fresh = (segment >= 0) & (batch.positions == token - start) & (stop - start > plan.max_decode_len)

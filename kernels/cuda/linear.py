@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
-"""Products whose weights go to the tensor cores as they are stored: 16 bits by 16 bits, or FP8 by FP8.
+"""Linear layers whose weights go to the tensor cores as they are stored: 16 bits by 16 bits, or FP8 by FP8.
 
-Few tokens give too few tiles to fill the card, so the inputs are then split too, and summed in a fixed order.
+Few tokens give too few tiles to fill the card, so K is then split too (split-K), and summed in a fixed order.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from rankguard.kernels.cuda.target import Tile, await_inputs, multiprocessors, o
 from rankguard.kernels.ops import Matrix
 from rankguard.spec.matrix_form import BAND, MatrixForm
 
-# By the most tokens that they serve. A depth is stated for 16 bits.
+# Keyed by the most tokens that they serve. `block_k` is for 16 bits, and doubles for FP8.
 DENSE_TILES = {
     16: (
         Tile(16, 32, 256, num_stages=4, prefetch=2048),
@@ -50,18 +50,18 @@ _BAND, _LINE_BYTES = tl.constexpr(BAND), 128
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the kernels are compiled for, as their constant `S`."""
+    """The kernels' compile-time constant `S`."""
 
     inputs: int
     outputs: int
-    width: int  # The outputs that tiles cover: all, or the gate's half where a tile also takes what that multiplies.
+    width: int  # The outputs that the grid covers: all, or half if each tile computes both a gate and its partner.
     steps: int
     block_m: int
     block_n: int
     block_k: int
     num_stages: int
     swapped: bool
-    has_blocks: bool  # Each step is one group of inputs, and its sum is scaled.
+    has_blocks: bool  # Scales are by block: each step of K is one group, and its sum is scaled.
     shares_scale: bool  # All the outputs of a tile have the same scale.
     line: int  # The weights in a line of the L2 cache.
     prefetched_lines: int
@@ -158,7 +158,7 @@ def multiply_tile(
     stop: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """[rows, columns] of sums over the steps [first, stop), and for a gate those of the outputs that it multiplies."""
+    """Returns a tile's sums over the steps [first, stop) of K and, if gated, the sums of the up projection."""
     GATED: tl.constexpr = S.width < S.outputs
     BANDS: tl.constexpr = S.outputs // _BAND
     depth, column = tl.arange(0, S.block_k)[None, :], tl.minimum(first_column + tl.arange(0, S.block_n), S.width - 1)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Products of 16-bit inputs with quantized matrices: fused for few tokens, and dequantized for cuBLAS for many.
+"""Linear layers of 16-bit inputs and quantized weights: fused for few tokens, and dequantized for cuBLAS for many.
 
 A 4-bit matrix's codes are [outputs / 2, inputs]. Byte (n, k) holds output n in its low half and output
 n + outputs / 2 in its high half, so a tile unpacks into two operands without moving anything between threads. Other
@@ -21,9 +21,9 @@ from rankguard.kernels.ops import Layout, Matrix, MatrixValues
 from rankguard.kernels.reference_backend import ReferencePacking
 from rankguard.spec.matrix_form import BAND, MatrixForm
 
-# A tile with a depth is fused, and one without dequantizes for cuBLAS.
+# A tile with a `block_k` is fused, and one without dequantizes for cuBLAS.
 DEQUANTIZING_TILES = (Tile(32, 128), Tile(16, 128, num_warps=2), Tile(128, 128, num_warps=8))
-TILES = {  # By the most tokens that they serve.
+TILES = {  # Keyed by the most tokens that they serve.
     16: (
         Tile(16, 32, 128, num_stages=3, programs=4),
         Tile(16, 64, 128, num_stages=3, programs=4),
@@ -68,7 +68,7 @@ class CudaPacking(ReferencePacking):
 
 @dataclass(frozen=True)
 class Form:
-    """What the kernels are compiled for, as their constant `F`."""
+    """The kernels' compile-time constant `F`."""
 
     inputs: int
     outputs: int
@@ -76,7 +76,7 @@ class Form:
     encoding: str
     four_bit: bool
     group: int
-    scales_sums: bool  # A step of a product stays within a group, and its sum is scaled.
+    scales_sums: bool  # A step of K stays within a group, and its sum is scaled.
     scale_rows: int  # Outputs that share a scale.
     operand: tl.dtype
 
@@ -95,7 +95,7 @@ class Form:
         )
 
     def block_k(self, most: int) -> int:
-        """The inputs in one step."""
+        """The inputs in one step of K, up to `most`."""
         return max(BAND, math.gcd(self.group if self.scales_sums else self.inputs, most))
 
 
@@ -130,7 +130,7 @@ def _dequantize(tile: Tile, matrix: Matrix, first: int, into: Tensor) -> None:
 
 
 def _fused(tile: Tile, x: Tensor, matrix: Matrix) -> Tensor:
-    """Few tokens give too few tiles to fill the card, so the inputs are then split too, and summed in a fixed order."""
+    """Few tokens give too few tiles to fill the card, so K is then split too (split-K), and summed in a fixed order."""
     count, form = len(x), Form.of(matrix.form, x.dtype)
     block_k = form.block_k(tile.block_k * 2 // x.element_size())
     grid = (tiles(count, tile.block_m), tiles(form.half, tile.block_n))
@@ -246,7 +246,7 @@ def multiply_halves(
 
 @triton.jit
 def _load_group(scales: tl.tensor, zeros: tl.tensor, group: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tuple:
-    """Both halves' scales, and their zeros, for which the scales stand in where there are none."""
+    """Loads both halves' scales and zeros. A format with no zeros returns its scales in their place."""
     held, line = column < F.half, group * (F.outputs // F.scale_rows)
     low, high = line + column // F.scale_rows, line + (column + F.half) // F.scale_rows
     low_scale, high_scale = tl.load(scales + low, held, other=0.0), tl.load(scales + high, held, other=0.0)
@@ -259,7 +259,7 @@ def _load_group(scales: tl.tensor, zeros: tl.tensor, group: tl.tensor, column: t
 
 @triton.jit
 def _for_each_input(scales: tl.tensor, held: tl.tensor) -> tl.tensor:
-    """From pointers to the e4m3 scales of [groups, columns]."""
+    """Loads e4m3 scales of [groups, columns], and repeats each for every input of its group."""
     GROUPS: tl.constexpr = scales.shape[0]
     COLUMNS: tl.constexpr = scales.shape[1]
     values = _from_e4m3(tl.load(scales, held, other=0))[:, None, :]
@@ -279,7 +279,7 @@ def _from_int8(code: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_e4m3(code: tl.tensor) -> tl.tensor:
-    """sm_80 has no FP8 type. The fields go to the places of a float16's, which is then too small by a power of two."""
+    """sm_80 has no FP8 type. So this shifts the fields to a float16's places, and corrects the exponent's bias."""
     bits = code.to(tl.uint16)
     return ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256.0
 

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
 """Progress counters that the device advances, so they show the work done and not the work queued.
 
-The kernel that follows a collective makes the tick for leaving it, and on a lone rank the one for entering it too.
-Among several ranks, entering takes a launch of its own. It must come after the whole product and before NCCL overwrites
-it: only there can it tell a rank that is stuck or makes NaN from the ranks that wait for it.
+The kernel that follows a collective records the exit tick and, on a lone rank, the entry tick too. With several ranks,
+the entry tick needs a launch of its own, after the whole matmul and before NCCL overwrites its result. Only there can a
+rank that is stuck or makes NaN be told from the ranks that wait for it.
 """
 
 import time
@@ -30,8 +30,8 @@ class Ticks(NamedTuple):
 
     counters: Tensor  # On the device.
     published: Tensor  # A copy of TICKS, in pinned host memory.
-    pending: int
-    host_clock: int | None  # The interpreter has no timer.
+    pending: int  # Ticks for this kernel to record.
+    host_clock: int | None  # Only under the interpreter, which has no device timer.
 
 
 class Ticker:
@@ -85,7 +85,7 @@ def _enter(
 
 @triton.jit
 def leave(counters: tl.tensor, published: tl.tensor, pending: tl.tensor, host_clock: tl.tensor) -> None:
-    """For one program of a kernel."""
+    """Records the pending ticks, and the time spent in the collective. Only one program of a kernel may call this."""
     entered_at = tl.load(counters + _ENTERED_AT)
     if (pending > 0) & (entered_at > 0):
         now = globaltimer() if host_clock is None else host_clock

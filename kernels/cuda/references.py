@@ -142,7 +142,7 @@ def _store(pages: Tensor, batch: Batch, params: AttentionParams, cached: Tensor)
 
 
 def _dense_rows(matrix: Matrix, first: int, stop: int) -> Tensor:
-    """Of a matrix in `CudaPacking`."""
+    """Dequantizes the outputs [first, stop) of a matrix in `CudaPacking`."""
     form, packed = matrix.form, matrix.parts["weight"]
     shared_by = BAND if form.encoding == "fp8_blocks" else 1
     parts = {

@@ -39,9 +39,9 @@ def add_and_norm(
     logit_tokens: Tensor | None,
     rounded: Fp8Rows | None,
 ) -> Tensor:
-    """Adds `delta` to the float32 `residual` in place and gives its RMSNorm, for the rows in `logit_tokens` or for all.
+    """Adds `delta` to the float32 `residual` in place, and returns its RMSNorm, for `logit_tokens` or for all rows.
 
-    It also fills any `rounded` with the result.
+    If `rounded` is given, the result is also stored there in FP8.
     """
     count, width = len(delta if logit_tokens is None else logit_tokens), delta.shape[1]
     out = torch.empty(count, width, dtype=delta.dtype, device=delta.device)
@@ -75,7 +75,7 @@ def activate(tile: Tile, gate_up: Tensor, activation: Activation) -> Tensor:
 
 
 def round_to_fp8(tile: Tile, x: Tensor, group_size: int, activation: Activation | None) -> Fp8Rows:
-    """With an `activation`, it rounds what `activate` gives."""
+    """Rounds `x` to FP8, or with an `activation`, the result of `activate(x)`."""
     count, width = len(x), x.shape[1] // (2 if activation else 1)
     rounded = Fp8Rows.empty(x, count, width, group_size)
     columns = min(power_of_two(width), tile.block_n) if group_size else power_of_two(width)
@@ -87,7 +87,7 @@ def round_to_fp8(tile: Tile, x: Tensor, group_size: int, activation: Activation 
 
 
 def join_logits(tile: Tile, ticks: Ticks, parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
-    """From [ranks, rows, widest] to float32 [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
+    """Copies [ranks, rows, widest shard] to float32 [rows, vocabulary]. Rank r holds ids [bounds[r], bounds[r + 1])."""
     ranks, rows, width = parts.shape
     grid, starts = (tiles(width, tile.block_n), rows, ranks), _on_device(bounds, parts.device)
     _join_logits[grid](*ticks, parts, starts, logits, width, bounds[-1], tile.block_n, **tile.options)
@@ -141,7 +141,7 @@ def _add_and_norm(
     COLUMNS: tl.constexpr,
 ) -> None:
     await_inputs()
-    if tl.program_id(0) == 0:  # It has no rows, so that none waits for the counters.
+    if tl.program_id(0) == 0:  # Program 0 only ticks, so that no row waits for the counters.
         leave(counters, published, pending, host_clock)
         return
     row = (tl.program_id(0).to(tl.int64) - 1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -199,7 +199,7 @@ def _normed(rows: tl.tensor, weight: tl.tensor, column: tl.tensor, EPS: tl.const
 
 @triton.jit
 def activated(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Any other activation fails the kernel's proof, and so runs by its reference."""
+    """SiLU or GELU with tanh. Any other activation fails the kernel's proof, and so runs by its reference."""
     tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "gelu_tanh", "no kernel has this activation")
     bent = gate if ACTIVATION == "silu" else gate * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * gate * gate)
     return gate / (1 + tl.exp(-bent))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Samples tokens on the device, with no sort and no word to the host.
+"""Samples tokens on the device, with no sort and no host synchronization.
 
 Each filter keeps a prefix of the tokens in order of falling logit. So a program takes the token with the best noisy
 score, counts what ranks ahead of it, and if the filters would drop it, tries again among those ahead. That gives the
@@ -72,8 +72,8 @@ def _sample(
     else:
         params, ids = sampling_params + 4 * index, listed_ids + index * (2 * TILE)
         is_random, top_k = tl.load(params) > 0, tl.load(params + 1)
-        # With more, three of them would too often fall in one lane.
-        if is_random & (top_k > 0) & (top_k <= TILE // 16) & (size > 2 * TILE):  # noqa: SIM102 (Only then is it made.)
+        # The shortlist keeps two tokens a lane. With a larger top-k, three of the best would too often share a lane.
+        if is_random & (top_k > 0) & (top_k <= TILE // 16) & (size > 2 * TILE):  # noqa: SIM102 (The inner test has an effect.)
             if _make_shortlist(row, listed_logits + index * (2 * TILE), ids, VOCAB, TILE) >= top_k:
                 row, size = listed_logits + index * (2 * TILE), tl.full([], 2 * TILE, tl.int32)
         tl.debug_barrier()

@@ -19,21 +19,21 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 class Tile(NamedTuple):
-    """One way to launch a kernel. Each kernel uses the fields that it has a use for."""
+    """A launch configuration, like a `triton.Config`. Each kernel reads only the fields that it needs."""
 
     block_m: int = 0
     block_n: int = 0
     block_k: int = 0
     num_warps: int = 4
     num_stages: int = 1
-    programs: int = 0  # For each multiprocessor, where the work can be cut into any number of parts.
-    swapped: bool = False  # The weights are the left operand, whose tile the fastest instructions need 64 high.
+    programs: int = 0  # Programs for each multiprocessor, in kernels that can split their work freely.
+    swapped: bool = False  # Makes the weights the left operand, since the fastest instructions need 64 rows there.
     prefetch: int = 0  # Bytes of each row of weights to bring into the L2 cache while the kernel before still runs.
-    carried: bool = False  # Each turn of attention's loop looks up the blocks of the next.
+    carried: bool = False  # Each iteration of attention's loop looks up the blocks of the next.
 
     @property
     def options(self) -> dict[str, int]:
-        """The kernel must call `await_inputs` before it touches what another kernel writes."""
+        """Launch options. With these, the kernel must call `await_inputs` before it touches another's output."""
         return {"num_warps": self.num_warps, "num_stages": self.num_stages, "launch_pdl": launches_early()}
 
 
@@ -71,7 +71,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The smallest that is at least `size`."""
+    """The smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 

@@ -48,7 +48,8 @@ class CpuDevice(HostMemory):
 
     def backend(self, model: Model, cache: Tensor) -> Backend:
         launch = self._launch
-        # Ranks that wake each other tend to end up on one core. Under a quota the cores are a count and not a place.
+        # Pin each rank, as ranks that wake each other tend to end up on one core. A cgroup quota limits only how many
+        # cores are used and not which, so under one nothing is pinned.
         if 1 < launch.local_ranks <= len(allowed_cores()) == len(os.sched_getaffinity(0)):
             os.sched_setaffinity(0, self._cores)
         return CpuBackend(launch.deployment, launch.rank, model, cache, len(self._cores))

@@ -41,7 +41,7 @@ class HostMemory:
 
 
 def _ask_for_huge_pages(data: torch.Tensor) -> None:
-    """They make reading faster and a killed rank's exit shorter. Linux before 6.1 refuses, which costs only that."""
+    """Huge pages speed up reads and a killed rank's exit. Linux before 6.1 refuses them, which is harmless."""
     _libc.madvise(data.data_ptr(), data.numel() // HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE)
 
 

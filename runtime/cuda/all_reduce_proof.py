@@ -20,13 +20,13 @@ from rankguard.runtime.self_check import TOLERANCES
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 
-MAX_BYTES = 4 * 2**20  # Above this the links set the time, and not the latency.
+MAX_BYTES = 4 * 2**20  # Above this, bandwidth sets the time, and not latency.
 _MARGIN = 0.95  # The candidate must take at most this share of NCCL's time.
 _CALLS_IN_A_GRAPH, _ROUNDS = 20, 5
 
 
 def candidate_sizes(deployment: Deployment) -> list[int]:
-    """In tokens."""
+    """The sizes to try, in tokens."""
     row_bytes = deployment.shape.hidden * ITEM_BYTES[deployment.dtype]
     most = max(1, min(deployment.max_step_tokens, MAX_BYTES // row_bytes))
     return [2**power for power in range((most - 1).bit_length())] + [most]
@@ -35,8 +35,8 @@ def candidate_sizes(deployment: Deployment) -> list[int]:
 class AllReduceProof:
     def __init__(self, launch: Launch, communicator: Communicator, buffer: SymmetricBuffer) -> None:
         self._deployment, self._communicator, self._buffer = launch.deployment, communicator, buffer
-        self._card = open_card(launch.device_id)  # With a pool of its own, which goes with these graphs.
-        self._replays: list[Callable[[], None]] = []  # torch cannot use a pool again once its last graph has gone.
+        self._card = open_card(launch.device_id)  # A new graph pool, which is freed with these graphs.
+        self._replays: list[Callable[[], None]] = []  # Kept, as torch cannot reuse a pool whose last graph is gone.
         self._generator = torch.Generator().manual_seed(launch.rank)
 
     def choose(self) -> SmallAllReduce:
@@ -57,7 +57,10 @@ class AllReduceProof:
         return SmallAllReduce(tokens, one_shot_tokens)
 
     def problem_of(self, method: Method, size: int) -> str | None:
-        """Each call gets new values, so a stale read shows. One is a token short, as a step with no graph may be."""
+        """Compares a method with NCCL, and says what is wrong with it, if anything.
+
+        Each call gets new values, so a stale read shows. The eager call is a token short, as eager steps have any size.
+        """
         communicator, values = self._communicator, self._zeros(size)
         replay = self._capture(method, values, 1)
         for in_graph in (False, True, True):
@@ -76,7 +79,7 @@ class AllReduceProof:
         return None
 
     def nanoseconds(self, method: Method | None, size: int) -> int:
-        """Of one call, on the slowest rank. None is NCCL."""
+        """The time of one call on the slowest rank. A `method` of None is NCCL."""
         replay, times = self._capture(method, self._zeros(size), _CALLS_IN_A_GRAPH), []
         for _ in range(_ROUNDS):  # Each round lines the ranks up for the next.
             began = time.perf_counter_ns()

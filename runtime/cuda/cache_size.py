@@ -14,7 +14,7 @@ from rankguard.spec.weight_formats import Dense
 
 # Allowances for what cannot be measured beforehand.
 CONTEXT_BYTES = 600 * 2**20
-GRAPH_BYTES = 64 * 2**20  # Of cuBLAS's workspace, and the splits of attention.
+GRAPH_BYTES = 64 * 2**20  # For cuBLAS's workspace, and the splits of attention.
 GRAPH_BYTES_PER_LAYER = 64 * 2**10  # In each graph.
 
 
@@ -56,13 +56,13 @@ def graph_bytes(launch: Launch) -> int:
     deployment = launch.deployment
     shape, shard = deployment.shape, deployment.shards[launch.rank]
     sizes = buckets(deployment, DECODE_GRAPHS) + buckets(deployment, MIXED_GRAPHS)
-    logits = min(max(sizes), deployment.max_logit_rows) * (shard.vocab.size + shape.vocab)  # Its own, and gathered.
+    logits = min(max(sizes), deployment.max_logit_rows) * (shard.vocab.size + shape.vocab)  # Shard and whole.
     attention = sum(each.heads * each.head_dim for each in attention_shapes(shape, shard))
     for_a_token = 6 * shape.hidden + 4 * attention + 3 * shard.columns.size
-    if net := shape.delta_net:  # Its own results are float32.
+    if net := shape.delta_net:  # Gated DeltaNet's intermediate results are float32.
         for_a_token += 6 * net.channels(shard.linear_heads.size)
     working = max(sizes) * for_a_token
-    if shape.weight_format != Dense():  # A fused product sums in float32, and the other kind has its scratch.
+    if shape.weight_format != Dense():  # A fused matmul sums in float32, and dequantizing needs scratch.
         working = 3 * working + SCRATCH_WEIGHTS
     if mixture := shape.mixture:
         routing = 2 * shape.hidden + 4 * mixture.experts + 9 * shard.shared_columns.size

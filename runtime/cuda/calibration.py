@@ -22,8 +22,8 @@ from rankguard.runtime.cuda.prover import SILENCE_SECONDS, Prover
 from rankguard.spec.kernel_choices import Fallback, KernelChoices
 from rankguard.spec.layout_version import layout_version
 
-LEAST_GAIN = 0.03  # Less is noise.
-BYTES_TO_COMPILE = 5 * 2**30  # Of the card, for a process with its context and its made-up arguments.
+LEAST_GAIN = 0.03  # A smaller speedup is timing noise.
+BYTES_TO_COMPILE = 5 * 2**30  # GPU memory for one compiling process: its context and its made-up arguments.
 
 
 class TryTile(Protocol):
@@ -31,7 +31,7 @@ class TryTile(Protocol):
 
 
 def calibrate(job: Calibrate) -> KernelChoices:
-    """Only passes are kept on disk, so what failed is tried again at the next start, when its cause may be gone."""
+    """Only kernels that passed are cached on disk, so one that failed is tried again at the next start."""
     path, given = _path(job), job.deployment.kernels
     passed = msgpack.decode(stored, type=dict[str, int]) if (stored := disk.read(path)) else {}
     left = [name for name in needed_kernels(job.deployment) if name not in passed and not given.replaces(name)]
@@ -48,7 +48,7 @@ def calibrate(job: Calibrate) -> KernelChoices:
 
 
 def _compile_ahead(job: Calibrate, prover: Prover, kernels: list[str]) -> float:
-    """On as many cores as there are for this card. It gives the seconds of tuning that are left."""
+    """Compiles in parallel on this card's share of the cores, and returns the seconds left for tuning."""
     given, ranks = dict(job.deployment.kernels.tiles), len(job.deployment.shards)
     cores = len(allowed_cores()) // (ranks if given else 1)  # All the other ranks prove at once.
     processes = min(cores, job.card.free_bytes // BYTES_TO_COMPILE // (ranks if given else 1))
@@ -75,7 +75,10 @@ def choose_tiles(
     tuning_seconds: float,
     clock: Callable[[], float] = time.monotonic,
 ) -> tuple[dict[str, int], dict[str, str]]:
-    """Each kernel's tile, or its problem. A `given` one is another rank's choice, and only the first may replace it."""
+    """Returns the chosen tiles, and the problem of each kernel that has none.
+
+    A `given` tile is another rank's choice. If it fails here, only the kernel's first candidate may replace it.
+    """
     chosen: dict[str, int] = {}
     problems: dict[str, str] = {}
     for name in kernels:
@@ -103,7 +106,7 @@ def choose_tiles(
 
 
 def _path(job: Calibrate) -> Path:
-    """Named for all that the outcome depends on."""
+    """The cache file, named by a hash of all that the outcome depends on, the kernels' source included."""
     deployment, software = (
         job.deployment,
         (job.card.driver, str(torch.__version__), triton.__version__, layout_version()),

@@ -33,7 +33,7 @@ class Card:
             raise RuntimeError("CUDA device {} is sm_{}{}, older than sm_80".format(device_id, *capability))
 
     def report(self) -> DeviceReport:
-        """With no `memory_problem`, survey.py may try a kill. Under MPS that would harm other clients."""
+        """Under MPS this sets `memory_problem`, so that survey.py skips its kill, which would harm other clients."""
         free, total = torch.cuda.mem_get_info()
         return DeviceReport(
             kind="cuda",
@@ -81,7 +81,11 @@ class Card:
         return False
 
     def capture(self, work: Callable[[], T], rehearsal: Callable[[], object]) -> Callable[[], T]:
-        """Graphs share one pool, which is safe as they run one at a time, and a result is used up before the next."""
+        """Captures `work` in a CUDA graph after running `rehearsal` to warm up, and returns what replays it.
+
+        Graphs share one memory pool. That is safe, as they run one at a time, and each result is consumed before the
+        next.
+        """
         stream, pool = self._capturing
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -105,7 +109,7 @@ class Card:
 
 
 class InterpretedCard(HostMemory):
-    """The host's memory, memfd for lasting memory, Gloo for NCCL, and running the work again for a graph's replay."""
+    """Stands in for a GPU with host memory, a memfd for lasting memory, Gloo for NCCL, and a rerun for a replay."""
 
     device = torch.device("cpu")
     has_failed_capture = False

@@ -1,4 +1,4 @@
-"""Made-up arguments at one rank's own shapes, on which each kernel is held to its reference, and timed."""
+"""Made-up arguments at one rank's shapes, on which each kernel is compared with its reference, and timed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ TOKENS = 37  # No multiple of any tile.
 _REQUESTS, _KEY_ELEMENTS, _PROMPT_TOKENS = (3, 0, 70) if INTERPRETED else (32, 2**25, 512)
 _ROTATED_SEGMENTS = (0, TOKENS, TOKENS + 1), (1, 5, 4 + TOKENS)
 _MAX_TRIED_TOKENS = 4096
-_FP8_STEP = 1 / 14  # Of the largest value. One that lies half-way between two codes may go to either.
+_FP8_STEP = 1 / 14  # One FP8 step, relative to the largest value. A value between two codes may round to either.
 _FP8_SUMS = 1e-2  # Tensor cores add FP8 products with fewer bits than float32 has.
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 3 * _PROMPT_TOKENS, 2**14
 
@@ -57,11 +57,11 @@ _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 3 * _PROMPT_TOKENS, 2**14
 class Case:
     arguments: Callable[[], tuple[Any, ...]]  # With fresh copies of what the kernel changes.
     outcome: Callable[..., list[Tensor]] = lambda result, *arguments: [result]
-    slack: float = 0.0  # Beyond the rounding of the activations' type.
+    slack: float = 0.0  # Error allowed on top of the tolerance of the activations' type.
 
 
 def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Each row's, as a share of that row's largest value. Integers must be equal."""
+    """Each row's error, relative to that row's largest value. Integers must be equal."""
     if not expected.is_floating_point():
         return torch.where((actual == expected).all(), 0.0, torch.inf)
     errors = (actual.float() - expected.float()).abs().amax(-1) / expected.float().abs().amax(-1).clamp(min=1e-30)
@@ -110,7 +110,7 @@ def _attentions(shape: ModelShape) -> list[AttentionSpec]:
 
 
 def _plain_forms(deployment: Deployment, rank: int) -> list[MatrixForm]:
-    """Of the matrices that multiply whole rows, the head among them."""
+    """The forms of the matrices that `linear` takes, the LM head among them."""
     shape, shard = deployment.shape, deployment.shards[rank]
     head = vocabulary_matrix(shape.names.head, shape, shard).form
     return [form for form in (*distinct_forms(shape, shard), head) if not form.stacked]
@@ -136,7 +136,7 @@ class Cases:
     def __init__(
         self, deployment: Deployment, rank: int, card: AnyCard, planner: Callable[[AttentionPlan], None] | None = None
     ) -> None:
-        """`planner` is that of the attention kernel under proof."""
+        """`planner` is the planning hook of the attention kernel under proof."""
         self._deployment, self._rank, self._card, self._device = deployment, rank, card, card.device
         self._shape, self._shard = deployment.shape, deployment.shards[rank]
         self._dtype: torch.dtype = getattr(torch, deployment.dtype)
@@ -288,7 +288,7 @@ class Cases:
             )
 
     def _matrix(self, form: MatrixForm) -> Matrix:
-        """Its products are of about the size of its inputs."""
+        """A random matrix, scaled so that its outputs are about as large as its inputs."""
         experts, spread = (form.experts,) if form.experts else (), form.inputs**-0.5
         layout = matrices.CudaPacking(self._deployment.dtype).layout(form).items()
         parts = {name: torch.empty(*experts, *size, dtype=dtype, device=self._device) for name, (size, dtype) in layout}
@@ -391,7 +391,7 @@ class Cases:
         return places // BLOCK_TOKENS, places % BLOCK_TOKENS
 
     def _qkv(self, spec: AttentionSpec | LatentAttentionSpec, batch: Batch) -> Tensor:
-        """With the strides that it has in a step."""
+        """A random `qkv`, with the strides that it has in a step."""
         shape = self._shape_of(spec)
         heads, gates = shape.heads, 0
         if isinstance(spec, AttentionSpec):
@@ -416,7 +416,7 @@ class Cases:
 
 
 def _copy(view: Tensor) -> Tensor:
-    """With the same strides."""
+    """Copies a view, keeping its strides."""
     return view.new_empty_strided(view.shape, view.stride()).copy_(view)
 
 

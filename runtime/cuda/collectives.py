@@ -31,7 +31,7 @@ class CardCollectives:
         return logits
 
     def _enter(self, partial: Tensor) -> None:
-        """It leaves what is still owed to the kernel that follows the collective."""
+        """Records the entry tick if there are peers. The next kernel records the exit tick, and a lone rank's entry."""
         ticker = self._ticker
         ticker.pending = 1
         if not self._is_alone:

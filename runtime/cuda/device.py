@@ -77,15 +77,19 @@ class CudaDevice:
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         self._card.release_spare_memory()
-        if not INTERPRETED:  # It would take minutes, and measure nothing.
+        if not INTERPRETED:  # The interpreter would take minutes, and measure nothing.
             run_largest_step()
         opened = self._opened
         profile = Profile(opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes())
-        self._card.release_spare_memory()  # That step had states of its own, where the real ones will be.
+        self._card.release_spare_memory()  # That step's scratch cache held states, which the real cache needs room for.
         return self._communicator.min_over_ranks(blocks_that_fit(self._launch, profile))
 
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:
-        """A standby shares its cards with the group that serves, so it rehearses on one layer, and with no peers."""
+        """Compiles the kernels and captures the graphs.
+
+        A standby shares its cards with the group that serves, so it warms up on one layer of each kind, with no
+        collectives.
+        """
         backend, collectives = stages.backend, stages.collectives
         assert isinstance(backend, CudaBackend) and isinstance(collectives, CardCollectives)
         deployment, short_backend = self._launch.deployment, backend.with_distinct_layers()
@@ -101,7 +105,7 @@ class CudaDevice:
             if deployment.enforce_eager or deployment.kernels.replaces(kind):
                 continue
             if not deployment.kernels.graphs_proven:
-                self._wait_for_peers()  # What goes wrong from here on is this family's fault, on every rank.
+                self._wait_for_peers()  # From here on, every rank blames a failure on this kind of graph.
                 announce(kind)
             graphs.capture(kind, rehearse)
             if not deployment.kernels.graphs_proven:
@@ -115,7 +119,7 @@ class CudaDevice:
         return self._card.pinned(torch.from_numpy(np.asarray(values, dtype))).to(self.torch_device, non_blocking=True)
 
     def _use_every_connection(self) -> None:
-        """NCCL chooses its way by size, and connects it on first use. That must be before memory is measured."""
+        """NCCL picks an algorithm by size and connects it on first use, which must precede measuring memory."""
         deployment = self._launch.deployment
         zeros = partial(torch.zeros, dtype=getattr(torch, deployment.dtype), device=self.torch_device)
         for collective, most, width in (
@@ -129,7 +133,7 @@ class CudaDevice:
         self._card.release_spare_memory()
 
     def _add_small_all_reduce(self, collectives: CardCollectives, announce: Callable[[str], None]) -> None:
-        """Before the weights and the cache are mapped, so a candidate that goes astray cannot write to them."""
+        """Runs before the weights and the cache are mapped, so that a faulty all-reduce cannot write to them."""
         deployment, choice = self._launch.deployment, self._launch.deployment.kernels.small_all_reduce
         if len(deployment.shards) == 1 or (choice and not choice.tokens):
             return
@@ -152,13 +156,13 @@ class CudaDevice:
         self._communicator.min_over_ranks(0)
 
     def _free_bytes(self) -> int:
-        """Once every rank has come this far, since some may share the card."""
+        """Measures only after every rank has come this far, since some may share the card."""
         self._wait_for_peers()
         return self._card.report().free_bytes
 
 
 def compile_everything(deployment: Deployment, forward: Forward, backend: Backend, block_tables: Tensor) -> None:
-    """Meets every variant of every kernel that a step can need."""
+    """Launches every variant of every kernel that a step can need, on batches of padding."""
     counts = sorted({1, *(fewest for fewest, _ in token_ranges(deployment).values())})
     for tokens, longest in ((1, 1), *((count, max(count, 2 + deployment.most_drafts)) for count in counts)):
         rows = min(tokens, deployment.max_logit_rows)

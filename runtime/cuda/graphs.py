@@ -27,7 +27,7 @@ from rankguard.spec.sampling import Sampling
 Work = Callable[[], Tensor]
 
 MAX_DECODES = 512
-MAX_TOKENS = 2048  # The card takes longer for a larger step than the host takes to launch it without a graph.
+MAX_TOKENS = 2048  # A larger step takes longer to run than to launch eagerly, so a graph would gain nothing.
 _MADE_UP_STATE = SCRATCH_STATE + 1
 _SLACK = 5  # NCCL may add in another order in a graph, and the rounding then grows through all the layers.
 
@@ -70,7 +70,7 @@ class Graphs:
     def capture(self, kind: str, rehearse: Forward) -> None:
         stages = self._stages
         model = partial(stages.backend.forward, collectives=stages.collectives)
-        for tokens in reversed(buckets(self._deployment, kind)):  # The others then fit in the largest's memory.
+        for tokens in reversed(buckets(self._deployment, kind)):  # Largest first, so the rest reuse its memory.
             sizes = self._sizes(tokens)
             inputs = unpack(self._words, sizes)
             self._fill(stages.rows.describe([]), sizes)
@@ -83,7 +83,7 @@ class Graphs:
             self._graphs[kind].insert(0, _Graph(sizes, eager, forward, self._samplers[sizes.logit_rows]))
 
     def prove(self, kind: str) -> None:
-        """Holds each graph to an eager step, on inputs that it was not captured with. It overwrites the KV cache."""
+        """Compares each graph with an eager step, on inputs it was not captured with. This overwrites the KV cache."""
         deployment, stages, rows = self._deployment, self._stages, self._stages.rows
         tokens, blocks = min(self._graphs[kind][-1].sizes.tokens, deployment.max_model_len), count(SCRATCH_BLOCK + 1)
         tables = rows.block_tables[0].chunk(len(groups := deployment.cache_layout.groups))
@@ -96,7 +96,7 @@ class Graphs:
         for graph in self._graphs[kind]:
             segments = self._made_up_segments(kind, graph.sizes.tokens)
             self._fill(rows.describe(segments), graph.sizes)
-            # The graph goes first, or it could read the keys and values that it fails to write.
+            # The graph runs first. Otherwise the eager step's keys and values would hide a failure to write them.
             replayed = graph.forward()[: len(segments)].nan_to_num()
             logits = graph.eager()
             errors = relative_errors(replayed, logits[: len(segments)].nan_to_num())

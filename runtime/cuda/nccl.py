@@ -23,7 +23,7 @@ _WATCHDOG_OFF = {
 def configure(launch: Launch) -> None:
     os.environ.pop("NCCL_ASYNC_ERROR_HANDLING", None)  # Ray sets it.
     os.environ.update(_WATCHDOG_OFF)
-    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its one fixed port would be shared with the standby.
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # RAS listens on a fixed port, which the standby would share.
     if launch.deployment.kernels.replaces(NVLS):
         os.environ["NCCL_NVLS_ENABLE"] = "0"
     over_network = launch.local_ranks < len(launch.deployment.shards)
@@ -40,12 +40,12 @@ def configure(launch: Launch) -> None:
 
 
 def may_use_nvls(launch: Launch) -> bool:
-    """After `configure`. If so, a group that cannot connect is worth starting again without it."""
+    """Valid after `configure`. If true, a group that cannot connect is worth starting again without NVLS."""
     return len(launch.deployment.shards) > 1 and os.environ.get("NCCL_NVLS_ENABLE", "").strip() != "0"
 
 
 def unlink_shared_memory() -> None:
-    """Once every rank has joined. NCCL unlinks some files only when it is shut down, and a rank ends by SIGKILL."""
+    """Call this once every rank has joined. NCCL unlinks some files only at shutdown, and ranks end by SIGKILL."""
     if os.environ.get("NCCL_RUNTIME_CONNECT") != "0":
         return  # A peer may yet open one by its name.
     for mapping in Path("/proc/self/maps").read_text(errors="replace").splitlines():

@@ -23,18 +23,19 @@ from rankguard.spec.processes import end_with_parent
 
 SILENCE_SECONDS = 180.0  # For one kernel and tile, compiling included.
 _CALLS_IN_A_GRAPH, _ROUNDS = 8, 5
-_CACHED_BYTES = 2**27  # Smaller weights could stay in the L2 cache between calls, as they never do in a step.
+# Smaller weights are copied for each timed call, or they would stay in L2 as they never do in a step.
+_CACHED_BYTES = 2**27
 
 
 class Prover:
-    """For a process that has one thread and has touched no device, because it forks."""
+    """This forks, so its process must have one thread, and must not have touched a device."""
 
     def __init__(self, deployment: Deployment, rank: int, device_id: int) -> None:
         self._arguments = deployment, rank, device_id
         self._worker: tuple[BaseProcess, Connection] | None = None
 
     def try_tile(self, kernel: str, tile: int, *, timed: bool) -> float | str:
-        """The seconds that it takes, or what is wrong with it."""
+        """Returns the kernel's time in seconds, or what is wrong with it."""
         for _ in range(2):  # A kill from outside says nothing about the kernel.
             process, link = self._worker = self._worker or self._start()
             try:
@@ -113,12 +114,12 @@ def _work(link: Connection, parents_link: Connection, deployment: Deployment, ra
 
 
 def _root_cause(error: Exception) -> Exception:
-    """Triton's own error begins with a line and a column, and says no more there."""
+    """Triton wraps the real error in one whose first line is only a line and a column."""
     return _root_cause(error.__cause__) if isinstance(error.__cause__, Exception) else error
 
 
 def try_tile(card: AnyCard, deployment: Deployment, rank: int, name: str, tile: int, timed: bool) -> float | str:
-    torch.manual_seed(tile)  # Or a tile that writes nothing could pass on what the last one left in memory.
+    torch.manual_seed(tile)  # New values for each tile, so one that writes nothing cannot pass on stale results.
     kernel, reference, seconds = CATALOG[name].bound(tile), CATALOG[name].reference, 0.0
     for case in _cases(card, deployment, rank, name, tile):
         errors = map(relative_errors, _outcome(kernel, case), _outcome(reference, case))
@@ -153,7 +154,7 @@ def _with_own_weights(argument: object) -> object:
 
 
 def _seconds(card: AnyCard, kernel: Kernel, arguments: tuple[Any, ...]) -> float:
-    """In a graph, since a launch from Python takes longer than most kernels."""
+    """Times one call inside a graph, since a launch from Python takes longer than most kernels."""
     copies = [tuple(map(_with_own_weights, arguments)) for _ in range(_CALLS_IN_A_GRAPH)]
 
     def calls() -> None:

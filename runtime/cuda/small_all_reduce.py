@@ -1,6 +1,6 @@
 """torch's symmetric-memory all-reduce, for messages too small for NCCL to be quick. Never run across real cards.
 
-Its kernels wait for their peers with no timeout and no trap, so a waiting rank does not die first.
+These kernels wait for their peers with no timeout and no trap, so a waiting rank does not die first.
 """
 
 import os
@@ -22,7 +22,7 @@ _OPERATIONS = ("one_shot_all_reduce_copy_out", "two_shot_all_reduce_out")
 
 
 def why_unavailable(deployment: Deployment, communicator: Communicator, device: torch.device) -> str | None:
-    """Every rank gives the same answer."""
+    """Why this group cannot use symmetric memory, or None. Every rank gives the same answer."""
     if device.type != "cuda":
         return "it needs real cards"
     if not find_spec("torch.distributed._symmetric_memory") or not all(
@@ -45,7 +45,7 @@ class SymmetricBuffer:
     def __init__(self, deployment: Deployment, device: torch.device, tokens: int) -> None:
         from torch.distributed import _symmetric_memory
 
-        # Neither method needs multicast, which would take one of the switch's few slots.
+        # Neither method needs multicast, which would take one of the switch's few multicast groups.
         os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
         assert distributed.group.WORLD
         self._group = distributed.group.WORLD.group_name
@@ -65,7 +65,7 @@ class SymmetricBuffer:
         )
 
     def method_for(self, choice: SmallAllReduce, partial: Tensor) -> Method | None:
-        """None leaves it to NCCL. Only the shape and the type decide, so all ranks choose alike."""
+        """Returns None for NCCL. Only the shape and the type decide, so all ranks choose alike."""
         if not 0 < len(partial) <= choice.tokens or (partial.dtype, partial.shape[1:]) != self._row_type:
             return None
         return self.one_shot if len(partial) <= choice.one_shot_tokens else self.two_shot

@@ -23,7 +23,7 @@ _WATCH_SECONDS = 0.1
 
 
 def survey(device_id: int) -> DeviceReport:
-    """For a throwaway process that has one thread and has touched no device, because it forks."""
+    """This forks, so it needs a throwaway process that has one thread and has touched no device."""
     link, writers_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (writer := os.fork()):
         link.close()
@@ -48,10 +48,10 @@ def _check_arithmetic(card: AnyCard) -> None:
 
 
 def _write_until_killed(device_id: int, link: socket.socket) -> NoReturn:
-    """Plays a rank that dies in mid-kernel. It sends its memory, and then its error if it meets one."""
+    """Plays a rank that dies in mid-kernel. Sends its memory's descriptor, and then any error."""
     try:
         signal.alarm(_WRITER_SECONDS)
-        # It waits its turn, since a card in exclusive mode admits only the first process.
+        # Wait for the parent's check, since a card in exclusive mode admits only the first process.
         if link.recv(1):
             card = open_card(device_id)
             region = card.create_region(8 * _WORDS)
@@ -68,7 +68,7 @@ def _write_until_killed(device_id: int, link: socket.socket) -> NoReturn:
 
 
 def _await_writing(card: AnyCard, link: socket.socket) -> int | str:
-    """The writer's memory, once its kernel is seen to be running. Text says what went wrong."""
+    """Returns the descriptor of the writer's memory once its kernel is running, or a text that says what went wrong."""
     try:
         link.send(b".")
         message, descriptors, _, _ = socket.recv_fds(link, _MESSAGE_BYTES, 1)
@@ -84,7 +84,7 @@ def _await_writing(card: AnyCard, link: socket.socket) -> int | str:
 
 
 def _problem_after_kill(card: AnyCard, descriptor: int) -> str | None:
-    """Maps it afresh and read-only, as the next group would."""
+    """Checks the killed writer's memory, mapped afresh and read-only as the next group would map it."""
     try:
         words = card.map_region(descriptor, 8 * _WORDS, writable=False).data.view(torch.int64)
     except RuntimeError as error:

@@ -44,7 +44,7 @@ def under_mps(device: torch.device) -> bool:
 
 
 class _Bytes:
-    """What torch needs to see foreign memory as a tensor. It refuses the read-only flag."""
+    """Lets torch see foreign memory as a tensor. torch refuses the interface's read-only flag, so it is never set."""
 
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}

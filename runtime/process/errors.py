@@ -9,7 +9,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.layout_version import OutdatedError
 
 SUMMARY_CHARACTERS = 400
-# CUDA's words for a kernel or a card gone astray, which may have written anywhere first.
+# CUDA's messages for faults of a kernel or a card that may have corrupted memory.
 _MAY_CORRUPT_MEMORY = (
     "illegal memory access",
     "misaligned address",
@@ -22,7 +22,7 @@ _MAY_CORRUPT_MEMORY = (
 
 
 def classify(error: Exception, *, device_has_faulted: bool = False) -> RankErrorKind:
-    """cuBLAS and NCCL put a card's fault in words of their own, so the card itself is asked too."""
+    """cuBLAS and NCCL report a card's fault in their own words, so the caller also asks the device."""
     text = str(error).lower()
     if isinstance(error, SetupError):
         return "outdated" if isinstance(error, OutdatedError) else "setup"

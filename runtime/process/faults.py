@@ -14,7 +14,7 @@ from rankguard.rpc.messages import Inject, Launch, Step
 from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.step.runner import Runner
 
-FAULT_AT_COLLECTIVE = 2  # After the first layer's attention, which every model has.
+FAULT_AT_COLLECTIVE = 2  # The all-reduce after the first sublayer, which every model has.
 
 
 def check_device(*, lost: bool) -> None:
@@ -62,11 +62,12 @@ class Faults:
         return _FaultyCollectives(collectives, once.get(self._rank), self._slow.get(self._rank, 1.0))
 
     def _flip_a_bit(self) -> None:
-        """The lowest of a word, so a float stays finite. The rank's own mapping is read-only, so it makes another."""
+        """Flips a word's lowest bit, so a float stays finite. The rank's mapping is read-only, so this maps anew."""
         data, descriptor = self._weights.data, self._weights.descriptor
         if descriptor is not None:
             data = self._device.map_region(descriptor, len(data), writable=True).data
-        data[4 * random.randrange(len(self._weights.data) // 8)] ^= 1  # The checksums lie in the other half.
+        # Within the first half, as the checksums lie at the end.
+        data[4 * random.randrange(len(self._weights.data) // 8)] ^= 1
 
 
 class _FaultyCollectives:
@@ -98,6 +99,6 @@ class _FaultyCollectives:
         return self._real.gather_logits(partial)
 
     def _slow_down(self) -> None:
-        """By the time that it computed, so that a moment without a core is not multiplied too."""
+        """Sleeps in proportion to CPU time, so that time spent descheduled is not multiplied too."""
         if self._slow_factor > 1:
             time.sleep((self._slow_factor - 1) * (time.thread_time() - self._computing_since))

@@ -49,7 +49,7 @@ def _survey(job: Survey) -> DeviceReport:
 
 
 def _sees_a_card() -> bool:
-    """Asked in a child. Where NVML cannot tell, torch starts CUDA to count, and the survey could then not fork."""
+    """Asks in a child: if NVML cannot tell, torch initializes CUDA to count, and the survey could then not fork."""
     if not (child := os.fork()):
         found = False
         try:

@@ -1,4 +1,4 @@
-"""A rank's life: join the group, map or load its share, then run steps until it is killed. It owns nothing."""
+"""A rank's life: join the group, map or load its share, then run steps until it is killed. A rank owns nothing."""
 
 import signal
 import socket
@@ -29,7 +29,7 @@ from rankguard.spec.layout_version import OutdatedError
 
 IDLE_BEAT_FACTOR = 2.5  # With no step in hand a rank has no progress to report, and beats less often.
 POLL_SECONDS = 25e-6  # Between looks at a busy card and the socket. Linux adds 50 µs to a sleep.
-# About 0.3% of what a core or a card can read. The CPU ranks of a host share theirs.
+# About 0.3% of what a core or a card can read. The CPU ranks of a host share one budget.
 VERIFIED_BYTES_PER_SECOND = {"cpu": 24e6, "cuda": 2e9}
 
 
@@ -42,7 +42,8 @@ class Rank:
         self._device: Device | None = None
         self._loaded = 0.0
         self._working = threading.Event()
-        self._background_errors: list[RankError] = []  # For the heartbeat thread to send, as a socket has one thread.
+        # The heartbeat thread sends these, since only one thread may use a socket.
+        self._background_errors: list[RankError] = []
 
     def run(self, *, files_changed: bool) -> NoReturn:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
@@ -167,7 +168,7 @@ class Rank:
             pending = launched
 
     def _ends_before_next_message(self, pending: Launched) -> bool:
-        """Waits for both, so that a step is queued on the card as soon as it comes. A CPU's step has ended already."""
+        """Polls the card and the socket, so a new step is queued as soon as it comes. On CPU the step has ended."""
         while not pending.download.done():
             if self._line.poll(0):
                 return False
@@ -183,7 +184,7 @@ class Rank:
             step.segments[index].allowed = allowed
 
     def _receive(self, faults: Faults) -> Step | Masks | None:
-        """Waits for one message. One that is no part of a step is acted on here, and gives None."""
+        """Waits for one message. A message that is not part of a step is handled here, and gives None."""
         message = self._line.receive()
         if isinstance(message, Activate):
             threading.Thread(target=self._verify_in_background, name="checksums", daemon=True).start()

@@ -1,6 +1,6 @@
-"""A cache of imports: a process that has loaded torch and the kernels, and forks a rank on request.
+"""A fork server: a process that has loaded torch and the kernels, and forks a rank on request.
 
-It has one thread and touches no device, which is what makes forking safe. It holds no state, so its death costs only
+The zygote has one thread and touches no device, which makes forking safe. It holds no state, so its death costs only
 its restart. Its arguments are two descriptors from its keeper: the socket for requests, and the lifeline.
 """
 
@@ -35,7 +35,7 @@ def hold_lifeline(descriptor: int) -> None:
 
 def main(requests_descriptor: int, lifeline: int) -> None:
     hold_lifeline(lifeline)
-    signal.pthread_sigmask(signal.SIG_SETMASK, keeper.STOP_SIGNALS)  # And no others that it has inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, keeper.STOP_SIGNALS)  # Also unblocks any inherited ones.
     name_process("rg-zygote")
     # Dumping a crashed rank's weights and cache would hold up its exit, and write users' text to disk. A limit of 1
     # stops dumps to a pipe too, which a limit of 0 does not.

@@ -14,9 +14,13 @@ Upload = Callable[[ArrayLike, DTypeLike], Tensor]
 
 
 class Inputs(NamedTuple, Generic[T]):
-    """As lists on the host, or as tensors. A place is an index into the flattened table of tokens, or of blocks."""
+    """A step's inputs, as lists on the host or as tensors.
 
-    # For each row of logits. They come first, so the number of those rows alone says where they lie.
+    `sample_indices` and `token_indices` point into the flattened `Rows.tokens`, and `block_indices` into the flattened
+    block tables.
+    """
+
+    # The sampler's inputs, for each row of logits. They come first, so their offsets depend only on that row count.
     keys: T
     sample_indices: T
     sampling_params: T

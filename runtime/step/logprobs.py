@@ -13,10 +13,11 @@ from rankguard.spec.sampling import Logprobs
 
 
 class Scores:
-    """Made from a step's logits before sampling changes them. Each wanted row scores the token that follows it."""
+    """Made from a step's logits before sampling changes them. A row of logits scores the token that follows it."""
 
     def __init__(self, logits: Tensor, segments: list[Segment], rows: Rows, device: Device) -> None:
-        self._requested: list[tuple[int, bool, int]] = []  # Index of the segment, whether of its prompt, alternatives.
+        # (segment's index, whether in the prompt, number of top logprobs).
+        self._requested: list[tuple[int, bool, int]] = []
         self._scoring = [index for index, segment in enumerate(segments) if segment.scores]
         indices: list[tuple[int, int, int]] = []  # Row of logits, request's row, position of the scored token.
         end = 0

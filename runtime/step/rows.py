@@ -17,7 +17,7 @@ from rankguard.spec.cache_kinds import blocks_for
 from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment
 from rankguard.spec.sampling import Sampling
 
-NO_TOKEN = -1  # Outside every rank's vocabulary, and outside every batch.
+NO_TOKEN = -1  # Padding: no rank's vocabulary has this id, and no batch this index.
 NO_SEGMENT = -1
 
 
@@ -69,7 +69,7 @@ class Rows:
         self.tokens[admission.row, : len(admission.tokens)] = self._upload(admission.tokens)
 
     def describe(self, segments: list[Segment]) -> Inputs[list[Any]]:
-        """Also writes to the device what the inputs have no room for: drafts, and any surplus of new blocks."""
+        """Returns a step's inputs. Drafts, and new blocks that the inputs have no room for, go to the device here."""
         if drafts := [(p.row, p.start + 1 + at, token) for p in segments for at, token in enumerate(p.drafts)]:
             rows, positions, tokens = self._upload(drafts).unbind(1)
             self.tokens.index_put_((rows, positions), tokens)
@@ -95,7 +95,7 @@ class Rows:
         return keys, indices, params
 
     def _new_blocks(self, segments: list[Segment]) -> tuple[list[int], list[int]]:
-        """Their places and their numbers. It writes them itself if they outnumber the segments."""
+        """Returns the new blocks' table indices and ids. If they outnumber the segments, uploads them instead."""
         indices: list[int] = []
         blocks: list[int] = []
         for segment in segments:
@@ -131,7 +131,7 @@ def one_for_each_sample(segments: list[Segment]) -> list[Segment]:
 def make_batch(
     segments: list[Segment], tokens: Tensor, block_tables: Tensor, upload: Callable[[list[int]], Tensor]
 ) -> Batch:
-    """For a pass outside any step. `tokens` and `block_tables` have a row for each request."""
+    """Builds a batch for a pass outside any step. `tokens` and `block_tables` have a row for each request."""
     lists = _batch_lists(segments)
     positions, rows, *rest = upload(list(chain(*lists))).split_with_sizes([len(values) for values in lists])
     longest = max(segment.stop - segment.start for segment in segments)

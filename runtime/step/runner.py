@@ -34,9 +34,9 @@ class Runner:
         self._ticks = self._waited_ns = 0
 
     def warm_up(self, announce: Callable[[str], None]) -> int:
-        """Leaves nothing to compile or to map for the first real step, and returns the collectives in a step.
+        """Compiles and maps all that the first real step needs, and returns the number of collectives in a step.
 
-        It writes no block that a request holds.
+        No block that a request holds is written.
         """
         self._compute = self._device.accelerate(self._stages, announce)
         deployment = self._launch.deployment
@@ -53,7 +53,7 @@ class Runner:
         self.result(self.launch(self._scratch_step(lengths)))
 
     def launch(self, step: Step) -> Launched:
-        """Both halves of a step whose masks are known."""
+        """Runs `forward` and `sample`, for a step whose masks are known."""
         return self.sample(step, self.forward(step))
 
     def forward(self, step: Step, faulty: Collectives[Tensor] | None = None) -> Computed:
@@ -74,7 +74,8 @@ class Runner:
     def result(self, launched: Launched) -> Result:
         (sampled, sums), counters, *scored = launched.download.wait()
         segments = launched.step.segments
-        owners = np.arange(len(segments)).repeat([segment.logit_rows for segment in segments])  # Of the logits' rows.
+        # The segment of each row of logits.
+        owners = np.arange(len(segments)).repeat([segment.logit_rows for segment in segments])
         sampled, is_finite = sampled[: len(owners)], np.isfinite(sums[: len(owners)].view(np.float32))
         if any(segment.scores for segment in segments):
             sampled = sampled[np.cumsum([each.logit_rows for each in one_for_each_sample(segments)]) - 1]

@@ -1,6 +1,7 @@
-"""A step's work on the device, in two stages. Each launches the same for any step of its sizes, so a graph can hold it.
+"""A step's work on the device, in two stages: the forward pass, and sampling.
 
-Penalties and grammars change the logits between the two.
+A stage launches the same kernels for every step of the same sizes, so a graph can hold it. Penalties and grammars
+change the logits between the two.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ class Computed(NamedTuple):
     """A step whose first stage is launched."""
 
     logits: Tensor
-    sample: Callable[[], Tensor]  # Launches the second. Its result may have columns of padding.
+    sample: Callable[[], Tensor]  # Launches the second stage, whose result may have columns of padding.
 
 
 Compute = Callable[[Inputs[list[Any]]], Computed]
@@ -59,7 +60,7 @@ class Stages:
         return logits
 
     def sample(self, inputs: Inputs[Tensor], logits: Tensor, *, is_greedy: bool = False) -> Tensor:
-        """int32 [2, rows of logits]: the tokens, and the bits of the float32 sums of the logits as they first were."""
+        """Returns int32 [2, rows of logits]: the tokens, and the bits of each row's float32 sum before penalties."""
         sampling = None if is_greedy else SamplingBatch(inputs.sampling_params.view(-1, 4), inputs.keys.view(-1, 2))
         sampled = self.backend.sample(logits, sampling)
         self.rows.tokens.view(-1).scatter_(0, inputs.sample_indices, sampled)

@@ -60,7 +60,7 @@ class Checksums:
             on_progress(first / self.chunks)
 
     def verify_for_ever(self, bytes_per_second: float) -> None:
-        """Where it begins goes by the time of day, so that each new group carries on from the last."""
+        """Starts at a chunk that follows from the clock, so that each new group carries on from the last."""
         count = min(CHUNKS_AT_ONCE, max(1, int(bytes_per_second / CHUNK_BYTES / 4)))
         pause, turns = count * CHUNK_BYTES / bytes_per_second, -(-self.chunks // count)
         turn = int(time.time() / pause)
@@ -77,7 +77,7 @@ class Checksums:
 
 
 def checksum_files(folder: Path, share: int, shares: int) -> int:
-    """Of every `shares`-th part of the weight files. However many ranks share the work, theirs add up to the same."""
+    """Sums every `shares`-th part of the weight files. The ranks' results add up to the same for any `shares`."""
     paths = [folder / name for name in weight_files(folder)]
     parts = [(path, start) for path in paths for start in range(0, path.stat().st_size, FILE_PART_BYTES)]
     total = 0

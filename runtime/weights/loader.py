@@ -48,9 +48,9 @@ def load_weights(
     on_progress: Callable[[float], None],
     share_of_host: tuple[int, int] = (0, 1),
 ) -> tuple[Decoder, Region]:
-    """With a descriptor, maps a region that is already filled, and reads no checkpoint.
+    """Loads a rank's weights, or with a descriptor, maps a region that is already filled and reads no checkpoint.
 
-    `share_of_host` is this rank's place among those that load on this host, and their number.
+    `share_of_host` is this rank's index among those that load on this host, and their number.
     """
     size = with_room_for_checksums(WeightLayout(deployment, rank, device.packing, None).size)
     if descriptor is not None:
@@ -107,7 +107,7 @@ def _read(source: CheckpointWeights | DummyWeights, plan: MatrixPlan, latent: La
 
 
 def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection, rows: slice, inputs: slice) -> Tensor:
-    """A quantized format is read in whole bands."""
+    """Dequantizes a slice to float32. A quantized format can only be read in whole bands of outputs."""
     first, stop = rows.start // BAND * BAND, min(-(-rows.stop // BAND) * BAND, whole.outputs)
     form = MatrixForm(stop - first, inputs.stop - inputs.start, *whole.format.packed(inputs))
     weight = reference.dense(Matrix(form, source.matrix(whole, slice(first, stop), inputs)))
@@ -115,7 +115,10 @@ def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection,
 
 
 def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
-    """From a head's [qk_nope_head_dim, kv_lora_rank]. A query's RoPE part only moves to the front, in two halves."""
+    """Builds the matrix that absorbs a head's [qk_nope_head_dim, kv_lora_rank] key projection into its query.
+
+    The query's RoPE part is only permuted: it moves to the front, in two halves.
+    """
     passing = torch.eye(latent.qk_rope_head_dim)
     if latent.interleaved:
         passing = torch.cat([passing[::2], passing[1::2]])
@@ -125,7 +128,7 @@ def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
 
 
 class WeightLayout:
-    """A decoder whose weights are views of `data`, in the same order in every process. With none, just their size."""
+    """A decoder whose weights are views of `data`, laid out alike in every process. With no `data`, only `size`."""
 
     def __init__(self, deployment: Deployment, rank: int, packing: Packing, data: Tensor | None) -> None:
         self._shape, self._shard = shape, shard = deployment.shape, deployment.shards[rank]
@@ -147,7 +150,7 @@ class WeightLayout:
         )
 
     def single_matrices(self) -> Iterator[tuple[MatrixPlan, Matrix]]:
-        """Each expert or head by itself."""
+        """Yields every matrix, with each expert or head by itself."""
         for plan, matrix in self.matrices:
             yield from ((plan.expert(index), matrix.expert(index)) for index in range(plan.form.stacked or 1))
 
@@ -183,7 +186,7 @@ class WeightLayout:
 
 
 def _threads(deployment: Deployment, weight_layout: WeightLayout, local_rank: int, local_ranks: int) -> int:
-    """One for each of the rank's cores, as far as half of its share of the host's spare memory holds their copies."""
+    """One thread for each of the rank's cores, as long as their copies fit half of its share of free memory."""
     spare = host_report().free_bytes // local_ranks - (weight_layout.size if deployment.device == "cpu" else 0)
     largest = max(plan.form.outputs * plan.form.inputs for plan, _ in weight_layout.matrices)
     return max(1, min(len(cores_of(local_rank, local_ranks)), spare // (2 * COPIED_BYTES_PER_WEIGHT * largest)))

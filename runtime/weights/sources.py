@@ -92,7 +92,7 @@ def _nibbles(packed: NDArray[np.integer]) -> NDArray[np.uint16]:
 
 
 def _transposed_blocks(words: Tensor) -> Iterator[tuple[slice, NDArray[np.int32]]]:
-    """Some columns at a time, so that the work on them stays in the core's cache."""
+    """Transposes a few columns at a time, so that the work on them stays in the core's cache."""
     array, width = words.numpy(), max(16, _BLOCK_WORDS // len(words))
     for first in range(0, array.shape[1], width):
         yield slice(first, first + width), np.ascontiguousarray(array[:, first : first + width].copy().T)

@@ -98,7 +98,7 @@ def check_rank(
 
 
 def expert_variants(dtype: DType) -> dict[str, dict[str, Any]]:
-    """In 16 bits, rounding may rightly tip a close choice of experts. So there a token takes them all."""
+    """In 16 bits, rounding may change a close choice of experts, so there every token takes all of them."""
     mixture = Mixture(experts=6, top_k=2 if dtype == "float32" else 6, width=128)
     experts = {"layer_pattern": ((AttentionSpec(), ExpertsSpec()),), "mixture": mixture}
     return {"experts": experts, "FP8 experts": experts | {"weight_format": Fp8(128, 128)}}

@@ -1,4 +1,4 @@
-"""The part of `rankguard doctor` that uses the devices. It prints one line of JSON for each finding.
+"""The part of `rankguard doctor` that uses the devices, and prints one line of JSON for each finding.
 
 This process only forks and listens, so a check that crashes or hangs becomes a finding too.
 """
@@ -76,7 +76,7 @@ def _choose_group(examination: Examination) -> Iterator[Group]:
 
 
 def _in_children(check: str, jobs: dict[str, Checks]) -> Iterator[Any]:
-    """What the jobs yield, each in a process of its own. One that breaks ends the rest, which may be waiting for it."""
+    """Runs each job in its own process, and yields its answers. A failure ends the rest, which may wait for it."""
     context = multiprocessing.get_context("fork")
     running: dict[Any, tuple[str, Any]] = {}
     for subject, job in jobs.items():

@@ -1,9 +1,9 @@
 """Attention straight from the pages, with an online softmax.
 
 A task's rows are a run of tokens times the query heads of one KV head, and they share each load of keys and values.
-The softmax advances in spans that begin at fixed positions, and a hidden position adds an exact zero. It starts afresh
-with each stretch of spans, and the stretches are merged in order. So a token gets the same bits whichever run it is
-in, and whether or not its stretches went to several threads.
+The softmax advances in spans of KEY_SPAN keys that begin at fixed positions, and a masked position adds an exact zero.
+Each stretch of STRETCH keys has its own softmax, and the stretches are merged in order. So a token gets the same bits
+whichever run it is in, and whether or not its stretches went to several threads.
 """
 
 import math
@@ -38,7 +38,8 @@ from rankguard.spec.cache_kinds import BLOCK_TOKENS
 prefetch = primitive(types.void, None)(lambda builder, address: Emitter(builder).prefetch(address))
 
 NO_PEAK = -1e30  # Finite, so that a span that a row cannot see gives zeros rather than NaN.
-Partial = Pointer  # The merged stretches of a row: its sums, then vectors of its peak and of its total.
+# A row's merged stretches: its weighted values, then vectors of its maximum score and its weights' sum.
+Partial = Pointer
 
 
 class Run(NamedTuple):
@@ -151,7 +152,7 @@ def _first_seen(attn: Struct, position: int) -> Any:
 
 @inlined
 def _prefetch_keys(attn: Struct, run: Run, low: int, high: int) -> None:
-    """Each span's products prefetch the next one's keys, which leaves the first."""
+    """Prefetches the first span's keys. Each later span is prefetched during the span before it."""
     for offset in range(0, BLOCK_TOKENS * attn.head_dim * attn.item_bytes, 4 * CACHE_LINE):
         for position in range(low, high, BLOCK_TOKENS):
             keys = page_of(attn, run.table, run.kv_head, position) + offset
@@ -194,7 +195,7 @@ def _apply_scales(scores: Pointer, rows: int, scales: Pointer) -> None:
 
 @inlined
 def _weigh(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
-    """Turns scores into weights. Hidden scores are overwritten, as an unused slot may have made them NaN."""
+    """Turns scores into weights. Masked scores are overwritten, as an unused slot may have made them NaN."""
     start, stop = (low - span) & -BLOCK_TOKENS, (high - span + BLOCK_TOKENS - 1) & -BLOCK_TOKENS
     for token in range(run.tokens):
         position = run.position + token
@@ -252,7 +253,7 @@ def _add_values(attn: Struct, run: Run, span: int, low: int, high: int) -> None:
 
 @inlined
 def _add_latents(attn: Struct, run: Run, span: int, high: int) -> None:
-    """Values are panels of the keys, turned. That costs little beside the work of so many heads."""
+    """The values of latent attention are transposed panels of the keys. With so many heads, transposing is cheap."""
     size, width, format = attn.head_dim, attn.value_width, attn.format
     turned = run.partials + run.rows * _partial_floats(attn)
     for block in range(span, high, BLOCK_TOKENS):
@@ -282,7 +283,7 @@ def _clear(attn: Struct, partial: Partial) -> None:
 
 @inlined
 def _merge(attn: Struct, partial: Partial, sums: Pointer, peak: Any, total: Any) -> None:
-    """An empty stretch changes no bit of a partial, and an empty partial none of a stretch."""
+    """Merges a stretch into a partial. If either is empty, the other's bits are kept exactly."""
     peaks, totals = partial + attn.value_dim, partial + (attn.value_dim + LANES)
     highest = larger(load(peaks), peak)
     kept, added = exp2(load(peaks) - highest), exp2(peak - highest)

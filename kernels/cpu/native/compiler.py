@@ -37,7 +37,7 @@ def tile_module(matmuls: Iterable[tiles.Matmul] = ()) -> Any:
 
 
 def assembled(module: Any) -> Any:
-    """For code that is unrolled and vectorised by hand, and only needs its variables put in registers."""
+    """Runs only a few passes: the tiles are already unrolled and vectorised, and need only register allocation."""
     machine = TARGET.machine()
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
     passes = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate"

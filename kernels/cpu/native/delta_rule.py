@@ -1,7 +1,7 @@
 """Gated DeltaNet, one token after another, so that a token gets the same bits however a prompt is cut into steps.
 
-A layer's part of a slot is each value head's state, then the convolution's last inputs as [taps - 1, channels]. A
-head's state is [value_dim / LANES, key_dim, LANES]: a token passes twice over each such strip while it is in the cache.
+A layer's state is each value head's matrix, then the convolution's last inputs as [taps - 1, channels]. A head's
+matrix is [value_dim / LANES, key_dim, LANES]: a token passes twice over each such strip while it is in the cache.
 """
 
 import math
@@ -21,8 +21,8 @@ class Inputs(NamedTuple):
 
     rows: Pointer
     stride: int
-    tail: Pointer  # The rows before its first.
-    position: int  # Of its first.
+    tail: Pointer  # The rows before the segment's first, kept in the state.
+    position: int  # The position of the segment's first token.
 
 
 @phase(structs.DeltaRule)
@@ -104,7 +104,7 @@ def _rates(rule: Struct, token: int, head: int) -> Any:
 def _advance(
     before: Pointer, after: Pointer, rows: int, query: Pointer, key: Pointer, value: Pointer, strength: Any, decay: Any
 ) -> None:
-    """One strip. The result replaces the value. Four sums at a time hide the adder's latency."""
+    """Advances one strip by one token, and overwrites `value` with the output. Four sums hide the adder's latency."""
     a = b = c = d = spread(0.0)
     for row in range(0, rows, 4):
         a, b = fma(load(before + row * LANES), key[row], a), fma(load(before + (row + 1) * LANES), key[row + 1], b)

@@ -46,7 +46,7 @@ class Emitter:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, left, right, addend)
 
     def larger(self, kept: Any, other: Any) -> Any:
-        """`kept` if either is NaN."""
+        """The lane-wise maximum, which is `kept` if either is NaN."""
         return self.b.select(self.b.fcmp_ordered(">", other, kept), other, kept)
 
     def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -69,13 +69,13 @@ class Emitter:
         return self.b.asm(signature, "", f"={TARGET.vector_register},0", [vector], side_effect=True)
 
     def pause(self) -> None:
-        """For a loop that waits on memory."""
+        """The spin-wait hint."""
         if TARGET.is_arm:
             self.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
         else:
             self.call("llvm.x86.sse2.pause", ir.VoidType())
 
     def prefetch(self, address: Any, nearest: bool = False) -> None:
-        """The nearest cache takes fewer misses at once, so it is for work that does not wait on memory."""
+        """`nearest` fetches into L1, which takes fewer misses at once, so it suits compute-bound work."""
         read, data = I32(0), I32(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), address, read, I32(3 if nearest else 1), data)

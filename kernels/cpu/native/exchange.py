@@ -1,6 +1,6 @@
-"""Collectives through shared memory. Each rank publishes its part in its own slot, waits for the others, and reads all.
+"""Collectives through shared memory. Each rank writes its part to its own buffer, waits for the others, and reads all.
 
-Collectives alternate between two sets of slots. A rank reuses a set only after every rank has entered the collective
+Collectives alternate between two sets of buffers. A rank reuses a set only after every rank has entered the collective
 in between, and so has finished reading it. Sizes are never taken from a peer, so one that is out of step does no harm.
 """
 
@@ -40,7 +40,7 @@ def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, res
 @inlined
 @exported(structs.Exchange, structs.FloatPointer, structs.Int, structs.Int)
 def all_reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None:
-    """In place. Every rank adds the parts in the order of the ranks."""
+    """Sums in place. Every rank adds the parts in the order of the ranks."""
     began, size = _enter(exchange, values, rows, width), rows * width
     if exchange.ranks > 1:
         buffers = _meet(exchange, values, size)
@@ -78,7 +78,7 @@ def _leave(exchange: Struct, began: int) -> None:
 
 @inlined
 def _meet(exchange: Struct, values: Pointer, size: int) -> Pointer:
-    """Returns the set of slots that holds every rank's part."""
+    """Publishes this rank's part, waits for the peers, and returns the set of buffers that holds every rank's part."""
     own = as_signal(exchange.arrivals + exchange.rank * SIGNAL_BYTES)
     before = signals.read(own)
     buffers = exchange.buffers + before % 2 * exchange.ranks * exchange.buffer_size

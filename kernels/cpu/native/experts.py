@@ -1,6 +1,7 @@
-"""Routing tokens to experts: choosing, sorting the picks by expert, and adding up what the experts made of them.
+"""Routing tokens to experts: top-k selection, sorting the picks by expert, and summing the experts' outputs.
 
-Each pick is a row of its own, and a token adds its picks in the order of their merit, so no batch changes its bits.
+A pick is one token's choice of one expert. Each pick is a row of its own, and a token adds its picks from the best
+down, so its bits do not depend on the batch.
 """
 
 import math
@@ -38,7 +39,7 @@ def choose_experts(routing: Struct, step: Struct, rows: Struct, first: int, stop
 
 @inlined
 def _score(routing: Struct, scores: Pointer, shares: Pointer, merits: Pointer) -> float:
-    """A weight is its share, divided by what this returns."""
+    """Fills `shares` (unnormalized weights) and `merits` (ranking scores), and returns the shares' divisor."""
     count, peak, total = routing.experts, -math.inf, 0.0
     for expert in range(count):
         shares[expert], peak = scores[expert], max(peak, scores[expert])
@@ -81,7 +82,7 @@ def _take_best(merits: Pointer, count: int) -> int:
 
 @phase(structs.Routing)
 def sort_picks(routing: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """One task. It cuts each expert's rows into blocks of about one size."""
+    """One task, which sorts the picks by expert, and cuts each expert's rows into blocks of about equal size."""
     picks, picked, next_rows = as_rows(routing.picks), routing.picked, as_int32s(scratch)
     picks.count = rows.count * routing.top_k
     for expert in range(routing.experts):

@@ -1,6 +1,6 @@
-"""The products of 8-bit and 4-bit integer weights. A line holds two inputs' codes, side by side for each column.
+"""The matmuls of 8-bit and 4-bit integer weights. A line holds two inputs' codes, side by side for each column.
 
-x86 multiplies two pairs of 16-bit integers in the time of one float. So there, in a 16-bit model, a product's source
+x86 multiplies two pairs of 16-bit integers in the time of one float. So there, in a 16-bit model, a matmul's source
 goes through `round_to_integers` first. Otherwise the codes are widened to floats.
 """
 
@@ -31,7 +31,7 @@ def dot_integers(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
 
 
 class IntegerTile(DoubleTile):
-    """Its words hold 16-bit codes."""
+    """A tile whose 32-bit words each hold two 16-bit codes."""
 
     def zero_sums(self) -> Sums:
         zero = (self.e.words if self.dot else self.e.floats)(None)
@@ -52,7 +52,8 @@ class IntegerTile(DoubleTile):
         if not self.dot:
             return total
         e, b = self.e, self.b
-        odd_word = b.select(b.icmp_signed(">", self.given["depth"], I64(1)), I64(1), I64(-1))  # It has the row's scale.
+        # Odd words hold the row's scale.
+        odd_word = b.select(b.icmp_signed(">", self.given["depth"], I64(1)), I64(1), I64(-1))
         return b.fmul(b.sitofp(total, e.floats), e.spread(b.load(b.gep(self.sources[row], [odd_word]))))
 
     @property
@@ -61,7 +62,7 @@ class IntegerTile(DoubleTile):
 
 
 class Int8Tile(IntegerTile, StrandedTile):
-    """Its sums fit 32 bits for `INT8_DEPTH` inputs."""
+    """Sums fit 32 bits for up to `INT8_DEPTH` inputs."""
 
     def emit(self) -> None:
         e, b = self.e, self.b

@@ -131,7 +131,7 @@ lower_setattr_generic(RecordType)(_set_field)
 
 
 def view_as(kind: Any) -> Function:
-    """A function that takes an address or a pointer for a `kind`: a record of structs.py, or a Numba pointer type."""
+    """Returns a cast from an address or a pointer to `kind`: a record of structs.py, or a Numba pointer type."""
     result = kind if isinstance(kind, types.Type) else RecordType(kind)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

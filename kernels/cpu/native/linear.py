@@ -24,7 +24,7 @@ from rankguard.kernels.cpu.structs import (
 from rankguard.kernels.reference import GELU_CUBIC, GELU_SLOPE
 
 DENSE_PREFETCH_BYTES, QUANTIZED_PREFETCH_BYTES = 512, 6144
-STREAMING_ROWS = 2  # So few rows cross a panel once, and wait for memory rather than for arithmetic.
+STREAMING_ROWS = 2  # Up to this many rows, a matmul reads each panel once and is bound by memory.
 
 # The function's address, then tiles.PARAMETERS.
 multiply = caller(None, types.int64, types.int64, None, types.int64, types.int64, *[None, types.int64] * 2, None)
@@ -122,7 +122,7 @@ def _multiply_panel(
 
 @inlined
 def _finish(linear: Struct, sums: Pointer, result: Pointer, count: int) -> None:
-    """Both activations are the gate times a sigmoid: of the gate itself, or of a cubic in it."""
+    """Applies any fused activation, and copies out. SiLU and GELU are both `gate * sigmoid(f(gate))`."""
     if linear.activation:
         gates = result if count == HALF_PANEL else sums
         for column in range(0, HALF_PANEL, LANES):

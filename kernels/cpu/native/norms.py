@@ -35,7 +35,7 @@ def normalize_rows(norm: Struct, step: Struct, rows: Struct, first: int, stop: i
 
 @phase(structs.Gate)
 def gate_rows(gate: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of rows. Those with a gate for each column are whole heads, and so whole vectors."""
+    """A task is a group of rows. Rows with a gate for each column are whole heads, so whole vectors fit them."""
     width = gate.width
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         values = gate.values + row * width

@@ -45,7 +45,7 @@ def write_latents(attn: Struct, step: Struct, rows: Struct, first: int, stop: in
         for index in range(attn.rope_width):
             head[index // 2 + index % 2 * half if attn.interleaved else index] = latent[attn.value_dim + index]
         normalize(latent, attn.key_norm, attn.value_dim, attn.epsilon, head + attn.rope_width)
-        rotate(attn, head, attn.query_norm, position, 1.0, key)  # That norm is null.
+        rotate(attn, head, attn.query_norm, position, 1.0, key)  # `query_norm` is null here, so this only rotates.
         _write_key(attn, page_of(attn, table_of(attn, step, token), 0, position), position % BLOCK_TOKENS, key)
 
 

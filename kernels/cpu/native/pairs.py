@@ -1,4 +1,4 @@
-"""The products for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
+"""The matmuls for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
 
 They read the same panels as the float32 arithmetic. Where a line holds one input, they pair two in registers.
 """
@@ -44,7 +44,7 @@ def dot_pairs(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
 
 
 class PairedTile(Tile):
-    """Its source has been through `round_to_pairs`."""
+    """A tile whose source has been through `round_to_pairs`."""
 
     def add_round(self, sums: Sums, lines: list[Any], first_input: Any) -> None:
         for step in range(0, UNROLL, 2):

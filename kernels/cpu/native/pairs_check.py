@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def check(native: Library, plain: Library) -> None:
-    """Every height of tile, and every number of inputs left over."""
+    """Compares the two codes for every height of tile, and every number of inputs left over."""
     for inputs in range(200, 200 + 2 * STRANDS):
         source, panels = operands(2 * pairs.PairedTile.tallest + 1, inputs, 2)
         (whole, _), (expected, _) = multiply(native, source, panels), multiply(plain, source.bfloat16().float(), panels)

@@ -1,4 +1,4 @@
-"""Rounding a row in place, for a product that takes two inputs at once. Each even word gets itself and the next."""
+"""Rounding a row in place, for a matmul that takes two inputs at once. Each even word gets a pair of inputs."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ as_bits = primitive(types.int32, types.float32)(lambda b, value: b.bitcast(value
 
 @phase(structs.Linear)
 def round_rows(linear: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of a product's source rows."""
+    """A task is a group of a linear layer's source rows."""
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         round_row(linear.matrix, linear.source + row * linear.matrix.inputs)
 
@@ -36,7 +36,7 @@ def round_row(matrix: Struct, values: Pointer) -> None:
 
 @inlined
 def round_to_pairs(values: Pointer, width: int) -> None:
-    """To bfloat16."""
+    """Rounds to bfloat16."""
     words = as_int32s(values)
     for pair in range(width // 2):  # The odd word is never read, but a loop without gaps is vectorised.
         words[2 * pair] = words[2 * pair + 1] = _word(to_bfloat16(values[2 * pair]), to_bfloat16(values[2 * pair + 1]))
@@ -46,7 +46,7 @@ def round_to_pairs(values: Pointer, width: int) -> None:
 
 @inlined
 def round_to_integers(values: Pointer, width: int) -> None:
-    """To multiples of the row's scale, which goes in each odd word. A NaN or an infinity is kept in that scale."""
+    """Rounds to multiples of the row's scale, which goes in each odd word, and carries any NaN or infinity."""
     words, peak = as_int32s(values), np.int32(SMALLEST_PEAK)
     for index in range(width):
         peak = max(peak, np.int32(words[index] & 0x7FFFFFFF))
@@ -70,7 +70,7 @@ def to_pairs(b: Any, weights: Any) -> Any:
 
 @inlined
 def _nearest(value: np.float32) -> Any:
-    """The sum is rounded to a whole number, whose low bits are those of the value."""
+    """Rounds to the nearest integer: adding 1.5 * 2**23 leaves it in the low bits of the float32."""
     return as_bits(value + np.float32(1.5 * 2**23))
 
 

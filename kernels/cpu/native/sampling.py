@@ -82,7 +82,7 @@ def sample_tokens(sampler: Struct, step: Struct, rows: Struct, first: int, stop:
 
 @inlined
 def _argmax(values: Pointer, count: int) -> int:
-    """The first of the largest. NaN never wins, and 0 is the answer when nothing does."""
+    """The index of the first maximum. NaN never wins, and the answer is 0 if all are NaN or -inf."""
     peak, start, whole = np.float32(-math.inf), 0, count - count % STRIDE
     for index in range(0, whole, STRIDE):
         lanes = spread(peak)

@@ -48,7 +48,7 @@ def replace(builder: Any, signal: Any, old: Any, new: Any) -> Any:
 
 @primitive(types.void, None, types.int64, types.int64)
 def _futex(builder: Any, signal: Any, operation: Any, value: Any) -> None:
-    """On the value's low 32 bits."""
+    """The futex system call, on the low 32 bits of the signal's value."""
     syscall = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, [I64], var_arg=True), "syscall")
     builder.call(syscall, [I64(FUTEX_CALL), _field(builder, signal), operation, value, I64(0)])
 

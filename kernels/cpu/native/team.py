@@ -57,7 +57,7 @@ def _share_out(team: Struct, scratch: int) -> None:
 
 @inlined
 def _work(team: Struct, scratch: int) -> None:
-    """Claims shrink towards the end of a phase: long ones read memory in order, and short ones finish together."""
+    """Claims tasks in shrinking runs: long runs read memory in order, and short ones let threads end together."""
     while True:
         unclaimed = signals.read(team.unclaimed)
         if unclaimed <= 0:

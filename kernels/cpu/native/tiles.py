@@ -1,4 +1,4 @@
-"""The one matrix product that weights, keys and values all go through, written as LLVM IR for each way to store them.
+"""The one matmul that weights, keys and values all go through, written as LLVM IR for each way to store them.
 
     result[rows, width] = start[rows, width] + source[rows, depth] @ panel[depth, width]
 
@@ -49,8 +49,8 @@ PARAMETERS = {
 SIGNATURE = ir.FunctionType(ir.VoidType(), list(PARAMETERS.values()))
 
 Sums = dict[tuple[int, int], Any]  # A vector variable for each (row, first column).
-Matmul = tuple[str, type["Tile"], int, int]  # Its name, tile, format and width.
-Fma = Callable[[Any, Any, Any], Any]  # Of a row's word in every lane, weights, and sums.
+Matmul = tuple[str, type["Tile"], int, int]  # The function's name, tile, format and width.
+Fma = Callable[[Any, Any, Any], Any]  # Takes a row's word in every lane, the weights, and the sums.
 
 
 class Group(NamedTuple):
@@ -92,7 +92,7 @@ class Multiply(Emitter):
 
     @contextmanager
     def case(self, condition: Any) -> Iterator[None]:
-        """Each works out only its own shares. The divisions of all would take as long as a small product."""
+        """A branch for one tile height. Each computes only its own prefetch shares, as division is slow."""
         with self.b.if_then(condition):
             self.entry, self.shares = self.b.block, {0: I64(0)}
             yield
@@ -120,7 +120,7 @@ class Multiply(Emitter):
 
 
 class Tile:
-    """For a panel whose lines, one for each input, follow one another.
+    """Walks a panel whose lines, one for each input, follow one another.
 
     Columns come in pairs of vectors, half a panel apart, because the narrow formats store them in the same words.
     """
@@ -217,7 +217,7 @@ class Tile:
         return [self.read(line, F32, column) for column in columns]
 
     def widen(self, words: Any, upper: bool) -> Any:
-        """Either bfloat16 of each word."""
+        """Widens the upper or the lower bfloat16 of each word to float32."""
         e, b = self.e, self.b
         bits = b.and_(words, e.spread(I32(-0x10000))) if upper else b.shl(words, e.spread(I32(16)))
         return b.bitcast(bits, e.floats)
@@ -227,13 +227,13 @@ class Tile:
         return self.as_float16(self.b.shl(codes, self.e.spread(I16(7))), 0xBF80)
 
     def as_float16(self, bits: Any, mask: int) -> Any:
-        """A small float's fields, at the places of a float16's. Subnormals come out right too."""
+        """Reads an FP8 or FP4 whose fields were shifted to a float16's places. Subnormals come out right too."""
         e, b = self.e, self.b
         return b.fpext(b.bitcast(b.and_(bits, e.spread(I16(mask))), ir.VectorType(ir.HalfType(), e.lanes)), e.floats)
 
 
 class StrandedTile(Tile):
-    """For weights without groups. Their lines lie in strands, since a core reads several streams faster than one."""
+    """Walks weights without groups, whose lines lie in strands, since a core reads several streams faster than one."""
 
     def line(self, index: Any, step: Any) -> Any:
         b = self.b
@@ -246,7 +246,7 @@ class StrandedTile(Tile):
 
 
 class DoubleTile(Tile):
-    """For lines of two inputs. `read_pair` gives vectors with both of a column's weights in each word."""
+    """Walks lines of two inputs. `read_pair` gives vectors with both of a column's weights in each word."""
 
     line_inputs = 2
     dot: Fma | None = None  # Multiplies both at once. The source must then have been through `round_row`.
@@ -273,7 +273,7 @@ class BFloat16Tile(DoubleTile, StrandedTile):
 
 
 class GroupedTile(Tile):
-    """For a panel of groups. Each is lines of codes, and then a trailer with their scales."""
+    """Walks a panel of groups. Each group is lines of codes, and then a trailer with their scales."""
 
     tallest = Tile.tallest if TARGET.registers == 32 else 4  # Unpacking needs registers too.
 
@@ -296,7 +296,7 @@ class GroupedTile(Tile):
 
 
 class NvFp4Tile(GroupedTile):
-    """Its groups are so small that a scale multiplies each weight as it is read."""
+    """NVFP4's groups are so small that each weight is scaled as it is read."""
 
     def walk(self, sums: Sums) -> None:
         with self.each_group() as group:

@@ -103,7 +103,7 @@ ROUNDER = 1.5 * 2**23 + 127  # Adding it rounds to a whole number, and leaves th
 
 @primitive(Floats, Floats)
 def exp2(builder: Any, power: Any) -> Any:
-    """For powers up to 127, within 3e-7 of the truth. From -127 down it is exactly 0, and NaN stays NaN."""
+    """2**power for powers up to 127, within 3e-7. From -127 down the result is exactly 0, and NaN stays NaN."""
     e = Emitter(builder)
     power = e.larger(power, e.spread(F32(-127)))
     rounded = builder.fadd(power, e.spread(F32(ROUNDER)))

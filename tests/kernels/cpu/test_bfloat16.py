@@ -1,4 +1,4 @@
-"""The product for AVX-512 BF16, emulated and cross-compiled, and the choice of whether to use it."""
+"""The matmul for AVX-512 BF16, emulated and cross-compiled, and the choice of whether to use it."""
 
 import ctypes
 import re

@@ -22,7 +22,7 @@ from rankguard.runtime.distributed import Communicator
 from rankguard.runtime.self_check import standalone_launch
 
 META = torch.device("meta")
-# Counts of 1, multiples of 16 and others, in each regime of the products.
+# Counts of 1, multiples of 16 and others, in each regime of the linear kernels.
 LATER_STEPS = [[1], [1] * 16, [1] * 17, [1] * 64, [1] * 256, [2], [16], [1, 1, 1, 333], [2048], [1] * 5 + [7, 1, 100]]
 
 

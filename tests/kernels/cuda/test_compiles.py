@@ -31,7 +31,7 @@ QWEN_32B = QWEN | {"hidden": 5120, "heads": 40, "intermediate": 27_648}
 QWEN_72B = QWEN | {"hidden": 8192, "heads": 64, "intermediate": 29_568}
 FOUR_BITS = {"weight_format": Awq(128)}
 WINDOWED = {"layer_pattern": ((AttentionSpec(qkv_bias=True, window=4096), MlpSpec()),)}
-# Two of its four products have the same sizes, which shortens the test.
+# Two of its four linear layers have the same sizes, which shortens the test.
 SQUARE = QWEN | {"hidden": 2048, "heads": 16, "intermediate": 2048, **layers_of()}
 MAIN = SQUARE | FOUR_BITS | {"heads": 32, "hidden": 4096, "intermediate": 4096}
 QWEN_235B = QWEN | {"hidden": 4096, "heads": 64, "kv_heads": 4, "intermediate": 0, "ranks": 8}
