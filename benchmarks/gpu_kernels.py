@@ -28,10 +28,8 @@ def main():
     parser.add_argument("--device-id", type=int, default=0)
     parser.add_argument("--small", action="store_true", help="only prove the first tiles, in a small shape")
     args = parser.parse_args()
-    card, deployment = (
-        open_card(args.device_id),
-        self_check.make_deployment(**COMMON, **SMALL if args.small else QWEN_32B),
-    )
+    card = open_card(args.device_id)
+    deployment = self_check.make_deployment(**COMMON, **SMALL if args.small else QWEN_32B)
     print(f"{card.report().name}, torch {torch.__version__}")
     turns = [(tile, name) for name in needed_kernels(deployment) for tile in range(len(CATALOG[name].candidates))]
     failed = False

@@ -49,10 +49,8 @@ def against_context(threads: int, rounds: int) -> None:
     small = self_check.make_deployment(dtype="bfloat16", max_model_len=max(CONTEXTS) + 1, max_num_seqs=1)
     deployment = replace(small, shape=shape, shards=split(shape, 1), num_states=16)
     decoder = self_check.random_decoder(deployment, 0, CpuPacking("bfloat16"))
-    cache, tables = (
-        self_check.nan_cache(deployment, 0).fill_(SMALL_IN_EVERY_TYPE),
-        self_check.shuffled_block_tables(deployment),
-    )
+    cache = self_check.nan_cache(deployment, 0).fill_(SMALL_IN_EVERY_TYPE)
+    tables = self_check.shuffled_block_tables(deployment)
     batches = [self_check.make_batch(deployment, [(0, context, context + 1)], tables) for context in CONTEXTS]
     for name, layers in (("linear", range(3)), ("full", range(3, 4))):
         backend = CpuBackend(deployment, 0, decoder.only_layers(layers), cache, threads)

@@ -134,9 +134,8 @@ def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor
         merits = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
     topk_ids = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
     topk_weights = topk_weights.gather(1, topk_ids)
-    return topk_ids, topk_weights * (
-        mixture.scale / (topk_weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1)
-    )
+    total = topk_weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1
+    return topk_ids, topk_weights * (mixture.scale / total)
 
 
 def mix_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:

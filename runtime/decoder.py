@@ -97,9 +97,8 @@ class ShortConv:
 
     def forward(self, ops: Operations[Activations], x: Activations) -> Activations:
         convolve = partial(reference.short_conv, weight=self.weight, bias=self.bias)
-        conv_output = ops.run_reference(
-            convolve, self.out_proj.form.inputs, ops.linear(x, self.in_proj), cache=self.state
-        )
+        bcx = ops.linear(x, self.in_proj)
+        conv_output = ops.run_reference(convolve, self.out_proj.form.inputs, bcx, cache=self.state)
         return ops.linear(conv_output, self.out_proj)
 
 

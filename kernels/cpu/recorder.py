@@ -110,10 +110,8 @@ class Recorder:
         return result
 
     def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        result, norm = (
-            Value(x.rows, len(weight)),
-            structs.Norm(weight.data_ptr(), eps, len(weight), delta_stride=x.width),
-        )
+        result = Value(x.rows, len(weight))
+        norm = structs.Norm(weight.data_ptr(), eps, len(weight), delta_stride=x.width)
         self._append(Phase("normalize_rows", norm, x.rows, (x.rows, "groups")), delta=x, result=result)
         return result
 

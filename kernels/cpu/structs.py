@@ -295,7 +295,7 @@ class Exchange(ctypes.Structure):
     spin_ns: Int
     progress: Int64Pointer
     arrivals: Int  # The address of a `Signal` for each rank, which counts the collectives it has entered.
-    buffers: FloatPointer  # [2, ranks, slot_size]
+    buffers: FloatPointer  # [2, ranks, buffer_size]
     buffer_size: Int
     vocab_starts: Int64Pointer  # [ranks + 1]
 

@@ -134,11 +134,9 @@ def plan_prefill(tile: Tile, plan: AttentionPlan, min_position: int = 0) -> None
 
 def decode(tile: Tile, qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan) -> None:
     """Attends for the short segments. Their queries lead each row of `qkv`."""
-    sizes, queries, (items, ends) = (
-        _sizes(tile, qkv, pages, plan),
-        plan.max_decode_len * plan.group,
-        plan.work["decode"],
-    )
+    sizes = _sizes(tile, qkv, pages, plan)
+    queries = plan.max_decode_len * plan.group
+    items, ends = plan.work["decode"]
     parts = torch.empty(
         len(items), plan.max_decode_len, sizes.heads, sizes.head_dim, dtype=torch.float32, device=qkv.device
     )

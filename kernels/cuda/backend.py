@@ -45,10 +45,8 @@ class CudaBackend:
         self._deployment, self._cache = deployment, KVCache(deployment, rank, cache)
         places = deployment.cache_layout.ranks[rank].places.values()
         self._pages = {p: pages_of(self._cache, p, deployment.cache_dtype) for p in places if isinstance(p, PagesPlace)}
-        self._attentions, self._planners = (
-            attention_shapes(self._shape, self._shard),
-            chosen_planners(deployment.kernels),
-        )
+        self._attentions = attention_shapes(self._shape, self._shard)
+        self._planners = chosen_planners(deployment.kernels)
         self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
         self._norm_group_size = norm_group_size(self._shape, self._shard)
         self._normed: tuple[Tensor, Fp8Rows] | None = None  # The last norm's result, and the same in FP8.
@@ -77,11 +75,8 @@ class CudaBackend:
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:
-        return (
-            reference.run(function, self._batch, self._cache, cache, *inputs)
-            .to(getattr(torch, self._deployment.dtype))
-            .contiguous()
-        )
+        result = reference.run(function, self._batch, self._cache, cache, *inputs)
+        return result.to(getattr(torch, self._deployment.dtype)).contiguous()
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
         embedded = self._run("embedding", self._batch.tokens, table.parts["weight"], self._shard.vocab.start)

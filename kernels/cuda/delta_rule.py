@@ -115,9 +115,8 @@ def _convolve(
     TAPS: tl.constexpr = S.taps
     for tap in tl.static_range(TAPS):
         back = S.taps - 1 - tap
-        value = tl.load(qkvz + (token - back) * S.qkvz_stride + channel, inside & (index >= back), other=0.0).to(
-            tl.float32
-        )
+        source = qkvz + (token - back) * S.qkvz_stride + channel
+        value = tl.load(source, inside & (index >= back), other=0.0).to(tl.float32)
         value += tl.load(old + (index + tap) * S.channels, inside & (index < back) & (position >= back), other=0.0)
         total += value * tl.load(weights + tap * S.channels + channel, channel < S.channels, other=0.0)
         if tap > 0:
@@ -136,10 +135,8 @@ def _open_state(
 ) -> tl.tuple:
     """This program's columns of the old state, where they go in the new one, and which of them exist."""
     row, column = tl.arange(0, S.key_dims)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells, indices = (
-        states + (tl.program_id(1) * S.key_dim + row) * S.value_dim + column,
-        state_indices + 2 * tl.program_id(0),
-    )
+    cells = states + (tl.program_id(1) * S.key_dim + row) * S.value_dim + column
+    indices = state_indices + 2 * tl.program_id(0)
     inside = (row < S.key_dim) & (column < S.value_dim)
     state = tl.load(cells + tl.load(indices).to(tl.int64) * S.state_floats, inside & (position > 0), other=0.0)
     return state, cells + tl.load(indices + 1).to(tl.int64) * S.state_floats, inside

@@ -123,10 +123,8 @@ def _linear(
     S: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    row, first_column = (
-        tl.program_id(0).to(tl.int64) * S.block_m + tl.arange(0, S.block_m),
-        tl.program_id(1) * S.block_n,
-    )
+    row = tl.program_id(0).to(tl.int64) * S.block_m + tl.arange(0, S.block_m)
+    first_column = tl.program_id(1) * S.block_n
     column, split = first_column + tl.arange(0, S.block_n), tl.program_id(2)
     first, stop = S.steps * split // SPLITS, S.steps * (split + 1) // SPLITS
     if S.prefetched_lines:

@@ -73,10 +73,8 @@ def _enter(
         row = first + tl.arange(0, ROWS).to(tl.int64)
         column = tl.load(partial + row * width, row < count, other=0.0).to(tl.float32)
         bad |= tl.where(tl.abs(column) < float("inf"), 0, 1)
-    ticks, first_bad = (
-        tl.load(counters + _TICKS) + pending,
-        tl.load(counters + _FIRST_BAD_TICK, starts_pass == 0, other=0),
-    )
+    ticks = tl.load(counters + _TICKS) + pending
+    first_bad = tl.load(counters + _FIRST_BAD_TICK, starts_pass == 0, other=0)
     tl.store(counters + _FIRST_BAD_TICK, tl.where((tl.max(bad, 0) > 0) & (first_bad == 0), ticks, first_bad))
     tl.store(counters + _ENTERED_AT, globaltimer() if host_clock is None else host_clock)
     tl.store(counters + _TICKS, ticks)

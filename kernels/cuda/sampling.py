@@ -73,7 +73,7 @@ def _sample(
         params, ids = sampling_params + 4 * index, listed_ids + index * (2 * TILE)
         is_random, top_k = tl.load(params) > 0, tl.load(params + 1)
         # The shortlist keeps two tokens a lane. With a larger top-k, three of the best would too often share a lane.
-        if is_random & (top_k > 0) & (top_k <= TILE // 16) & (size > 2 * TILE):  # noqa: SIM102 (The inner test has an effect.)
+        if is_random & (top_k > 0) & (top_k <= TILE // 16) & (size > 2 * TILE):  # noqa: SIM102 (a side effect)
             if _make_shortlist(row, listed_logits + index * (2 * TILE), ids, VOCAB, TILE) >= top_k:
                 row, size = listed_logits + index * (2 * TILE), tl.full([], 2 * TILE, tl.int32)
         tl.debug_barrier()

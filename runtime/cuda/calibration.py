@@ -107,10 +107,8 @@ def choose_tiles(
 
 def _path(job: Calibrate) -> Path:
     """The cache file, named by a hash of all that the outcome depends on, the kernels' source included."""
-    deployment, software = (
-        job.deployment,
-        (job.card.driver, str(torch.__version__), triton.__version__, layout_version()),
-    )
+    deployment = job.deployment
+    software = job.card.driver, str(torch.__version__), triton.__version__, layout_version()
     model = deployment.shape, deployment.shards, job.rank, deployment.dtype, deployment.cache_dtype
     limits = deployment.max_logit_rows, deployment.max_step_tokens, deployment.kernels.tiles, job.tuning_seconds
     digest = hashlib.sha256(msgpack.encode((job.card.name, software, model, limits)))

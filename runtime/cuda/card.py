@@ -83,8 +83,7 @@ class Card:
     def capture(self, work: Callable[[], T], rehearsal: Callable[[], object]) -> Callable[[], T]:
         """Captures `work` in a CUDA graph after running `rehearsal` to warm up, and returns what replays it.
 
-        Graphs share one memory pool. That is safe, as they run one at a time, and each result is consumed before the
-        next.
+        Graphs share one memory pool. That is safe: they run one at a time, and each result is read before the next.
         """
         stream, pool = self._capturing
         torch.cuda.synchronize()

@@ -167,10 +167,8 @@ class Cases:
         assert shape.latent
         pages, place, batch_of = self._cache(spec, 2, 2 * TOKENS)
         batch = batch_of(_ROTATED_SEGMENTS)
-        rope, weight = (
-            self._random(2 * TOKENS, shape.latent.qk_rope_head_dim).float(),
-            self._random(shape.latent.kv_lora_rank).float(),
-        )
+        rope = self._random(2 * TOKENS, shape.latent.qk_rope_head_dim).float()
+        weight = self._random(shape.latent.kv_lora_rank).float()
         queries, down = self._qkv(spec, batch), self._latents()
         params = AttentionParams(self._shape_of(spec), place, rope, key_norm=weight)
 
@@ -375,10 +373,8 @@ class Cases:
         shape = structs.replace(self._shape, layers=1, layer_pattern=((owner, self._shape.layer(0)[1]),))
         small = structs.replace(self._deployment, shape=shape, max_num_seqs=requests, max_model_len=context)
         small = self_check.with_blocks_for_every_row(small)
-        place, data = (
-            small.cache_layout.ranks[self._rank].places[0],
-            self_check.nan_cache(small, self._rank, self._device),
-        )
+        place = small.cache_layout.ranks[self._rank].places[0]
+        data = self_check.nan_cache(small, self._rank, self._device)
         assert isinstance(place, PagesPlace)
         pages = pages_of(KVCache(small, self._rank, data), place, small.cache_dtype)
         values = self._random(len(pages) * BLOCK_TOKENS, place.kind.heads, place.kind.head_dim)

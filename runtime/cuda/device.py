@@ -87,8 +87,7 @@ class CudaDevice:
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:
         """Compiles the kernels and captures the graphs.
 
-        A standby shares its cards with the group that serves, so it warms up on one layer of each kind, with no
-        collectives.
+        A standby shares its cards with the group that serves, so it warms up on one layer of each kind, with no peers.
         """
         backend, collectives = stages.backend, stages.collectives
         assert isinstance(backend, CudaBackend) and isinstance(collectives, CardCollectives)
@@ -171,9 +170,8 @@ def compile_everything(deployment: Deployment, forward: Forward, backend: Backen
         ids, positions, token_rows, segments, starts, logit_tokens, states = (
             block_tables.new_full((n,), v) for n, v in padding
         )
-        logits = forward(
-            Batch(ids, positions, token_rows, segments, starts, logit_tokens, states, block_tables, longest)
-        )[:1]
+        batch = Batch(ids, positions, token_rows, segments, starts, logit_tokens, states, block_tables, longest)
+        logits = forward(batch)[:1]
     backend.mask(logits, block_tables.new_zeros(1, 1 + tiles(deployment.shape.vocab, 32)))
     backend.sample(logits, None)
     backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

@@ -55,9 +55,8 @@ def load_weights(
     size = with_room_for_checksums(WeightLayout(deployment, rank, device.packing, None).size)
     if descriptor is not None:
         region = device.map_region(descriptor, size, writable=False)
-        return WeightLayout(deployment, rank, device.packing, region.data).decoder, replace(
-            region, data=region.data[:size]
-        )
+        decoder = WeightLayout(deployment, rank, device.packing, region.data).decoder
+        return decoder, replace(region, data=region.data[:size])
     folder, is_dummy = Path(deployment.folder), deployment.dummy_weights
     with nullcontext(0) if is_dummy else one_version_of_weights(folder) as version:
         source = DummyWeights(deployment) if is_dummy else CheckpointWeights(deployment)

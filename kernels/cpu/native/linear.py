@@ -61,11 +61,9 @@ def multiply_heads(linear: Struct, step: Struct, rows: Struct, first: int, stop:
     matrix, outputs = linear.matrix, linear.outputs
     panels = linear.width // outputs * matrix.panel_count
     for task in range(first, stop):
-        first_row, head, panel = (
-            task // panels * ROW_BLOCK,
-            task % panels // matrix.panel_count,
-            task % matrix.panel_count,
-        )
+        first_row = task // panels * ROW_BLOCK
+        head = task % panels // matrix.panel_count
+        panel = task % matrix.panel_count
         count, source = min(ROW_BLOCK, rows.count - first_row), linear.source + first_row * linear.source_stride
         _multiply_panel(matrix, head, panel, source + head * matrix.inputs, linear.source_stride, count, scratch, PANEL)
         for row in range(count):
