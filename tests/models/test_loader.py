@@ -25,7 +25,7 @@ def test_a_filled_region_is_mapped_without_the_checkpoint(tmp_path):
     second, _ = load_weights(deployment, 1, device, region.descriptor, shares.append)
     os.close(region.descriptor)
     assert shares == sorted(shares) and shares[0] < 0.5 and shares[-1] == 1
-    old, new = first.sublayers[2].block.heads, second.sublayers[2].block.heads
+    old, new = first.sublayers[2].block.params, second.sublayers[2].block.params
     assert new.rope.data_ptr() != old.rope.data_ptr()
     assert torch.equal(new.rope, old.rope) and torch.equal(new.key_norm, old.key_norm)
     assert all(torch.equal(part, first.head.parts[name]) and part.any() for name, part in second.head.parts.items())
