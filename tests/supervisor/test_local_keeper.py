@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from rankguard.rpc.keeper import Fence, ReleaseMemory, StartRank
-from rankguard.runtime.trial import make_deployment, standalone_launch
+from rankguard.runtime.self_check import make_deployment, standalone_launch
 from rankguard.supervisor.keeper import local
 
 LAUNCH = standalone_launch(make_deployment())
