@@ -1,4 +1,4 @@
-"""Every operation in plain torch. It is slow, computes in float32, and defines what the tuned kernels must give.
+"""Every operation in plain torch. These are slow, compute in float32, and define what the tuned kernels must give.
 
 An operation here is also what a backend runs where it has no kernel of its own (`Operations.run_reference`). Only
 `attend`, `delta_rule` and `mix_experts` read values on the host: with static shapes they would compute the longest
@@ -18,10 +18,10 @@ from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import (
     AttentionParams,
     Batch,
+    DeltaRuleParams,
     Matrix,
-    Recurrence,
+    ResidualUpdate,
     SamplingBatch,
-    Update,
 )
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.cache_layout import CachePlace, StatePlace
@@ -31,9 +31,10 @@ from rankguard.spec.model_shape import Activation, Latent, Mixture
 from rankguard.spec.sharding import AttentionShape
 
 INT8_LIMIT = 127.0
-FP8_LIMIT = 448.0  # Of float8_e4m3fn.
+FP8_LIMIT = 448.0  # The largest float8_e4m3fn.
 SMALLEST_SCALE = 1e-20
-WORST_MERIT = -1e30  # Of an expert whose score is NaN. It can still be chosen, unlike one that is ruled out.
+# A merit is the score that experts are ranked by. NaN gets this one, which still beats a ruled-out expert's -inf.
+WORST_MERIT = -1e30
 # With tanh, GELU is x * sigmoid(slope * (x + cubic * x³)).
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -42,14 +43,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu2": lambda x: x.relu().square(),
 }
-TINY_SUM = 1e-20  # Sigmoids may all be 0.
+TINY_SUM = 1e-20  # Added to the sum of a token's expert weights, as sigmoids may all be 0.
 UNIT_LENGTH_EPS = 1e-6  # Added to the squared length of a query or key of linear attention.
 
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's finalizer.
 KEY_OFFSET = 0x9E3779B9
 NOISE_BITS = 23  # The most that leave (n + 0.5) exact in float32, so the uniform is never 0 or 1.
 _WORD = 0xFFFFFFFF
-_SAMPLED_AT_ONCE, _QUERIES_AT_ONCE = 16, 64  # These bound the memory.
+_SAMPLED_AT_ONCE, _QUERIES_AT_ONCE = 16, 64  # Chunk sizes, which bound the memory.
 
 
 def mix(word: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def sample_rows(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor
 
 
 def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
-    """NaN counts as a ban."""
+    """A NaN logit counts as -inf."""
     logits = logits.nan_to_num(nan=-torch.inf, neginf=-torch.inf)
     if sampling is None:
         return logits.argmax(1).int()
@@ -105,7 +106,7 @@ def embed(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
 
 
 def join_logits(parts: Tensor, bounds: tuple[int, ...], logits: Tensor) -> None:
-    """From [ranks, rows, widest] to [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
+    """Copies [ranks, rows, widest shard] to [rows, vocabulary]. Rank r holds the ids [bounds[r], bounds[r + 1])."""
     for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
         logits[:, start:stop] = part[:, : stop - start]
 
@@ -114,7 +115,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def updated(delta: Tensor, update: Update, eps: float) -> Tensor:
+def scale_delta(delta: Tensor, update: ResidualUpdate, eps: float) -> Tensor:
     return (delta if update.norm is None else rms_norm(delta, update.norm, eps)) * update.scale
 
 
@@ -125,23 +126,24 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def route(scores: Tensor, mixture: Mixture, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's experts, the best first, and their weights."""
-    weights = scores.sigmoid() if mixture.sigmoid else scores.softmax(1)
-    merits = (scores if bias is None else weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
+    topk_weights = scores.sigmoid() if mixture.sigmoid else scores.softmax(1)
+    merits = (scores if bias is None else topk_weights + bias).nan_to_num(WORST_MERIT).clamp(WORST_MERIT, -WORST_MERIT)
     if mixture.groups > 1:
         groups = torch.unflatten(merits, 1, (mixture.groups, -1))
         losers = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, mixture.top_k_groups :]
         merits = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-    chosen = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
-    weights = weights.gather(1, chosen)
-    return chosen, weights * (mixture.scale / (weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1))
+    topk_ids = merits.argsort(descending=True, stable=True)[:, : mixture.top_k]
+    topk_weights = topk_weights.gather(1, topk_ids)
+    total = topk_weights.sum(1, keepdim=True) + TINY_SUM if mixture.normalized else 1
+    return topk_ids, topk_weights * (mixture.scale / total)
 
 
-def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """`expert(index, rows)` runs one. A choice of -1 is none."""
+def mix_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """Sums the weighted outputs of each token's experts. `expert(index, rows)` runs one, and an id of -1 is skipped."""
     total = torch.zeros_like(x, dtype=torch.float32)
-    for index in set(chosen.flatten().tolist()) - {-1}:
-        tokens, places = (chosen == index).nonzero().unbind(1)
-        total[tokens] += expert(index, x[tokens]) * weights[tokens, places, None]
+    for index in set(topk_ids.flatten().tolist()) - {-1}:
+        tokens, places = (topk_ids == index).nonzero().unbind(1)
+        total[tokens] += expert(index, x[tokens]) * topk_weights[tokens, places, None]
     return total
 
 
@@ -153,7 +155,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def norm_and_rotate(qkv: Tensor, positions: Tensor, params: AttentionParams, eps: float) -> tuple[Tensor, Tensor]:
-    """From [tokens, all heads, head_dim]: the queries, and what is cached, which is the keys and then the values."""
+    """Takes [tokens, all heads, head_dim]. Returns the queries, and the keys and then the values to cache."""
     queries, keys, values = torch.split(qkv, [params.shape.heads, params.stored_heads, params.stored_heads], 1)
     if params.query_norm is not None:
         queries = rms_norm(queries, params.query_norm, eps)
@@ -184,38 +186,38 @@ def gate(values: Tensor, gates: Tensor) -> Tensor:
     return values.mul_(gates[:, -values.shape[1] :].float().sigmoid())
 
 
-def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, recurrence: Recurrence) -> Tensor:
+def delta_rule(batch: Batch, states: Tensor, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams) -> Tensor:
     """`states` is [states, floats]. Tokens outside every segment get zeros."""
-    net, heads = recurrence.net, len(recurrence.log_decay)
+    net, heads = params.net, len(params.log_decay)
     indices, positions = batch.state_indices.tolist(), batch.positions.tolist()
-    mixed, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
+    attn_output, channels = qkvz.new_zeros(len(qkvz), heads, net.value_dim).float(), net.channels(heads // net.group)
     for segment, (start, stop) in enumerate(pairwise(batch.segment_starts.tolist())):
         if start < stop:
             state = states[indices[2 * segment]].clone() if positions[start] else torch.zeros_like(states[0])
-            mixed[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, recurrence)
+            attn_output[start:stop] = _recur(qkvz[start:stop, :channels].float(), rates[start:stop], state, params)
             states[indices[2 * segment + 1]] = state
     gates = functional.silu(qkvz[:, channels:].float())
-    return (rms_norm(mixed, recurrence.head_norm, recurrence.norm_eps).flatten(1) * gates).to(qkvz.dtype)
+    return (rms_norm(attn_output, params.head_norm, params.norm_eps).flatten(1) * gates).to(qkvz.dtype)
 
 
-def _recur(qkv: Tensor, rates: Tensor, state: Tensor, recurrence: Recurrence) -> Tensor:
-    """One segment. It advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
-    (count, channels), net, heads = qkv.shape, recurrence.net, len(recurrence.log_decay)
+def _recur(qkv: Tensor, rates: Tensor, state: Tensor, params: DeltaRuleParams) -> Tensor:
+    """Runs one segment, and advances `state`: [value heads, key_dim, value_dim], and then [taps - 1, channels]."""
+    (count, channels), net, heads = qkv.shape, params.net, len(params.log_decay)
     memory, tail = state.tensor_split([heads * net.key_dim * net.value_dim])
     memory, inputs = memory.view(heads, net.key_dim, -1), torch.cat([tail.view(-1, channels), qkv])
     tail.copy_(inputs[count:].flatten())
-    convolved = functional.silu((inputs.unfold(0, net.taps, 1) * recurrence.convolution.view(-1, channels).T).sum(2))
+    convolved = functional.silu((inputs.unfold(0, net.taps, 1) * params.convolution.view(-1, channels).T).sum(2))
     pairs, values = convolved.tensor_split([channels - heads * net.value_dim], 1)
     pairs = pairs.reshape(count, 2, -1, net.key_dim).repeat_interleave(net.group, 2)
     queries, keys = (pairs * torch.rsqrt(pairs.square().sum(3, keepdim=True) + UNIT_LENGTH_EPS)).unbind(1)
-    strengths, steps = rates[:, :heads].sigmoid(), functional.softplus(rates[:, heads:] + recurrence.step_bias)
-    decays, mixed = torch.exp(-recurrence.log_decay.exp() * steps), []
+    strengths, steps = rates[:, :heads].sigmoid(), functional.softplus(rates[:, heads:] + params.step_bias)
+    decays, attn_output = torch.exp(-params.log_decay.exp() * steps), []
     for query, key, value, strength, decay in zip(queries, keys, values, strengths, decays, strict=True):
         memory *= decay[:, None, None]
         surprise = value.view(heads, 1, -1) - key[:, None] @ memory
         memory += key[..., None] * surprise * strength[:, None, None]
-        mixed.append((query[:, None] @ memory)[:, 0] * net.key_dim**-0.5)
-    return torch.stack(mixed)
+        attn_output.append((query[:, None] @ memory)[:, 0] * net.key_dim**-0.5)
+    return torch.stack(attn_output)
 
 
 def short_conv(batch: Batch, states: Tensor, bcx: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -225,7 +227,7 @@ def short_conv(batch: Batch, states: Tensor, bcx: Tensor, *, weight: Tensor, bia
     taps, tails = len(weight), torch.unflatten(states, 1, (-1, x.shape[1]))
     reads, writes = batch.state_indices.long().view(-1, 2).unbind(1)
 
-    # For each token, the inputs that its taps meet: from this step, from the state, or zeros before position 0.
+    # Gather each token's last `taps` inputs: from this step, from the state, or zeros before position 0.
     token, back = torch.arange(len(x), device=x.device)[:, None], torch.arange(taps - 1, -1, -1, device=x.device)
     segment = batch.token_segments.long().clamp(min=0)[:, None]
     offset = token - back - batch.segment_starts[segment]
@@ -283,7 +285,7 @@ def from_fp8_rows(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def as_inputs(x: Tensor, form: MatrixForm) -> Tensor:
-    """The float32 values that a matrix of this form is multiplied with."""
+    """Returns `x` in float32, rounded through FP8 if a matrix of this form takes FP8 inputs."""
     return from_fp8_rows(*to_fp8_rows(x, form.group_size)) if form.fp8_inputs else x.float()
 
 

@@ -1,6 +1,6 @@
-"""The CPU backend. It records the model once, and then runs a whole pass in one compiled call.
+"""The CPU backend, which records the model once, and then runs a whole pass in one compiled call.
 
-Python between the operations would be slow, because each one's weights have just swept it out of the caches.
+Python between the operations would be slow, because each operation's weights evict the interpreter from the caches.
 """
 
 import torch
@@ -22,7 +22,7 @@ from rankguard.spec.sharding import attention_shapes
 
 
 def preload(deployment: Deployment) -> None:
-    """Loads the kernels, or compiles them the first time. It starts no thread, so the caller may still fork."""
+    """Loads the kernels, or compiles them the first time. No thread is started, so the caller may still fork."""
     for attention in attention_shapes(deployment.shape, deployment.shards[0]):
         if attention.head_dim % HALF_PANEL:
             raise SetupError(f"head_dim {attention.head_dim} is not a multiple of {HALF_PANEL}, as the kernels need")
@@ -39,21 +39,21 @@ class CpuBackend:
         self._deployment, shape = deployment, deployment.shape
         self._recording = Recorder(deployment, rank, model, cache)
         self._pass = Program(*self._recording.phases)
-        self._choice, self._sampled = structs.Choice(), structs.Rows()
-        self._sample = Program(Phase("choose_tokens", self._choice, self._sampled, (self._sampled, "count")))
+        self._sampler, self._sampled = structs.Sampler(), structs.Rows()
+        self._sample = Program(Phase("sample_tokens", self._sampler, self._sampled, (self._sampled, "count")))
         self._masking, self._masked = structs.Masking(), structs.Rows()
         self._mask = Program(Phase("mask_logits", self._masking, self._masked, (self._masked, "count")))
-        # A thread's scratch floats serve a product, any attention, routing and sampling in turn.
+        # Each thread has one scratch buffer, which linear layers, attention, routing and sampling use in turn.
         attentions = attention_shapes(shape, deployment.shards[rank])
         row = 3 * max(each.head_dim for each in attentions) + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
         attention = PANEL + max(RUN_ROWS, *map(heads_together, attentions)) * row + BLOCK_TOKENS * PANEL
         routing = 3 * (shape.mixture.experts + structs.WIDEST_VECTOR) if shape.mixture else 0
-        product = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
-        scratch = max(product, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
+        linear = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
+        scratch = max(linear, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
-        """The program is cut at each operation that has no kernel, and at all-reduces that are not shared memory's."""
+        """Runs the program, stopping at each operation with no kernel, and at all-reduces outside shared memory."""
         recording, start = self._recording, 0
         self._point_at(batch)
         if isinstance(collectives, SharedMemoryCollectives):
@@ -79,15 +79,15 @@ class CpuBackend:
 
     def sample(self, logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
         rows, vocab = self._checked_shape(logits)
-        choice, chosen = self._choice, torch.empty(rows, dtype=torch.int32)
-        choice.logits, choice.vocab, choice.result = logits.data_ptr(), vocab, chosen.data_ptr()
-        choice.sampled = sampling is not None
+        sampler, token_ids = self._sampler, torch.empty(rows, dtype=torch.int32)
+        sampler.logits, sampler.vocab, sampler.result = logits.data_ptr(), vocab, token_ids.data_ptr()
+        sampler.sampled = sampling is not None
         if sampling is not None:
             sampling_params, keys = sampling.sampling_params.contiguous(), sampling.keys.contiguous()
-            choice.sampling_params, choice.keys = sampling_params.data_ptr(), keys.data_ptr()
+            sampler.sampling_params, sampler.keys = sampling_params.data_ptr(), keys.data_ptr()
         self._sampled.count = rows
         self._team.run(self._sample)
-        return chosen
+        return token_ids
 
     def _checked_shape(self, logits: Tensor) -> tuple[int, int]:
         rows, vocab = logits.shape

@@ -1,4 +1,4 @@
-"""The operations on CPU. They compute nothing: each appends its phases to one program, which every step then runs."""
+"""The CPU's `Operations`. Each only appends its phases to one program, which every step then runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ from rankguard.kernels.cpu.library import Library, library
 from rankguard.kernels.cpu.packing import line_inputs
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
-from rankguard.kernels.ops import AttentionParams, Experts, Matrix, Model, Recurrence, Update
+from rankguard.kernels.ops import AttentionParams, DeltaRuleParams, Experts, Matrix, Model, ResidualUpdate
 from rankguard.spec.cache_layout import CachePlace, StatePlace
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 from rankguard.spec.model_shape import Activation
 from rankguard.spec.sharding import AttentionShape, attention_shapes
 
 RUN_ROWS = 96  # Query rows that share one pass over the keys and values.
-LATENT_HEADS = 32  # All heads read the one latent. So many do it together, which leaves tasks for several threads.
+LATENT_HEADS = 32  # Heads in one task of latent attention. All could share it, but several threads need tasks.
 INPUTS_IN_CACHE = 2048
 INT4_DEPTH = 8 * structs.INT8_DEPTH  # A larger group's integer sum could overflow.
 ONCE, NEVER = (structs.Rows(count=1), "count"), (structs.Rows(count=0), "count")
@@ -36,7 +36,7 @@ def heads_together(shape: AttentionShape) -> int:
 
 @dataclass(eq=False)
 class Value:
-    """Stands for float32 [rows, width] in a recording. It gets its buffer once all its uses are known."""
+    """A placeholder for float32 [rows, width] in a recording. Its buffer is assigned once all its uses are known."""
 
     rows: Struct
     width: int
@@ -44,7 +44,7 @@ class Value:
     buffer: Floats = field(init=False)
 
     def tensor(self) -> Tensor:
-        """What it holds in the step that is running."""
+        """A view of the buffer, with the rows of the current step."""
         return torch.from_numpy(self.buffer[: self.rows.count * self.width].reshape(-1, self.width))
 
 
@@ -61,7 +61,7 @@ class ReferenceCall:
 class Recorder:
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._deployment, self._shape, self._shard = deployment, deployment.shape, deployment.shards[rank]
-        self._model, self.cache = model, KVCache(deployment, rank, cache)  # Phases point into both.
+        self._model, self.cache = model, KVCache(deployment, rank, cache)  # Kept alive, as phases point into both.
         attentions = attention_shapes(self._shape, self._shard)
         self._run_starts = np.empty(deployment.max_step_tokens + 1, np.int32)
         run_tokens = max(1, RUN_ROWS // max(map(heads_together, attentions)))
@@ -75,7 +75,7 @@ class Recorder:
         floats = max(each.heads * (each.value_dim + 2 * structs.WIDEST_VECTOR) for each in attentions)
         self._partials = workspace(splits * floats)
         self.phases = [Phase("plan_runs", self.step, self.tokens, ONCE)]
-        # Where the program may be cut, each by the index of its phase.
+        # Where the program may be cut, keyed by the index of the phase.
         self.all_reduces: dict[int, Value] = {}
         self.references: dict[int, ReferenceCall] = {}
         self._uses: dict[Value, list[tuple[int, str | None]]] = {}  # A phase's index, and any field of its argument.
@@ -89,18 +89,18 @@ class Recorder:
         self.references[len(self.phases)] = ReferenceCall(function, inputs, cache, result)
         for value in (*inputs, result):
             self._use(value, "a reference", None)
-        self.phases.append(Phase("add_rows", structs.Sum(), result.rows, NEVER))  # Only holds its place.
+        self.phases.append(Phase("add_rows", structs.Sum(), result.rows, NEVER))  # A placeholder, never run.
         return result
 
     def embed(self, table: Matrix) -> tuple[Value, Value]:
         residual, result = Value(self.tokens, table.form.inputs), Value(self.tokens, table.form.inputs)
-        lookup = structs.Lookup(self._packed(table), self._shard.vocab.start, table.form.outputs)
-        phase = Phase("look_up_tokens", lookup, self.tokens, (self.tokens, "groups"))
+        embedding = structs.Embedding(self._packed(table), self._shard.vocab.start, table.form.outputs)
+        phase = Phase("embed_tokens", embedding, self.tokens, (self.tokens, "groups"))
         self._append(phase, residual=residual, result=result)
         return residual, result
 
     def add_and_norm(
-        self, residual: Value, delta: Value, update: Update, weight: Tensor, logit_rows_only: bool = False
+        self, residual: Value, delta: Value, update: ResidualUpdate, weight: Tensor, logit_rows_only: bool = False
     ) -> Value:
         result = Value(self.logit_rows if logit_rows_only else self.tokens, residual.width)
         norm = structs.Norm(weight.data_ptr(), self._shape.norm_eps, residual.width, logit_rows_only)
@@ -110,7 +110,8 @@ class Recorder:
         return result
 
     def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        result, norm = Value(x.rows, len(weight)), structs.Norm(weight.data_ptr(), eps, len(weight), pitch=x.width)
+        result = Value(x.rows, len(weight))
+        norm = structs.Norm(weight.data_ptr(), eps, len(weight), delta_stride=x.width)
         self._append(Phase("normalize_rows", norm, x.rows, (x.rows, "groups")), delta=x, result=result)
         return result
 
@@ -124,16 +125,16 @@ class Recorder:
         fused = structs.FUSED_ACTIVATIONS.get(activation, 0) if form.gated else 0
         width = form.outputs // (1 + form.gated)
         result = Value(rows, packed.panel_count * PANEL if form.gated and not fused else width)
-        product = structs.Product(packed, width=result.width, activation=fused)
-        product.blocks = address_of(self._blocks) if form.experts else 0
-        product.tokens = address_of(self._pick_tokens) if gathers else 0
+        linear = structs.Linear(packed, width=result.width, activation=fused)
+        linear.blocks = address_of(self._blocks) if form.experts else 0
+        linear.tokens = address_of(self._pick_tokens) if gathers else 0
         if code := self._paired_code(packed.format, form.group_size):
-            product.matrix.multiply, product.paired = code.address(structs.weight_product(packed.format, True)), True
+            linear.matrix.multiply, linear.paired = code.address(structs.weight_matmul(packed.format, True)), True
             if not gathers:
-                self._append(Phase("round_rows", product, rows, (rows, "groups")), source=x)
-        phase = Phase("multiply_panels", product, rows, (rows, "blocks"), packed.panel_count)
+                self._append(Phase("round_rows", linear, rows, (rows, "groups")), source=x)
+        phase = Phase("multiply_panels", linear, rows, (rows, "blocks"), packed.panel_count)
         self._append(phase, source=x, result=result)
-        # Only some chips round it in place, but a later use must fail on all.
+        # Only some chips round `x` in place, but reading it again must be an error on all of them.
         x.consumed = form.encoding != "float32" and not gathers
         if form.gated and not fused:
             return self.run_reference(partial(_activate_panels, activation, width), width, result)
@@ -146,8 +147,8 @@ class Recorder:
     def linear_by_head(self, x: Value, matrix: Matrix) -> Value:
         form, packed = matrix.form, self._packed(matrix)
         result = Value(x.rows, form.heads * form.outputs)
-        product = structs.Product(packed, width=result.width, pitch=x.width, outputs=form.outputs)
-        phase = Phase("multiply_heads", product, x.rows, (x.rows, "blocks"), form.heads * packed.panel_count)
+        linear = structs.Linear(packed, width=result.width, source_stride=x.width, outputs=form.outputs)
+        phase = Phase("multiply_heads", linear, x.rows, (x.rows, "blocks"), form.heads * packed.panel_count)
         self._append(phase, source=x, result=result)
         return result
 
@@ -167,7 +168,7 @@ class Recorder:
         return total
 
     def gate(self, values: Value, gates: Value) -> Value:
-        gate = structs.Gate(width=values.width, pitch=gates.width)
+        gate = structs.Gate(width=values.width, gates_stride=gates.width)
         self._append(Phase("gate_rows", gate, values.rows, (values.rows, "groups")), values=values, gates=gates)
         return values
 
@@ -191,14 +192,14 @@ class Recorder:
         self._append(merge, result=result)
         return result
 
-    def delta_rule(self, qkvz: Value, rates: Value, recurrence: Recurrence, state: StatePlace) -> Value:
-        net, heads, states = recurrence.net, len(recurrence.log_decay), self.cache.states(state)
+    def delta_rule(self, qkvz: Value, rates: Value, params: DeltaRuleParams, state: StatePlace) -> Value:
+        net, heads, states = params.net, len(params.log_decay), self.cache.states(state)
         rule = structs.DeltaRule(
-            convolution=recurrence.convolution.data_ptr(),
-            log_decay=recurrence.log_decay.data_ptr(),
-            step_bias=recurrence.step_bias.data_ptr(),
-            head_norm=recurrence.head_norm.data_ptr(),
-            epsilon=recurrence.norm_eps,
+            convolution=params.convolution.data_ptr(),
+            log_decay=params.log_decay.data_ptr(),
+            step_bias=params.step_bias.data_ptr(),
+            head_norm=params.head_norm.data_ptr(),
+            epsilon=params.norm_eps,
             heads=heads,
             group=net.group,
             key_dim=net.key_dim,
@@ -222,7 +223,7 @@ class Recorder:
         return partial
 
     def gather_logits(self, partial: Value) -> Value:
-        """It ends the pass, so the backend does it after the program."""
+        """Records nothing: gathering ends the pass, so the backend does it after the program."""
         return partial
 
     def _append(self, phase: Phase, **pointers: Value) -> None:
@@ -275,7 +276,7 @@ class Recorder:
             panel_bytes=units * unit_bytes,
             panel_count=panel_count,
             format=format,
-            multiply=library().address(structs.weight_product(format)),
+            multiply=library().address(structs.weight_matmul(format)),
             spacing=form.group_size or panel_count * units * unit_bytes,
             part_inputs=part_units * unit_inputs,
             part_bytes=part_units * unit_bytes,
@@ -311,7 +312,7 @@ class Recorder:
         format = structs.FORMATS[cache_dtype]
         value_width = HALF_PANEL if shape.value_dim % PANEL else PANEL
         attention = structs.Attention(
-            pitch=source.width,
+            qkv_stride=source.width,
             rope=params.rope.data_ptr(),
             rope_width=params.rope.shape[1],
             score_scale=shape.scale,
@@ -331,28 +332,28 @@ class Recorder:
             format=format,
             item_bytes=ITEM_BYTES[cache_dtype],
             value_width=value_width,
-            multiply_keys=library().address(structs.page_product(format, PANEL)),
-            multiply_values=library().address(structs.page_product(format, value_width)),
+            multiply_keys=library().address(structs.page_matmul(format, PANEL)),
+            multiply_values=library().address(structs.page_matmul(format, value_width)),
             value_dim=shape.value_dim,
             partials=address_of(self._partials),
         )
         if format == structs.BFLOAT16 and (code := self._paired_code(format)):
-            attention.multiply_keys = code.address(structs.page_product(format, PANEL, paired=True))
+            attention.multiply_keys = code.address(structs.page_matmul(format, PANEL, paired=True))
             attention.paired_keys = True
             if value_width == PANEL and not shape.is_latent:
                 attention.multiply_values, attention.paired_values = attention.multiply_keys, True
-        if shape.is_latent:  # Groups of heads stand for KV heads, which all have the same page.
+        if shape.is_latent:  # Each group of query heads acts as a KV head, and all of them read the same page.
             latent = self._shape.latent
             assert latent
             attention.queries_per_kv = together = heads_together(shape)
             attention.kv_heads, attention.head_offset, attention.page_bytes = -(-shape.heads // together), 0, 0
             attention.epsilon, attention.interleaved = latent.norm_eps, latent.interleaved
-            attention.multiply_values = library().address(structs.page_product(structs.FLOAT32, value_width))
+            attention.multiply_values = library().address(structs.page_matmul(structs.FLOAT32, value_width))
         return attention
 
 
 def _activate_panels(activation: Activation, width: int, panels: Tensor) -> Tensor:
-    """Each panel of a gated matrix gives some gates, and then the outputs that they multiply."""
+    """The activation by its reference. Each panel's columns are 16 gates, and then the 16 values that they gate."""
     return reference.activate(torch.unflatten(panels, 1, (-1, PANEL)), activation).flatten(1)[:, :width]
 
 

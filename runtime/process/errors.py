@@ -9,8 +9,8 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.layout_version import OutdatedError
 
 SUMMARY_CHARACTERS = 400
-# CUDA's words for a kernel or a card gone astray, which may have written anywhere first.
-_WILD = (
+# CUDA's messages for faults of a kernel or a card that may have corrupted memory.
+_MAY_CORRUPT_MEMORY = (
     "illegal memory access",
     "misaligned address",
     "illegal instruction",
@@ -22,7 +22,7 @@ _WILD = (
 
 
 def classify(error: Exception, *, device_has_faulted: bool = False) -> RankErrorKind:
-    """cuBLAS and NCCL put a card's fault in words of their own, so the card itself is asked too."""
+    """cuBLAS and NCCL report a card's fault in their own words, so the caller also asks the device."""
     text = str(error).lower()
     if isinstance(error, SetupError):
         return "outdated" if isinstance(error, OutdatedError) else "setup"
@@ -30,7 +30,7 @@ def classify(error: Exception, *, device_has_faulted: bool = False) -> RankError
         return "damaged_weights"
     if isinstance(error, DeviceError):
         return "device"
-    if device_has_faulted or any(words in text for words in _WILD):
+    if device_has_faulted or any(words in text for words in _MAY_CORRUPT_MEMORY):
         return "illegal_access"
     if isinstance(error, CommunicatorError):
         return "communicator"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankguard.kernels import reference
-from rankguard.kernels.ops import Matrix, MatrixValues, Packing, Update
+from rankguard.kernels.ops import Matrix, MatrixValues, Packing, ResidualUpdate
 from rankguard.runtime.cpu.cores import cores_of
 from rankguard.runtime.decoder import (
     Decoder,
@@ -48,39 +48,38 @@ def load_weights(
     on_progress: Callable[[float], None],
     share_of_host: tuple[int, int] = (0, 1),
 ) -> tuple[Decoder, Region]:
-    """With a descriptor, maps a region that is already filled, and reads no checkpoint.
+    """Loads a rank's weights, or with a descriptor, maps a region that is already filled and reads no checkpoint.
 
-    `share_of_host` is this rank's place among those that load on this host, and their number.
+    `share_of_host` is this rank's index among those that load on this host, and their number.
     """
-    size = with_room_for_checksums(Arrangement(deployment, rank, device.packing, None).size)
+    size = with_room_for_checksums(WeightLayout(deployment, rank, device.packing, None).size)
     if descriptor is not None:
         region = device.map_region(descriptor, size, writable=False)
-        return Arrangement(deployment, rank, device.packing, region.data).decoder, replace(
-            region, data=region.data[:size]
-        )
+        decoder = WeightLayout(deployment, rank, device.packing, region.data).decoder
+        return decoder, replace(region, data=region.data[:size])
     folder, is_dummy = Path(deployment.folder), deployment.dummy_weights
     with nullcontext(0) if is_dummy else one_version_of_weights(folder) as version:
         source = DummyWeights(deployment) if is_dummy else CheckpointWeights(deployment)
         region = device.create_region(size)
-        arrangement = Arrangement(deployment, rank, device.packing, region.data)
-        _fill(arrangement, source, deployment, device.packing, on_progress, share_of_host)
+        weight_layout = WeightLayout(deployment, rank, device.packing, region.data)
+        _fill(weight_layout, source, deployment, device.packing, on_progress, share_of_host)
         checksum = 0 if is_dummy else checksum_files(folder, *share_of_host)
     Checksums(region.data[:size]).take(checksum, version)
     device.seal_region(region)
-    return arrangement.decoder, replace(region, data=region.data[:size])
+    return weight_layout.decoder, replace(region, data=region.data[:size])
 
 
 def _fill(
-    arrangement: "Arrangement",
+    weight_layout: "WeightLayout",
     source: CheckpointWeights | DummyWeights,
     deployment: Deployment,
     packing: Packing,
     on_progress: Callable[[float], None],
     share_of_host: tuple[int, int],
 ) -> None:
-    for (rope, _), table in arrangement.ropes.items():
+    for (rope, _), table in weight_layout.ropes.items():
         fill_rope_table(table, rope)
-    for plan, vector in arrangement.vectors:
+    for plan, vector in weight_layout.vectors:
         stored = source.vector(plan).float()
         vector.copy_((torch.cat([stored[rows] for rows in plan.held]).T.flatten() + plan.offset) * plan.factor)
 
@@ -89,9 +88,9 @@ def _fill(
         packing.pack(_read(source, plan, deployment.shape.latent), matrix)
         return plan.form.outputs * plan.form.inputs
 
-    plans, matrices = zip(*arrangement.single_matrices(), strict=True)
+    plans, matrices = zip(*weight_layout.single_matrices(), strict=True)
     done, total = 0, sum(matrix.form.outputs * matrix.form.inputs for matrix in matrices)
-    with ThreadPoolExecutor(_threads(deployment, arrangement, *share_of_host), "load") as pool:
+    with ThreadPoolExecutor(_threads(deployment, weight_layout, *share_of_host), "load") as pool:
         for weights in pool.map(fill, plans, matrices):  # An error cancels the rest.
             done += weights
             on_progress(done / total)
@@ -107,7 +106,7 @@ def _read(source: CheckpointWeights | DummyWeights, plan: MatrixPlan, latent: La
 
 
 def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection, rows: slice, inputs: slice) -> Tensor:
-    """A quantized format is read in whole bands."""
+    """Dequantizes a slice to float32. A quantized format can only be read in whole bands of outputs."""
     first, stop = rows.start // BAND * BAND, min(-(-rows.stop // BAND) * BAND, whole.outputs)
     form = MatrixForm(stop - first, inputs.stop - inputs.start, *whole.format.packed(inputs))
     weight = reference.dense(Matrix(form, source.matrix(whole, slice(first, stop), inputs)))
@@ -115,7 +114,10 @@ def _multiplied_out(source: CheckpointWeights | DummyWeights, whole: Projection,
 
 
 def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
-    """From a head's [qk_nope_head_dim, kv_lora_rank]. A query's RoPE part only moves to the front, in two halves."""
+    """Builds the matrix that absorbs a head's [qk_nope_head_dim, kv_lora_rank] key projection into its query.
+
+    The query's RoPE part is only permuted: it moves to the front, in two halves.
+    """
     passing = torch.eye(latent.qk_rope_head_dim)
     if latent.interleaved:
         passing = torch.cat([passing[::2], passing[1::2]])
@@ -124,8 +126,8 @@ def _absorbing(keys: Tensor, latent: Latent) -> Tensor:
     )
 
 
-class Arrangement:
-    """A decoder whose weights are views of `data`, in the same order in every process. With none, just their size."""
+class WeightLayout:
+    """A decoder whose weights are views of `data`, laid out alike in every process. With no `data`, only `size`."""
 
     def __init__(self, deployment: Deployment, rank: int, packing: Packing, data: Tensor | None) -> None:
         self._shape, self._shard = shape, shard = deployment.shape, deployment.shards[rank]
@@ -147,7 +149,7 @@ class Arrangement:
         )
 
     def single_matrices(self) -> Iterator[tuple[MatrixPlan, Matrix]]:
-        """Each expert or head by itself."""
+        """Yields every matrix, with each expert or head by itself."""
         for plan, matrix in self.matrices:
             yield from ((plan.expert(index), matrix.expert(index)) for index in range(plan.form.stacked or 1))
 
@@ -156,7 +158,7 @@ class Arrangement:
         plan = sublayer_plan(shape, self._shard, layer, spec)
         vectors = {key: self._vector(vector) for key, vector in plan.vectors.items()}
         matrices = {key: self._matrix(matrix) for key, matrix in plan.matrices.items()}
-        norm, update = vectors.pop("norm"), Update(shape.residual_scale, vectors.pop("result_norm", None))
+        norm, update = vectors.pop("norm"), ResidualUpdate(shape.residual_scale, vectors.pop("result_norm", None))
         cache = self._cache_places[layer] if plan.cache else None
         return Sublayer(
             norm, build_block(shape, self._shard, spec, Weights(matrices, vectors, self.ropes), cache), update
@@ -182,10 +184,10 @@ class Arrangement:
         return self._data[start : start + length].view(dtype).view(dimensions)
 
 
-def _threads(deployment: Deployment, arrangement: Arrangement, local_rank: int, local_ranks: int) -> int:
-    """One for each of the rank's cores, as far as half of its share of the host's spare memory holds their copies."""
-    spare = host_report().free_bytes // local_ranks - (arrangement.size if deployment.device == "cpu" else 0)
-    largest = max(plan.form.outputs * plan.form.inputs for plan, _ in arrangement.matrices)
+def _threads(deployment: Deployment, weight_layout: WeightLayout, local_rank: int, local_ranks: int) -> int:
+    """One thread for each of the rank's cores, as long as their copies fit half of its share of free memory."""
+    spare = host_report().free_bytes // local_ranks - (weight_layout.size if deployment.device == "cpu" else 0)
+    largest = max(plan.form.outputs * plan.form.inputs for plan, _ in weight_layout.matrices)
     return max(1, min(len(cores_of(local_rank, local_ranks)), spare // (2 * COPIED_BYTES_PER_WEIGHT * largest)))
 
 

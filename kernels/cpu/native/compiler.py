@@ -29,15 +29,15 @@ def linked_module() -> Any:
     return module
 
 
-def tile_module(products: Iterable[tiles.Product] = ()) -> Any:
+def tile_module(matmuls: Iterable[tiles.Matmul] = ()) -> Any:
     module = ir.Module()
-    for definition in products or (*tiles.products(), *integers.products()):
+    for definition in matmuls or (*tiles.matmuls(), *integers.matmuls()):
         tiles.Multiply(module, *definition).define()
     return assembled(module)
 
 
 def assembled(module: Any) -> Any:
-    """For code that is unrolled and vectorised by hand, and only needs its variables put in registers."""
+    """Runs only a few passes: the tiles are already unrolled and vectorised, and need only register allocation."""
     machine = TARGET.machine()
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
     passes = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate"

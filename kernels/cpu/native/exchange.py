@@ -1,6 +1,6 @@
-"""Collectives through shared memory. Each rank publishes its part in its own slot, waits for the others, and reads all.
+"""Collectives through shared memory. Each rank writes its part to its own buffer, waits for the others, and reads all.
 
-Collectives alternate between two sets of slots. A rank reuses a set only after every rank has entered the collective
+Collectives alternate between two sets of buffers. A rank reuses a set only after every rank has entered the collective
 in between, and so has finished reading it. Sizes are never taken from a peer, so one that is out of step does no harm.
 """
 
@@ -29,9 +29,9 @@ def all_reduce_rows(reduction: Struct, step: Struct, rows: Struct, first: int, s
 def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, result: Pointer) -> None:
     began = _enter(exchange, values, rows, width)
     if exchange.ranks > 1:
-        slots, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
+        buffers, starts = _meet(exchange, values, rows * width), exchange.vocab_starts
         for rank in range(exchange.ranks):
-            part, columns = slots + rank * exchange.slot_size, starts[rank + 1] - starts[rank]
+            part, columns = buffers + rank * exchange.buffer_size, starts[rank + 1] - starts[rank]
             for row in range(rows):
                 _copy(part + row * columns, columns, result + (row * starts[exchange.ranks] + starts[rank]))
     _leave(exchange, began)
@@ -40,15 +40,15 @@ def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, res
 @inlined
 @exported(structs.Exchange, structs.FloatPointer, structs.Int, structs.Int)
 def all_reduce(exchange: Struct, values: Pointer, rows: int, width: int) -> None:
-    """In place. Every rank adds the parts in the order of the ranks."""
+    """Sums in place. Every rank adds the parts in the order of the ranks."""
     began, size = _enter(exchange, values, rows, width), rows * width
     if exchange.ranks > 1:
-        slots = _meet(exchange, values, size)
+        buffers = _meet(exchange, values, size)
         for start in range(0, size, SUM_IN_CACHE):
             count, total = min(SUM_IN_CACHE, size - start), values + start
-            _copy(slots + start, count, total)
+            _copy(buffers + start, count, total)
             for rank in range(1, exchange.ranks):
-                part = slots + (rank * exchange.slot_size + start)
+                part = buffers + (rank * exchange.buffer_size + start)
                 for index in range(count):
                     total[index] += part[index]
     _leave(exchange, began)
@@ -78,15 +78,15 @@ def _leave(exchange: Struct, began: int) -> None:
 
 @inlined
 def _meet(exchange: Struct, values: Pointer, size: int) -> Pointer:
-    """Returns the set of slots that holds every rank's part."""
+    """Publishes this rank's part, waits for the peers, and returns the set of buffers that holds every rank's part."""
     own = as_signal(exchange.arrivals + exchange.rank * SIGNAL_BYTES)
     before = signals.read(own)
-    slots = exchange.slots + before % 2 * exchange.ranks * exchange.slot_size
-    _copy(values, size, slots + exchange.rank * exchange.slot_size)
+    buffers = exchange.buffers + before % 2 * exchange.ranks * exchange.buffer_size
+    _copy(values, size, buffers + exchange.rank * exchange.buffer_size)
     signals.add(own, 1)
     signals.wake(own)
     for rank in range(exchange.ranks):
         peer = as_signal(exchange.arrivals + rank * SIGNAL_BYTES)
         if signals.read(peer) == before:
             signals.wait_while(peer, before, exchange.spin_ns)
-    return slots
+    return buffers

@@ -28,21 +28,23 @@ def add_and_normalize(norm: Struct, step: Struct, rows: Struct, first: int, stop
 def normalize_rows(norm: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
     """A task is a group of rows."""
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
-        normalize(norm.delta + row * norm.pitch, norm.weight, norm.width, norm.epsilon, norm.result + row * norm.width)
+        normalize(
+            norm.delta + row * norm.delta_stride, norm.weight, norm.width, norm.epsilon, norm.result + row * norm.width
+        )
 
 
 @phase(structs.Gate)
 def gate_rows(gate: Struct, step: Struct, rows: Struct, first: int, stop: int, scratch: Pointer) -> None:
-    """A task is a group of rows. Those with a gate for each column are whole heads, and so whole vectors."""
+    """A task is a group of rows. Rows with a gate for each column are whole heads, so whole vectors fit them."""
     width = gate.width
     for row in range(first * ROW_GROUP, min(stop * ROW_GROUP, rows.count)):
         values = gate.values + row * width
-        if gate.pitch == 1:
+        if gate.gates_stride == 1:
             share = first_lane(sigmoid(spread(gate.gates[row])))
             for index in range(width):
                 values[index] *= share
         else:
-            gates = gate.gates + ((row + 1) * gate.pitch - width)
+            gates = gate.gates + ((row + 1) * gate.gates_stride - width)
             for index in range(0, width, LANES):
                 store(values + index, load(values + index) * sigmoid(load(gates + index)))
 

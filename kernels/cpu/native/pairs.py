@@ -1,4 +1,4 @@
-"""The products for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
+"""The matmuls for AVX-512 BF16, whose vdpbf16ps multiplies two inputs at once.
 
 They read the same panels as the float32 arithmetic. Where a line holds one input, they pair two in registers.
 """
@@ -14,8 +14,8 @@ from rankguard.kernels.cpu.native.tiles import (
     UNROLL,
     BFloat16Tile,
     BlockTile,
+    Matmul,
     NvFp4Tile,
-    Product,
     StrandedTile,
     Sums,
     Tile,
@@ -31,11 +31,11 @@ class BFloatType(ir.Type):  # type: ignore[misc]
 PAIRS = ir.VectorType(BFloatType(), 32)
 
 
-def products() -> Iterator[Product]:
+def matmuls() -> Iterator[Matmul]:
     tiles = PairedBFloat16Tile, PairedFp8Tile, PairedBlockTile, PairedNvFp4Tile
     for format, tile in zip(PAIRED_FLOATS, tiles, strict=True):
-        yield structs.weight_product(format, paired=True), tile, format, PANEL
-    yield structs.page_product(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
+        yield structs.weight_matmul(format, paired=True), tile, format, PANEL
+    yield structs.page_matmul(BFLOAT16, PANEL, paired=True), PairedTile, BFLOAT16, PANEL
 
 
 def dot_pairs(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
@@ -44,7 +44,7 @@ def dot_pairs(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
 
 
 class PairedTile(Tile):
-    """Its source has been through `round_to_pairs`."""
+    """A tile whose source has been through `round_to_pairs`."""
 
     def add_round(self, sums: Sums, lines: list[Any], first_input: Any) -> None:
         for step in range(0, UNROLL, 2):
