@@ -16,6 +16,7 @@ from rankguard.spec.weight_formats import Dense
 CONTEXT_BYTES = 600 * 2**20
 GRAPH_BYTES = 64 * 2**20  # For cuBLAS's workspace, and the splits of attention.
 GRAPH_BYTES_PER_LAYER = 64 * 2**10  # In each graph.
+REFERENCE_ITEMS_PER_CHANNEL = 32
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def graph_bytes(launch: Launch) -> int:
     for_a_token = 6 * shape.hidden + 4 * attention + 3 * shard.columns.size
     if net := shape.delta_net:  # Gated DeltaNet's intermediate results are float32.
         for_a_token += 6 * net.channels(shard.linear_heads.size)
+    elif deployment.num_states:  # Such a layer runs by its reference, in float32 and with no fusion.
+        for_a_token += REFERENCE_ITEMS_PER_CHANNEL * shape.hidden // shard.ranks
     working = max(sizes) * for_a_token
     if shape.weight_format != Dense():  # A fused matmul sums in float32, and dequantizing needs scratch.
         working = 3 * working + SCRATCH_WEIGHTS

@@ -16,12 +16,15 @@ import sys
 from dataclasses import replace
 
 if "rankguard.tools.doctor.devices" in sys.orig_argv:
+    from msgspec import structs
+
     from rankguard.kernels.cpu.backend import CpuBackend
     from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
     from rankguard.kernels.cpu.recorder import Recorder
 
     attend = Recorder.attend
-    Recorder.attend = lambda self, queries, heads: attend(self, queries, replace(heads, window=3))
+    narrowed = lambda params: replace(params, shape=structs.replace(params.shape, window=3))
+    Recorder.attend = lambda self, queries, params: attend(self, queries, narrowed(params))
     CpuBackend.sample = lambda *arguments: __import__("os").abort()
     SharedMemoryCollectives.all_reduce = lambda self, partial: partial
 """

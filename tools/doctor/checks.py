@@ -27,6 +27,7 @@ from rankguard.spec.model_shape import (
     LinearAttentionSpec,
     Mixture,
     MlpSpec,
+    ShortConvSpec,
 )
 from rankguard.spec.units import format_bytes
 from rankguard.spec.weight_formats import Awq, Fp8, Nvfp4, Rounded
@@ -46,6 +47,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "layer_pattern": ((LinearAttentionSpec(), MlpSpec()), (AttentionSpec(gated=True), MlpSpec())),
         "delta_net": DeltaNet(key_heads=1, value_heads=2, key_dim=128, value_dim=128, taps=4),
     },
+    "short convolution": {"layers": 2, "layer_pattern": ((ShortConvSpec(), MlpSpec()), (AttentionSpec(), MlpSpec()))},
     "latent attention": {
         "layer_pattern": ((LatentAttentionSpec(), MlpSpec()),),
         "latent": Latent(kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, q_lora_rank=256),
