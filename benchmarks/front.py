@@ -32,7 +32,6 @@ PAUSE_SECONDS = 0.012
 POSITIONS = 65536
 # One layer makes a block small, so that 256 long contexts pass the memory plan. No rank here allocates any.
 SHAPE = {"max_position_embeddings": POSITIONS, "num_hidden_layers": 1}
-COLLECTIVES_PER_STEP = 4
 FLAGS = "-tp", 2, "--no-standby", "--load-format", "dummy", "--hf-overrides", json.dumps(SHAPE)
 SIZES = "--kv-cache-memory-bytes", "4GiB", "--max-num-batched-tokens", 65536
 WORDS = ["the", "house", "water", "green", "walks", "under", "small", "river", "stone", "light"]  # A token each.
@@ -126,7 +125,7 @@ def measure(server, case):
 
     def reading():
         status = server.status()
-        steps, tokens = status["ranks"][0]["collectives"] / COLLECTIVES_PER_STEP, status["generation_tokens"]
+        steps, tokens = status["ranks"][0]["collectives"] / idle_ranks.COLLECTIVES_PER_STEP, status["generation_tokens"]
         return steps, tokens, clients.ended, time.monotonic(), sum(front.cpu_times()[:2]), clients.packets
 
     with Clients(server, case) as clients:

@@ -15,8 +15,7 @@ from rankguard.rpc.keeper import WaitForExit
 from rankguard.rpc.messages import Heartbeat, Launch, Masks, Ready, Result, Step
 
 STEP_SECONDS = "IDLE_RANKS_STEP_SECONDS"
-
-COLLECTIVES = 2  # Any number, as long as every step reports it.
+COLLECTIVES_PER_STEP = 4  # Those of a model with one layer.
 
 
 def allowed_near(token, mask):
@@ -39,7 +38,7 @@ def run_rank():
     threading.Thread(target=beat, daemon=True).start()
     threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
     line = Line(launch.endpoints.steps, launch.endpoints, epoch, rank)
-    line.send(Ready(epoch, rank, deployment.num_blocks, COLLECTIVES, False, 0, 0))
+    line.send(Ready(epoch, rank, deployment.num_blocks, COLLECTIVES_PER_STEP, False, 0, 0))
     while step := line.receive():
         if not isinstance(step, Step):
             continue
@@ -51,7 +50,7 @@ def run_rank():
         sampled = tokens[step.id % 1024 :][: len(step.segments)]
         for index, mask in masks.items():
             sampled[index] = allowed_near(sampled[index], mask)
-        line.send(Result(epoch, rank, step.id, COLLECTIVES, 0.0, 0, sampled, [], {}, {}))
+        line.send(Result(epoch, rank, step.id, COLLECTIVES_PER_STEP, 0.0, 0, sampled, [], {}, {}))
 
 
 def run_front():

@@ -72,17 +72,20 @@ class BlockPool(Pool):
                 table.checkpoints = self._checkpoints(request, prefix)
             else:
                 table.blocks += [self.take() for _ in range(table.missing(length))]
+        request.reach = min(table.reach for table in request.tables)
         self.extend(request, prefix.tokens + 1)
         return True
 
     def extend(self, request: Request, stop: int, headroom: int = 0) -> int:
         """Takes blocks for the positions before `stop`, and leaves `headroom` free. Returns how far it got."""
-        while (reach := request.reach) < stop:
-            short = [table for table in request.tables if table.reach == reach]
-            if len(short) + headroom > self.free:
-                return reach
+        while request.reach < stop:
+            short = [table for table in request.tables if table.reach == request.reach]
+            if short and len(short) + headroom > self.free:
+                return request.reach
             for table in short:
                 table.blocks.append(self.take())
+            # Blocks end at multiples of BLOCK_TOKENS. Where none ends at the next, the loop takes nothing there.
+            request.reach += BLOCK_TOKENS
         return stop
 
     def publish(self, request: Request, start: int, stop: int) -> None:
@@ -115,7 +118,7 @@ class BlockPool(Pool):
                 for place in self._find_run(request, index, table.group.blocks_before(position)):
                     if place in self._idle:
                         self._idle.move_to_end(place)
-        request.tables = []
+        request.tables, request.reach = [], 0
 
     def _checkpoints(self, request: Request, prefix: Prefix) -> list[int]:
         spaced = range(0, request.prompt_length + request.max_tokens, self._checkpoint_spacing)

@@ -123,6 +123,7 @@ class Request:
     scored: int = field(default=0, init=False)  # Prompt log-probabilities that have been given out.
     row: int = field(default=-1, init=False)
     tables: list[BlockTable] = field(default_factory=list, init=False)
+    reach: int = field(default=0, init=False)  # Every position before this has a block in each of its tables.
     block_keys: list[bytes] = field(default_factory=list, init=False)
     states: RecurrentStates = field(init=False)  # Only while it runs, in a model that has any.
 
@@ -141,11 +142,6 @@ class Request:
     @property
     def finished(self) -> bool:
         return self.status is RequestStatus.FINISHED
-
-    @property
-    def reach(self) -> int:
-        """The first position that lacks a block in some cache group."""
-        return min([table.reach for table in self.tables])
 
     @property
     def generated(self) -> int:

@@ -466,7 +466,8 @@ class Scheduler:
         if start // BLOCK_TOKENS != stop // BLOCK_TOKENS:
             if self._prefix_caching:
                 self.pool.publish(request, start, stop)
-            self.pool.slide_windows(request)
+            if self.pool.has_windows:
+                self.pool.slide_windows(request)
         if self.states:
             self.states.commit(request)
             if self._prefix_caching and not stop % BLOCK_TOKENS:
