@@ -31,8 +31,9 @@ HASHED_IN_A_TURN = 2**8  # Prompt blocks to hash before yielding to the event lo
 class Listener:
     """A choice calls its listener during the engine's step. A token stays in the choice until somebody reads it."""
 
-    def on_token(self, choice: "Choice") -> None:
-        """The choice has a new token, and goes on."""
+    def on_token(self, choice: "Choice", text: str) -> None:
+        """The choice has a new token, and goes on. By default its text is left for a later read."""
+        choice.unread.append(text)
 
     def on_finish(self, choice: "Choice") -> None:
         """The choice has finished, with or without a last token."""
@@ -122,13 +123,13 @@ class Choice:
         else:
             text, stopped = self._detokenizer.step(token), False
         self.tokens_generated += 1
-        self.unread.append(text)
         if output.logprobs is not None and self._query.logprobs is not None:
             self.logprobs.append(_with_best(output.logprobs, self._query.logprobs))
         if stopped or output.finish_reason:
+            self.unread.append(text)
             self._finish("stop" if stopped else output.finish_reason, output.error)
         else:
-            self.listener.on_token(self)
+            self.listener.on_token(self, text)
         return stopped
 
     def restore_token(self, token: int, logprobs: Logprobs | None = None, *, stopped: bool = False) -> None:

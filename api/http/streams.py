@@ -43,16 +43,19 @@ class StreamedAnswer(Answer):
         # Most streams have one choice of plain text, whose chunks differ only in that text.
         self._template = recipient.text_template() if len(choices) == 1 and choices[0].is_plain else None
 
-    def on_token(self, choice: Choice) -> None:
+    def on_token(self, choice: Choice, text: str) -> None:
         if not (self._keeps_up and choice.tokens_read):
+            choice.unread.append(text)
             self._add_to_backlog(choice)
             return
         try:
             if self._template:  # This is `Recipient.chunk` for one token of plain text, without its calls and events.
                 choice.tokens_read += 1
-                chunk = self._template % encode(choice.unread.pop())
-            elif not (chunk := self._recipient.chunk(choice, choice.tokens_generated, False)):
-                return
+                chunk = self._template % encode(text)
+            else:
+                choice.unread.append(text)
+                if not (chunk := self._recipient.chunk(choice, choice.tokens_generated, False)):
+                    return
         except Exception as error:
             self._wake(error)
             return
