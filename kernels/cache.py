@@ -11,6 +11,7 @@ class KVCache:
     def __init__(self, deployment: Deployment, rank: int, data: Tensor) -> None:
         """`data` is uint8: the states, and then as many whole blocks as there is room for."""
         layout, state_bytes = deployment.cache_layout.ranks[rank], deployment.cache_bytes(rank, blocks=0)
+        self.dtype = deployment.cache_dtype
         self.num_blocks = (len(data) - state_bytes) // layout.block_bytes
         self._states = data[:state_bytes].view(torch.float32).view(deployment.num_states, layout.state_bytes // 4)
         self._blocks = data[state_bytes:]

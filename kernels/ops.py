@@ -113,8 +113,8 @@ class Batch:
     longest_segment: int
 
     def tables_of(self, place: PagesPlace) -> Tensor:
-        """Each row's block table for one layer, from column 0 on. Only the rows are contiguous."""
-        return self.block_tables[:, place.table_start :]
+        """Each row's block table for one layer. Only the rows are contiguous."""
+        return self.block_tables[:, place.table_start : place.table_start + place.table_width]
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,9 @@ class Operations(Protocol[Activations]):
     ) -> Activations:
         """Runs an operation for which the backend has no kernel, and gives its result of `width` columns.
 
-        The call is `function(*inputs)`, or with a layer's `cache`, `function(batch, states or pages, *inputs)`. Inputs
-        are float32 [tokens, columns], and must stay as they are. The function's shapes must follow from the batch's
-        alone, and it must not read a tensor's values on the host, so that a CUDA graph can hold it.
+        The call is `function(*inputs)`, or with a layer's `cache`, `function(batch, own, *inputs)`. `own` is float32
+        [states, floats], or a `PagedEntries`. Inputs are float32 [tokens, columns], and must stay as they are. Shapes
+        must follow from the batch's alone, and no value may be read on the host, so that a CUDA graph can hold it.
         """
 
     def embed(self, table: Matrix) -> tuple[Activations, Activations]:

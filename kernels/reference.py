@@ -23,9 +23,9 @@ from rankguard.kernels.ops import (
     ResidualUpdate,
     SamplingBatch,
 )
-from rankguard.spec.cache_kinds import BLOCK_TOKENS
-from rankguard.spec.cache_layout import CachePlace, StatePlace
-from rankguard.spec.deployment import CacheDType
+from rankguard.spec.cache_kinds import BLOCK_TOKENS, blocks_for
+from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
+from rankguard.spec.deployment import SCRATCH_BLOCK, CacheDType
 from rankguard.spec.matrix_form import BAND, MatrixForm
 from rankguard.spec.model_shape import Activation, Latent, Mixture
 from rankguard.spec.sharding import AttentionShape
@@ -325,15 +325,14 @@ def attend(
     queries: Tensor,
     read: Callable[[Tensor, Tensor], Tensor],
     shape: AttentionShape,
-    tables: Tensor,
     out: Tensor,
     takes: Callable[[int], bool] = lambda length: True,
 ) -> None:
     """Fills `out` for the segments whose length it `takes`. Queries and `out` are [tokens, heads, size].
 
-    `read(blocks, slots)` gives float32 [tokens, cached heads, head_dim].
+    `read(row, positions)` gives float32 [tokens, cached heads, head_dim].
     """
-    positions, rows = batch.positions.tolist(), batch.token_rows.tolist()
+    positions = batch.positions.tolist()
     kv_head_of = (torch.arange(shape.heads, device=queries.device) + shape.head_offset) // shape.queries_per_kv
     for start, stop in pairwise(batch.segment_starts.tolist()):
         if stop <= start or not takes(stop - start):
@@ -341,7 +340,7 @@ def attend(
         # Blocks behind the window may hold another request's entries by now.
         first = max(0, positions[start] + 1 - shape.window) if shape.window else 0
         context = torch.arange(first, positions[stop - 1] + 1, device=queries.device)
-        cached = read(tables[rows[start], context // BLOCK_TOKENS], context % BLOCK_TOKENS)
+        cached = read(batch.token_rows[start], context)
         if shape.is_latent:
             keys = cached.expand(-1, shape.heads, -1)
             values = keys[..., -shape.value_dim :]
@@ -355,11 +354,41 @@ def attend(
             out[some] = torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
 
 
+class PagedEntries:
+    """A layer's pages as float32 entries, each [heads, head_dim] and named by a request's row and its number there.
+
+    With one entry for every n tokens, entry e stands for the positions from e * n to e * n + n - 1. This layout is not
+    that of the attention kernels.
+    """
+
+    def __init__(self, batch: Batch, cache: KVCache, place: PagesPlace) -> None:
+        self._tables, self._dtype = batch.tables_of(place), cache.dtype
+        self._slots = torch.unflatten(cache.pages(place), 1, (BLOCK_TOKENS, place.kind.heads, -1))
+        self.most_entries = blocks_for(place.table_width * BLOCK_TOKENS, place.kind.tokens_per_entry)
+
+    def read(self, rows: Tensor, entries: Tensor) -> Tensor:
+        """An entry that was never written, or lies behind the window, may be anything, NaN included."""
+        return decode_heads(
+            self._slots[self._tables[rows, entries // BLOCK_TOKENS], entries % BLOCK_TOKENS], self._dtype
+        )
+
+    def write(self, rows: Tensor, entries: Tensor, values: Tensor, where: Tensor | None = None) -> None:
+        """The values that `where` leaves out go to the scratch block, which keeps the shapes static."""
+        blocks = self._tables[rows, entries // BLOCK_TOKENS]
+        blocks = blocks if where is None else torch.where(where, blocks, SCRATCH_BLOCK)
+        self._slots[blocks, entries % BLOCK_TOKENS] = encode_heads(values, self._dtype)
+
+
 def run(
-    function: Callable[..., Tensor], batch: Batch, cache: KVCache, place: CachePlace | None, *inputs: Tensor
+    function: Callable[..., Tensor], width: int, batch: Batch, cache: KVCache, place: CachePlace | None, *inputs: Tensor
 ) -> Tensor:
     """Calls an operation as `Operations.run_reference` promises."""
     floats = (each.float() for each in inputs)
     if place is None:
-        return function(*floats)
-    return function(batch, cache.states(place) if isinstance(place, StatePlace) else cache.pages(place), *floats)
+        result = function(*floats)
+    else:
+        own = cache.states(place) if isinstance(place, StatePlace) else PagedEntries(batch, cache, place)
+        result = function(batch, own, *floats)
+    if result.shape != (expected := (len(inputs[0]), width)):
+        raise ValueError(f"an operation gave {list(result.shape)}, and not {list(expected)}")
+    return result

@@ -19,7 +19,6 @@ from rankguard.kernels.ops import (
     Model,
     ResidualUpdate,
 )
-from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.cache_layout import CachePlace, StatePlace
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.matrix_form import BAND, MatrixForm
@@ -63,8 +62,7 @@ class ReferenceBackend:
 
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._shape, self._shard = deployment.shape, deployment.shards[rank]
-        self._model, self._cache_dtype = model, deployment.cache_dtype
-        self._cache = KVCache(deployment, rank, cache)
+        self._model, self._cache = model, KVCache(deployment, rank, cache)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         self._batch = batch
@@ -73,7 +71,7 @@ class ReferenceBackend:
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:
-        return reference.run(function, self._batch, self._cache, cache, *inputs)
+        return reference.run(function, width, self._batch, self._cache, cache, *inputs)
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
         embedded = reference.embed(self._batch.tokens, reference.dense(table), self._shard.vocab.start)
@@ -111,11 +109,8 @@ class ReferenceBackend:
         return self._store(params, *reference.rotate_latent(queries, down, self._batch.positions, params, latent))
 
     def attend(self, queries: Tensor, params: AttentionParams) -> Tensor:
-        def read(blocks: Tensor, slots: Tensor) -> Tensor:
-            return reference.decode_heads(self._pages(params)[blocks, slots], self._cache_dtype)
-
         out = queries.new_zeros(len(queries), params.shape.heads, params.shape.value_dim)
-        reference.attend(self._batch, queries, read, params.shape, self._batch.tables_of(params.place), out)
+        reference.attend(self._batch, queries, self._entries(params).read, params.shape, out)
         return out.flatten(1)
 
     def delta_rule(self, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams, state: StatePlace) -> Tensor:
@@ -123,13 +118,8 @@ class ReferenceBackend:
 
     def _store(self, params: AttentionParams, queries: Tensor, cached: Tensor) -> Tensor:
         if params.stores:
-            batch = self._batch
-            blocks = batch.tables_of(params.place)[batch.token_rows, batch.positions // BLOCK_TOKENS]
-            self._pages(params)[blocks, batch.positions % BLOCK_TOKENS] = reference.encode_heads(
-                cached, self._cache_dtype
-            )
+            self._entries(params).write(self._batch.token_rows, self._batch.positions, cached)
         return queries
 
-    def _pages(self, params: AttentionParams) -> Tensor:
-        """uint8 [blocks, slots, cached heads, bytes]."""
-        return torch.unflatten(self._cache.pages(params.place), 1, (BLOCK_TOKENS, params.place.kind.heads, -1))
+    def _entries(self, params: AttentionParams) -> reference.PagedEntries:
+        return reference.PagedEntries(self._batch, self._cache, params.place)

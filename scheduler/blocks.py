@@ -34,10 +34,10 @@ class BlockPool(Pool):
         super().__init__(size)
         self.groups = groups
         self.has_windows = any(group.window for group in groups)
-        self._prefix_unit = lcm(*(group.block_tokens for group in groups))
+        self.prefix_unit = lcm(*(group.block_tokens for group in groups))  # Every prefix is a multiple of it.
         self._has_growing = not all(group.window for group in groups)
         spacing = max(LEAST_CHECKPOINT_SPACING, *(WINDOWS_BETWEEN_CHECKPOINTS * group.window for group in groups))
-        self._checkpoint_spacing = spacing - spacing % self._prefix_unit or self._prefix_unit
+        self._checkpoint_spacing = spacing - spacing % self.prefix_unit or self.prefix_unit
         # Groups have different blocks for one prefix. The first needs no tag, which saves a copy of each key.
         self._tags = [b"" if index == 0 else b"%d" % index for index in range(len(groups))]
 
@@ -48,9 +48,9 @@ class BlockPool(Pool):
             if not group.window:
                 found[index] = blocks = self._find_run(request, index, range(seen // group.block_tokens))
                 seen = len(blocks) * group.block_tokens
-        tokens = seen = seen - seen % self._prefix_unit
+        tokens = seen = seen - seen % self.prefix_unit
         while tokens and (usable := self._rule_out(request, tokens, has_snapshot)) < tokens:
-            tokens = usable - usable % self._prefix_unit
+            tokens = usable - usable % self.prefix_unit
         tables = []
         for index, group in enumerate(self.groups):
             needed = group.blocks_before(tokens)
@@ -122,8 +122,8 @@ class BlockPool(Pool):
 
     def _checkpoints(self, request: Request, prefix: Prefix) -> list[int]:
         spaced = range(0, request.prompt_length + request.max_tokens, self._checkpoint_spacing)
-        positions = prefix.tokens, *likely_hits(request, prefix.seen_tokens), *spaced
-        return [position - position % self._prefix_unit for position in positions if position > 0]
+        positions = prefix.tokens, *likely_hits(request, prefix.seen_tokens, self.prefix_unit), *spaced
+        return [position for position in positions if position > 0]
 
     def _is_worth_keeping(self, table: BlockTable, block: int) -> bool:
         """With no growing group, nothing tells where prefixes are shared, so every window is worth keeping."""

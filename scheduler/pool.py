@@ -71,9 +71,9 @@ class Pool:
         return True
 
 
-def likely_hits(request: Request, seen_tokens: int) -> list[int]:
+def likely_hits(request: Request, seen_tokens: int, unit: int) -> list[int]:
     """Where later requests will likely start: where this one leaves a known prefix, and where its prompt ends."""
-    return sorted((seen_tokens, (request.prompt_length - PROMPT_ENDING) // BLOCK_TOKENS * BLOCK_TOKENS))
+    return sorted((seen_tokens, (request.prompt_length - PROMPT_ENDING) // unit * unit))
 
 
 def prefix_key(request: Request, index: int) -> bytes:

@@ -19,6 +19,7 @@ from msgspec import Struct
 from rankguard.rpc.messages import Admission, Result, Segment
 from rankguard.scheduler.blocks import BlockPool, Prefix, blocks_to_come, unsent_blocks
 from rankguard.scheduler.drafts import NgramDrafter
+from rankguard.scheduler.pool import likely_hits
 from rankguard.scheduler.request import Output, Request, RequestStatus
 from rankguard.scheduler.states import StatePool
 from rankguard.spec.cache_kinds import BLOCK_TOKENS, CacheGroup
@@ -29,7 +30,7 @@ MOST_ADMITTED_BYTES = 2**22
 MOST_FOUND_BLOCKS = 2**12
 MOST_RELEASED_BLOCKS = 2**14  # In one turn of the loop, since each choice of a long prompt holds all its blocks.
 PROMPT_SHARE = 4  # In a step too small for all streams, prompts get 1/PROMPT_SHARE of the tokens.
-SHORTEST_ROUNDED = 4 * BLOCK_TOKENS  # A shorter segment would lose too much if cut back to a block boundary.
+SHORTEST_ROUNDED = 4  # In blocks. A shorter segment would lose too much if cut back to a block boundary.
 
 
 class Capacity(NamedTuple):
@@ -367,11 +368,11 @@ class Scheduler:
         start, stop = request.planned, request.planned + length
         if snapshot := next((at for at in request.states.snapshot_positions if start < at < stop), None):
             return snapshot - start
-        if not SHORTEST_ROUNDED <= length < request.unplanned:
+        if not SHORTEST_ROUNDED * self.pool.prefix_unit <= length < request.unplanned:
             return length
         # Keep an identical prompt out until this prefix is cached.
         plan.closed = plan.tokens + length == plan.rule.tokens
-        return length - stop % BLOCK_TOKENS
+        return length - stop % self.pool.prefix_unit
 
     def _add_segment(self, plan: Plan, request: Request, segment: Segment) -> None:
         length = segment.stop - segment.start
@@ -448,7 +449,7 @@ class Scheduler:
         request.row = self._free_rows.pop()
         request.computed = request.planned = prefix.tokens
         if self.states:
-            self.states.admit(request, prefix.seen_tokens)
+            self.states.admit(request, likely_hits(request, prefix.seen_tokens, self.pool.prefix_unit))
         if not request.was_admitted and self._prefix_caching:
             request.cached_tokens = request.computed
             self.totals.prefix_queries += request.prompt_length
@@ -470,7 +471,7 @@ class Scheduler:
                 self.pool.slide_windows(request)
         if self.states:
             self.states.commit(request)
-            if self._prefix_caching and not stop % BLOCK_TOKENS:
+            if self._prefix_caching and not stop % self.pool.prefix_unit:
                 self.states.publish(request)
 
     def _verify(self, request: Request, segment: Segment, result: Result, index: int) -> list[Output]:

@@ -5,7 +5,7 @@ nothing, and a snapshot costs no copy: it is a state that a step wrote at the en
 """
 
 from rankguard.rpc.messages import Segment
-from rankguard.scheduler.pool import Pool, likely_hits, prefix_key
+from rankguard.scheduler.pool import Pool, prefix_key
 from rankguard.scheduler.request import RecurrentStates, Request
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.deployment import SCRATCH_STATE
@@ -20,7 +20,7 @@ class StatePool(Pool):
     def has_snapshot(self, request: Request, position: int) -> bool:
         return _key_at(request, position) in self._place_of
 
-    def admit(self, request: Request, seen_tokens: int) -> None:
+    def admit(self, request: Request, snapshot_positions: list[int]) -> None:
         """Pins the snapshot that the request starts from. At position 0 no state is read, so any will do."""
         if request.computed:
             request.states = RecurrentStates([self._place_of[_key_at(request, request.computed)]])
@@ -28,7 +28,7 @@ class StatePool(Pool):
         else:
             request.states = RecurrentStates([self.take()])
         last = request.computed
-        for position in likely_hits(request, seen_tokens):
+        for position in snapshot_positions:
             if position >= last + WORTH_A_STEP:
                 request.states.snapshot_positions.append(last := position)
 

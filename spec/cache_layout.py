@@ -26,6 +26,7 @@ _Grouping = list[tuple[CacheGroup, list[int]]]  # Each group, with its layers.
 class PagesPlace:
     kind: Pages
     table_start: int  # The column at which its group's table begins, in a request's row of block tables.
+    table_width: int
     offset: int  # Bytes from the start of a block.
     size: int
 
@@ -126,7 +127,7 @@ def _place(kinds: dict[int, CacheKind], grouping: _Grouping, item_bytes: int, ta
         for layer in layers:
             pages = kinds[layer]
             assert isinstance(pages, Pages)
-            places[layer] = PagesPlace(pages, index * table_width, offset, pages.page_bytes(item_bytes))
+            places[layer] = PagesPlace(pages, index * table_width, table_width, offset, pages.page_bytes(item_bytes))
             offset += places[layer].size
         block_bytes = max(block_bytes, offset)
     for layer, kind in kinds.items():

@@ -64,7 +64,8 @@ class CpuBackend:
             self._team.run(self._pass, start, index)
             if call := recording.references.get(index):
                 inputs = (value.tensor() for value in call.inputs)
-                call.result.tensor().copy_(reference.run(call.function, batch, recording.cache, call.cache, *inputs))
+                result = reference.run(call.function, call.result.width, batch, recording.cache, call.cache, *inputs)
+                call.result.tensor().copy_(result)
             else:
                 collectives.all_reduce(recording.all_reduces[index].tensor())
             start = index + 1

@@ -44,7 +44,7 @@ class CudaBackend:
         self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
         self._deployment, self._cache = deployment, KVCache(deployment, rank, cache)
         places = deployment.cache_layout.ranks[rank].places.values()
-        self._pages = {p: pages_of(self._cache, p, deployment.cache_dtype) for p in places if isinstance(p, PagesPlace)}
+        self._pages = {p: pages_of(self._cache, p) for p in places if isinstance(p, PagesPlace)}
         self._attentions = attention_shapes(self._shape, self._shard)
         self._planners = chosen_planners(deployment.kernels)
         self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
@@ -75,7 +75,7 @@ class CudaBackend:
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:
-        result = reference.run(function, self._batch, self._cache, cache, *inputs)
+        result = reference.run(function, width, self._batch, self._cache, cache, *inputs)
         return result.to(getattr(torch, self._deployment.dtype)).contiguous()
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,6 @@ from rankguard.kernels.cuda.target import Tile, await_inputs, power_of_two, tile
 from rankguard.kernels.ops import AttentionParams, Batch
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.cache_layout import PagesPlace
-from rankguard.spec.deployment import CacheDType
 from rankguard.spec.model_shape import Latent
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -28,8 +27,8 @@ TILES = (Tile(block_n=1024), Tile(block_n=256, num_warps=2), Tile(block_n=512))
 LATENT_TILES = (Tile(block_m=16), Tile(block_m=16, num_warps=2))
 
 
-def pages_of(cache: KVCache, place: PagesPlace, cache_dtype: CacheDType) -> Tensor:
-    dtype = torch.float8_e4m3fn if cache_dtype == "fp8" else getattr(torch, cache_dtype)
+def pages_of(cache: KVCache, place: PagesPlace) -> Tensor:
+    dtype = torch.float8_e4m3fn if cache.dtype == "fp8" else getattr(torch, cache.dtype)
     return torch.unflatten(cache.pages(place).view(dtype), 1, (place.kind.heads, -1))
 
 

@@ -4,7 +4,6 @@ A kernel is proven against its reference, which runs in its place if the proof f
 and of experts wait for the device, so a CUDA graph can hold all the others.
 """
 
-from functools import partial
 from typing import cast
 
 import torch
@@ -120,9 +119,11 @@ def read_cache(pages: Tensor, head_dim: int, blocks: Tensor, slots: Tensor) -> T
 
 
 def attend(qkv: Tensor, pages: Tensor, tables: Tensor, plan: AttentionPlan, *, is_decode: bool) -> None:
-    read = partial(read_cache, pages, plan.shape.head_dim)
+    def read(row: Tensor, positions: Tensor) -> Tensor:
+        return read_cache(pages, plan.shape.head_dim, tables[row, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS)
+
     reference.attend(
-        plan.batch, qkv, read, plan.shape, tables, plan.out, lambda length: (length <= plan.max_decode_len) == is_decode
+        plan.batch, qkv, read, plan.shape, plan.out, lambda length: (length <= plan.max_decode_len) == is_decode
     )
 
 

@@ -376,7 +376,7 @@ class Cases:
         place = small.cache_layout.ranks[self._rank].places[0]
         data = self_check.nan_cache(small, self._rank, self._device)
         assert isinstance(place, PagesPlace)
-        pages = pages_of(KVCache(small, self._rank, data), place, small.cache_dtype)
+        pages = pages_of(KVCache(small, self._rank, data), place)
         values = self._random(len(pages) * BLOCK_TOKENS, place.kind.heads, place.kind.head_dim)
         references.write_cache(pages, *self._all_places(pages), values.float())
         tables = self_check.shuffled_block_tables(small, self._device)

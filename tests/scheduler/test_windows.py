@@ -92,3 +92,11 @@ def test_prompts_are_admitted_only_as_far_as_their_windows_will_fit():
     under_test = scheduler(1 + 2 * 17, 8, groups=groups, longest_segment=8)
     served(under_test, Ranks(groups), *(text(900 - 30 * seed, seed) for seed in range(5)), max_tokens=1)
     assert not under_test.totals.preemptions
+
+
+def test_a_snapshot_of_a_state_is_left_where_every_group_has_whole_blocks():
+    groups = CacheGroup(), CacheGroup(0, 4 * BLOCK_TOKENS)
+    under_test, ranks = scheduler(999, num_states=20, groups=groups), Ranks(groups)
+    served(under_test, ranks, TEXT)
+    (following,) = served(under_test, ranks, TEXT[:990] + text(30, 0))
+    assert following.cached_tokens == 896

@@ -1,9 +1,13 @@
 """What the recorder does for a model that it has never seen."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec import structs
 
 from rankguard.kernels.cpu import recorder
 from rankguard.kernels.cpu.backend import CpuBackend
@@ -18,6 +22,8 @@ from tests.kernels.harness import (
     random_decoder,
     shuffled_block_tables,
 )
+
+BACKENDS = [(partial(CpuBackend, threads=1), CpuPacking), (ReferenceBackend, ReferencePacking)]
 
 
 def record(deployment, model):
@@ -78,3 +84,43 @@ def test_what_would_corrupt_memory_is_refused_while_recording(misuse, cause):
     )
     with pytest.raises(ValueError, match=cause):
         record(deployment, model)
+
+
+def embedded_then(decoder, function, **options):
+    def forward(ops, ranks):
+        return ops.run_reference(function, 96, ops.embed(decoder.embedding)[1], **options)
+
+    return SimpleNamespace(forward=forward)
+
+
+@pytest.mark.parametrize(("backend", "packing"), BACKENDS)
+@pytest.mark.parametrize(("cache_dtype", "error"), [("float32", 1e-6), ("int8", 3e-3)])
+def test_an_operation_with_an_entry_for_every_fourth_token(backend, packing, cache_dtype, error):
+    def sum_of_entries(batch, pages, x):
+        rows, positions = batch.token_rows, batch.positions
+        pages.write(rows, positions // 4, x.view(-1, 6, 16), where=positions % 4 == 3)
+        entries = torch.arange(pages.most_entries)
+        is_whole = entries < (positions[:, None] + 1) // 4
+        return torch.where(is_whole[..., None], pages.read(rows[:, None], entries).flatten(2), 0).sum(1)
+
+    deployment = make_deployment(cache_dtype=cache_dtype)
+    place = deployment.cache_layout.ranks[0].places[1]
+    place = replace(place, kind=structs.replace(place.kind, tokens_per_entry=4))
+    decoder, tables = random_decoder(deployment, 0, packing("float32")), shuffled_block_tables(deployment)
+
+    def results(function, **options):
+        own = backend(deployment, 0, embedded_then(decoder, function, **options), nan_cache(deployment, 0))
+        batches = (make_batch(deployment, [(1, *span)], tables) for span in pairwise([0, 2, 7, 8, 127, 129, 200]))
+        return torch.cat([own.forward(batch, SingleRankCollectives()).clone() for batch in batches])
+
+    expected = (results(torch.clone) * (torch.arange(200) % 4 == 3)[:, None]).cumsum(0)
+    torch.testing.assert_close(results(sum_of_entries, cache=place), expected, atol=5 * error, rtol=0)
+
+
+@pytest.mark.parametrize(("backend", "packing"), BACKENDS)
+def test_an_operation_that_gives_another_width_is_refused(backend, packing):
+    deployment = make_deployment()
+    model = embedded_then(random_decoder(deployment, 0, packing("float32")), lambda x: x[:, :1])
+    batch = make_batch(deployment, [(0, 0, 3)], shuffled_block_tables(deployment))
+    with pytest.raises(ValueError, match=r"gave \[3, 1\], and not \[3, 96\]"):
+        backend(deployment, 0, model, nan_cache(deployment, 0)).forward(batch, SingleRankCollectives())
