@@ -37,6 +37,7 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._recheck_is_due = False
         self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)  # From the start, or a connection that broke could hold up `close`.
         server_key, server_secret = zmq.curve_keypair()
         self._steps, self._heartbeats = (self._listen(address, server_secret) for _ in range(2))
         steps, heartbeats = (socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in (self._steps, self._heartbeats))
@@ -55,7 +56,7 @@ class Hub:
     def close(self) -> None:
         for socket in (self._steps, self._heartbeats):
             self._loop.remove_reader(socket.fileno())
-        self._context.destroy(linger=0)
+        self._context.destroy()
 
     def _listen(self, address: str | None, secret: bytes) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)

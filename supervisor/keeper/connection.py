@@ -25,6 +25,13 @@ BEAT_SECONDS = 0.1
 Handler = Callable[[Call[Any]], Awaitable[object]]
 
 
+def _context() -> Context:
+    """A broken connection takes its linger when it breaks. Set only at the close, the close could wait for ever."""
+    context = Context()
+    context.setsockopt(zmq.LINGER, 0)
+    return context
+
+
 async def _beat_until_silence(beat: Callable[[], Awaitable[object]], heard: asyncio.Event, seconds: float) -> None:
     """Sends heartbeats until the other end is silent for `seconds`. Time in which we did not run does not count."""
     clock, heard_at = RunClock(), 0.0
@@ -45,7 +52,7 @@ class Connection:
         self._ids = count()
         self._replies: dict[int, asyncio.Future[Raw | None]] = {}
         self._heard = asyncio.Event()
-        self._context = Context()
+        self._context = _context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.curve_serverkey = endpoint.public_key.encode()
         self._socket.curve_publickey, self._socket.curve_secretkey = keys
@@ -84,7 +91,7 @@ class Connection:
         for call_id in self._replies:
             self._settle(call_id, None)
         self._socket.disable_monitor()
-        self._context.destroy(linger=0)
+        self._context.destroy()
 
     def _settle(self, call_id: int, value: Raw | None) -> None:
         if (reply := self._replies.get(call_id)) and not reply.done():
@@ -117,7 +124,7 @@ class Listener:
         self._front_key = front_key.encode()
         self._front: bytes | None = None
         self._heard = asyncio.Event()
-        self._context = Context()
+        self._context = _context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._guard = AsyncioAuthenticator(self._context)
         self._guard.configure_curve_callback(credentials_provider=self)
@@ -144,7 +151,7 @@ class Listener:
         finally:
             receiving.cancel()
             self._guard.stop()
-            self._context.destroy(linger=0)
+            self._context.destroy()
 
     async def _receive(self, handle: Handler) -> None:
         async with asyncio.TaskGroup() as calls:

@@ -1,6 +1,7 @@
 """The connection between the front and a keeper, on loopback and without Ray."""
 
 import asyncio
+import socket
 import time
 from contextlib import asynccontextmanager
 
@@ -9,7 +10,7 @@ import pytest
 import uvloop
 import zmq
 
-from rankguard.rpc.keeper import Close, HostLostError, Ping, ReleaseMemory, WaitForExit
+from rankguard.rpc.keeper import Close, Endpoint, HostLostError, Ping, ReleaseMemory, WaitForExit
 from rankguard.supervisor.keeper.connection import Connection, Listener
 from tests.rpc.strangers import is_admitted, malformed, send_bytes
 
@@ -112,3 +113,18 @@ async def test_strangers_can_neither_call_a_keeper_nor_end_it():
         await asyncio.to_thread(intrude, ends.listener.endpoint)
         assert await ends.sleep(0.3) == 0.3
         assert ends.calls == [Ping(), WaitForExit(0, 300)]
+
+
+@on_a_loop
+async def test_closing_does_not_wait_for_calls_that_a_broken_connection_never_sent():
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        endpoint = Endpoint(*host.getsockname(), zmq.curve_keypair()[0].decode())
+        connection = Connection(endpoint, zmq.curve_keypair(), LONG)
+        connection.send(Ping())
+        host.accept()[0].close()
+    # Without yielding to the loop, so that ZeroMQ handles the break before the connection hears of it.
+    for _ in range(20):
+        time.sleep(0.005)
+        connection.send(Ping())
+    with pytest.raises(HostLostError, match="closed or refused"):
+        await connection.call(Ping())
