@@ -17,7 +17,7 @@ from rankguard.scheduler.request import FinishReason, Output, Request
 from rankguard.scheduler.scheduler import Totals
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.supervisor.telemetry.log import LOG
-from rankguard.supervisor.telemetry.status import Cause, Incident, Status
+from rankguard.supervisor.telemetry.status import Cause, Damage, Incident, Status
 
 _STEPS = (1, 2, 5)
 TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80)
@@ -53,6 +53,7 @@ class Histogram:
 class Metrics:
     def __init__(self, model_name: str, ranks: int) -> None:
         self.generation_tokens = self.resumed_requests = self.recomputed_tokens = self.late_masks = 0
+        self.arithmetic_checks = self.cache_checks = 0
         self.loop_lag = Histogram("rankguard_event_loop_lag_seconds", "How late the front runs a timer.", LAG_SECONDS)
         self.lag_seconds: defaultdict[int, float] = defaultdict(float)
         self.collectives: Counter[int] = Counter()
@@ -62,6 +63,8 @@ class Metrics:
         # Every series starts at 0, or `increase` would miss its first event.
         self._finished = Counter[str](dict.fromkeys(get_args(FinishReason), 0))
         self._incidents = Counter({(c, str(r)): 0 for c in get_args(Cause) for r in [*range(ranks), "none"]})
+        self._damage = Counter[str](dict.fromkeys(get_args(Damage), 0))
+        self._cuts = 0
         self._recovery = Histogram("rankguard_recovery_seconds", "From a verdict to serving again.", RECOVERY_SECONDS)
         self._histograms: list[Histogram] = []
         self._first_token = self._vllm("time_to_first_token_seconds", "From arrival to a token.", FIRST_TOKEN_SECONDS)
@@ -116,6 +119,9 @@ class Metrics:
 
     def note_incident(self, incident: Incident) -> None:
         self._incidents[incident.cause, "none" if incident.rank is None else str(incident.rank)] += 1
+        self._cuts += bool(incident.cuts)
+        if incident.damage:
+            self._damage[incident.damage] += 1
 
     def note_recovery(self, seconds: float) -> None:
         self._recovery.observe(seconds)
@@ -146,19 +152,26 @@ class Metrics:
             ("requests_resumed_total", "Requests that a new group took over.", self.resumed_requests),
             ("tokens_recomputed_total", "Committed tokens computed again after a fault.", self.recomputed_tokens),
             ("grammar_masks_late_total", "Masks that came too late for their step.", self.late_masks),
+            ("arithmetic_checks_total", "Known-answer checks that every rank passed.", self.arithmetic_checks),
+            ("cache_checks_total", "Cached blocks and states that were checked before reuse.", self.cache_checks),
+            ("host_cuts_total", "Incidents in which two hosts could not reach each other.", self._cuts),
             ("log_lines_dropped_total", "Log lines that could not be written.", LOG.dropped),
         ):
             yield family(f"rankguard_{name}", documentation, [({}, value)])
         ages = {rank.rank: rank.heartbeat_age_seconds for rank in status.ranks}
+        slowdowns = {rank.rank: rank.slowdown for rank in status.ranks}
         ranks = range(status.full_tensor_parallel_size)
         for name, documentation, values in (
             ("heartbeat_age_seconds", "Since the rank's last heartbeat.", ages),
+            ("slowdown", "Its time for its share of the work, over the other ranks'.", slowdowns),
             ("collectives_total", "Collectives in committed steps.", {r: self.collectives[r] for r in ranks}),
             ("lag_seconds_total", "Time that the others waited for it.", {r: self.lag_seconds[r] for r in ranks}),
         ):
             yield family(f"rankguard_rank_{name}", documentation, [({"rank": str(r)}, v) for r, v in values.items()])
         incidents = [({"cause": cause, "rank": rank}, number) for (cause, rank), number in self._incidents.items()]
         yield family("rankguard_incidents_total", "Faults, by the rank at fault.", incidents)
+        damage = [({"kind": kind}, number) for kind, number in self._damage.items()]
+        yield family("rankguard_damage_total", "Damage that a check found, by its kind.", damage)
         aside = [
             ({"host": host, "device": device}, 1) for host, device in {(d.host, d.device) for d in status.set_aside}
         ]

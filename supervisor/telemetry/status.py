@@ -7,8 +7,11 @@ from msgspec import Struct
 from rankguard.spec.kernel_choices import Fallback
 
 State = Literal["starting", "serving", "recovering", "failed", "draining"]
-Cause = Literal["exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost"]
-RecoveryKind = Literal["standby", "restart", "resize"]
+Cause = Literal[
+    "exited", "unresponsive", "stalled", "out_of_memory", "error", "corrupt", "device_lost", "host_lost", "slow"
+]
+Damage = Literal["weights", "arithmetic", "cache"]  # Which check found a rank to be `corrupt`.
+RecoveryKind = Literal["standby", "restart", "resize", "none"]  # With "none", a slow group serves on.
 EventKind = Literal["resized", "device_set_aside", "device_back", "standby_failed", "cache_dropped", "conviction"]
 
 KEPT_ENTRIES = 100  # The most incidents that are kept, and likewise events and outages.
@@ -26,6 +29,7 @@ class RankStatus(Struct):
     lag_seconds: float
     weight_bytes: int
     cache_bytes: int
+    slowdown: float = 1.0  # In the last second of work: its time for its share, over that of the other ranks.
 
 
 class Cost(Struct, kw_only=True):
@@ -49,7 +53,9 @@ class Incident(Cost):
     recovery: RecoveryKind | None = None
     requests_resumed: int = 0
     tokens_recomputed: int = 0
-    damaged_since: float | None = None  # Unix time from which damaged weights may have been in use.
+    damage: Damage | None = None
+    damaged_since: float | None = None  # Unix time from which answers may be wrong.
+    cuts: list[tuple[str, str]] = []  # Pairs of hosts that reach the front, but no longer each other.
     culprit_request_id: str | None = None  # Set once a request that was in its lost steps is convicted.
 
 
