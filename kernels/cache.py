@@ -19,6 +19,10 @@ class KVCache:
         # pages of one size: otherwise a block that is reused by another cache group would overlap its neighbours.
         sizes = {place.size for place in layout.places.values() if isinstance(place, PagesPlace)}
         self._is_by_layer = deployment.device == "cuda" and len(sizes) == 1
+        # Both are int64 [blocks or states, parts, words]. Only a part is contiguous.
+        self.state_words = data[:state_bytes].view(torch.int64).view(deployment.num_states, 1, layout.state_bytes // 8)
+        part = sizes.pop() if self._is_by_layer else layout.block_bytes
+        self.block_words = self._blocks.view(torch.int64).view(-1, self.num_blocks, part // 8).transpose(0, 1)
 
     def pages(self, place: PagesPlace) -> Tensor:
         """uint8 [blocks, bytes of a page]. Only the rows are contiguous."""

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from rankguard.kernels.cache import KVCache
 from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.matrix_form import MatrixForm
 from rankguard.spec.model_shape import DeltaNet, Mixture
@@ -17,11 +18,12 @@ Activations = TypeVar("Activations")
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
-# A rank's progress is three int64 counters, which its collectives write and its heartbeat thread reads.
+# A rank's progress is four int64 counters, which its collectives write and its heartbeat thread reads.
 TICKS = 0  # Advances on entering and on leaving each collective, on a single rank too.
 WAITED_NS = 1  # Time spent inside collectives.
 FIRST_BAD_TICK = 2  # TICKS at the step's first collective whose input had NaN or inf in column 0, or 0 if none had.
-PROGRESS_FIELDS = 3
+COMPUTED_NS = 3  # Time spent between the collectives of a pass, which is the rank's own work.
+PROGRESS_FIELDS = 4
 
 
 class MatrixValues(NamedTuple):
@@ -220,7 +222,12 @@ class Model(Protocol):
 class Backend(Protocol):
     """Runs a model with its own `Operations`. A backend is built from (deployment, rank, model, uint8 cache)."""
 
+    cache: KVCache
+
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor: ...
+
+    def checksum(self, words: Tensor, indices: Tensor) -> Tensor:
+        """The sum, which wraps around, of each of these rows of the cache's `block_words` or `state_words`."""
 
     def mask(self, logits: Tensor, masks: Tensor) -> None:
         """Bans tokens, in place. A row of int32 `masks` is a row's index, and then a bit for each token it allows."""

@@ -93,6 +93,11 @@ def sample(logits: Tensor, sampling: SamplingBatch | None) -> Tensor:
     return torch.cat([sample_rows(*some) for some in zip(*parts, strict=True)]).int()
 
 
+def checksum(words: Tensor, indices: Tensor) -> Tensor:
+    """Gathers a few rows at a time, since a long prefix would not fit in memory twice."""
+    return torch.cat([words[some].sum((1, 2)) for some in torch.split(indices, 8)])
+
+
 def mask_logits(logits: Tensor, masks: Tensor) -> None:
     rows, bits = masks[:, 0].long(), 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
     banned = (masks.view(torch.uint8)[:, 4:, None] & bits == 0).flatten(1)[:, : logits.shape[1]]

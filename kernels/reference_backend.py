@@ -58,11 +58,12 @@ class ReferenceBackend:
     linear_by_head = staticmethod(reference.linear_by_head)
     gate = staticmethod(reference.gate)
     mask = staticmethod(reference.mask_logits)
+    checksum = staticmethod(reference.checksum)
     sample = staticmethod(reference.sample)
 
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor) -> None:
         self._shape, self._shard = deployment.shape, deployment.shards[rank]
-        self._model, self._cache = model, KVCache(deployment, rank, cache)
+        self._model, self.cache = model, KVCache(deployment, rank, cache)
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         self._batch = batch
@@ -71,7 +72,7 @@ class ReferenceBackend:
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:
-        return reference.run(function, width, self._batch, self._cache, cache, *inputs)
+        return reference.run(function, width, self._batch, self.cache, cache, *inputs)
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
         embedded = reference.embed(self._batch.tokens, reference.dense(table), self._shard.vocab.start)
@@ -114,7 +115,7 @@ class ReferenceBackend:
         return out.flatten(1)
 
     def delta_rule(self, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams, state: StatePlace) -> Tensor:
-        return reference.delta_rule(self._batch, self._cache.states(state), qkvz, rates, params)
+        return reference.delta_rule(self._batch, self.cache.states(state), qkvz, rates, params)
 
     def _store(self, params: AttentionParams, queries: Tensor, cached: Tensor) -> Tensor:
         if params.stores:
@@ -122,4 +123,4 @@ class ReferenceBackend:
         return queries
 
     def _entries(self, params: AttentionParams) -> reference.PagedEntries:
-        return reference.PagedEntries(self._batch, self._cache, params.place)
+        return reference.PagedEntries(self._batch, self.cache, params.place)

@@ -69,8 +69,24 @@ class StartRank(Call[int | str | None]):
     """Returns the rank's pid, or None if it could not be forked. A string says why no rank ever can be."""
 
     launch: Launch
-    memory_id: int | None  # Memory kept under another id is released. With None, the rank's memory is its own.
+    memory_id: int | None  # Names the cache. With None, all of the rank's memory is its own.
+    weights_id: int | None = None
     layout_version: str = ""  # The keeper fills this in, from the code that its host had when the keeper started.
+
+
+class LoadWeights(Call[str | None]):
+    """Loads and keeps the weights of a rank that is yet to be started. A string says why that was not done."""
+
+    launch: Launch
+    weights_id: int
+    layout_version: str = ""
+
+
+class Reach(Call[list[bool]]):
+    """Returns whether this host can open a TCP connection to each of these, in that time."""
+
+    targets: list[tuple[str, int]]
+    seconds: float
 
 
 class WaitForExit(Call[int | None]):
@@ -97,7 +113,7 @@ class Fence(Call[dict[int, int | None]]):
 
 
 class ReleaseMemory(Call[None]):
-    pass
+    kept_weights_ids: tuple[int, ...] = ()
 
 
 class Ping(Call[None]):
@@ -182,9 +198,19 @@ class Keep(Struct, tag=True):
     """A rank hands over memory that is complete, as descriptors. The keeper confirms with a `Keep` that has none."""
 
 
-Job = Survey | Calibrate | StartRank
+Job = Survey | Calibrate | StartRank | LoadWeights
 KeeperCall = (
-    Job | OpenRendezvous | WaitForExit | SignalRank | CollectStacks | Fence | ReleaseMemory | Ping | PlayDead | Close
+    Job
+    | OpenRendezvous
+    | WaitForExit
+    | SignalRank
+    | CollectStacks
+    | Fence
+    | ReleaseMemory
+    | Reach
+    | Ping
+    | PlayDead
+    | Close
 )
 LocalMessage = Job | FindRoom | StartKeeper | Reply | Forked | Keep
 _local_decoder = msgpack.Decoder(tuple[LocalMessage, list[str]])

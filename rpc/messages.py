@@ -24,6 +24,9 @@ class LastingFaults(Struct, frozen=True, kw_only=True):
     poison_token_ids: frozenset[int] = frozenset()
     device_lost: bool = False
     bad_device: bool = False
+    slow_factor: float = 1.0
+    wrong_arithmetic: bool = False
+    strikes_group: bool = False  # Some device of the group has one of the last two.
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -91,6 +94,8 @@ class Step(Struct, tag=True, array_like=True):
     follows: int = -1  # The id of the group's step before. A rank that missed it would write to the wrong blocks.
     verifies_weights: bool = False
     masks_follow: bool = False  # A grammar has yet to see the token before, so sampling waits for `Masks`.
+    summed_blocks: list[int] = []  # The result is to hold their checksums after the pass, and then the states'.
+    summed_states: list[int] = []
 
 
 class Masks(Struct, tag=True, array_like=True):
@@ -107,7 +112,15 @@ class Activate(Struct, tag=True, array_like=True):
     epoch: int
 
 
-Action = Literal["hang", "skip_collective", "error", "nan", "bit_flip", "slow", "end_slow", "clear"]
+class CheckArithmetic(Struct, tag=True, array_like=True):
+    """Has every rank compute its known answer before any later step. All pause at once, so the group pauses once."""
+
+    epoch: int
+    id: int
+    known_answers: list[int]  # By rank.
+
+
+Action = Literal["hang", "skip_collective", "error", "nan", "bit_flip", "cache_flip", "slow", "end_slow", "clear"]
 
 
 class Inject(Struct, tag=True, array_like=True):
@@ -118,6 +131,7 @@ class Inject(Struct, tag=True, array_like=True):
     action: Action | None = None
     victim: int = 0
     slow_factor: float = 1.0
+    block: int = 0  # For `cache_flip`.
 
 
 class Proving(Struct, tag=True, array_like=True):
@@ -139,6 +153,19 @@ class Ready(Struct, tag=True, array_like=True):
     files_checksum: int = 0  # A host's ranks share the work, and their checksums add up to the checkpoint's.
     small_all_reduce: SmallAllReduce | None = None  # What the group chose, if it was asked to.
     files_version: int = 0  # Ranks of a host that differ in it have read different files.
+    known_answer: int = 0
+    platform: str = ""  # A known answer holds only on the same hardware and libraries.
+    product_seconds: float = 0.0  # For a fixed piece of work.
+    threads: int = 1  # That share a CPU rank's work.
+
+
+class Checked(Struct, tag=True, array_like=True):
+    """The rank has got its known answer again."""
+
+    epoch: int
+    rank: int
+    id: int
+    seconds: float
 
 
 class Result(Struct, tag=True, array_like=True):
@@ -153,10 +180,21 @@ class Result(Struct, tag=True, array_like=True):
     # From rank 0 alone, by index of `tokens`: the sampled token's, and those of a scored segment's next prompt tokens.
     logprobs: dict[int, Logprobs]
     prompt_logprobs: dict[int, list[Logprobs]]
+    checksums: list[int] = []
+    computed_seconds: float = 0.0  # Between the pass's collectives.
+    starved_seconds: float = 0.0  # For want of a core.
 
 
 RankErrorKind = Literal[
-    "setup", "outdated", "device", "damaged_weights", "out_of_memory", "communicator", "illegal_access", "error"
+    "setup",
+    "outdated",
+    "device",
+    "damaged_weights",
+    "wrong_arithmetic",
+    "out_of_memory",
+    "communicator",
+    "illegal_access",
+    "error",
 ]
 
 
@@ -177,7 +215,8 @@ class Heartbeat(Struct, tag=True, array_like=True):
     ticks: int
     loaded: float  # The share of its weights that the rank has loaded, or verified.
     stop_signal: int = 0  # A signal that the rank got. Service managers signal all processes, so the front decides.
+    checked: int = 0  # Advances during a known-answer check, which moves no progress counter.
 
 
-ToRank = Step | Masks | Activate | Inject
-FromRank = Proving | Ready | Result | RankError | Heartbeat
+ToRank = Step | Masks | Activate | CheckArithmetic | Inject
+FromRank = Proving | Ready | Checked | Result | RankError | Heartbeat

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rankguard.kernels.ops import Backend, Collectives, Model, Packing
 from rankguard.runtime.step.stages import Compute, Stages
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 
 
@@ -52,8 +53,13 @@ class Device(Protocol):
     torch_device: torch.device
     packing: Packing
     has_fp8: bool
+    threads: int  # That share the rank's work on the host.
     progress: NDArray[np.int64]  # Readable from any thread without a call to the device.
     small_all_reduce: SmallAllReduce | None  # What `connect` chose, if the launch left the choice open.
+
+    @property
+    def platform(self) -> str:
+        """Names all that may change the bits of a result, besides the deployment."""
 
     def connect(self, announce: Callable[[str], None] = ...) -> Collectives[Tensor]:
         """Joins the group, and announces parts as `accelerate` does. Called once."""
@@ -68,8 +74,8 @@ class Device(Protocol):
 
     def map_region(self, descriptor: int, size: int, *, writable: bool) -> Region: ...
 
-    def backend(self, model: Model, cache: Tensor) -> Backend:
-        """`cache` holds the states and then whole blocks, whose number follows from its size."""
+    def backend(self, model: Model, cache: Tensor, deployment: Deployment | None = None) -> Backend:
+        """`cache` holds the deployment's states, by default the launch's, and then as many blocks as fit."""
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         """How many blocks the cache gets, the same on every rank and at most the deployment's."""

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
 
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
+from rankguard.kernels.ops import COMPUTED_NS, FIRST_BAD_TICK, TICKS, WAITED_NS
 from rankguard.kernels.reference import join_logits
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.device import CommunicatorError
@@ -87,6 +87,7 @@ class GlooCollectives:
         self._progress, self._bounds = progress, launch.deployment.vocab_bounds
         self._logits = torch.empty(launch.deployment.max_logit_rows, launch.deployment.shape.vocab)
         self._communicator = Communicator(launch, rendezvous, "gloo", self._logits.device)
+        self._left_at = 0  # Between passes it is 0.
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         with self._ticking(partial):
@@ -96,16 +97,19 @@ class GlooCollectives:
         logits = self._logits[: len(partial)]
         with self._ticking(partial):
             join_logits(self._communicator.all_gather(partial.contiguous()), self._bounds, logits)
+        self._left_at = 0
         return logits
 
     @contextmanager
     def _ticking(self, partial: Tensor) -> Iterator[None]:
         progress, entered = self._progress, time.monotonic_ns()
         progress[TICKS] += 1
+        progress[COMPUTED_NS] += entered - (self._left_at or entered)
         if not progress[FIRST_BAD_TICK] and not np.isfinite(partial.numpy()[:, 0]).all():
             progress[FIRST_BAD_TICK] = progress[TICKS]
         yield
-        progress[WAITED_NS] += time.monotonic_ns() - entered
+        self._left_at = time.monotonic_ns()
+        progress[WAITED_NS] += self._left_at - entered
         progress[TICKS] += 1
 
 

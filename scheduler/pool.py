@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Collection
 from hashlib import sha256
 
 from rankguard.scheduler.request import Request
@@ -25,6 +26,11 @@ class Pool:
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    @property
+    def newest(self) -> int | None:
+        """The place that entered the prefix cache last."""
+        return next(reversed(self._key_of), None)
 
     def take(self) -> int:
         if self._blank:
@@ -58,10 +64,16 @@ class Pool:
         self._place_of.clear()
         self._key_of.clear()
 
+    def forget(self, places: Collection[int]) -> None:
+        """Takes these places out of the prefix cache, if they are in it."""
+        for place in self._key_of.keys() & places:
+            self._forget(place)
+
     def _forget(self, place: int) -> None:
-        """Makes an idle place blank."""
-        del self._idle[place], self._place_of[self._key_of.pop(place)]
-        self._blank.append(place)
+        del self._place_of[self._key_of.pop(place)]
+        if place in self._idle:
+            del self._idle[place]
+            self._blank.append(place)
 
     def _offer(self, key: bytes, place: int) -> bool:
         """Caches `place` under `key` and returns True, unless another place has that key."""

@@ -120,6 +120,7 @@ class Request:
     was_admitted: bool = field(default=False, init=False)  # Only a first admission counts in the cache's hit rate.
     computed: int = field(default=0, init=False)  # Tokens whose keys and values are in the cache.
     furthest: int = field(default=0, init=False)  # The most that `computed` has ever been.
+    unchecked: int = field(default=0, init=False)  # Tokens from the prefix cache whose checksums are yet to be checked.
     scored: int = field(default=0, init=False)  # Prompt log-probabilities that have been given out.
     row: int = field(default=-1, init=False)
     tables: list[BlockTable] = field(default_factory=list, init=False)

@@ -70,6 +70,8 @@ class Plan:
     owes_masks: bool = False  # A grammar must first see a token of the step before. The engine clears this.
     unmasked: set[Request] = field(default_factory=set)  # Their masks came too late, so their samples are dropped.
     is_sent: bool = False
+    summed_blocks: int = 0  # How many the step takes checksums of, once it is sent.
+    summed_states: int = 0
     drafts: int = 0  # Until they are verified, nobody knows where the next step starts.
     started_at: float = 0.0  # When it was sent, or when the step before it was committed.
     results: dict[int, Result] = field(default_factory=dict)  # By rank.
@@ -230,6 +232,24 @@ class Scheduler:
         self.pool.forget_prefixes()
         if self.states:
             self.states.forget_prefixes()
+        return lost
+
+    def drop_damaged(
+        self, blocks: Collection[int], states: Collection[int], prefixes: Collection[tuple[int, bytes]]
+    ) -> int:
+        """After a roll-back, forgets these places, and the caches of the requests that have one of these prefixes.
+
+        Returns the tokens that those requests will compute again.
+        """
+        self.pool.forget(blocks)
+        if self.states:
+            self.states.forget(states)
+        lost = 0
+        for request in reversed(list(self.running)):
+            if any(request.block_keys[index : index + 1] == [key] for index, key in prefixes):
+                kept = min(request.computed, self._find_prefix(request).tokens)
+                lost, request.cached_tokens = lost + request.computed - kept, min(request.cached_tokens, kept)
+                self._evict(request, RequestStatus.PREEMPTED)
         return lost
 
     def resize(self, capacity: Capacity) -> int:
@@ -447,7 +467,7 @@ class Scheduler:
         if not self.pool.admit(request, prefix, self._step_tokens, headroom):
             return False
         request.row = self._free_rows.pop()
-        request.computed = request.planned = prefix.tokens
+        request.computed = request.planned = request.unchecked = prefix.tokens
         if self.states:
             self.states.admit(request, likely_hits(request, prefix.seen_tokens, self.pool.prefix_unit))
         if not request.was_admitted and self._prefix_caching:

@@ -24,18 +24,23 @@ class Chaos:
         self._poison: dict[int, Device] = {}
         self._lost: set[Device] = set()
         self._bad: set[Device] = set()
+        self._slow: dict[Device, float] = {}
+        self._wrong: set[Device] = set()
         self._slow_ends: dict[int, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def faults_of(self, device: Device) -> LastingFaults:
+    def faults_of(self, device: Device, group: Sequence[Device]) -> LastingFaults:
         return LastingFaults(
             oom_above_tokens=self._oom.get(device),
             poison_token_ids=frozenset(token for token, victim in self._poison.items() if victim == device),
             device_lost=device in self._lost,
             bad_device=device in self._bad,
+            slow_factor=self._slow.get(device, 1.0),
+            wrong_arithmetic=device in self._wrong,
+            strikes_group=any(each in self._slow or each in self._wrong for each in group),
         )
 
-    def inject(self, fault: Fault, active: Group | None, groups: list[Group]) -> None:
+    def inject(self, fault: Fault, active: Group | None, groups: list[Group], newest_block: int | None) -> None:
         if fault.fault in ("clear", "device_back"):
             self._lift(fault)
             self._tell(groups, "clear" if fault.fault == "clear" else None)
@@ -55,6 +60,16 @@ class Chaos:
             case "bad_device":
                 self._bad.add(device)
                 self._tell(groups)
+            case "slow_device":
+                self._slow[device] = fault.factor
+                self._tell(groups)
+            case "wrong_arithmetic":
+                self._wrong.add(device)
+                self._tell(groups)
+            case "cache_flip":
+                if newest_block is None:
+                    raise RequestError(409, "the prefix cache holds no block", retry=True)
+                self._send(active, "cache_flip", fault.rank, block=newest_block)
             case "device_lost":
                 self._lost.add(device)
                 self._tell([group for group in groups if group is not active])
@@ -77,6 +92,8 @@ class Chaos:
         devices = self._cluster.devices if fault.fault == "clear" else [_device_of(self._cluster.devices, fault.rank)]
         self._lost.difference_update(devices)
         self._bad.difference_update(devices)
+        self._wrong.difference_update(devices)
+        self._slow = {device: factor for device, factor in self._slow.items() if device not in devices}
         for host in {device.host for device in devices}:
             self._cluster.cut_off(host, lost=False)
         if fault.fault == "clear":
@@ -90,9 +107,10 @@ class Chaos:
             else:
                 group.when_ready.append(partial(self._send, group, action))  # The ranks may not have connected yet.
 
-    def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0) -> None:
-        for rank, device in enumerate(group.placement.devices):
-            group.send(Inject(group.epoch, self.faults_of(device), action, victim, factor), rank)
+    def _send(self, group: Group, action: Action | None, victim: int = 0, factor: float = 1.0, block: int = 0) -> None:
+        devices = group.placement.devices
+        for rank, device in enumerate(devices):
+            group.send(Inject(group.epoch, self.faults_of(device, devices), action, victim, factor, block), rank)
 
     def _signal(self, group: Group, rank: int, number: int) -> None:
         async def send() -> None:

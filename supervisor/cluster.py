@@ -33,6 +33,8 @@ class Placement(Struct, frozen=True):
     deployment: Deployment
     lasting_memory: bool
     memory_share: float  # --gpu-memory-utilization until a group's memory profile has sized the cache, and then 0.
+    weights_ids: tuple[int, ...] = ()  # By rank. A rank that stays on its device keeps its id, and so its weights.
+    keeps_weights: bool = False  # Some were loaded for an earlier placement.
 
 
 class Cluster(Protocol):
@@ -43,6 +45,9 @@ class Cluster(Protocol):
 
     def address(self, host: str) -> str:
         """Where other ranks reach this host."""
+
+    def port(self, host: str) -> int:
+        """Where the keeper of this host listens, in a cluster of several hosts."""
 
     async def revive(self, host: str) -> bool:
         """Returns whether the host has a keeper. A lost keeper is replaced by one that shares nothing with it."""
@@ -65,6 +70,9 @@ class LocalCluster:
 
     def address(self, host: str) -> str:
         return "127.0.0.1"
+
+    def port(self, host: str) -> int:
+        return 0
 
     async def revive(self, host: str) -> bool:
         return True

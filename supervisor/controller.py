@@ -1,16 +1,17 @@
 """Tells recovery what happens, and carries out the actions that come back. No decision is made here."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
-from rankguard.rpc.keeper import HostLostError, ReleaseMemory
+from rankguard.rpc.messages import Result
 from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
+from rankguard.supervisor.arithmetic import ArithmeticChecks
 from rankguard.supervisor.clock import WATCH_SECONDS
 from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
@@ -18,6 +19,7 @@ from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.recovery import policy
+from rankguard.supervisor.slowness import RECOVERED, Slowness
 from rankguard.supervisor.telemetry.history import TokenHistory
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
@@ -32,6 +34,8 @@ class Controller:
     ) -> None:
         self.state = policy.first_state(context.settings, context.cluster.devices, placement)
         self.engine = Engine(context, placement.deployment, metrics, self._step_rules, self.notify)
+        self.engine.on_commit = self._note_commit
+        self.slowness = Slowness(placement.deployment, [1] * len(placement.devices))
         self.groups: dict[int, Group] = {}
         self.aside_since: dict[Device, float] = {}  # Unix time.
         self.history = TokenHistory()
@@ -39,6 +43,9 @@ class Controller:
         self._placer = placer
         self._incidents = incidents
         self._metrics = metrics
+        self._arithmetic = ArithmeticChecks(context.clock, metrics)
+        self._load_seconds = 0.0  # What the first group of the placement took to start.
+        self._preloading: asyncio.Task[None] | None = None
         self._recomputed = 0  # Tokens, since a group was last activated.
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -71,14 +78,23 @@ class Controller:
     def _carry_out(self, action: ev.Action) -> None:
         engine = self.engine
         match action:
-            case ev.Place(devices):
-                self._spawn(self._place(devices))
+            case ev.Place(devices, reloads):
+                if self._preloading:
+                    self._preloading.cancel()
+                self._spawn(self._place(devices, reloads))
+            case ev.Preload(devices):
+                self._preloading = self._spawn(self._preload(devices))
             case ev.StartGroup(epoch, placement):
                 self.groups[epoch] = Group(epoch, placement, self._context, self.notify)
             case ev.Activate(epoch, kind, empty_cache, resized_from):
                 self._note_recomputed(engine.use_empty_cache(empty_cache) if empty_cache else 0)
-                self._note_recovery(kind, len(self.groups[epoch].members), resized_from)
-                engine.attach(self.groups[epoch])
+                group = self.groups[epoch]
+                if empty_cache:
+                    threads = [member.ready.threads for member in group.members if member.ready]
+                    self.slowness, self._load_seconds = Slowness(empty_cache, threads), group.start_seconds
+                self._note_recovery(kind, len(group.members), resized_from)
+                self._arithmetic.attach(group)
+                engine.attach(group)
             case ev.FenceGroup(epoch, verdict):
                 group = self.groups[epoch]
                 group.abandon()
@@ -87,6 +103,10 @@ class Controller:
                 self._spawn(self._fence(group, verdict, engine.detach() if engine.group is group else []))
             case ev.RecordIncident(fenced, verdict):
                 engine.outages.charge(self._incidents.record(self.groups[fenced.epoch], fenced, verdict))
+            case ev.ReportSlow(epoch, verdict):
+                self._incidents.record_slow(self.groups[epoch], verdict)
+            case ev.DropDamaged(damage):
+                self._note_recomputed(engine.scheduler.drop_damaged(damage.blocks, damage.states, damage.prefixes))
             case ev.Replay(requests):
                 self._note_recomputed(tokens := engine.replay(requests))
                 if engine.group:
@@ -120,19 +140,39 @@ class Controller:
     async def _tick(self) -> None:
         while True:
             self.notify(ev.Tick(idle=not self.engine.consumers))
+            self._arithmetic.tick(self.engine.group)
             self._incidents.report(self.engine.outages.updates())
             self.history.note(time.time(), self._metrics.generation_tokens)
             due = self._context.clock.wall() + WATCH_SECONDS
             await asyncio.sleep(WATCH_SECONDS)
             self._metrics.loop_lag.observe(max(0, self._context.clock.wall() - due))
 
-    async def _place(self, devices: list[Device]) -> None:
-        cluster = self._context.cluster
-        for host in {device.host for device in cluster.devices}:
-            with suppress(HostLostError):
-                await cluster.keeper(host).call(ReleaseMemory())
+    def _note_commit(self, plan: Plan, results: list[Result]) -> None:
+        if self.slowness.note_step(plan, results, self._context.clock.now()):
+            asyncio.get_running_loop().call_soon(self._report_slowness)  # A commit must not be left half done.
+
+    def _report_slowness(self) -> None:
+        if not (group := self.engine.group):
+            return
+        devices = group.placement.devices
+        speeds = zip(devices, self.slowness.slowdowns, strict=True)
+        self.notify(ev.RanksRecovered([device for device, slowdown in speeds if slowdown < RECOVERED]))
+        if finding := self.slowness.finding():
+            speedup, has_spare = 0.0, False
+            fit = self._placer.fit([device for device in self.state.devices.healthy if device != devices[finding.rank]])
+            if fit and fit[1].longest_request >= self.engine.max_model_len:
+                speedup, has_spare = self.slowness.speedup(finding, fit[1]), len(fit[0]) == len(devices)
+            self.notify(
+                ev.RankSlow(finding=finding, speedup=speedup, has_spare=has_spare, load_seconds=self._load_seconds)
+            )
+
+    async def _preload(self, devices: list[Device]) -> None:
+        await self._placer.preload(devices)
+        self.notify(ev.Preloaded())
+
+    async def _place(self, devices: list[Device], reloads: bool) -> None:
         try:
-            placed = ev.Placed(await self._placer.place(devices))
+            placed = ev.Placed(await self._placer.place_again(devices, reloads=reloads))
         except SetupError as error:
             placed = ev.Placed(str(error))
         self.notify(placed)
@@ -141,6 +181,10 @@ class Controller:
         found_at = self._context.clock.now()
         stacks = await group.collect_stacks() if verdict else {}
         exit_codes = await group.fence()
+        verdict = verdict and await group.explain(verdict)
+        if verdict and verdict.damage == "arithmetic" and verdict.rank is not None:
+            passed_at = self._arithmetic.passed_at.get(group.placement.devices[verdict.rank])
+            verdict = dataclasses.replace(verdict, damaged_since=passed_at)
         self.notify(
             ev.Fenced(
                 epoch=group.epoch,
@@ -156,13 +200,24 @@ class Controller:
         del self.groups[group.epoch]
 
     async def _probe(self, device: Device, epoch: int, control: StepRule) -> None:
-        if problem := await self._placer.survey_again(device) or await self._run_control_alone(device, epoch, control):
-            self.notify(ev.ProbeFailed(device, problem))
+        outcome: str | float | None = await self._placer.survey_again(device) or await self._find_cut(device)
+        outcome = outcome or await self._run_control_alone(device, epoch, control)
+        if isinstance(outcome, str):
+            self.notify(ev.ProbeFailed(device, outcome))
         else:
-            self.notify(ev.ProbePassed(device, self._placer.ranks_that_fit(self.state.devices.healthy_with(device))))
+            ranks = self._placer.ranks_that_fit(self.state.devices.healthy_with(device))
+            self.notify(ev.ProbePassed(device, ranks, self._arithmetic.slowdown(device, outcome)))
 
-    async def _run_control_alone(self, device: Device, epoch: int, control: StepRule) -> str | None:
-        """Runs the control on a small made-up model, on this one device. Returns why it failed, if it did."""
+    async def _find_cut(self, device: Device) -> str | None:
+        cuts = await self._context.links.find_cuts([each.host for each in self.state.devices.healthy_with(device)])
+        others = [other for cut in cuts if device.host in cut for other in cut if other != device.host]
+        return f"its host cannot reach {', '.join(others)}" if others else None
+
+    async def _run_control_alone(self, device: Device, epoch: int, control: StepRule) -> str | float:
+        """Runs the control on a small made-up model, on this one device.
+
+        Returns why that failed, or else the device's time for a fixed piece of work.
+        """
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
         def hear(event: ev.Event) -> None:
@@ -178,7 +233,7 @@ class Controller:
         problem = await outcome
         await group.fence()
         del self.groups[epoch]
-        return problem
+        return problem or next(member.ready.product_seconds for member in group.members if member.ready)
 
     def _step_rules(self) -> list[StepRule]:
         return policy.step_rules(self.state, self._context.clock.now())
@@ -196,7 +251,7 @@ class Controller:
         self._metrics.recomputed_tokens += tokens
         self._recomputed += 0 if self.engine.group else tokens
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
             if not task.cancelled() and (error := task.exception()):
@@ -204,6 +259,7 @@ class Controller:
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)
+        return task
 
     def _end(self, error: BaseException) -> None:
         if not self._ended.done():

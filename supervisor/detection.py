@@ -3,16 +3,18 @@
 import signal
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankguard.rpc.messages import RankError, Result
-from rankguard.supervisor.telemetry.status import Cause
+from rankguard.scheduler.checksums import CacheDamage
+from rankguard.supervisor.telemetry.status import Cause, Damage
 
 # How long the other ranks get to report the same error, which would clear the first reporter.
 ECHO_SECONDS = 0.1
 # A process that died by one of these may have written anywhere first.
 CRASH_SIGNALS = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT})
-CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost", "damaged_weights": "corrupt"}
+CAUSES: dict[str, Cause] = {"out_of_memory": "out_of_memory", "device": "device_lost"}
+DAMAGES: dict[str, Damage] = {"damaged_weights": "weights", "wrong_arithmetic": "arithmetic"}
 # A rank's stop signal is no fault if the front gets one within this time. A service manager sends them in turn.
 STOP_SIGNAL_SECONDS = 0.25
 
@@ -43,7 +45,10 @@ class Verdict:
     bad_segments: tuple[int, ...] = ()  # The segments of the oldest step in flight whose logits were not finite.
     is_setup_error: bool = False
     is_outdated: bool = False  # The installed code is no longer the one that laid out the kept memory.
-    damaged_since: float | None = None  # Unix time, from which the rank's weights may have been damaged.
+    damage: Damage | None = None
+    damaged_since: float | None = None  # Unix time, from which answers may be wrong.
+    cache_damage: CacheDamage | None = None
+    cuts: tuple[tuple[str, str], ...] = ()  # Pairs of hosts that reach the front, but no longer each other.
     proving: str = ""  # The optional part that the starting group was proving. The next group can do without it.
 
     @property
@@ -92,6 +97,17 @@ def judge_step(results: Sequence[Result], since: float) -> Verdict | None:
     return None
 
 
+def judge_cache(damage: CacheDamage, since: float) -> Verdict:
+    found = Verdict("corrupt", damage.rank, damage.detail, since)
+    return replace(found, damage="cache", damaged_since=damage.since, cache_damage=damage)
+
+
+def judge_cuts(cuts: Sequence[tuple[str, str]], since: float) -> Verdict:
+    pairs = ", and between ".join(f"{first} and {second}" for first, second in cuts)
+    detail = f"the network is cut between {pairs}, though each host reaches the front"
+    return Verdict("stalled", None, detail, since, cuts=tuple(cuts))
+
+
 def part_being_proven(ranks: Sequence[Observation], at_fault: int | None) -> str:
     """Returns the part that the rank at fault was proving.
 
@@ -126,18 +142,19 @@ def _reported(ranks: Sequence[Observation], now: float) -> Verdict | None:
     reports = [(s.error_at, s.error) for s in ranks if s.error and s.error.kind != "communicator"]
     if not reports:
         return None
-    since, first = min(reports, key=lambda report: (report[1].kind != "damaged_weights", report[0]))
+    since, first = min(reports, key=lambda report: (report[1].kind not in DAMAGES, report[0]))
     everyone = len(reports) == len(ranks)
     if not everyone and now - since < ECHO_SECONDS:
         return None
     return Verdict(
-        CAUSES.get(first.kind, "error"),
-        None if everyone and len(ranks) > 1 and first.kind not in ("device", "damaged_weights") else first.rank,
+        "corrupt" if first.kind in DAMAGES else CAUSES.get(first.kind, "error"),
+        None if everyone and len(ranks) > 1 and first.kind not in ("device", *DAMAGES) else first.rank,
         first.summary,
         since,
         may_corrupt_memory=any(error.kind == "illegal_access" for _, error in reports),
         is_setup_error=first.kind in ("setup", "outdated"),
         is_outdated=first.kind == "outdated",
+        damage=DAMAGES.get(first.kind),
         damaged_since=first.damaged_since,
     )
 

@@ -3,18 +3,20 @@ the outputs. Recovery decides what a step may hold, and hears of each commit."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
 from rankguard.rpc.messages import Activate, Masks, Result, Step
+from rankguard.scheduler.checksums import CacheChecksums
 from rankguard.scheduler.drafts import NgramDrafter
 from rankguard.scheduler.request import FinishReason, Output, Request, RequestError
 from rankguard.scheduler.scheduler import Capacity, Plan, Scheduler, StepRule
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.speculation import read_speculation
 from rankguard.supervisor.control import control_request
-from rankguard.supervisor.detection import Verdict, judge_result, judge_step
+from rankguard.supervisor.detection import Verdict, judge_cache, judge_result, judge_step
 from rankguard.supervisor.events import Committed, ControlPassed, Event
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer
@@ -50,6 +52,8 @@ class Engine:
         self.consumers: dict[Request, Consumer] = {}  # One for each client's unfinished request.
         self.outages = Outages(self.consumers, context.clock.wall)
         self.masks = MaskSupply(self.consumers, metrics, self._fail, self._advance_soon)
+        self.on_commit: Callable[[Plan, list[Result]], None] = lambda plan, results: None
+        self._checksums = CacheChecksums() if context.settings.enable_prefix_caching else None
         self._is_advancing = False
         self._collectives_per_step = 0
         self._control: Request | None = None
@@ -162,6 +166,10 @@ class Engine:
     def _send(self, group: Group, plan: Plan) -> None:
         step = Step(group.epoch, plan.id, plan.admissions, plan.segments, masks_follow=plan.owes_masks)
         step.verifies_weights = plan.rule.kind == "control" and bool(plan.admissions)
+        if self._checksums:
+            snapshot_unit = self.scheduler.pool.prefix_unit if self.scheduler.states else 0
+            step.summed_blocks, step.summed_states = self._checksums.ask(plan, snapshot_unit)
+            plan.summed_blocks, plan.summed_states = len(step.summed_blocks), len(step.summed_states)
         group.send_step(step)
         plan.is_sent = True
         if plan.admissions:
@@ -202,6 +210,8 @@ class Engine:
     def _roll_back(self) -> list[Plan]:
         self.masks.stop_waiting()
         lost = self.scheduler.roll_back()
+        if self._checksums:
+            self._checksums.roll_back()
         self.masks.review()
         return lost
 
@@ -218,7 +228,10 @@ class Engine:
             plan.results[result.rank] = result
             if len(oldest.results) == len(group.members):
                 results = [oldest.results[rank] for rank in range(len(group.members))]
-                if verdict := judge_step(results, oldest.started_at):
+                # Damage comes first, since it would explain any NaN.
+                if self._checksums and (damage := self._checksums.find_damage(oldest)):
+                    group.fail(judge_cache(damage, oldest.started_at))
+                elif verdict := judge_step(results, oldest.started_at):
                     group.fail(verdict)
                 else:
                     self._commit(oldest, results)
@@ -226,6 +239,9 @@ class Engine:
     def _commit(self, plan: Plan, results: list[Result]) -> None:
         now, wall, control = self._clock.now(), self._clock.wall(), self._control
         self._pace.note_step(plan, now - plan.started_at)
+        if self._checksums:
+            self._metrics.cache_checks += self._checksums.commit(plan, time.time() - (now - plan.started_at))
+        self.on_commit(plan, results)
         outputs = self.scheduler.commit(results[0])
         if control:
             outputs.clear()  # The control runs alone, and no client reads its tokens.

@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
+from rankguard.scheduler.checksums import CacheDamage
 from rankguard.scheduler.request import Request, RequestError
 from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
+from rankguard.supervisor.slowness import Finding
 from rankguard.supervisor.telemetry.status import EventKind, RecoveryKind
 
 
@@ -55,9 +57,29 @@ class ControlPassed(Struct):
     pass
 
 
+class RankSlow(Struct, kw_only=True):
+    """Sent about once in each second of work, for as long as a rank of the group that serves is slow."""
+
+    finding: Finding
+    speedup: float  # Of the group that the other devices would make. 0 if it could not serve all that this one can.
+    has_spare: bool  # That group is as large as this one.
+    load_seconds: float  # What this placement's first group took to start, and so about what a move would cost.
+
+
+class RanksRecovered(Struct):
+    """These devices' ranks keep up with the others."""
+
+    devices: Collection[Device]
+
+
+class Preloaded(Struct):
+    """The spare has its weights, or could not load them beside the group that serves."""
+
+
 class ProbePassed(Struct):
     device: Device
     ranks_that_fit: int  # With this device back.
+    slowdown: float = 1.0  # Its time for a fixed piece of work, over that of the other devices.
 
 
 class ProbeFailed(Struct):
@@ -67,11 +89,31 @@ class ProbeFailed(Struct):
     problem: str
 
 
-Event = Tick | Placed | GroupReady | GroupFailed | Fenced | Committed | ControlPassed | ProbePassed | ProbeFailed
+Event = (
+    Tick
+    | Placed
+    | GroupReady
+    | GroupFailed
+    | Fenced
+    | Committed
+    | ControlPassed
+    | RankSlow
+    | RanksRecovered
+    | Preloaded
+    | ProbePassed
+    | ProbeFailed
+)
 
 
 class Place(Struct):
-    """Releases the kept memory, and fits the model onto these devices."""
+    """Fits the model onto these devices. Releases the kept memory, except the weights of ranks that stay put."""
+
+    devices: list[Device]
+    reloads: bool = False  # No weights are kept.
+
+
+class Preload(Struct):
+    """Has the spares among these devices load their weights, while the group still serves."""
 
     devices: list[Device]
 
@@ -98,6 +140,17 @@ class FenceGroup(Struct):
 class RecordIncident(Struct):
     fenced: Fenced
     verdict: Verdict  # The final one, which takes the fence's evidence into account.
+
+
+class ReportSlow(Struct):
+    """Records an incident for a group that serves on."""
+
+    epoch: int
+    verdict: Verdict
+
+
+class DropDamaged(Struct):
+    damage: CacheDamage
 
 
 class Replay(Struct):
@@ -155,10 +208,13 @@ class Exit(Struct):
 
 Action = (
     Place
+    | Preload
     | StartGroup
     | Activate
     | FenceGroup
     | RecordIncident
+    | ReportSlow
+    | DropDamaged
     | Replay
     | FailRequests
     | Convict

@@ -1,20 +1,33 @@
 """A fixed set of ranks: starts them, watches them, and fences them. A group is never repaired."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rankguard.rpc.channel import Hub
 from rankguard.rpc.keeper import Call, CollectStacks, Fence, HostLostError, OpenRendezvous, StartRank, WaitForExit
-from rankguard.rpc.messages import FromRank, Heartbeat, LastingFaults, Launch, Proving, Ready, Result, Step, ToRank
+from rankguard.rpc.messages import (
+    Checked,
+    FromRank,
+    Heartbeat,
+    LastingFaults,
+    Launch,
+    Proving,
+    Ready,
+    Result,
+    Step,
+    ToRank,
+)
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster, Device, Placement
 from rankguard.supervisor.deadlines import Deadlines
-from rankguard.supervisor.detection import Observation, Verdict, Wait, judge, part_being_proven
+from rankguard.supervisor.detection import Observation, Verdict, Wait, judge, judge_cuts, part_being_proven
 from rankguard.supervisor.events import Event, GroupFailed, GroupReady
+from rankguard.supervisor.links import Links
 
 T = TypeVar("T")
 
@@ -29,7 +42,8 @@ class Context:
     cluster: Cluster
     hub: Hub
     clock: RunClock
-    faults_of: Callable[[Device], LastingFaults]
+    links: Links
+    faults_of: Callable[[Device, Sequence[Device]], LastingFaults]  # A device's, in a group of these.
     is_draining: Callable[[], bool]
 
 
@@ -39,7 +53,9 @@ class Member:
     seen: Observation
     pid: int | None = None
     ready: Ready | None = None
+    ready_at: float = 0.0  # Unix time.
     loaded: float = 0.0
+    checked: int = 0
 
 
 class Group:
@@ -58,10 +74,15 @@ class Group:
         self.when_ready: list[Callable[[], None]] = []
         self.stall_seconds: float | None = None  # Set while a step is in flight.
         self.on_result: Callable[[Result], None] | None = None
+        self.on_checked: Callable[[Checked], None] | None = None
+        self.start_seconds = 0.0  # From the last fork until all ranks were ready.
+        self._forked_at = self.moved_at
         self._last_step = -1
         self._tasks: list[asyncio.Task[None]] = []
         context.hub.listeners[epoch] = self._hear
         self._spawn(self._start())
+        if len(self.hosts) > 1:
+            self._spawn(self._watch_links())
         self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
 
     def send(self, message: ToRank, rank: int | None = None) -> None:
@@ -94,6 +115,27 @@ class Group:
         """Kills the ranks. Returns the exit codes from the hosts that answer: None for a rank that would not die."""
         self.abandon()
         return await self._call_hosts(Fence(self.epoch))
+
+    async def explain(self, verdict: Verdict) -> Verdict:
+        """After the fence, looks for a cut in the network behind a stall or a broken collective."""
+        may_be_cut = verdict.cause == "stalled" or (verdict.cause == "error" and verdict.rank is None)
+        if not may_be_cut or verdict.cuts or self.lost_hosts:
+            return verdict
+        cuts = await self._context.links.find_cuts(self.hosts)
+        return (
+            replace(judge_cuts(cuts, verdict.since), may_corrupt_memory=verdict.may_corrupt_memory) if cuts else verdict
+        )
+
+    async def _watch_links(self) -> None:
+        """Ranks that cannot connect would wait for all of --startup-timeout. The first look learns which links work."""
+        while True:
+            since, was_ready = self.moved_at, self.is_ready
+            cuts = await self._context.links.find_cuts(self.hosts)
+            if was_ready:
+                return
+            if cuts and not self.is_ready and self.moved_at == since:
+                self.fail(judge_cuts(cuts, since))
+            await asyncio.sleep(self.deadlines.host)
 
     async def _call_hosts(self, call: Call[dict[int, T]]) -> dict[int, T]:
         async def call_host(host: str) -> dict[int, T]:
@@ -129,36 +171,21 @@ class Group:
     async def _run_rank(self, rank: int, rendezvous: tuple[str, int] | None) -> None:
         member, clock = self.members[rank], self._context.clock
         keeper = self._context.cluster.keeper(member.device.host)
-        pid = await keeper.call(StartRank(self._launch(rank, rendezvous), self.placement.id))
+        placement = self.placement
+        launch = rank_launch(self._context, placement, self.epoch, rank, rendezvous)
+        pid = await keeper.call(
+            StartRank(launch, placement.id, placement.weights_ids[rank] if placement.weights_ids else None)
+        )
         if isinstance(pid, str):
             self.fail(Verdict("error", None, pid, clock.now(), is_setup_error=True, is_outdated=True))
             return
         member.pid = pid
-        self.moved_at = member.seen.heard_at = clock.now()
+        self._forked_at = self.moved_at = member.seen.heard_at = clock.now()
         self._report_if_ready()
         member.seen.exit_code = await keeper.call(WaitForExit(self.epoch, rank))
         if member.seen.exit_code is None:
             self.fail(Verdict("exited", rank, "ended before it could run", clock.now()))
         self._judge()
-
-    def _launch(self, rank: int, rendezvous: tuple[str, int] | None) -> Launch:
-        placement, device = self.placement, self.placement.devices[rank]
-        neighbours = [other for other in placement.devices if other.host == device.host]
-        return Launch(
-            epoch=self.epoch,
-            rank=rank,
-            deployment=placement.deployment,
-            device_id=device.device_id,
-            local_rank=neighbours.index(device),
-            local_ranks=len(neighbours),
-            shares_device=len({(other.host, other.device_id) for other in placement.devices}) < len(placement.devices),
-            lasting_memory=placement.lasting_memory,
-            memory_share=placement.memory_share,
-            endpoints=self._context.hub.endpoints,
-            rendezvous_address=rendezvous,
-            heartbeat_seconds=self.deadlines.heartbeat_seconds,
-            faults=self._context.faults_of(device),
-        )
 
     def _hear(self, message: FromRank) -> None:
         if not 0 <= message.rank < len(self.members):
@@ -170,17 +197,25 @@ class Group:
             if self.on_result:
                 self.on_result(message)
         elif isinstance(message, Heartbeat):
-            if (message.ticks, message.loaded) != (seen.ticks, member.loaded):
+            if (message.ticks, message.loaded, message.checked) != (seen.ticks, member.loaded, member.checked):
                 self.moved_at = now
-            seen.heard_at, seen.ticks, member.loaded = now, message.ticks, message.loaded
+            seen.heard_at, seen.ticks, member.loaded, member.checked = (
+                now,
+                message.ticks,
+                message.loaded,
+                message.checked,
+            )
             if (stop_signal := 0 if self._context.is_draining() else message.stop_signal) != seen.stop_signal:
                 seen.stop_signal, seen.signalled_at = stop_signal, now
             if self.stall_seconds and now - self.moved_at > self.stall_seconds:
                 self._judge()
+        elif isinstance(message, Checked):
+            if self.on_checked:
+                self.on_checked(message)
         elif isinstance(message, Proving):
             seen.proving, self.moved_at = message.part, now
         elif isinstance(message, Ready):
-            member.ready, seen.heard_at = message, now
+            member.ready, member.ready_at, seen.heard_at = message, time.time(), now
             self._report_if_ready()
         else:
             seen.error, seen.error_at = message, now
@@ -189,7 +224,7 @@ class Group:
     def _report_if_ready(self) -> None:
         ready = [member.ready for member in self.members if member.pid and member.ready]
         if len(ready) == len(self.members) and not self.is_ready:
-            self.is_ready = True
+            self.is_ready, self.start_seconds = True, self._context.clock.now() - self._forked_at
             for callback in self.when_ready:
                 callback()
             hosts = [device.host for device in self.placement.devices]
@@ -216,3 +251,25 @@ class Group:
                 stall_seconds = min(stall_seconds, SMALL_ALL_REDUCE_SECONDS)
         if verdict := judge(seen, now, timeout, Wait(self.moved_at, stall_seconds) if stall_seconds else None):
             self.fail(verdict)
+
+
+def rank_launch(
+    context: Context, placement: Placement, epoch: int, rank: int, rendezvous: tuple[str, int] | None
+) -> Launch:
+    device = placement.devices[rank]
+    neighbours = [other for other in placement.devices if other.host == device.host]
+    return Launch(
+        epoch=epoch,
+        rank=rank,
+        deployment=placement.deployment,
+        device_id=device.device_id,
+        local_rank=neighbours.index(device),
+        local_ranks=len(neighbours),
+        shares_device=len({(other.host, other.device_id) for other in placement.devices}) < len(placement.devices),
+        lasting_memory=placement.lasting_memory,
+        memory_share=placement.memory_share,
+        endpoints=context.hub.endpoints,
+        rendezvous_address=rendezvous,
+        heartbeat_seconds=Deadlines.of(context.settings, placement.deployment.device).heartbeat_seconds,
+        faults=context.faults_of(device, placement.devices),
+    )

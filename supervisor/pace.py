@@ -8,7 +8,7 @@ from rankguard.scheduler.scheduler import Plan
 from rankguard.spec.cache_kinds import State
 from rankguard.spec.deployment import Deployment
 from rankguard.spec.model_shape import AttentionSpec, LatentAttentionSpec, Layer, ModelShape
-from rankguard.spec.sharding import attention_shape, split
+from rankguard.spec.sharding import Shard, attention_shape, split
 from rankguard.spec.sublayer_plan import sublayer_plan
 
 ROWS_PER_WEIGHT_READ = 8  # Reading a matrix costs about as much as multiplying this many rows by it.
@@ -16,6 +16,7 @@ SLOWEST_SECONDS_PER_OPERATION = 5e-10  # Assumed until a step has been timed.
 TOLERATED_SLOWDOWN = 10
 MEMORY = 0.9
 CPU_SECONDS_PER_LOGIT = 2e-7  # Sampling moves no progress counter. At its slowest it takes a quarter of this.
+SLOWEST_SECONDS_PER_SUMMED_BYTE = {"cpu": 2e-9, "cuda": 2e-11}  # Checksums move no progress counter either.
 
 
 def rows_per_weight_read(deployment: Deployment) -> int:
@@ -24,39 +25,47 @@ def rows_per_weight_read(deployment: Deployment) -> int:
 
 
 class Pace:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, shard: Shard | None = None) -> None:
+        """Counts the work of the whole model, or of one shard."""
         self._shape = shape = deployment.shape
-        weights = {layer: _weights_of(shape, layer) for layer in shape.distinct_layers}
+        self._shard = shard = shard or split(shape, 1)[0]
+        weights = {layer: _weights_of(shape, shard, layer) for layer in shape.distinct_layers}
         self._layers = Counter(weights[shape.layer(index)] for index in range(shape.layers))
         self._seconds_per_row = CPU_SECONDS_PER_LOGIT * deployment.shape.vocab * (deployment.device == "cpu")
+        self._block_bytes, self._state_bytes = (
+            max(map(size, range(len(deployment.shards)))) for size in (deployment.block_bytes, deployment.state_bytes)
+        )
+        self._seconds_per_summed_byte = SLOWEST_SECONDS_PER_SUMMED_BYTE[deployment.device]
         self._seconds = self._operations = 0.0
 
     def stall_seconds(self, plan: Plan, least: float) -> float:
         """Progress counters tick at least once in a layer, and once for the head."""
         longest = self._rate * max(self._work(plan))
-        return max(least, TOLERATED_SLOWDOWN * longest, self._seconds_per_row * plan.logit_rows)
+        summed = plan.summed_blocks * self._block_bytes + plan.summed_states * self._state_bytes
+        after_pass = self._seconds_per_row * plan.logit_rows + self._seconds_per_summed_byte * summed
+        return max(least, TOLERATED_SLOWDOWN * longest, after_pass)
 
     def seconds(self, plan: Plan) -> float:
         """What the whole step should take."""
-        return self._rate * self._operations_of(plan)
+        return self._rate * self.operations(plan)
+
+    def operations(self, plan: Plan) -> int:
+        head, *layers = self._work(plan)
+        return int(head + sum(map(mul, layers, self._layers.values())))
 
     def note_step(self, plan: Plan, seconds: float) -> None:
         self._seconds = MEMORY * self._seconds + seconds
-        self._operations = MEMORY * self._operations + self._operations_of(plan)
+        self._operations = MEMORY * self._operations + self.operations(plan)
 
     @property
     def _rate(self) -> float:
         return self._seconds / self._operations if self._operations else SLOWEST_SECONDS_PER_OPERATION
 
-    def _operations_of(self, plan: Plan) -> int:
-        head, *layers = self._work(plan)
-        return int(head + sum(map(mul, layers, self._layers.values())))
-
     def _work(self, plan: Plan) -> list[int]:
         """The multiply-adds of the head, and of one layer of each kind."""
         shape, tokens = self._shape, plan.tokens
         picks = tokens * (shape.mixture.top_k if shape.mixture else 0)
-        work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * shape.vocab * shape.hidden]
+        work = [(plan.logit_rows + ROWS_PER_WEIGHT_READ) * self._shard.vocab.size * shape.hidden]
         for plain, one_expert, experts, attending in self._layers:
             linear = (tokens + ROWS_PER_WEIGHT_READ) * plain
             linear += (picks + ROWS_PER_WEIGHT_READ * min(picks, experts)) * one_expert
@@ -73,9 +82,8 @@ class _Weights(NamedTuple):
     attending: int  # The multiply-adds for each token and each earlier one.
 
 
-def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
-    (whole,) = split(shape, 1)
-    plans = [sublayer_plan(shape, whole, 0, spec) for spec in layer]
+def _weights_of(shape: ModelShape, shard: Shard, layer: Layer) -> _Weights:
+    plans = [sublayer_plan(shape, shard, 0, spec) for spec in layer]
     forms = [matrix.form for plan in plans for matrix in plan.matrices.values()]
     plain, one_expert = (
         sum(f.outputs * f.inputs * (f.heads or 1) for f in forms if bool(f.experts) == routed)
@@ -85,6 +93,7 @@ def _weights_of(shape: ModelShape, layer: Layer) -> _Weights:
     if isinstance(state := plans[0].cache, State):
         plain += 3 * state.floats  # A token takes about three passes over its recurrent state.
     elif isinstance(layer[0], AttentionSpec | LatentAttentionSpec):
-        attention = attention_shape(shape, whole, layer[0])
-        attending = 2 * attention.heads * attention.head_dim
+        # A rank reads all of a KV head, even if it has only some of that head's queries.
+        attention = attention_shape(shape, shard, layer[0])
+        attending = 2 * attention.kv_heads * attention.queries_per_kv * attention.head_dim
     return _Weights(plain, one_expert, max(form.experts for form in forms), attending)

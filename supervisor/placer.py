@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from itertools import count
 
 from msgspec.structs import replace
 
-from rankguard.rpc.keeper import Calibrate, Call, HostLostError, R, Survey
+from rankguard.rpc.keeper import Calibrate, Call, HostLostError, LoadWeights, R, ReleaseMemory, Survey
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.checkpoint.reader import Checkpoint
 from rankguard.spec.deployment import Deployment, DeviceReport
@@ -17,7 +19,7 @@ from rankguard.spec.memory.plan import deploy
 from rankguard.spec.model_shape import ModelShape, Rope
 from rankguard.spec.sharding import split
 from rankguard.supervisor.cluster import Device, Placement
-from rankguard.supervisor.group import Context
+from rankguard.supervisor.group import Context, rank_launch
 
 logger = logging.getLogger("rankguard")
 
@@ -34,7 +36,10 @@ class Placer:
         self._checkpoint = checkpoint
         self._full_size = context.settings.tensor_parallel_size
         self._reports: dict[Device, DeviceReport] = {}
-        self._calibrated: dict[tuple[tuple[str, int], ...], KernelChoices] = {}  # By the ranks' cards.
+        self._choices: dict[int, KernelChoices] = {}  # By the number of ranks.
+        self._proven: dict[tuple[tuple[str, int], int, int], KernelChoices] = {}  # By card, rank and number of ranks.
+        self._devices: list[Device] = []  # Of the last placement.
+        self._weights_ids: dict[Hashable, int] = {}  # Of the weights that the keepers may hold.
         self._ids = count()
         self._first: Deployment | None = None
 
@@ -65,9 +70,38 @@ class Placer:
         self._first = placement.deployment
         return placement
 
+    async def place_again(self, sound: list[Device], *, reloads: bool) -> Placement:
+        """Releases the kept memory first, except the weights that the new placement can use."""
+        fit = None if reloads else self.fit(sound)
+        wanted = _weights_keys(*fit) if fit else []
+        self._weights_ids = {key: each for key, each in self._weights_ids.items() if key in wanted}
+        cluster = self._context.cluster
+        for host in {device.host for device in cluster.devices}:
+            with suppress(HostLostError):
+                await cluster.keeper(host).call(ReleaseMemory(tuple(self._weights_ids.values())))
+        return await self.place(sound)
+
+    async def preload(self, sound: list[Device]) -> None:
+        """Proves the kernels on the spares that would join the group, and has them load their weights."""
+        serving = self._devices
+        placement = await self._place(sound)
+        for rank, device in enumerate(placement.devices):
+            if device not in serving and placement.lasting_memory:
+                job = LoadWeights(rank_launch(self._context, placement, 0, rank, None), placement.weights_ids[rank])
+                if problem := await self._ask(device, job):
+                    logger.info("%s could not load its weights ahead of the move: %s", self.name(device), problem)
+
     async def place(self, sound: list[Device]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
+        placement = await self._place(sound)
+        self._devices = list(placement.devices)
+        return placement
+
+    async def _place(self, sound: list[Device]) -> Placement:
         devices, deployment = self._largest_fit(sound)
+        keys = _weights_keys(devices, deployment)
+        keeps_weights = any(key in self._weights_ids for key in keys)
+        weights_ids = tuple(self._weights_ids.setdefault(key, next(self._ids)) for key in keys)
         settings, lasting = self._context.settings, True
         if device := next((device for device in devices if self._reports[device].memory_problem), None):
             logger.warning(
@@ -83,9 +117,8 @@ class Placer:
                 kernels = replace(kernels, small_all_reduce=None)
             deployment = replace(deployment, kernels=kernels)
         profiles = deployment.device == "cuda" and not settings.kv_cache_memory_bytes
-        return Placement(
-            next(self._ids), tuple(devices), deployment, lasting, settings.gpu_memory_utilization * profiles
-        )
+        share = settings.gpu_memory_utilization * profiles
+        return Placement(next(self._ids), tuple(devices), deployment, lasting, share, weights_ids, keeps_weights)
 
     def place_alone(self, device: Device) -> Placement:
         """A small made-up model on one device, in memory of its own, with the real one's number formats."""
@@ -96,11 +129,15 @@ class Placer:
         )  # fmt: skip
         return Placement(None, (device,), deployment, lasting_memory=False, memory_share=0)
 
-    def ranks_that_fit(self, sound: list[Device]) -> int:
+    def fit(self, sound: list[Device]) -> tuple[list[Device], Deployment] | None:
+        """What `place` would choose."""
         try:
-            return len(self._largest_fit(sound)[0])
+            return self._largest_fit(sound)
         except SetupError:
-            return 0
+            return None
+
+    def ranks_that_fit(self, sound: list[Device]) -> int:
+        return len(fit[0]) if (fit := self.fit(sound)) else 0
 
     def name(self, device: Device) -> str:
         return f"{self.kind}:{device.device_id}"
@@ -112,7 +149,7 @@ class Placer:
         if len(sound) < least:
             raise SetupError(f"{len(sound)} of the devices work, and --min-tensor-parallel-size is {least}")
         while True:
-            devices = sound[: self._full_size]
+            devices = self._choose(sound)
             tightest = min(devices, key=lambda device: self._reports[device].free_bytes)
             sharing, shrunk = max(Counter(map(self._device_of, devices)).values()), len(devices) < self._full_size
             try:
@@ -125,15 +162,23 @@ class Placer:
                     raise
                 sound = [device for device in sound if device != tightest]
 
+    def _choose(self, sound: list[Device]) -> list[Device]:
+        """In a group of the same size, each rank stays on its device if it can, since it then keeps its weights."""
+        if min(len(sound), self._full_size) != len(self._devices):
+            return sound[: self._full_size]
+        spares = (device for device in sound if device not in self._devices)
+        return [device if device in sound else next(spares) for device in self._devices]
+
     def _device_of(self, device: Device) -> tuple[str, int]:
         return device.host, 0 if self.kind == "cpu" else device.device_id
 
     async def _calibrate(self, devices: list[Device], deployment: Deployment) -> KernelChoices:
         """At launch the first rank's card chooses the tiles. Every other card, and every later size, proves those."""
-        if known := self._calibrated.get(cards := tuple(map(self._device_of, devices))):
-            return known
         # Clients are waiting during a resize, so it tunes nothing, and does not retry a kernel that may hang.
-        choices, ranks = next(iter(self._calibrated.values()), KernelChoices()), range(len(devices))
+        choices = self._choices.get(len(devices)) or next(iter(self._choices.values()), KernelChoices())
+        keys = [(self._device_of(device), rank, len(devices)) for rank, device in enumerate(devices)]
+        if not (ranks := [rank for rank, key in enumerate(keys) if self._proven.get(key) != choices]):
+            return choices
         if not choices.tiles:
             # What is fastest on one kind of card may not even fit on another.
             may_tune = not self._first and len({report.name for report in self._reports.values()}) == 1
@@ -145,13 +190,14 @@ class Placer:
         if not choices.replaces(ALL_KERNELS):
             choices = await self._prove(devices, replace(deployment, kernels=choices), ranks, 0)
         if not choices.replaces(ALL_KERNELS):
-            self._calibrated[cards] = choices
+            self._choices[len(devices)] = choices
+            self._proven |= dict.fromkeys(keys, choices)
         for fallback in choices.fallbacks:
             logger.warning("%s", fallback)
         return choices
 
     async def _prove(
-        self, devices: list[Device], deployment: Deployment, ranks: range, seconds: float
+        self, devices: list[Device], deployment: Deployment, ranks: Sequence[int], seconds: float
     ) -> KernelChoices:
         """A kernel that fails on any of these cards is replaced on all: by its first candidate, or its reference."""
         jobs = [Calibrate(deployment, r, devices[r].device_id, self._reports[devices[r]], seconds) for r in ranks]
@@ -171,10 +217,18 @@ class Placer:
         return await self._prove(devices, replace(deployment, kernels=choices), range(len(devices)), 0)
 
     async def _survey(self, device: Device) -> DeviceReport | str:
-        return await self._ask(device, Survey(self.kind, device.device_id, self._context.faults_of(device).device_lost))
+        return await self._ask(
+            device, Survey(self.kind, device.device_id, self._context.faults_of(device, ()).device_lost)
+        )
 
     async def _ask(self, device: Device, call: Call[R | str]) -> R | str:
         try:
             return await self._context.cluster.keeper(device.host).call(call)
         except (HostLostError, OSError) as error:
             return str(error)
+
+
+def _weights_keys(devices: list[Device], deployment: Deployment) -> list[Hashable]:
+    """All that a rank's weights depend on, besides the files. The RoPE tables are as long as the context."""
+    layout = deployment.shape, deployment.dtype, deployment.max_model_len
+    return [(device, device.host, shard, layout) for device, shard in zip(devices, deployment.shards, strict=True)]

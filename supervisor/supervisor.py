@@ -14,8 +14,10 @@ from rankguard.supervisor.chaos import Chaos
 from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
 from rankguard.supervisor.cluster import Cluster
 from rankguard.supervisor.controller import Controller
+from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer, Fault, Unavailable
+from rankguard.supervisor.links import Links
 from rankguard.supervisor.placer import Placer
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
@@ -39,7 +41,10 @@ class Supervisor:
     async def run(self, cluster: Cluster, hub: Hub, checkpoint: Checkpoint) -> None:
         """Runs until it is cancelled, or raises SetupError for a fault that is the operator's to fix."""
         self._chaos = Chaos(cluster)
-        context = Context(self._settings, cluster, hub, self._clock, self._chaos.faults_of, lambda: self._draining)
+        links = Links(cluster, Deadlines.of(self._settings, "cpu").host)
+        context = Context(
+            self._settings, cluster, hub, self._clock, links, self._chaos.faults_of, lambda: self._draining
+        )
         self._placer = Placer(context, checkpoint)
         problems = await self._placer.survey()
         placement = await self._placer.place_at_launch()
@@ -119,7 +124,8 @@ class Supervisor:
     def inject(self, fault: Fault) -> None:
         if not self._controller:
             raise RequestError(409, "the server is starting", retry=True)
-        self._chaos.inject(fault, self._controller.engine.group, list(self._controller.groups.values()))
+        engine, groups = self._controller.engine, list(self._controller.groups.values())
+        self._chaos.inject(fault, engine.group, groups, engine.scheduler.pool.newest)
 
     def status(self) -> Status:
         full_size = self._settings.tensor_parallel_size
@@ -146,7 +152,7 @@ class Supervisor:
         status.token_history = list(self._controller.history.readings)
         status.kv_cache_usage = 1 - engine.scheduler.pool.free / engine.scheduler.pool.capacity
         if engine.group and not groups.refusal:
-            status.ranks = self._ranks(engine.group)
+            status.ranks = self._ranks(engine.group, self._controller.slowness.slowdowns)
         if groups.placement:
             status.tensor_parallel_size = len(groups.placement.devices)
             status.fallbacks = list(groups.placement.deployment.kernels.fallbacks)
@@ -179,7 +185,7 @@ class Supervisor:
             self._advancing = True
             asyncio.get_running_loop().call_soon(advance)
 
-    def _ranks(self, group: Group) -> list[RankStatus]:
+    def _ranks(self, group: Group, slowdowns: list[float]) -> list[RankStatus]:
         ranks, now = [], self._clock.now()
         for rank, member in enumerate(group.members):
             assert member.pid and member.ready
@@ -200,6 +206,7 @@ class Supervisor:
                     lag_seconds=round(self._metrics.lag_seconds[rank], 4),
                     weight_bytes=member.ready.weight_bytes,
                     cache_bytes=member.ready.cache_bytes,
+                    slowdown=round(slowdowns[rank], 2),
                 )
             )
         return ranks

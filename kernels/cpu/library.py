@@ -35,7 +35,7 @@ def library() -> Library:
 def fingerprint() -> str:
     """A hash of everything that the machine code depends on."""
     here = Path(__file__).parent
-    counters = ops.TICKS, ops.WAITED_NS, ops.FIRST_BAD_TICK
+    counters = ops.TICKS, ops.WAITED_NS, ops.FIRST_BAD_TICK, ops.COMPUTED_NS
     noise = reference.MIX_FIRST, reference.MIX_SECOND, reference.KEY_OFFSET, reference.NOISE_BITS
     constants = (
         BLOCK_TOKENS,

@@ -20,6 +20,7 @@ STRETCH = 8 * KEY_SPAN  # Positions that have a softmax of their own, so that th
 SPLIT_STREAMS = 8  # A context is split over threads only up to this many streams. More give enough tasks anyway.
 SCORE_STRIDE = KEY_SPAN + 16  # Not a power of two, so that rows do not share cache sets.
 WIDEST_VECTOR = 16
+CHECKSUM_WORDS = 2**15  # In one task.
 CANDIDATE_PADDING = 4 * WIDEST_VECTOR
 
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, FP8_BLOCKS, NVFP4 = range(8)
@@ -289,6 +290,15 @@ class Masking(ctypes.Structure):
 
 
 @record
+class Checksums(ctypes.Structure):
+    words: Int64Pointer  # [rows, width], where the width is a multiple of 4.
+    width: Int
+    indices: Int32Pointer
+    tasks_per_row: Int
+    result: Int64Pointer  # A sum for each task.
+
+
+@record
 class Exchange(ctypes.Structure):
     rank: Int
     ranks: Int
@@ -298,6 +308,7 @@ class Exchange(ctypes.Structure):
     buffers: FloatPointer  # [2, ranks, buffer_size]
     buffer_size: Int
     vocab_starts: Int64Pointer  # [ranks + 1]
+    left_at: Int  # When the rank left its last collective. 0 between passes.
 
 
 def address_of(memory: Any) -> int:

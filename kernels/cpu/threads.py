@@ -14,6 +14,7 @@ from rankguard.kernels.cpu.library import library
 
 # How long an idle thread spins. This outlasts the gaps within and between steps, which sleeping would lengthen.
 SPIN_NS = 300_000
+THREAD_NAME = "kernels"
 
 
 def workspace(size: int) -> structs.Floats:
@@ -60,7 +61,7 @@ class Team:
         for _ in range(threads - 1):
             # The scratch is not a tensor, because a thread that frees one while Python exits aborts the process.
             arguments = "help_team", self._record, mmap.mmap(-1, self._scratch.nbytes, mmap.MAP_PRIVATE)
-            threading.Thread(target=_call, args=arguments, name="kernels", daemon=True).start()
+            threading.Thread(target=_call, args=arguments, name=THREAD_NAME, daemon=True).start()
         weakref.finalize(self, _call, "dismiss_team", self._record)
 
     def run(self, program: Program, start: int = 0, stop: int | None = None) -> None:

@@ -42,9 +42,9 @@ class CudaBackend:
 
     def __init__(self, deployment: Deployment, rank: int, model: Model, cache: Tensor, ticker: Ticker) -> None:
         self._shape, self._shard, self._model = deployment.shape, deployment.shards[rank], model
-        self._deployment, self._cache = deployment, KVCache(deployment, rank, cache)
+        self._deployment, self.cache = deployment, KVCache(deployment, rank, cache)
         places = deployment.cache_layout.ranks[rank].places.values()
-        self._pages = {p: pages_of(self._cache, p) for p in places if isinstance(p, PagesPlace)}
+        self._pages = {p: pages_of(self.cache, p) for p in places if isinstance(p, PagesPlace)}
         self._attentions = attention_shapes(self._shape, self._shard)
         self._planners = chosen_planners(deployment.kernels)
         self._kernels, self._ticker = chosen_kernels(deployment.kernels), ticker
@@ -72,10 +72,13 @@ class CudaBackend:
     def mask(self, logits: Tensor, masks: Tensor) -> None:
         self._run("masking logits", logits, masks)
 
+    def checksum(self, words: Tensor, indices: Tensor) -> Tensor:
+        return self._run("cache checksums", words, indices)
+
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:
-        result = reference.run(function, width, self._batch, self._cache, cache, *inputs)
+        result = reference.run(function, width, self._batch, self.cache, cache, *inputs)
         return result.to(getattr(torch, self._deployment.dtype)).contiguous()
 
     def embed(self, table: Matrix) -> tuple[Tensor, Tensor]:
@@ -134,7 +137,7 @@ class CudaBackend:
         return plan.out.flatten(1)
 
     def delta_rule(self, qkvz: Tensor, rates: Tensor, params: DeltaRuleParams, state: StatePlace) -> Tensor:
-        return self._run("linear attention", self._batch, self._cache.states(state), qkvz, rates, params)
+        return self._run("linear attention", self._batch, self.cache.states(state), qkvz, rates, params)
 
     def _plan_attention(self, shape: AttentionShape, batch: Batch) -> AttentionPlan:
         """Plans once in a pass for all layers of this shape. A kernel that its reference replaces needs no plan."""

@@ -10,6 +10,7 @@ from rankguard.kernels import reference
 from rankguard.kernels.cuda import (
     attention,
     cache,
+    checksums,
     delta_rule,
     experts,
     libraries,
@@ -134,6 +135,7 @@ CATALOG = {
     "activation": Entry(rowwise.activate, references.activate, rowwise.ELEMENT_TILES),
     "embedding": Entry(rowwise.embed, reference.embed, rowwise.ELEMENT_TILES),
     "joining logits": Entry(rowwise.join_logits, references.join_logits, rowwise.ELEMENT_TILES),
+    "cache checksums": Entry(checksums.checksum, reference.checksum, checksums.TILES),
     "entering a collective": Entry(progress.enter, references.enter, progress.ENTER_TILES),
 }
 

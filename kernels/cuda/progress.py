@@ -16,13 +16,15 @@ from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from rankguard.kernels.cuda.target import INTERPRETED, Tile, await_inputs
-from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
+from rankguard.kernels.ops import COMPUTED_NS, FIRST_BAD_TICK, PROGRESS_FIELDS, TICKS, WAITED_NS
 
 ENTER_TILES = (Tile(block_m=256),)
 _TICKS = tl.constexpr(TICKS)
 _WAITED_NS = tl.constexpr(WAITED_NS)
 _FIRST_BAD_TICK = tl.constexpr(FIRST_BAD_TICK)
+_COMPUTED_NS = tl.constexpr(COMPUTED_NS)
 _ENTERED_AT = tl.constexpr(PROGRESS_FIELDS)
+_LEFT_AT = tl.constexpr(PROGRESS_FIELDS + 1)
 
 
 class Ticks(NamedTuple):
@@ -37,7 +39,7 @@ class Ticks(NamedTuple):
 class Ticker:
     def __init__(self, published: Tensor, device: torch.device) -> None:
         self._published = published
-        self.counters = torch.zeros(PROGRESS_FIELDS + 1, dtype=torch.int64, device=device)
+        self.counters = torch.zeros(PROGRESS_FIELDS + 2, dtype=torch.int64, device=device)
         self.pending = 0
         self.starts_pass = True  # The next collective is a pass's first.
 
@@ -76,7 +78,10 @@ def _enter(
     ticks = tl.load(counters + _TICKS) + pending
     first_bad = tl.load(counters + _FIRST_BAD_TICK, starts_pass == 0, other=0)
     tl.store(counters + _FIRST_BAD_TICK, tl.where((tl.max(bad, 0) > 0) & (first_bad == 0), ticks, first_bad))
-    tl.store(counters + _ENTERED_AT, globaltimer() if host_clock is None else host_clock)
+    now, left_at = globaltimer() if host_clock is None else host_clock, tl.load(counters + _LEFT_AT)
+    if (starts_pass == 0) & (left_at > 0):
+        tl.store(counters + _COMPUTED_NS, tl.load(counters + _COMPUTED_NS) + tl.maximum(now - left_at, 0))
+    tl.store(counters + _ENTERED_AT, now)
     tl.store(counters + _TICKS, ticks)
     tl.store(published + _TICKS, ticks)
 
@@ -88,6 +93,7 @@ def leave(counters: tl.tensor, published: tl.tensor, pending: tl.tensor, host_cl
     if (pending > 0) & (entered_at > 0):
         now = globaltimer() if host_clock is None else host_clock
         tl.store(counters + _WAITED_NS, tl.load(counters + _WAITED_NS) + tl.maximum(now - entered_at, 0))
+        tl.store(counters + _LEFT_AT, now)
     ticks = tl.load(counters + _TICKS) + pending
     tl.store(counters + _TICKS, ticks)
     tl.store(published + _TICKS, ticks)

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from rankguard.kernels.cpu.backend import CpuBackend
+from rankguard.kernels.cpu.bfloat16 import native_bfloat16
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.packing import CpuPacking
+from rankguard.kernels.cpu.target import TARGET
 from rankguard.kernels.ops import FIRST_BAD_TICK, PROGRESS_FIELDS, Backend, Collectives, Model, Packing
 from rankguard.rpc.messages import Launch
 from rankguard.runtime.cpu.cores import allowed_cores, cores_of
@@ -18,6 +20,7 @@ from rankguard.runtime.cpu.memory import HostMemory
 from rankguard.runtime.device import Download
 from rankguard.runtime.distributed import GlooCollectives
 from rankguard.runtime.step.stages import Compute, Stages
+from rankguard.spec.deployment import Deployment
 from rankguard.spec.kernel_choices import SmallAllReduce
 
 
@@ -32,6 +35,12 @@ class CpuDevice(HostMemory):
         self._launch = launch
         self._rendezvous = rendezvous
         self._cores = cores_of(launch.local_rank, launch.local_ranks)
+        self.threads = len(self._cores)
+
+    @property
+    def platform(self) -> str:
+        is_paired = self._launch.deployment.dtype == "bfloat16" and native_bfloat16() is not None
+        return repr((TARGET, is_paired, torch.__version__))
 
     def connect(self, announce: Callable[[str], None] = lambda part: None) -> Collectives[Tensor]:
         launch = self._launch
@@ -46,13 +55,13 @@ class CpuDevice(HostMemory):
         self.progress[FIRST_BAD_TICK] = 0
         return torch.from_numpy(counters)
 
-    def backend(self, model: Model, cache: Tensor) -> Backend:
+    def backend(self, model: Model, cache: Tensor, deployment: Deployment | None = None) -> Backend:
         launch = self._launch
         # Pin each rank, as ranks that wake each other tend to end up on one core. A cgroup quota limits only how many
         # cores are used and not which, so under one nothing is pinned.
         if 1 < launch.local_ranks <= len(allowed_cores()) == len(os.sched_getaffinity(0)):
             os.sched_setaffinity(0, self._cores)
-        return CpuBackend(launch.deployment, launch.rank, model, cache, len(self._cores))
+        return CpuBackend(deployment or launch.deployment, launch.rank, model, cache, self.threads)
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         return self._launch.deployment.num_blocks

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rankguard.kernels.cuda.matrices import SCRATCH_WEIGHTS
 from rankguard.rpc.messages import Launch
+from rankguard.runtime import known_answer
 from rankguard.runtime.cuda.graphs import buckets
 from rankguard.spec.deployment import ITEM_BYTES
 from rankguard.spec.errors import SetupError
@@ -37,7 +38,8 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     token_table = 4 * deployment.max_num_seqs * deployment.max_model_len
     to_come = sharers * graphs
     if deployment.standby:
-        to_come += profile.opened - profile.connected + sharers * (CONTEXT_BYTES + graphs + token_table)
+        own = CONTEXT_BYTES + graphs + token_table + known_answer.cache_bytes(deployment, launch.rank)
+        to_come += profile.opened - profile.connected + sharers * own
     used = sharers * CONTEXT_BYTES + profile.opened - profile.at_peak
     on_card = profile.at_peak - to_come
     in_share = min(on_card, int(launch.memory_share * profile.total) - used - to_come)

@@ -90,6 +90,7 @@ def needed_kernels(deployment: Deployment) -> dict[str, Callable[["Cases"], Iter
         ),
         "embedding": Cases.embedding,
         "joining logits": Cases.joining_logits,
+        "cache checksums": Cases.checksums,
     }
     if shape.latent and shape.latent.q_lora_rank:
         needed["norm"] = Cases.norm
@@ -230,6 +231,10 @@ class Cases:
         masks = torch.randint(-(2**31), 2**31, size, dtype=torch.int32, device=self._device)
         masks[:, 0] = masks.new_tensor([4, 0, 2])
         yield Case(lambda: (logits.clone(), masks), lambda _, logits, masks: [logits.view(torch.int32)])
+
+    def checksums(self) -> Iterator[Case]:
+        words = torch.randint(-(2**62), 2**62, (2, 5, 4100), device=self._device).transpose(0, 1)
+        yield _pure(words, torch.tensor([4, 0, 2], dtype=torch.int32, device=self._device))
 
     def rounding(self) -> Iterator[Case]:
         forms = [form for form in distinct_forms(self._shape, self._shard) if form.fp8_inputs]

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
@@ -26,11 +27,13 @@ from rankguard.runtime.device import Region
 from rankguard.runtime.distributed import Communicator
 from rankguard.runtime.step.rows import NO_SEGMENT, NO_TOKEN
 from rankguard.runtime.step.stages import Compute, Forward, Stages
-from rankguard.spec.deployment import SCRATCH_STATE, Deployment
+from rankguard.spec.deployment import SCRATCH_BLOCK, SCRATCH_STATE, Deployment
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS, NVLS, SMALL_ALL_REDUCE, SmallAllReduce
 
 
 class CudaDevice:
+    threads = 1
+
     def __init__(self, launch: Launch, rendezvous: int | None) -> None:
         self._launch = launch
         self._rendezvous = rendezvous
@@ -44,6 +47,10 @@ class CudaDevice:
         self.map_region, self.download = self._card.map_region, self._card.download
         self.has_faulted = self._card.has_faulted
         self.small_all_reduce: SmallAllReduce | None = None
+
+    @property
+    def platform(self) -> str:
+        return repr((self._opened.name, self._opened.driver, torch.__version__, triton.__version__))
 
     def connect(self, announce: Callable[[str], None] = lambda part: None) -> Collectives[Tensor]:
         launch, backend = self._launch, self._card.prepare_backend(self._launch)
@@ -72,8 +79,8 @@ class CudaDevice:
         if region.descriptor is not None:
             self._card.seal_region(region)
 
-    def backend(self, model: Model, cache: Tensor) -> Backend:
-        return CudaBackend(self._launch.deployment, self._launch.rank, model, cache, self._ticker)
+    def backend(self, model: Model, cache: Tensor, deployment: Deployment | None = None) -> Backend:
+        return CudaBackend(deployment or self._launch.deployment, self._launch.rank, model, cache, self._ticker)
 
     def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
         self._card.release_spare_memory()
@@ -173,5 +180,6 @@ def compile_everything(deployment: Deployment, forward: Forward, backend: Backen
         batch = Batch(ids, positions, token_rows, segments, starts, logit_tokens, states, block_tables, longest)
         logits = forward(batch)[:1]
     backend.mask(logits, block_tables.new_zeros(1, 1 + tiles(deployment.shape.vocab, 32)))
+    backend.checksum(backend.cache.block_words, block_tables.new_full((1,), SCRATCH_BLOCK))
     backend.sample(logits, None)
     backend.sample(logits, SamplingBatch(logits.new_zeros(1, 4), logits.new_zeros(1, 2, dtype=torch.int64)))

@@ -4,6 +4,7 @@ import errno
 
 from rankguard.rpc.messages import RankErrorKind
 from rankguard.runtime.device import CommunicatorError, DeviceError
+from rankguard.runtime.known_answer import WrongArithmeticError
 from rankguard.runtime.weights.checksums import DamagedWeightsError
 from rankguard.spec.errors import SetupError
 from rankguard.spec.layout_version import OutdatedError
@@ -28,6 +29,8 @@ def classify(error: Exception, *, device_has_faulted: bool = False) -> RankError
         return "outdated" if isinstance(error, OutdatedError) else "setup"
     if isinstance(error, DamagedWeightsError):
         return "damaged_weights"
+    if isinstance(error, WrongArithmeticError):
+        return "wrong_arithmetic"
     if isinstance(error, DeviceError):
         return "device"
     if device_has_faulted or any(words in text for words in _MAY_CORRUPT_MEMORY):
@@ -43,5 +46,5 @@ def classify(error: Exception, *, device_has_faulted: bool = False) -> RankError
 
 def summarize(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0]
-    is_ours = isinstance(error, SetupError | DeviceError | DamagedWeightsError)
+    is_ours = isinstance(error, SetupError | DeviceError | DamagedWeightsError | WrongArithmeticError)
     return line if is_ours else f"{type(error).__name__}: {line}"[:SUMMARY_CHARACTERS]

@@ -7,14 +7,18 @@ import signal
 import threading
 import time
 
+import torch
 from torch import Tensor
 
+from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import Collectives
 from rankguard.rpc.messages import Inject, Launch, Step
 from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.step.runner import Runner
+from rankguard.spec.deployment import ITEM_BYTES
 
 FAULT_AT_COLLECTIVE = 2  # The all-reduce after the first sublayer, which every model has.
+WRONG_FACTOR = 1 + 2**-7  # The least error that changes every value in bfloat16.
 
 
 def check_device(*, lost: bool) -> None:
@@ -23,8 +27,8 @@ def check_device(*, lost: bool) -> None:
 
 
 class Faults:
-    def __init__(self, launch: Launch, device: Device, weights: Region) -> None:
-        self._device, self._weights = device, weights
+    def __init__(self, launch: Launch, device: Device, weights: Region, cache: KVCache) -> None:
+        self._device, self._weights, self._cache = device, weights, cache
         self._rank, self._lasting = launch.rank, launch.faults
         # A fault cannot strike inside a CUDA graph, and NCCL needs all ranks to leave their graphs together.
         self._follows_peers = launch.deployment.device == "cuda"
@@ -43,6 +47,9 @@ class Faults:
         elif message.action == "bit_flip":
             if message.victim == self._rank:
                 self._flip_a_bit()
+        elif message.action == "cache_flip":
+            if message.victim == self._rank:
+                self._flip_a_sign(message.block)
         elif message.action:
             self._once[message.victim] = message.action
 
@@ -57,9 +64,20 @@ class Faults:
             os.kill(os.getpid(), signal.SIGKILL)
         once, self._once = self._once, {}
         victims = once.keys() | self._slow.keys()
-        if self._rank not in victims and not (victims and self._follows_peers):
-            return None
-        return _FaultyCollectives(collectives, once.get(self._rank), self._slow.get(self._rank, 1.0))
+        if self._rank in victims or (self._follows_peers and (victims or self._lasting.strikes_group)):
+            slow_factor = self._slow.get(self._rank, 1.0) * self._lasting.slow_factor
+            return _FaultyCollectives(collectives, once.get(self._rank), slow_factor, self._lasting.wrong_arithmetic)
+        return None if (faulty := self.on_device(collectives)) is collectives else faulty
+
+    def on_device(self, collectives: Collectives[Tensor]) -> Collectives[Tensor]:
+        """Adds the device's own faults, which strike all its work, inside a step or not."""
+        if self._lasting.slow_factor == 1 and not self._lasting.wrong_arithmetic:
+            return collectives
+        return _FaultyCollectives(collectives, None, self._lasting.slow_factor, self._lasting.wrong_arithmetic)
+
+    def _flip_a_sign(self, block: int) -> None:
+        """Flips the highest bit of the block's first value, which every cache group uses."""
+        self._cache.block_words[block, 0].view(torch.uint8)[ITEM_BYTES[self._cache.dtype] - 1] ^= 0x80
 
     def _flip_a_bit(self) -> None:
         """Flips a word's lowest bit, so a float stays finite. The rank's mapping is read-only, so this maps anew."""
@@ -71,8 +89,9 @@ class Faults:
 
 
 class _FaultyCollectives:
-    def __init__(self, real: Collectives[Tensor], fault: str | None, slow_factor: float) -> None:
+    def __init__(self, real: Collectives[Tensor], fault: str | None, slow_factor: float, is_wrong: bool) -> None:
         self._real = real
+        self._is_wrong = is_wrong
         self._fault = fault
         self._slow_factor = slow_factor
         self._calls = 0
@@ -80,7 +99,7 @@ class _FaultyCollectives:
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         self._calls += 1
-        self._slow_down()
+        self._compute_badly(partial)
         match self._fault if self._calls == FAULT_AT_COLLECTIVE else None:
             case "hang":
                 threading.Event().wait()
@@ -95,10 +114,12 @@ class _FaultyCollectives:
         return total
 
     def gather_logits(self, partial: Tensor) -> Tensor:
-        self._slow_down()
+        self._compute_badly(partial)
         return self._real.gather_logits(partial)
 
-    def _slow_down(self) -> None:
-        """Sleeps in proportion to CPU time, so that time spent descheduled is not multiplied too."""
+    def _compute_badly(self, partial: Tensor) -> None:
+        """A slow device sleeps in proportion to CPU time, so that time spent descheduled is not multiplied too."""
+        if self._is_wrong:
+            partial.mul_(WRONG_FACTOR)
         if self._slow_factor > 1:
             time.sleep((self._slow_factor - 1) * (time.thread_time() - self._computing_since))

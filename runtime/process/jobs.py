@@ -1,4 +1,4 @@
-"""What the zygote's children do: run a rank, survey a device, or calibrate the kernels on it."""
+"""What the zygote's children do: run a rank, survey a device, calibrate the kernels on it, or load its weights."""
 
 import os
 import socket
@@ -7,13 +7,15 @@ import torch
 
 from rankguard.kernels.cpu import backend
 from rankguard.rpc import keeper
-from rankguard.rpc.keeper import Calibrate, Descriptors, Job, Reply, StartRank, Survey
+from rankguard.rpc.keeper import Calibrate, Descriptors, Job, Keep, LoadWeights, Reply, StartRank, Survey
 from rankguard.runtime.process import faults
 from rankguard.runtime.process.errors import summarize
-from rankguard.runtime.process.rank import Rank
+from rankguard.runtime.process.rank import Rank, open_device
+from rankguard.runtime.weights.loader import WeightLayout, load_weights
 from rankguard.spec.deployment import DeviceReport
+from rankguard.spec.errors import SetupError
 from rankguard.spec.kernel_choices import KernelChoices
-from rankguard.spec.layout_version import layout_version
+from rankguard.spec.layout_version import OutdatedError, layout_version
 from rankguard.spec.memory.host import host_report
 
 LAYOUT_VERSION = layout_version()
@@ -21,7 +23,7 @@ LAYOUT_VERSION = layout_version()
 
 def preload(job: Job) -> None:
     """Runs in the zygote, so that later forks find the work done."""
-    if isinstance(job, StartRank) and job.launch.deployment.device == "cpu":
+    if isinstance(job, StartRank | LoadWeights) and job.launch.deployment.device == "cpu":
         backend.preload(job.launch.deployment)
     elif not isinstance(job, Survey):
         import rankguard.runtime.cuda.device  # noqa: F401
@@ -33,10 +35,30 @@ def run(job: Job, link: socket.socket, descriptors: Descriptors) -> None:
         Rank(job.launch, link, descriptors).run(files_changed=job.layout_version != LAYOUT_VERSION)
     else:
         try:
-            answer: object = _survey(job) if isinstance(job, Survey) else _calibrate(job)
+            answer: object = None
+            if isinstance(job, LoadWeights):
+                _load_weights(job, link)
+            else:
+                answer = _survey(job) if isinstance(job, Survey) else _calibrate(job)
         except Exception as error:
             answer = summarize(error)
         keeper.send(link, Reply.of(0, answer))
+
+
+def _load_weights(job: LoadWeights, link: socket.socket) -> None:
+    if job.layout_version != LAYOUT_VERSION:
+        raise OutdatedError
+    launch, deployment = job.launch, job.launch.deployment
+    device = open_device(launch)
+    if deployment.device == "cpu":  # The weights would lie beside those that serve, and the cache may still grow.
+        needed = WeightLayout(deployment, launch.rank, device.packing, None).size
+        if host_report().free_bytes < needed + sum(map(deployment.cache_bytes, range(len(deployment.shards)))):
+            raise SetupError("the host has no memory for them beside the others")
+    share = launch.local_rank, launch.local_ranks
+    _, weights = load_weights(deployment, launch.rank, device, None, lambda _: None, share)
+    assert weights.descriptor is not None
+    keeper.send(link, Keep(), {"weights": weights.descriptor})
+    keeper.receive(link)
 
 
 def _survey(job: Survey) -> DeviceReport:

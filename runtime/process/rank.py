@@ -12,16 +12,29 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import TICKS, Collectives, Model
 from rankguard.rpc import keeper
 from rankguard.rpc.channel import Line
 from rankguard.rpc.keeper import STOP_SIGNALS, Descriptors, Keep
-from rankguard.rpc.messages import Activate, Heartbeat, Inject, Launch, Masks, Proving, RankError, Ready, Step
+from rankguard.rpc.messages import (
+    Activate,
+    CheckArithmetic,
+    Checked,
+    Heartbeat,
+    Inject,
+    Launch,
+    Masks,
+    Proving,
+    RankError,
+    Ready,
+    Step,
+)
 from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import Device, DeviceError, Region
+from rankguard.runtime.known_answer import KnownAnswer, WrongArithmeticError, time_exact_product
 from rankguard.runtime.process.errors import classify, summarize
 from rankguard.runtime.process.faults import Faults, check_device
+from rankguard.runtime.process.starvation import Starvation
 from rankguard.runtime.step.runner import Launched, Runner
 from rankguard.runtime.weights.checksums import Checksums, DamagedWeightsError
 from rankguard.runtime.weights.loader import load_weights
@@ -29,7 +42,7 @@ from rankguard.spec.layout_version import OutdatedError
 
 IDLE_BEAT_FACTOR = 2.5  # With no step in hand a rank has no progress to report, and beats less often.
 POLL_SECONDS = 25e-6  # Between looks at a busy card and the socket. Linux adds 50 µs to a sleep.
-# About 0.3% of what a core or a card can read. The CPU ranks of a host share one budget.
+# The least rate: about 0.3% of what a core or a card can read. The CPU ranks of a host share one budget.
 VERIFIED_BYTES_PER_SECOND = {"cpu": 24e6, "cuda": 2e9}
 
 
@@ -41,6 +54,7 @@ class Rank:
         self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
         self._device: Device | None = None
         self._loaded = 0.0
+        self._checked = 0
         self._working = threading.Event()
         # The heartbeat thread sends these, since only one thread may use a socket.
         self._background_errors: list[RankError] = []
@@ -71,7 +85,7 @@ class Rank:
         while True:
             ticks = int(self._device.progress[TICKS]) if self._device else 0
             stop_signal = max(signal.sigpending() & STOP_SIGNALS, default=0)
-            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded, stop_signal))
+            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded, stop_signal, self._checked))
             while self._background_errors:
                 line.send(self._background_errors.pop())
             if self._working.is_set():
@@ -93,14 +107,17 @@ class Rank:
         decoder, weights = load_weights(launch.deployment, launch.rank, device, kept, self._note_loaded, share)
         self._checksums = Checksums(weights.data)
         self._hand_over("weights", weights)
+        self._known_answer = KnownAnswer(launch.deployment, launch.rank, device, decoder)
         cache = self._open_cache(device, decoder, collectives)
         self._hand_over("cache", cache)
-        runner = Runner(launch, device, device.backend(decoder, cache.data), collectives)
+        backend = device.backend(decoder, cache.data)
+        runner, faults = Runner(launch, device, backend, collectives), Faults(launch, device, weights, backend.cache)
+        product_seconds = time_exact_product(launch.deployment, device, faults.on_device)
         collectives_per_step = runner.warm_up(self._announce)
         ready = Ready(
             launch.epoch,
             launch.rank,
-            KVCache(launch.deployment, launch.rank, cache.data).num_blocks,
+            backend.cache.num_blocks,
             collectives_per_step,
             kept_cache="cache" in self._descriptors,
             weight_bytes=len(weights.data),
@@ -108,15 +125,22 @@ class Rank:
             files_checksum=self._checksums.files_checksum,
             small_all_reduce=device.small_all_reduce,
             files_version=self._checksums.files_version,
+            known_answer=self._known_answer.compute(faults.on_device, self._note_checked).digest,
+            platform=device.platform,
+            product_seconds=product_seconds,
+            threads=device.threads,
         )
         self._line.send(ready)
-        return runner, collectives, Faults(launch, device, weights)
+        return runner, collectives, faults
 
     def _announce(self, part: str) -> None:
         self._line.send(Proving(self._launch.epoch, self._launch.rank, part))
 
     def _note_loaded(self, share: float) -> None:
         self._loaded = share
+
+    def _note_checked(self) -> None:
+        self._checked += 1
 
     def _open_cache(self, device: Device, decoder: Model, collectives: Collectives[Tensor]) -> Region:
         launch, deployment = self._launch, self._launch.deployment
@@ -138,7 +162,7 @@ class Rank:
 
     def _serve(self, runner: Runner, collectives: Collectives[Tensor], faults: Faults) -> NoReturn:
         pending: Launched | None = None
-        last_step = -1
+        last_step, starvation = -1, Starvation()
         while True:
             if pending and self._ends_before_next_message(pending):
                 self._line.send(runner.result(pending))
@@ -156,13 +180,15 @@ class Rank:
                 self._working.set()
             if step.verifies_weights:
                 self._checksums.verify_all(self._note_loaded)
+            starvation.begin()
             computed = runner.forward(step, faults.before_step(step, runner, collectives))
+            starved_seconds = starvation.end()
             if step.masks_follow:
                 if pending:  # The front makes the masks from this result.
                     self._line.send(runner.result(pending))
                     pending = None
                 self._take_masks(step, faults)
-            launched = runner.sample(step, computed)
+            launched = runner.sample(step, computed, starved_seconds)
             if pending:
                 self._line.send(runner.result(pending))
             pending = launched
@@ -188,11 +214,20 @@ class Rank:
         message = self._line.receive()
         if isinstance(message, Activate):
             threading.Thread(target=self._verify_in_background, name="checksums", daemon=True).start()
+        elif isinstance(message, CheckArithmetic):
+            self._check_arithmetic(message, faults)
         elif isinstance(message, Inject):
             faults.inject(message)
         else:
             return message
         return None
+
+    def _check_arithmetic(self, check: CheckArithmetic, faults: Faults) -> None:
+        launch, answer = self._launch, self._known_answer.compute(faults.on_device, self._note_checked)
+        if answer.digest != check.known_answers[launch.rank]:
+            self._checksums.verify_all(self._note_loaded)  # A flipped weight changes the answer too.
+            raise WrongArithmeticError("its arithmetic is wrong: a fixed input no longer gives its known answer")
+        self._line.send(Checked(launch.epoch, launch.rank, check.id, answer.seconds))
 
 
 def open_device(launch: Launch, rendezvous: int | None = None) -> Device:

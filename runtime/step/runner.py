@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS, Backend, Collectives
+from rankguard.kernels.ops import COMPUTED_NS, FIRST_BAD_TICK, TICKS, WAITED_NS, Backend, Collectives
 from rankguard.rpc.messages import Launch, Result, Segment, Step
 from rankguard.runtime.device import Device, Download
 from rankguard.runtime.step.logprobs import Scores
@@ -21,6 +22,7 @@ class Launched:
     step: Step
     download: Download
     scores: Scores | None
+    starved_seconds: float
 
 
 class Runner:
@@ -31,7 +33,7 @@ class Runner:
         self._sampler = Sampler(self._rows, device, backend.mask)
         self._stages = Stages(self._rows, backend, collectives, device.upload)
         self._compute: Compute = self._stages.eager
-        self._ticks = self._waited_ns = 0
+        self._ticks = self._waited_ns = self._computed_ns = 0
 
     def warm_up(self, announce: Callable[[str], None]) -> int:
         """Compiles and maps all that the first real step needs, and returns the number of collectives in a step.
@@ -63,23 +65,25 @@ class Runner:
         values = self._rows.describe(step.segments)
         return self._stages.eager(values, faulty) if faulty else self._compute(values)
 
-    def sample(self, step: Step, computed: Computed) -> Launched:
-        """Launches the sampler, and queues the download of the step's result."""
+    def sample(self, step: Step, computed: Computed, starved_seconds: float = 0.0) -> Launched:
+        """Launches the sampler and the checksums, and queues the download of the step's result."""
         segments = one_for_each_sample(step.segments)
         scores = Scores(computed.logits, segments, self._rows, self._device) if self._launch.rank == 0 else None
         self._sampler.prepare(computed.logits, segments)
         outputs = [computed.sample(), self._device.step_counters(), *(scores.tensors() if scores else [])]
-        return Launched(step, self._device.download(outputs), scores)
+        return Launched(step, self._device.download(outputs + self._checksums(step)), scores, starved_seconds)
 
     def result(self, launched: Launched) -> Result:
         (sampled, sums), counters, *scored = launched.download.wait()
+        checksums = scored.pop().tolist() if launched.step.summed_blocks or launched.step.summed_states else []
         segments = launched.step.segments
         # The segment of each row of logits.
         owners = np.arange(len(segments)).repeat([segment.logit_rows for segment in segments])
         sampled, is_finite = sampled[: len(owners)], np.isfinite(sums[: len(owners)].view(np.float32))
         if any(segment.scores for segment in segments):
             sampled = sampled[np.cumsum([each.logit_rows for each in one_for_each_sample(segments)]) - 1]
-        ticks, waited_ns = int(counters[TICKS]), int(counters[WAITED_NS])
+        ticks, waited_ns, computed_ns = int(counters[TICKS]), int(counters[WAITED_NS]), int(counters[COMPUTED_NS])
+        logprobs, prompt_logprobs = launched.scores.read(scored) if launched.scores else ({}, {})
         result = Result(
             self._launch.epoch,
             self._launch.rank,
@@ -89,9 +93,13 @@ class Runner:
             int(counters[FIRST_BAD_TICK]),
             sampled.tolist(),
             sorted(set(owners[~is_finite].tolist())),
-            *(launched.scores.read(scored) if launched.scores else ({}, {})),
+            logprobs,
+            prompt_logprobs,
+            checksums,
+            (computed_ns - self._computed_ns) / 1e9,
+            launched.starved_seconds,
         )
-        self._ticks, self._waited_ns = ticks, waited_ns
+        self._ticks, self._waited_ns, self._computed_ns = ticks, waited_ns, computed_ns
         return result
 
     def holds_any(self, step: Step, token_ids: frozenset[int]) -> bool:
@@ -99,6 +107,13 @@ class Runner:
             self._rows.admit(admission)
         known = (self._rows.tokens[p.row, p.start : p.stop - len(p.drafts)].tolist() for p in step.segments)
         return not token_ids.isdisjoint(chain(*known, *(segment.drafts for segment in step.segments)))
+
+    def _checksums(self, step: Step) -> list[Tensor]:
+        """One tensor of the sums that the step asks for, or none."""
+        backend = self._stages.backend
+        asked = (backend.cache.block_words, step.summed_blocks), (backend.cache.state_words, step.summed_states)
+        sums = [backend.checksum(words, self._device.upload(indices, np.int32)) for words, indices in asked if indices]
+        return [torch.cat(sums)] if len(sums) > 1 else sums
 
     def _scratch_step(self, lengths: list[int]) -> Step:
         row = self._launch.deployment.scratch_row

@@ -13,6 +13,8 @@ from rankguard.spec.checkpoint.weight_files import weight_files
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_AT_ONCE = 128
+LAP_SECONDS = 50  # Every chunk is verified this often at least, however many there are.
+OVERLAP_SECONDS = 2  # A new group goes back this far, for what the group before may have left.
 # A file is summed a page at a time, which is as fast as memory, and the sums are hashed in their order.
 PAGE_BYTES, FILE_PART_BYTES = 4096, 64 << 20
 
@@ -60,14 +62,23 @@ class Checksums:
             on_progress(first / self.chunks)
 
     def verify_for_ever(self, bytes_per_second: float) -> None:
-        """Starts at a chunk that follows from the clock, so that each new group carries on from the last."""
-        count = min(CHUNKS_AT_ONCE, max(1, int(bytes_per_second / CHUNK_BYTES / 4)))
-        pause, turns = count * CHUNK_BYTES / bytes_per_second, -(-self.chunks // count)
-        turn = int(time.time() / pause)
+        """Verifies at this rate, or faster if a lap needs that.
+
+        The chunk that is due follows from the clock, so each new group carries on from the last, and a thread that
+        has fallen behind catches up.
+        """
+        per_second = max(bytes_per_second / CHUNK_BYTES, self.chunks / LAP_SECONDS)
+        count = min(CHUNKS_AT_ONCE, max(1, int(per_second / 4)))
+        turns = -(-self.chunks // count)
+        pause = min(count / per_second, LAP_SECONDS / turns)
+        turn = int((time.time() - OVERLAP_SECONDS) / pause)
+        time.sleep(0.25)  # The first steps after a failover come first.
         while True:
-            time.sleep(pause)
-            self.verify(turn % turns * count, count)
-            turn += 1
+            due = int(time.time() / pause)
+            for each in range(max(turn, due - turns + 1), due + 1):
+                self.verify(each % turns * count, count)
+            turn = due + 1
+            time.sleep(min(pause, max(0, turn * pause - time.time())))
 
     def _sum(self, first: int, stop: int) -> Tensor:
         size = CHUNK_BYTES // 8

@@ -48,7 +48,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, keys: tuple[bytes, bytes], silence_seconds: float) -> None:
         self.loss: str | None = None
-        self.address = endpoint.address
+        self.address, self.port = endpoint.address, endpoint.port
         self._ids = count()
         self._replies: dict[int, asyncio.Future[Raw | None]] = {}
         self._heard = asyncio.Event()

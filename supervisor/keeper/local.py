@@ -4,17 +4,17 @@ import asyncio
 import os
 import signal
 import socket
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from rankguard.rpc import keeper
-from rankguard.rpc.keeper import Calibrate, Call, Descriptors, Keep, LocalMessage, Reply, StartRank, Survey
+from rankguard.rpc.keeper import Calibrate, Call, Descriptors, Keep, LoadWeights, LocalMessage, Reply, StartRank, Survey
 from rankguard.spec.deployment import DeviceKind
 from rankguard.spec.layout_version import OutdatedError, layout_version
 from rankguard.spec.memory.memfd import memfd_create
@@ -41,8 +41,10 @@ class LocalKeeper:
         self._zygote = Zygote()
         self._layout_version = layout_version()
         self._groups: dict[int, _LocalGroup] = {}
-        self._memory_id: int | None = None
-        self._memory: defaultdict[int, Descriptors] = defaultdict(dict)
+        # A region has an entry from when a rank is asked for it, and the descriptor once that rank has handed it over.
+        self._weights: dict[int | None, Descriptors] = {}  # By id.
+        self._caches: dict[tuple[int, int], Descriptors] = {}  # By id and rank.
+        self._loaders: set[Child] = set()
         self._close_thread = ThreadPoolExecutor(1, "release")
         self._releasing: asyncio.Future[None] | None = None
 
@@ -56,6 +58,10 @@ class LocalKeeper:
                 return self._open_rendezvous(epoch, address)
             case StartRank():
                 return await self._start_rank(call)
+            case LoadWeights():
+                return await self._load_weights(call)
+            case keeper.Reach(targets, seconds):
+                return await asyncio.gather(*(_reach(*target, seconds) for target in targets))
             case keeper.WaitForExit(epoch, rank) if child := self._ranks(epoch).get(rank):
                 return await _wait_for_exit(child, self._groups[epoch].device)
             case keeper.SignalRank(epoch, rank, number) if child := self._ranks(epoch).get(rank):
@@ -64,9 +70,8 @@ class LocalKeeper:
                 return await self._collect_stacks(epoch)
             case keeper.Fence(epoch):
                 return await self._fence(epoch)
-            case keeper.ReleaseMemory():
-                self._release_memory()
-                await self._until_released()
+            case keeper.ReleaseMemory(kept_weights_ids):
+                await self._release_memory(kept_weights_ids)
             case keeper.PlayDead():
                 for group in self._groups.values():
                     for child in group.ranks.values():
@@ -74,8 +79,7 @@ class LocalKeeper:
             case keeper.Close():
                 await asyncio.gather(*map(self._fence, list(self._groups)))
                 await self._zygote.close(FENCE_SECONDS["cpu"])
-                self._release_memory()
-                await self._until_released()
+                await self._release_memory(())
         return None
 
     async def _ask_a_child(self, job: Survey | Calibrate, seconds: float) -> object:
@@ -107,37 +111,59 @@ class LocalKeeper:
 
     async def _start_rank(self, job: StartRank) -> int | str | None:
         launch, memory_id = job.launch, job.memory_id
-        if memory_id not in (None, self._memory_id):
-            self._release_memory()
-            self._memory_id = memory_id
         group = self._groups.setdefault(launch.epoch, _LocalGroup())
         group.device = launch.deployment.device
-        kept = {} if memory_id is None else self._memory[launch.rank]
-        if launch.memory_share and "cache" in kept:
-            self._close([kept.pop("cache")])  # This group will profile its memory, and choose a size anew.
+        weights = {} if memory_id is None else self._weights.setdefault(job.weights_id, {})
+        cache = {} if memory_id is None else self._caches.setdefault((memory_id, launch.rank), {})
+        if launch.memory_share and cache:
+            self._close([cache.pop("cache")])  # This group will profile its memory, and choose a size anew.
         await self._until_released()  # The new rank needs the memory that is being released.
         if self._groups.get(launch.epoch) is not group:
             return None  # The group was fenced meanwhile.
-
-        def keep(child: Child, _message: LocalMessage, descriptors: Descriptors) -> None:
-            for name, descriptor in descriptors.items():
-                if memory_id is None:
-                    os.close(descriptor)
-                elif child.is_abandoned or name in kept or memory_id != self._memory_id:
-                    os.close(descriptor)
-                    child.kill()  # The rank would go on with memory that no later group maps.
-                else:
-                    kept[name] = descriptor
-            with suppress(OSError):
-                keeper.send(child.link, Keep())
-
-        descriptors = dict(kept)
+        descriptors = weights | cache
         if group.rendezvous is not None and (launch.rank == 0 or not launch.rendezvous_address):
             descriptors["rendezvous"] = group.rendezvous
-        child = group.ranks[launch.rank] = Child(keep)
+        child = group.ranks[launch.rank] = Child(
+            partial(self._keep, None if memory_id is None else {"weights": weights, "cache": cache})
+        )
         await self._zygote.fork(child, replace(job, layout_version=self._layout_version), descriptors)
         # The zygote of another release may not even understand the request.
         return child.pid or (None if layout_version() == self._layout_version else str(OutdatedError()))
+
+    async def _load_weights(self, job: LoadWeights) -> str | None:
+        weights, problem = self._weights.setdefault(job.weights_id, {}), "its process ended"
+
+        def hear(child: Child, message: LocalMessage, descriptors: Descriptors) -> None:
+            nonlocal problem
+            if isinstance(message, Reply):
+                problem = job.decode_result(message.value) or problem
+            else:
+                self._keep({"weights": weights}, child, message, descriptors)
+
+        self._loaders.add(child := Child(hear))
+        try:
+            await self._zygote.fork(child, replace(job, layout_version=self._layout_version), {})
+            await child.ended.wait()
+        finally:
+            child.kill()
+        return None if weights else problem
+
+    def _keep(
+        self, entries: dict[str, Descriptors] | None, child: Child, _: LocalMessage, regions: Descriptors
+    ) -> None:
+        for name, descriptor in regions.items():
+            if entries is None:
+                os.close(descriptor)
+            elif child.is_abandoned or entries[name] or not self._holds(entries[name]):
+                os.close(descriptor)
+                child.kill()  # The rank would go on with memory that no later group maps.
+            else:
+                entries[name][name] = descriptor
+        with suppress(OSError):
+            keeper.send(child.link, Keep())
+
+    def _holds(self, entry: Descriptors) -> bool:
+        return any(entry is each for each in (*self._weights.values(), *self._caches.values()))
 
     async def _collect_stacks(self, epoch: int) -> dict[int, str]:
         ranks = self._ranks(epoch)
@@ -156,18 +182,20 @@ class LocalKeeper:
             os.close(group.rendezvous)
         for child in group.ranks.values():
             child.kill()
-        # A child with no pid yet needs no wait: it finds its lifeline cut before it maps anything.
         forked = {rank: child for rank, child in group.ranks.items() if child.pid}
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FENCE_SECONDS[group.device]):
-                for child in forked.values():
-                    await child.ended.wait()
+        await _until_ended(forked.values(), FENCE_SECONDS[group.device])
         return {rank: child.exit_code for rank, child in forked.items()}
 
-    def _release_memory(self) -> None:
-        self._close([descriptor for descriptors in self._memory.values() for descriptor in descriptors.values()])
-        self._memory.clear()
-        self._memory_id = None
+    async def _release_memory(self, kept_weights_ids: Collection[int]) -> None:
+        """Also ends any process that is still loading weights, since a rank is about to need its memory."""
+        loaders, self._loaders = self._loaders, set()
+        for child in loaders:
+            child.kill()
+        released = [self._weights.pop(each) for each in list(self._weights) if each not in kept_weights_ids]
+        self._close(descriptor for entry in (*released, *self._caches.values()) for descriptor in entry.values())
+        self._caches.clear()
+        await _until_ended(loaders, FENCE_SECONDS["cuda"])
+        await self._until_released()
 
     def _close(self, descriptors: Iterable[int]) -> None:
         """Closes them in a thread, since the last close of tens of gigabytes takes seconds."""
@@ -180,6 +208,24 @@ class LocalKeeper:
 
     def _ranks(self, epoch: int) -> dict[int, Child]:
         return dict(self._groups[epoch].ranks) if epoch in self._groups else {}
+
+
+async def _until_ended(killed: Iterable[Child], seconds: float) -> None:
+    """A child with no pid yet needs no wait: it finds its lifeline cut before it maps anything."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for child in [child for child in killed if child.pid]:
+                await child.ended.wait()
+
+
+async def _reach(address: str, port: int, seconds: float) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            _, writer = await asyncio.open_connection(address, port)
+    except OSError:
+        return False
+    writer.close()
+    return True
 
 
 async def _wait_for_exit(child: Child, device: DeviceKind) -> int | None:

@@ -90,6 +90,9 @@ class RayCluster:
     def address(self, host: str) -> str:
         return self._hosts[host].address
 
+    def port(self, host: str) -> int:
+        return self.keeper(host).port
+
     async def revive(self, host: str) -> bool:
         """The search for a node goes on between calls, so that Ray's autoscaler sees the demand."""
         lost = self._hosts[host]

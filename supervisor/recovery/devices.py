@@ -1,13 +1,16 @@
 """Devices that are set aside: when one is taken out of use, and when it returns.
 
-A probe checks a device that is set aside: it surveys the device, and runs the control there in a group of its own.
+A probe checks a device that is set aside: it surveys the device, tries the links from its host to the healthy ones, and
+runs the control there in a group of its own.
 
     from       to         when
     healthy    set aside  it cannot be opened, its host is lost, or its rank would not die
     healthy    set aside  its rank failed to start or to run the control, twice in a row
+    healthy    set aside  its arithmetic is wrong, or the group has left it for being slow
+    healthy    set aside  the network is cut between its host and another, and this side costs fewer devices
     set aside  probing    its wait is over: 2 s, or four times the last wait if it had only just returned
     probing    set aside  the probe failed. The next comes in 1 to 15 s
-    probing    healthy    the probe passed
+    probing    healthy    the probe passed. A slow device must be fast again, unless the model needs it
 
 Invariants:
 1. A device is set aside only for the reasons above. So kills, freezes and clients' requests never count against it.
@@ -15,7 +18,8 @@ Invariants:
 3. Every device is either healthy or set aside. One that is set aside has exactly one probe, running or scheduled.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from logging import WARNING
 
 from msgspec import Struct
@@ -24,6 +28,7 @@ from msgspec.structs import replace
 from rankguard.supervisor import events as ev
 from rankguard.supervisor.cluster import Device
 from rankguard.supervisor.recovery.backoff import back_off
+from rankguard.supervisor.slowness import SLOW
 
 FAILURES_TO_SET_ASIDE = 2
 FAILURES_TO_REFUSE_REQUESTS = 3
@@ -34,6 +39,7 @@ class Exclusion(Struct, frozen=True):
     reason: str
     probe_at: float | None  # None while a probe runs.
     failed_probes: int = 0
+    is_slow: bool = False
 
 
 class Devices(Struct, kw_only=True):
@@ -69,7 +75,18 @@ class Devices(Struct, kw_only=True):
         reasons |= {device: "its host does not answer" for device in fenced.devices if device.host in fenced.lost_hosts}
         return [action for device, reason in reasons.items() for action in self.set_aside(device, reason, now)]
 
-    def set_aside(self, device: Device, reason: str, now: float) -> list[ev.Action]:
+    def note_cuts(self, cuts: Sequence[tuple[str, str]], now: float) -> list[ev.Action]:
+        """Sets hosts aside until no cut is left: first the one in most cuts, then the smallest, then the last."""
+        sizes, actions = Counter(device.host for device in self.healthy), []
+        while cuts := [cut for cut in cuts if all(host in sizes for host in cut)]:
+            host = max(reversed(sizes), key=lambda host: (sum(host in cut for cut in cuts), -sizes[host]))
+            others = ", ".join(other for cut in cuts if host in cut for other in cut if other != host)
+            for device in [device for device in self.healthy if device.host == host]:
+                actions += self.set_aside(device, f"its host cannot reach {others}", now)
+            del sizes[host]
+        return actions
+
+    def set_aside(self, device: Device, reason: str, now: float, *, is_slow: bool = False) -> list[ev.Action]:
         """Each relapse keeps the device away four times as long, so that the group's size cannot flap."""
         if device in self.aside:
             return []
@@ -77,7 +94,7 @@ class Devices(Struct, kw_only=True):
         relapses = relapses + 1 if now - returned_at < RELAPSE_SECONDS else 0
         probe_at = now + back_off(relapses + 1, 2, RELAPSE_SECONDS, growth=4)
         self.returns = {**self.returns, device: (returned_at, relapses)}
-        self.aside = {**self.aside, device: Exclusion(reason, probe_at)}
+        self.aside = {**self.aside, device: Exclusion(reason, probe_at, is_slow=is_slow)}
         self.healthy = tuple(other for other in self.healthy if other != device)
         return [ev.SetAside(device, reason)]
 
@@ -88,7 +105,9 @@ class Devices(Struct, kw_only=True):
             self.aside = {**self.aside, device: replace(self.aside[device], probe_at=None)}
         return due
 
-    def note_passed_probe(self, device: Device, now: float) -> list[ev.Action]:
+    def note_passed_probe(self, device: Device, slowdown: float, is_needed: bool, now: float) -> list[ev.Action]:
+        if self.aside[device].is_slow and slowdown >= SLOW and not is_needed:
+            return self.note_failed_probe(device, f"it takes {slowdown:.1f} times as long as the others", now)
         self.healthy = tuple(self.healthy_with(device))
         self.aside = {other: entry for other, entry in self.aside.items() if other != device}
         self.returns = {**self.returns, device: (now, self.returns[device][1])}
@@ -98,7 +117,8 @@ class Devices(Struct, kw_only=True):
         if not (entry := self.aside.get(device)):
             return self.set_aside(device, problem, now)  # The survey at launch found the problem.
         failures = entry.failed_probes + 1
-        self.aside = {**self.aside, device: Exclusion(entry.reason, now + back_off(failures, 1, 15, 1.5), failures)}
+        entry = replace(entry, probe_at=now + back_off(failures, 1, 15, 1.5), failed_probes=failures)
+        self.aside = {**self.aside, device: entry}
         if failures > 1:
             return []
         return [ev.Log(WARNING, f"device {device.device_id} on {device.host} still fails: {problem}")]

@@ -22,7 +22,8 @@ def is_failed_proof(verdict: Verdict) -> bool:
     """
     was_killed = verdict.cause == "exited" and not verdict.crashed
     is_outside_fault = verdict.is_from_outside if verdict.proving == NVLS else was_killed
-    return bool(verdict.proving) and not is_outside_fault and verdict.cause not in ("device_lost", "host_lost")
+    is_hardware_fault = verdict.cause in ("device_lost", "host_lost") or verdict.cuts
+    return bool(verdict.proving) and not is_outside_fault and not is_hardware_fault
 
 
 def without_parts(placement: Placement, reasons: Mapping[str, str]) -> Placement:

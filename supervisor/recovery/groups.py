@@ -8,9 +8,10 @@ Every fault has one cure: fence the group, let another take over, and go on from
     PLACING   DOWN      the model fits on the healthy devices
     PLACING   NO_ROOM   the model does not fit
     NO_ROOM   DOWN      a device has returned that makes it fit
+    STARTING  FENCING   kept weights and new ones may be of different files, so all are loaded again
     STARTING  SERVING   all ranks are ready
     STARTING  FENCING   a verdict, or a device has returned that makes a larger group
-    SERVING   FENCING   the same
+    SERVING   FENCING   the same, or the group is to leave a slow device
     FENCING   DOWN      no rank can write
 
 Invariants:
@@ -74,7 +75,8 @@ class Groups(Struct, kw_only=True):
     # Where groups run, and with what.
     placement: Placement | None
     can_grow: bool = False  # A device has returned that makes a larger group.
-    is_reloading: bool = False  # The placement was given up only for its damaged weights.
+    is_reloading: bool = False  # The placement was given up for its weights, so the next keeps none.
+    reloaded_devices: tuple[Device, ...] = ()  # Of a placement whose weights were damaged.
     cache_placement_id: int | None = None  # The placement whose memory the scheduler's blocks stand for.
     files_checksum: int | None = None  # Of the checkpoint that the first group read.
     failed_parts: Mapping[str, str] = {}  # The parts that failed their proofs, and why.
@@ -140,9 +142,9 @@ class Groups(Struct, kw_only=True):
             return []
         if not self.placement:
             self.phase = Phase.PLACING
-            return [ev.Place(list(healthy))]
+            return [ev.Place(list(healthy), self.is_reloading)]
         self.phase, self.active = Phase.STARTING, self.new_epoch()
-        is_restart = self.placement.id == self.cache_placement_id or self.is_reloading
+        is_restart = self.placement.id == self.cache_placement_id or self.placement.devices == self.reloaded_devices
         self.recovery_kind = "restart" if is_restart else "resize"
         return [ev.StartGroup(self.active, self.placement)]
 
@@ -170,6 +172,10 @@ class Groups(Struct, kw_only=True):
 
     def _activate(self, ready: ev.GroupReady, now: float) -> list[ev.Action]:
         assert self.placement
+        if self.placement.keeps_weights and None in ready.files_checksums.values():
+            # The files have been replaced since the kept weights were read, though perhaps by a copy.
+            self.placement, self.is_reloading = None, True
+            return [self._fence_active(None, now)]
         actions: list[ev.Action] = []
         if chosen := ready.small_all_reduce:
             kernels = replace(self.placement.deployment.kernels, small_all_reduce=chosen)
@@ -190,7 +196,11 @@ class Groups(Struct, kw_only=True):
         ranks = len(self.placement.devices)
         resized_from = self.served_ranks if self.recovery_kind == "resize" or ranks != self.served_ranks else 0
         self.phase, self.served_epoch, self.served_ranks, self.serving_since = Phase.SERVING, ready.epoch, ranks, now
-        self.standby, self.is_reloading = Standby(start_at=now + STANDBY_DELAY_SECONDS), False
+        self.standby, self.is_reloading, self.reloaded_devices = (
+            Standby(start_at=now + STANDBY_DELAY_SECONDS),
+            False,
+            (),
+        )
         return [*actions, ev.Activate(ready.epoch, self.recovery_kind, empty_cache, resized_from)]
 
     def _check_files(self, checksums: Mapping[str, int | None]) -> str | None:
@@ -271,7 +281,8 @@ class Groups(Struct, kw_only=True):
         self.restart_at = now + back_off(self.failures - free, 0.25, longest)
         if reason := self._reason_to_exit(verdict):
             return None, _exit(reason)
-        return None if verdict.cause == "host_lost" else verdict, [ev.RecordIncident(fenced, verdict)]
+        is_network_fault = verdict.cause == "host_lost" or verdict.cuts
+        return None if is_network_fault else verdict, [ev.RecordIncident(fenced, verdict)]
 
     def _leave_out_part(self, verdict: Verdict) -> ev.Log:
         assert self.placement
@@ -288,7 +299,8 @@ class Groups(Struct, kw_only=True):
             return f"{who} could not start ({verdict.cause}): {verdict.detail}"
         return None
 
-    def reload_weights(self) -> None:
+    def reload_weights(self, devices: Sequence[Device]) -> None:
+        self.reloaded_devices = tuple(devices)
         self.placement, self.is_reloading = None, True
 
     def end_back_off(self, now: float) -> None:
@@ -315,7 +327,7 @@ def _final_verdict(verdict: Verdict, fenced: ev.Fenced) -> Verdict:
     for rank, device in enumerate(fenced.devices):
         if device.host in fenced.lost_hosts:
             detail = f"host {device.host} does not answer"
-            return dataclasses.replace(verdict, cause="host_lost", rank=rank, detail=detail)
+            return dataclasses.replace(verdict, cause="host_lost", rank=rank, detail=detail, cuts=())
     return verdict
 
 

@@ -1,9 +1,10 @@
-"""Composes the four machines of recovery. Each has its own state and invariants, and knows nothing of the others.
+"""Composes the five machines of recovery. Each has its own state and invariants, and knows nothing of the others.
 
-    groups.py     which group serves, and what follows when one fails
-    blame.py      which request kills the groups that run it
-    devices.py    which devices are set aside
-    step_size.py  how many tokens a step may hold
+    groups.py      which group serves, and what follows when one fails
+    blame.py       which request kills the groups that run it
+    devices.py     which devices are set aside
+    step_size.py   how many tokens a step may hold
+    stragglers.py  whether to leave a slow device
 
 `decide` takes the state and an event, and returns the next state and the actions to take. `step_rules` says what the
 next step may hold. Both are pure: they do no I/O, read no clock and change no argument. A machine's methods do change
@@ -23,8 +24,9 @@ from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.recovery.blame import Blame, control_rule, is_lone_trial
 from rankguard.supervisor.recovery.devices import Devices
-from rankguard.supervisor.recovery.groups import Groups, may_have_corrupted_cache
+from rankguard.supervisor.recovery.groups import Groups, Phase, may_have_corrupted_cache
 from rankguard.supervisor.recovery.step_size import StepSize
+from rankguard.supervisor.recovery.stragglers import Stragglers
 
 
 class State(Struct):
@@ -32,6 +34,7 @@ class State(Struct):
     blame: Blame
     devices: Devices
     step_size: StepSize
+    stragglers: Stragglers
     is_at_rest: bool = False  # No machine has anything to recover from, so a commit would change nothing.
 
 
@@ -42,19 +45,30 @@ def first_state(settings: Settings, devices: Sequence[Device], placement: Placem
         Blame(recovery_timeout=settings.recovery_timeout),
         Devices(all=tuple(devices), healthy=tuple(devices)),
         StepSize(max_tokens=tokens, tokens=tokens),
+        Stragglers(),
     )
 
 
 def decide(state: State, event: ev.Event, now: float) -> tuple[State, list[ev.Action]]:
     if state.is_at_rest and isinstance(event, ev.Committed):
         return state, []  # This runs at every step, so the usual case copies nothing.
-    s = State(replace(state.groups), replace(state.blame), replace(state.devices), replace(state.step_size))
+    s = State(
+        replace(state.groups),
+        replace(state.blame),
+        replace(state.devices),
+        replace(state.step_size),
+        replace(state.stragglers),
+    )
     actions = _react(s, event, now)
     if s.blame.suspects:
         s.step_size.restore(s.blame.clear_survivors())
     if len(s.devices.healthy) < len(state.devices.healthy):
         s.groups.end_back_off(now)  # The cause of the failures is found, so the next group need not wait.
+    if s.groups.phase is Phase.SERVING and (verdict := s.stragglers.take_due_move()):
+        actions += s.groups.note_verdict(s.groups.served_epoch, verdict, now)
     actions += s.groups.proceed(s.devices.healthy, now)
+    if not s.groups.placement:
+        s.stragglers.forget_placement()
     if s.groups.served_epoch != state.groups.served_epoch:
         s.blame.note_new_group()
         if not s.blame.control_due:
@@ -96,11 +110,20 @@ def _react(s: State, event: ev.Event, now: float) -> list[ev.Action]:
             return s.groups.note_verdict(epoch, verdict, now)
         case ev.Fenced():
             return _after_fence(s, event, now)
+        case ev.RankSlow() if s.groups.phase is Phase.SERVING and s.groups.placement:
+            device = s.groups.placement.devices[event.finding.rank]
+            return s.stragglers.note_slow(event, s.groups.served_epoch, device, s.devices.healthy, now)
+        case ev.RanksRecovered(devices):
+            s.stragglers.note_recovered(devices)
+        case ev.Preloaded():
+            s.stragglers.note_preloaded()
         case ev.ProbeFailed(device, problem):
             return s.devices.note_failed_probe(device, problem, now)
-        case ev.ProbePassed(device, ranks_that_fit):
-            s.groups.note_returned_device(ranks_that_fit)
-            return s.devices.note_passed_probe(device, now)
+        case ev.ProbePassed(device, ranks_that_fit, slowdown):
+            actions = s.devices.note_passed_probe(device, slowdown, s.groups.phase is Phase.NO_ROOM, now)
+            if device in s.devices.healthy:
+                s.groups.note_returned_device(ranks_that_fit)
+            return actions
     return []
 
 
@@ -117,6 +140,10 @@ def _after_fence(s: State, fenced: ev.Fenced, now: float) -> list[ev.Action]:
         return actions
     if was_active:
         actions += s.devices.note_fenced(fenced, now)
+    if fenced.verdict and fenced.verdict.cuts:
+        actions += s.devices.note_cuts(fenced.verdict.cuts, now)
+    if fenced.verdict and fenced.verdict.cache_damage:
+        actions.append(ev.DropDamaged(fenced.verdict.cache_damage))
     if verdict:
         actions += _assign_fault(s, fenced, verdict, now)
     if may_have_corrupted_cache(fenced):
@@ -131,11 +158,15 @@ def _assign_fault(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -> 
     in_control = bool(steps) and steps[0].rule.kind == "control"
     at_fault = None if verdict.rank is None or verdict.is_setup_error else fenced.devices[verdict.rank]
     s.blame.note_failure(steps, verdict)
-    if verdict.damaged_since is not None:
-        s.groups.reload_weights()
+    if verdict.damage:
         s.blame.forget_suspects()  # The damage explains the deaths so far.
-    elif verdict.cause == "device_lost" and at_fault:
-        return s.devices.set_aside(at_fault, verdict.detail, now)
+    if verdict.damage == "weights":
+        s.groups.reload_weights(fenced.devices)
+    elif at_fault and (verdict.cause in ("device_lost", "slow") or verdict.damage == "arithmetic"):
+        # The next placement has an empty cache, so nothing that the device wrote is read again.
+        return s.devices.set_aside(at_fault, verdict.detail, now, is_slow=verdict.cause == "slow")
+    elif verdict.damage == "cache":
+        return []
     elif fenced.epoch != s.groups.served_epoch or in_control:
         return _blame_device(s, fenced, verdict, at_fault, now)
     elif steps:

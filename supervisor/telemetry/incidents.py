@@ -86,34 +86,44 @@ class Incidents:
         return [file.incident for file in self._files.values()]
 
     def record(self, group: Group, event: Fenced, verdict: Verdict) -> Incident:
-        found_at, stacks, lost = event.found_at, event.stacks, event.lost_steps
-        fenced = self._clock.now() - found_at
+        file = self._new_file(group, verdict, event.found_at, event.stacks)
+        file.timeline.append(Moment("fenced", self._clock.now() - event.found_at))
+        for plan in event.lost_steps:
+            longest = max((segment.stop for segment in plan.segments), default=0)
+            file.steps.append(StepShape(len(plan.segments), plan.tokens, longest))
+            for request, segment in zip(plan.requests, plan.segments, strict=True):
+                request.history.deaths.append((file.incident.id, range(segment.start, segment.stop)))
+        self._open.append((file, event.found_at))
+        self._write(file)
+        return file.incident
+
+    def record_slow(self, group: Group, verdict: Verdict) -> None:
+        """The group serves on, so there is nothing to recover from."""
+        file = self._new_file(group, verdict, self._clock.now(), {})
+        file.incident.recover_seconds, file.incident.recovery = 0.0, "none"
+        self._write(file)
+
+    def _new_file(self, group: Group, verdict: Verdict, found_at: float, stacks: Mapping[int, str]) -> IncidentFile:
         incident = Incident(
             id=next(self._ids),
-            time=time.time() - fenced,
+            time=time.time() - (self._clock.now() - found_at),
             epoch=group.epoch,
             cause=verdict.cause,
             rank=verdict.rank,
             detail=verdict.detail,
             stack=stacks.get(verdict.rank or 0, ""),
             detect_seconds=round(found_at - verdict.since, 4),
+            damage=verdict.damage,
             damaged_since=verdict.damaged_since,
+            cuts=list(verdict.cuts),
         )
-        timeline = [Moment("last_healthy", -incident.detect_seconds), Moment("verdict", 0), Moment("fenced", fenced)]
-        steps = [
-            StepShape(len(p.segments), p.tokens, max((segment.stop for segment in p.segments), default=0)) for p in lost
-        ]
-        file = IncidentFile(FILE_VERSION, incident, timeline, _evidence(group, found_at, stacks), steps)
-        for plan in lost:
-            for request, segment in zip(plan.requests, plan.segments, strict=True):
-                request.history.deaths.append((incident.id, range(segment.start, segment.stop)))
+        timeline = [Moment("last_healthy", -incident.detect_seconds), Moment("verdict", 0)]
+        file = IncidentFile(FILE_VERSION, incident, timeline, _evidence(group, found_at, stacks), [])
         self._files[incident.id] = file
         self._files.pop(incident.id - KEPT_ENTRIES, None)
-        self._open.append((file, found_at))
         self._metrics.note_incident(incident)
         _log(logging.WARNING, incident, _describe(group, incident), "cause", "rank", "detect_seconds")
-        self._write(file)
-        return incident
+        return file
 
     def note(self, kind: EventKind, detail: str, level: int = logging.INFO, **fields: object) -> ServerEvent:
         self.events.append(event := ServerEvent(next(self._event_ids), time.time(), kind, detail))
@@ -191,7 +201,11 @@ def _describe(group: Group, incident: Incident) -> str:
     if incident.rank is not None:
         member = group.members[incident.rank]
         who = f"rank {incident.rank} (pid {member.pid} on {member.device.host})"
-    return f"{incident.cause}, {who}: {incident.detail}; found in {incident.detect_seconds:.2f} s"
+    text = f"{incident.cause}, {who}: {incident.detail}; found in {incident.detect_seconds:.2f} s"
+    if incident.damaged_since is None:
+        return text
+    since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(incident.damaged_since))
+    return f"{text}; answers since {since} may be wrong"
 
 
 def _evidence(group: Group, now: float, stacks: Mapping[int, str]) -> list[RankEvidence]:

@@ -6,7 +6,17 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import cfunc
 
-from rankguard.kernels.cpu.native import attention, delta_rule, exchange, experts, integers, sampling, team, tiles  # noqa: F401
+from rankguard.kernels.cpu.native import (  # noqa: F401
+    attention,
+    checksums,
+    delta_rule,
+    exchange,
+    experts,
+    integers,
+    sampling,
+    team,
+    tiles,
+)
 from rankguard.kernels.cpu.native.language import EXPORTS, OPTIONS
 from rankguard.kernels.cpu.target import TARGET
 

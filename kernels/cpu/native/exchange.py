@@ -11,7 +11,7 @@ from typing import Any
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.native import signals
 from rankguard.kernels.cpu.native.language import Pointer, Struct, exported, inlined, phase, view_as
-from rankguard.kernels.ops import FIRST_BAD_TICK, TICKS, WAITED_NS
+from rankguard.kernels.ops import COMPUTED_NS, FIRST_BAD_TICK, TICKS, WAITED_NS
 
 SIGNAL_BYTES = ctypes.sizeof(structs.Signal)
 SUM_IN_CACHE = 2048
@@ -35,6 +35,7 @@ def gather_columns(exchange: Struct, values: Pointer, rows: int, width: int, res
             for row in range(rows):
                 _copy(part + row * columns, columns, result + (row * starts[exchange.ranks] + starts[rank]))
     _leave(exchange, began)
+    exchange.left_at = 0
 
 
 @inlined
@@ -67,12 +68,16 @@ def _enter(exchange: Struct, values: Pointer, rows: int, width: int) -> Any:
     for row in range(rows):
         if not progress[FIRST_BAD_TICK] and not math.isfinite(values[row * width]):
             progress[FIRST_BAD_TICK] = progress[TICKS]
-    return signals.now_ns()
+    now = signals.now_ns()
+    if exchange.left_at:
+        progress[COMPUTED_NS] += now - exchange.left_at
+    return now
 
 
 @inlined
 def _leave(exchange: Struct, began: int) -> None:
-    exchange.progress[WAITED_NS] += signals.now_ns() - began
+    exchange.left_at = signals.now_ns()
+    exchange.progress[WAITED_NS] += exchange.left_at - began
     exchange.progress[TICKS] += 1
 
 
