@@ -30,6 +30,7 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     free_bytes: int
     has_fp8: bool = False
     driver: str = ""
+    uuid: str = ""  # A card's, as CUDA writes it. NVML finds the card by this.
     memory_problem: str | None = (
         None  # Why memory is not trusted to outlive a killed rank and to get no more writes from it.
     )

@@ -42,6 +42,7 @@ class Card:
             free_bytes=free,
             has_fp8=torch.cuda.get_device_capability() >= _FP8_CAPABILITY,
             driver=f"{virtual_memory.cuda_version()} {_DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else ''}",
+            uuid=str(torch.cuda.get_device_properties(self.device).uuid),
             memory_problem="the card is under MPS" if virtual_memory.under_mps(self.device) else None,
         )
 

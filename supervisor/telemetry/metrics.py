@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
@@ -13,11 +13,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from rankguard.rpc.messages import Result
+from rankguard.rpc.nvml import ThrottleReason
 from rankguard.scheduler.request import FinishReason, Output, Request
 from rankguard.scheduler.scheduler import Totals
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.supervisor.telemetry.log import LOG
-from rankguard.supervisor.telemetry.status import Cause, Damage, Incident, Status
+from rankguard.supervisor.telemetry.status import Cause, Damage, Gpu, Incident, Status
 
 _STEPS = (1, 2, 5)
 TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 20, 40, 80)
@@ -29,6 +30,7 @@ LAG_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 RECOVERY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 Labels = dict[str, str]
+GpusByName = Mapping[tuple[str, str], Gpu]  # By host and device.
 
 
 class Histogram:
@@ -126,8 +128,8 @@ class Metrics:
     def note_recovery(self, seconds: float) -> None:
         self._recovery.observe(seconds)
 
-    def text(self, status: Status, totals: Totals, num_blocks: int) -> bytes:
-        return scrape([*self._ours(status), *self._vllms(status, totals, num_blocks)])
+    def text(self, status: Status, totals: Totals, num_blocks: int, gpus: GpusByName | None = None) -> bytes:
+        return scrape([*self._ours(status), *_gpu_families(gpus or {}), *self._vllms(status, totals, num_blocks)])
 
     def _note_token(self, request: Request, now: float) -> None:
         times = request.times
@@ -198,6 +200,36 @@ class Metrics:
         finished = [(self._labels | {"finished_reason": reason}, number) for reason, number in self._finished.items()]
         yield family("vllm:request_success_total", "Finished requests.", finished)
         yield from (histogram.family(self._labels) for histogram in self._histograms)
+
+
+def _gpu_families(gpus: GpusByName) -> Iterator[Metric]:
+    """A stale card has no series for its sensors, and neither has a query that a card does not support."""
+    cards = [({"host": host, "device": device}, gpu) for (host, device), gpu in gpus.items()]
+    fresh = [(labels, gpu) for labels, gpu in cards if not gpu.stale]
+    temperatures = [(labels, gpu.temperature_celsius) for labels, gpu in fresh]
+    clocks = [(labels, gpu.sm_clock_mhz) for labels, gpu in fresh]
+    throttled = [
+        (labels | {"reason": reason}, reason in gpu.throttle_reasons)
+        for labels, gpu in fresh
+        for reason in get_args(ThrottleReason)
+    ]
+    ecc_errors = [
+        (labels | {"kind": kind}, errors)
+        for labels, gpu in cards
+        for kind, errors in (("corrected", gpu.ecc_corrected), ("uncorrected", gpu.ecc_uncorrected))
+    ]
+    xids = [(labels, gpu.xid_count) for labels, gpu in cards]
+    ages = [(labels, gpu.age_seconds) for labels, gpu in cards]
+    for name, documentation, samples in (
+        ("temperature_celsius", "The card's temperature.", temperatures),
+        ("sm_clock_mhz", "The clock of the card's multiprocessors.", clocks),
+        ("throttled", "1 while the card's clock is held down for this reason.", throttled),
+        ("ecc_errors_total", "ECC errors since the driver was loaded.", ecc_errors),
+        ("xid_events_total", "Xid events since the server started.", xids),
+        ("reading_age_seconds", "Since NVML last answered for the card.", ages),
+    ):
+        known = [(labels, value) for labels, value in samples if value is not None]
+        yield family(f"rankguard_gpu_{name}", documentation, known)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rankguard.rpc.nvml import ThrottleReason
 from rankguard.spec.kernel_choices import Fallback
 
 State = Literal["starting", "serving", "recovering", "failed", "draining"]
@@ -12,10 +13,33 @@ Cause = Literal[
 ]
 Damage = Literal["weights", "arithmetic", "cache"]  # Which check found a rank to be `corrupt`.
 RecoveryKind = Literal["standby", "restart", "resize", "none"]  # With "none", a slow group serves on.
-EventKind = Literal["resized", "device_set_aside", "device_back", "standby_failed", "cache_dropped", "conviction"]
+EventKind = Literal[
+    "resized", "device_set_aside", "device_back", "standby_failed", "cache_dropped", "conviction", "gpu_error"
+]
 
 KEPT_ENTRIES = 100  # The most incidents that are kept, and likewise events and outages.
 KEPT_IDS = 256  # The most ids of failed requests in one entry.
+
+
+class Xid(Struct):
+    time: float  # Unix time.
+    code: int
+
+
+class Gpu(Struct, kw_only=True):
+    """What NVML says of a card. A number is None if the card does not support its query."""
+
+    name: str
+    uuid: str
+    temperature_celsius: int | None
+    sm_clock_mhz: int | None
+    throttle_reasons: list[ThrottleReason]
+    ecc_corrected: int | None  # Both count from when the driver was loaded.
+    ecc_uncorrected: int | None
+    xids: list[Xid]  # The latest few, oldest first.
+    xid_count: int  # Since the server started.
+    age_seconds: float
+    stale: bool  # NVML or the card's host has stopped answering, and these are the last values that were read.
 
 
 class RankStatus(Struct):
@@ -30,6 +54,7 @@ class RankStatus(Struct):
     weight_bytes: int
     cache_bytes: int
     slowdown: float = 1.0  # In the last second of work: its time for its share, over that of the other ranks.
+    gpu: Gpu | None = None
 
 
 class Cost(Struct, kw_only=True):
@@ -57,6 +82,7 @@ class Incident(Cost):
     damaged_since: float | None = None  # Unix time from which answers may be wrong.
     cuts: list[tuple[str, str]] = []  # Pairs of hosts that reach the front, but no longer each other.
     culprit_request_id: str | None = None  # Set once a request that was in its lost steps is convicted.
+    gpu: Gpu | None = None  # The card of the rank at fault: its sensors at the verdict, and errors until soon after.
 
 
 class ServerEvent(Cost):
@@ -96,6 +122,7 @@ class SetAsideDevice(Struct):
     full_rank: int | None  # Its rank in the full group. None for a spare.
     reason: str
     since: float
+    gpu: Gpu | None = None
 
 
 class Status(Struct, kw_only=True):

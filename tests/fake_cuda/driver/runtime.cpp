@@ -36,9 +36,10 @@ API cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
     return *value = attribute(name), cudaSuccess;
 }
 
-API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     *properties = {};
     strcpy(properties->name, "Stand-in card");
+    properties->uuid.bytes[15] = 1 + device;
     properties->major = 9;
     properties->totalGlobalMem = CARD_BYTES;
     properties->multiProcessorCount = MULTIPROCESSORS;
