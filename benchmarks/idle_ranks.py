@@ -50,7 +50,8 @@ def run_rank():
         sampled = tokens[step.id % 1024 :][: len(step.segments)]
         for index, mask in masks.items():
             sampled[index] = allowed_near(sampled[index], mask)
-        line.send(Result(epoch, rank, step.id, COLLECTIVES_PER_STEP, 0.0, 0, sampled, [], {}, {}))
+        checksums = step.summed_blocks + step.summed_states
+        line.send(Result(epoch, rank, step.id, COLLECTIVES_PER_STEP, 0.0, 0, sampled, [], {}, {}, checksums))
 
 
 def run_front():

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, cast, get_args
 from msgspec import Raw, Struct, msgpack
 
 from rankguard.rpc.messages import Launch
+from rankguard.rpc.nvml import GpuReport
 from rankguard.spec.deployment import Deployment, DeviceKind, DeviceReport
 from rankguard.spec.kernel_choices import KernelChoices
 from rankguard.spec.settings.schema import Settings
@@ -116,6 +117,10 @@ class ReleaseMemory(Call[None]):
     kept_weights_ids: tuple[int, ...] = ()
 
 
+class ReadGpus(Call[dict[int, GpuReport] | None]):
+    """NVML's latest on each surveyed card, by device id, with no wait. None if there is no card, or no NVML."""
+
+
 class Ping(Call[None]):
     pass
 
@@ -208,6 +213,7 @@ KeeperCall = (
     | Fence
     | ReleaseMemory
     | Reach
+    | ReadGpus
     | Ping
     | PlayDead
     | Close

@@ -110,6 +110,7 @@ class Activate(Struct, tag=True, array_like=True):
     """Tells a group that it is now the active one, even if there is no step for it yet."""
 
     epoch: int
+    verified_until: dict[int, float] = {}  # By rank, from the last heartbeats of the group before.
 
 
 class CheckArithmetic(Struct, tag=True, array_like=True):
@@ -216,6 +217,7 @@ class Heartbeat(Struct, tag=True, array_like=True):
     loaded: float  # The share of its weights that the rank has loaded, or verified.
     stop_signal: int = 0  # A signal that the rank got. Service managers signal all processes, so the front decides.
     checked: int = 0  # Advances during a known-answer check, which moves no progress counter.
+    verified_until: float = 0.0  # How far the weights' verification has come, as a Unix time.
 
 
 ToRank = Step | Masks | Activate | CheckArithmetic | Inject

@@ -56,6 +56,7 @@ class Engine:
         self._checksums = CacheChecksums() if context.settings.enable_prefix_caching else None
         self._is_advancing = False
         self._collectives_per_step = 0
+        self._verified_until: dict[int, float] = {}
         self._control: Request | None = None
         self._shape = deployment.shape
         self._pace = Pace(deployment)
@@ -83,11 +84,13 @@ class Engine:
         ready = group.members[0].ready
         assert ready
         self._collectives_per_step = ready.collectives_per_step
-        group.send(Activate(group.epoch))
+        group.send(Activate(group.epoch, self._verified_until))
         self.advance()
 
     def detach(self) -> list[Plan]:
         """Rolls back to the last commit, and returns the steps that were lost."""
+        for rank, member in enumerate(self.group.members if self.group else ()):
+            self._verified_until[rank] = member.verified_until or self._verified_until.get(rank, 0.0)
         self.group = None
         if self._control:
             self.scheduler.finish(self._control)

@@ -56,6 +56,7 @@ class Member:
     ready_at: float = 0.0  # Unix time.
     loaded: float = 0.0
     checked: int = 0
+    verified_until: float = 0.0
 
 
 class Group:
@@ -205,6 +206,7 @@ class Group:
                 message.loaded,
                 message.checked,
             )
+            member.verified_until = message.verified_until
             if (stop_signal := 0 if self._context.is_draining() else message.stop_signal) != seen.stop_signal:
                 seen.stop_signal, seen.signalled_at = stop_signal, now
             if self.stall_seconds and now - self.moved_at > self.stall_seconds:

@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 
 class Slowness:
-    """Judges windows of steps, for one placement. A rank must be slow in every window, for long enough."""
+    """Judges windows of steps, for one placement. A rank must fall behind in every window."""
 
     def __init__(self, deployment: Deployment, threads: Sequence[int]) -> None:
         self.slowdowns = [1.0] * len(threads)  # In the last window.
@@ -81,9 +81,11 @@ class Slowness:
                 if other != rank
             )
             own = max(0, computed - window.starved[rank])
-            self.slowdowns[rank] = slowdown = own / expected if expected else 1.0
+            self.slowdowns[rank] = slowdown = max(1.0, own / expected) if expected else 1.0
             if slowdown >= SLOW:
                 self._runs.setdefault(rank, _Run()).extend(window.seconds, slowdown, own - expected)
+            elif (run := self._runs.get(rank)) and computed >= SLOW * expected and run.seconds > window.seconds:
+                run.shorten(window.seconds)  # A busy host may explain this window, but that does not clear the rank.
             else:
                 self._runs.pop(rank, None)
 
@@ -100,7 +102,7 @@ class _Window:
 
 
 class _Run:
-    """The windows in a row in which one rank was slow."""
+    """The windows in which one rank was slow, since it last kept up."""
 
     def __init__(self) -> None:
         self.seconds = self.lost_seconds = self._first_seconds = 0.0
@@ -113,6 +115,10 @@ class _Run:
         self.seconds += seconds
         self.lost_seconds += lost_seconds
         self.recent.append(slowdown)
+
+    def shorten(self, seconds: float) -> None:
+        self.certain_seconds -= seconds
+        self.seconds -= seconds
 
 
 def _paces(deployment: Deployment) -> list[Pace]:

@@ -19,6 +19,7 @@ from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.interface import Consumer, Fault, Unavailable
 from rankguard.supervisor.links import Links
 from rankguard.supervisor.placer import Placer
+from rankguard.supervisor.telemetry.gpus import Gpus
 from rankguard.supervisor.telemetry.incidents import Incidents
 from rankguard.supervisor.telemetry.metrics import Metrics
 from rankguard.supervisor.telemetry.status import RankStatus, SetAsideDevice, State, Status
@@ -34,7 +35,8 @@ class Supervisor:
         self._started = time.time()
         self._refused = 0
         self._metrics = Metrics(self._model_name, settings.tensor_parallel_size)
-        self._incidents = Incidents(settings, self._clock, self._metrics)
+        self._gpus = Gpus()
+        self._incidents = Incidents(settings, self._clock, self._metrics, self._gpus)
         self._controller: Controller | None = None
         self._draining = self._advancing = False
 
@@ -49,7 +51,8 @@ class Supervisor:
         problems = await self._placer.survey()
         placement = await self._placer.place_at_launch()
         self._controller = Controller(context, self._placer, placement, self._incidents, self._metrics)
-        await self._controller.run(problems)
+        with self._gpus.watching(cluster, self._placer.name, self._incidents.note):
+            await self._controller.run(problems)
 
     @property
     def loaded(self) -> float | None:
@@ -162,9 +165,9 @@ class Supervisor:
             status.standby_pids = [each.pid for each in self._controller.groups[epoch].members if each.pid]
         for device, exclusion in self._controller.state.devices.aside.items():
             full_rank = device.index if device.index < full_size else None
-            since = self._controller.aside_since[device]
+            since, gpu = self._controller.aside_since[device], self._gpus.status(device)
             status.set_aside.append(
-                SetAsideDevice(device.host, self._placer.name(device), full_rank, exclusion.reason, since)
+                SetAsideDevice(device.host, self._placer.name(device), full_rank, exclusion.reason, since, gpu)
             )
         return status
 
@@ -172,7 +175,8 @@ class Supervisor:
         if not self._controller:
             return self._metrics.text(self.status(), Totals(), 0)
         scheduler = self._controller.engine.scheduler
-        return self._metrics.text(self.status(), scheduler.totals, scheduler.pool.capacity)
+        gpus = {(device.host, self._placer.name(device)): gpu for device, gpu in self._gpus.all().items()}
+        return self._metrics.text(self.status(), scheduler.totals, scheduler.pool.capacity, gpus)
 
     def _advance_soon(self, controller: Controller) -> None:
         """Plans in the loop's next turn, so that requests that arrive together share a step."""
@@ -207,6 +211,7 @@ class Supervisor:
                     weight_bytes=member.ready.weight_bytes,
                     cache_bytes=member.ready.cache_bytes,
                     slowdown=round(slowdowns[rank], 2),
+                    gpu=self._gpus.status(member.device),
                 )
             )
         return ranks

@@ -16,7 +16,7 @@ MAY_IMPORT = {layer: set(FRONT[index:]) for index, layer in enumerate(FRONT)} | 
 }
 # `rankguard doctor` runs these in a process of their own, on the devices.
 ON_DEVICES = {ROOT / "tools/doctor/devices.py", ROOT / "tools/doctor/checks.py"}
-RANKS_ONLY = {"torch", "triton", "numba", "llvmlite", "cuda"}
+RANKS_ONLY = {"torch", "triton", "numba", "llvmlite", "cuda", "pynvml"}
 
 
 def imports(path):

@@ -34,6 +34,7 @@ class Faults:
         self._follows_peers = launch.deployment.device == "cuda"
         self._once: dict[int, str] = {}
         self._slow: dict[int, float] = {}
+        self._step_began = 0.0
 
     def inject(self, message: Inject) -> None:
         self._lasting = message.lasting
@@ -55,6 +56,7 @@ class Faults:
 
     def before_step(self, step: Step, runner: Runner, collectives: Collectives[Tensor]) -> Collectives[Tensor] | None:
         """Returns collectives to run the step over, if a fault is to strike inside it."""
+        self._step_began = time.monotonic()
         limit, poison = self._lasting.oom_above_tokens, self._lasting.poison_token_ids
         if self._lasting.bad_device:
             raise RuntimeError("the device fails in a step (injected)")
@@ -68,6 +70,10 @@ class Faults:
             slow_factor = self._slow.get(self._rank, 1.0) * self._lasting.slow_factor
             return _FaultyCollectives(collectives, once.get(self._rank), slow_factor, self._lasting.wrong_arithmetic)
         return None if (faulty := self.on_device(collectives)) is collectives else faulty
+
+    def starved_seconds(self) -> float:
+        """`slow` stands for a busy host, which would show in the scheduler's statistics, so its steps say so too."""
+        return time.monotonic() - self._step_began if self._rank in self._slow else 0.0
 
     def on_device(self, collectives: Collectives[Tensor]) -> Collectives[Tensor]:
         """Adds the device's own faults, which strike all its work, inside a step or not."""

@@ -53,6 +53,7 @@ class Rank:
         self._descriptors = descriptors
         self._line = Line(launch.endpoints.steps, launch.endpoints, launch.epoch, launch.rank)
         self._device: Device | None = None
+        self._checksums: Checksums | None = None
         self._loaded = 0.0
         self._checked = 0
         self._working = threading.Event()
@@ -85,7 +86,10 @@ class Rank:
         while True:
             ticks = int(self._device.progress[TICKS]) if self._device else 0
             stop_signal = max(signal.sigpending() & STOP_SIGNALS, default=0)
-            line.send(Heartbeat(launch.epoch, launch.rank, ticks, self._loaded, stop_signal, self._checked))
+            verified_until = self._checksums.verified_until if self._checksums else 0.0
+            line.send(
+                Heartbeat(launch.epoch, launch.rank, ticks, self._loaded, stop_signal, self._checked, verified_until)
+            )
             while self._background_errors:
                 line.send(self._background_errors.pop())
             if self._working.is_set():
@@ -93,11 +97,16 @@ class Rank:
             else:
                 self._working.wait(IDLE_BEAT_FACTOR * launch.heartbeat_seconds)
 
-    def _verify_in_background(self) -> None:
+    def _verify_in_background(self, verified_until: float) -> None:
+        assert self._checksums
         device = self._launch.deployment.device
         rate = VERIFIED_BYTES_PER_SECOND[device] / (self._launch.local_ranks if device == "cpu" else 1)
         with self._reporting_errors(self._background_errors.append):
-            self._checksums.verify_for_ever(rate)
+            self._checksums.verify_for_ever(rate, verified_until)
+
+    def _verify_weights(self) -> None:
+        assert self._checksums
+        self._checksums.verify_all(self._note_loaded)
 
     def _start(self) -> tuple[Runner, Collectives[Tensor], Faults]:
         launch = self._launch
@@ -179,10 +188,10 @@ class Rank:
             if not self._working.is_set():
                 self._working.set()
             if step.verifies_weights:
-                self._checksums.verify_all(self._note_loaded)
+                self._verify_weights()
             starvation.begin()
             computed = runner.forward(step, faults.before_step(step, runner, collectives))
-            starved_seconds = starvation.end()
+            starved_seconds = max(starvation.end(), faults.starved_seconds())
             if step.masks_follow:
                 if pending:  # The front makes the masks from this result.
                     self._line.send(runner.result(pending))
@@ -213,7 +222,8 @@ class Rank:
         """Waits for one message. A message that is not part of a step is handled here, and gives None."""
         message = self._line.receive()
         if isinstance(message, Activate):
-            threading.Thread(target=self._verify_in_background, name="checksums", daemon=True).start()
+            since = message.verified_until.get(self._launch.rank, 0.0)
+            threading.Thread(target=self._verify_in_background, args=(since,), name="checksums", daemon=True).start()
         elif isinstance(message, CheckArithmetic):
             self._check_arithmetic(message, faults)
         elif isinstance(message, Inject):
@@ -225,7 +235,7 @@ class Rank:
     def _check_arithmetic(self, check: CheckArithmetic, faults: Faults) -> None:
         launch, answer = self._launch, self._known_answer.compute(faults.on_device, self._note_checked)
         if answer.digest != check.known_answers[launch.rank]:
-            self._checksums.verify_all(self._note_loaded)  # A flipped weight changes the answer too.
+            self._verify_weights()  # A flipped weight changes the answer too.
             raise WrongArithmeticError("its arithmetic is wrong: a fixed input no longer gives its known answer")
         self._line.send(Checked(launch.epoch, launch.rank, check.id, answer.seconds))
 

@@ -14,7 +14,6 @@ from rankguard.spec.checkpoint.weight_files import weight_files
 CHUNK_BYTES = 4 << 20
 CHUNKS_AT_ONCE = 128
 LAP_SECONDS = 50  # Every chunk is verified this often at least, however many there are.
-OVERLAP_SECONDS = 2  # A new group goes back this far, for what the group before may have left.
 # A file is summed a page at a time, which is as fast as memory, and the sums are hashed in their order.
 PAGE_BYTES, FILE_PART_BYTES = 4096, 64 << 20
 
@@ -37,6 +36,7 @@ class Checksums:
         self._words, self._facts, self._sums = words[:-entries], words[-entries:][:3], words[-entries:][3:]
         self.chunks = -(-8 * len(self._words) // CHUNK_BYTES)
         self._whole_at = [0.0] * self.chunks
+        self.verified_until = 0.0  # Every chunk that was due by this Unix time has been verified.
 
     @property
     def files_checksum(self) -> int:
@@ -61,22 +61,24 @@ class Checksums:
             self.verify(first, CHUNKS_AT_ONCE // 8)
             on_progress(first / self.chunks)
 
-    def verify_for_ever(self, bytes_per_second: float) -> None:
+    def verify_for_ever(self, bytes_per_second: float, verified_until: float) -> None:
         """Verifies at this rate, or faster if a lap needs that.
 
-        The chunk that is due follows from the clock, so each new group carries on from the last, and a thread that
-        has fallen behind catches up.
+        The chunk that is due follows from the clock. So a thread that has fallen behind catches up, and a new group
+        carries on from the `verified_until` of the last.
         """
         per_second = max(bytes_per_second / CHUNK_BYTES, self.chunks / LAP_SECONDS)
         count = min(CHUNKS_AT_ONCE, max(1, int(per_second / 4)))
         turns = -(-self.chunks // count)
         pause = min(count / per_second, LAP_SECONDS / turns)
-        turn = int((time.time() - OVERLAP_SECONDS) / pause)
+        self.verified_until = verified_until or time.time()
+        turn = int(self.verified_until / pause)
         time.sleep(0.25)  # The first steps after a failover come first.
         while True:
             due = int(time.time() / pause)
             for each in range(max(turn, due - turns + 1), due + 1):
                 self.verify(each % turns * count, count)
+                self.verified_until = each * pause
             turn = due + 1
             time.sleep(min(pause, max(0, turn * pause - time.time())))
 

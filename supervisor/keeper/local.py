@@ -18,6 +18,7 @@ from rankguard.rpc.keeper import Calibrate, Call, Descriptors, Keep, LoadWeights
 from rankguard.spec.deployment import DeviceKind
 from rankguard.spec.layout_version import OutdatedError, layout_version
 from rankguard.spec.memory.memfd import memfd_create
+from rankguard.supervisor.keeper.nvml import NvmlReader
 from rankguard.supervisor.keeper.processes import POLL_SECONDS, Child, Zygote
 
 FORK_ATTEMPTS = 3
@@ -39,6 +40,7 @@ class _LocalGroup:
 class LocalKeeper:
     def __init__(self) -> None:
         self._zygote = Zygote()
+        self._nvml = NvmlReader()
         self._layout_version = layout_version()
         self._groups: dict[int, _LocalGroup] = {}
         # A region has an entry from when a rank is asked for it, and the descriptor once that rank has handed it over.
@@ -51,7 +53,11 @@ class LocalKeeper:
     async def call(self, call: Call[Any]) -> Any:
         match call:
             case Survey():
-                return await self._ask_a_child(call, SURVEY_SECONDS)
+                answer = await self._ask_a_child(call, SURVEY_SECONDS)
+                self._nvml.watch(call.device_id, answer)
+                return answer
+            case keeper.ReadGpus():
+                return self._nvml.reports()
             case Calibrate():
                 return await self._ask_a_child(call, PROOF_SECONDS + call.tuning_seconds)
             case keeper.OpenRendezvous(epoch, address):
@@ -77,7 +83,7 @@ class LocalKeeper:
                     for child in group.ranks.values():
                         child.signal(signal.SIGSTOP)
             case keeper.Close():
-                await asyncio.gather(*map(self._fence, list(self._groups)))
+                await asyncio.gather(self._nvml.close(), *map(self._fence, list(self._groups)))
                 await self._zygote.close(FENCE_SECONDS["cpu"])
                 await self._release_memory(())
         return None

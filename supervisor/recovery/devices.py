@@ -9,6 +9,7 @@ runs the control there in a group of its own.
     healthy    set aside  its arithmetic is wrong, or the group has left it for being slow
     healthy    set aside  the network is cut between its host and another, and this side costs fewer devices
     set aside  probing    its wait is over: 2 s, or four times the last wait if it had only just returned
+    set aside  probing    the model fits on no other devices, and this one is only slow or cut off
     probing    set aside  the probe failed. The next comes in 1 to 15 s
     probing    healthy    the probe passed. A slow device must be fast again, unless the model needs it
 
@@ -21,6 +22,7 @@ Invariants:
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from logging import WARNING
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,11 +37,14 @@ FAILURES_TO_REFUSE_REQUESTS = 3
 RELAPSE_SECONDS = 600.0  # A device that fails this soon after its return has relapsed.
 
 
+Kind = Literal["broken", "slow", "cut"]
+
+
 class Exclusion(Struct, frozen=True):
     reason: str
     probe_at: float | None  # None while a probe runs.
     failed_probes: int = 0
-    is_slow: bool = False
+    kind: Kind = "broken"
 
 
 class Devices(Struct, kw_only=True):
@@ -82,11 +87,11 @@ class Devices(Struct, kw_only=True):
             host = max(reversed(sizes), key=lambda host: (sum(host in cut for cut in cuts), -sizes[host]))
             others = ", ".join(other for cut in cuts if host in cut for other in cut if other != host)
             for device in [device for device in self.healthy if device.host == host]:
-                actions += self.set_aside(device, f"its host cannot reach {others}", now)
+                actions += self.set_aside(device, f"its host cannot reach {others}", now, "cut")
             del sizes[host]
         return actions
 
-    def set_aside(self, device: Device, reason: str, now: float, *, is_slow: bool = False) -> list[ev.Action]:
+    def set_aside(self, device: Device, reason: str, now: float, kind: Kind = "broken") -> list[ev.Action]:
         """Each relapse keeps the device away four times as long, so that the group's size cannot flap."""
         if device in self.aside:
             return []
@@ -94,9 +99,14 @@ class Devices(Struct, kw_only=True):
         relapses = relapses + 1 if now - returned_at < RELAPSE_SECONDS else 0
         probe_at = now + back_off(relapses + 1, 2, RELAPSE_SECONDS, growth=4)
         self.returns = {**self.returns, device: (returned_at, relapses)}
-        self.aside = {**self.aside, device: Exclusion(reason, probe_at, is_slow=is_slow)}
+        self.aside = {**self.aside, device: Exclusion(reason, probe_at, kind=kind)}
         self.healthy = tuple(other for other in self.healthy if other != device)
         return [ev.SetAside(device, reason)]
+
+    def note_no_room(self, now: float) -> None:
+        """A device that is only slow, or cut off from hosts that may be gone, is better than none."""
+        waiting = {device: each for device, each in self.aside.items() if each.kind != "broken" and each.probe_at}
+        self.aside = {**self.aside, **{device: replace(each, probe_at=now) for device, each in waiting.items()}}
 
     def start_due_probes(self, now: float) -> list[Device]:
         """Returns the devices to probe now."""
@@ -106,7 +116,7 @@ class Devices(Struct, kw_only=True):
         return due
 
     def note_passed_probe(self, device: Device, slowdown: float, is_needed: bool, now: float) -> list[ev.Action]:
-        if self.aside[device].is_slow and slowdown >= SLOW and not is_needed:
+        if self.aside[device].kind == "slow" and slowdown >= SLOW and not is_needed:
             return self.note_failed_probe(device, f"it takes {slowdown:.1f} times as long as the others", now)
         self.healthy = tuple(self.healthy_with(device))
         self.aside = {other: entry for other, entry in self.aside.items() if other != device}

@@ -103,6 +103,8 @@ def _react(s: State, event: ev.Event, now: float) -> list[ev.Action]:
             s.blame.note_passed_control()
             _trust_group(s)
         case ev.Placed(placement):
+            if isinstance(placement, str):
+                s.devices.note_no_room(now)
             return s.groups.note_placed(placement)
         case ev.GroupReady():
             return s.groups.note_ready(event, now)
@@ -164,7 +166,7 @@ def _assign_fault(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -> 
         s.groups.reload_weights(fenced.devices)
     elif at_fault and (verdict.cause in ("device_lost", "slow") or verdict.damage == "arithmetic"):
         # The next placement has an empty cache, so nothing that the device wrote is read again.
-        return s.devices.set_aside(at_fault, verdict.detail, now, is_slow=verdict.cause == "slow")
+        return s.devices.set_aside(at_fault, verdict.detail, now, "slow" if verdict.cause == "slow" else "broken")
     elif verdict.damage == "cache":
         return []
     elif fenced.epoch != s.groups.served_epoch or in_control:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -25,9 +26,10 @@ from rankguard.supervisor.clock import RunClock
 from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.events import Fenced
 from rankguard.supervisor.group import Group
+from rankguard.supervisor.telemetry.gpus import Gpus
 from rankguard.supervisor.telemetry.log import counted, listed
 from rankguard.supervisor.telemetry.metrics import Metrics
-from rankguard.supervisor.telemetry.status import KEPT_ENTRIES, EventKind, Incident, RecoveryKind, ServerEvent
+from rankguard.supervisor.telemetry.status import KEPT_ENTRIES, EventKind, Gpu, Incident, RecoveryKind, ServerEvent
 
 logger = logging.getLogger("rankguard")
 
@@ -52,6 +54,7 @@ class RankEvidence(Struct):
     exit_signal: int | None
     error: str | None
     stack: str
+    gpu: Gpu | None = None
 
 
 class StepShape(Struct):
@@ -69,7 +72,7 @@ class IncidentFile(Struct):
 
 
 class Incidents:
-    def __init__(self, settings: Settings, clock: RunClock, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, clock: RunClock, metrics: Metrics, gpus: Gpus) -> None:
         self.events: deque[ServerEvent] = deque(maxlen=KEPT_ENTRIES)
         self._files: dict[int, IncidentFile] = {}  # The newest, by id.
         self._open: deque[tuple[IncidentFile, float]] = deque(maxlen=KEPT_ENTRIES)
@@ -77,6 +80,7 @@ class Incidents:
         self._full_size = settings.tensor_parallel_size
         self._clock = clock
         self._metrics = metrics
+        self._gpus = gpus
         self._folder = _writable_folder(settings.incident_dir) if settings.incident_dir else None
         self._most_files = settings.max_incident_files
         self._writer = ThreadPoolExecutor(1, "incident-writer")
@@ -122,7 +126,9 @@ class Incidents:
         self._files[incident.id] = file
         self._files.pop(incident.id - KEPT_ENTRIES, None)
         self._metrics.note_incident(incident)
-        _log(logging.WARNING, incident, _describe(group, incident), "cause", "rank", "detect_seconds")
+        findings = self._gpus.add_evidence(incident, file.ranks, group.placement.devices, partial(self._amend, file))
+        text = "; ".join(filter(None, (_describe(group, incident), findings)))
+        _log(logging.WARNING, incident, text, "cause", "rank", "detect_seconds")
         return file
 
     def note(self, kind: EventKind, detail: str, level: int = logging.INFO, **fields: object) -> ServerEvent:
@@ -179,6 +185,10 @@ class Incidents:
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _amend(self, file: IncidentFile, findings: str) -> None:
+        _log(logging.WARNING, file.incident, findings)
+        self._write(file)
 
     def _write(self, file: IncidentFile) -> None:
         if self._folder:

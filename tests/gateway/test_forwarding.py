@@ -20,7 +20,7 @@ from rankguard.supervisor.interface import Unavailable
 from tests.api.scripted import ScriptedServer, ScriptedService, events_of, longest_socket_queue, raw_request, until
 from tests.gateway.conftest import REPLICA_KEY
 from tests.gateway.support import Gateway
-from tests.hosts.network import WORKER, two_hosts
+from tests.hosts.network import WORKER, three_hosts
 from tests.support.server import Stream, completion_body
 
 SCRIPT = list(range(100, 120))
@@ -115,7 +115,7 @@ def test_a_failover_is_waited_for_and_silence_is_not(replicas, wires):
 
 @pytest.mark.slow
 def test_a_link_between_hosts_goes_down(marked_model):
-    with two_hosts() as network, ExitStack() as stack:
+    with three_hosts() as network, ExitStack() as stack:
         with network.worker.entered():
             far = stack.enter_context(ScriptedServer(marked_model, host=WORKER))
         near = stack.enter_context(ScriptedServer(marked_model))

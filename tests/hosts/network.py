@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, joined by veth and with no route out, and a real Ray node on each."""
+"""Hosts in network namespaces, joined by a bridge and with no route out, and a real Ray node on each."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ import pytest
 from tests.support.server import is_alive, wait_until
 
 CLONE_NEWNET = 0x40000000
-HEAD, WORKER, OTHER_ADDRESS = "10.77.0.1", "10.77.0.2", "10.77.0.3"
+HEAD, WORKER, OTHER_ADDRESS, THIRD = "10.77.0.1", "10.77.0.2", "10.77.0.3", "10.77.0.4"
 CARDS = ["5", "7", "10"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
@@ -85,7 +85,7 @@ class Host:
 
 
 class Network:
-    """Two hosts. The test and the front are on the head."""
+    """The test and the front are on the head. The third host runs Ray only when a test starts it."""
 
     def __init__(self, folder):
         self.front_only = folder / "front-only"
@@ -95,7 +95,8 @@ class Network:
             "RAY_TMPDIR": str(folder),
             "HF_HUB_OFFLINE": "1",
         }
-        self.head, self.worker = (Host(address, folder, self.environment) for address in (HEAD, WORKER))
+        self.hosts = [Host(address, folder, self.environment) for address in (HEAD, WORKER, THIRD)]
+        self.head, self.worker, self.third = self.hosts
         self._cores = sorted(os.sched_getaffinity(0))
 
     def start_head(self):
@@ -106,6 +107,18 @@ class Network:
         flags = f"--address={HEAD}:6379", "--num-cpus=1", f"--num-gpus={len(CARDS)}"
         cards = {"CUDA_VISIBLE_DEVICES": ",".join(CARDS)}
         self.worker.start_ray(*flags, core=self._cores[-1], hide=self.front_only, env=cards)
+
+    def start_third(self):
+        self.third.start_ray(f"--address={HEAD}:6379", "--num-cpus=1", core=self._cores[-1])
+
+    @contextmanager
+    def workers_cut_apart(self):
+        """The third host's packets for the worker go to a card that is not there, so they vanish with no error."""
+        self.third.ip("neighbour", "replace", self.worker.address, "lladdr", "02:00:00:00:00:01", "dev", "wire")
+        try:
+            yield
+        finally:
+            self.third.ip("neighbour", "delete", self.worker.address, "dev", "wire")
 
     def set_link(self, state):
         self.worker.ip("link", "set", "wire", state)
@@ -120,22 +133,25 @@ class Network:
 
 
 @contextmanager
-def two_hosts():
+def three_hosts():
     if missing := [program for program in ("ip", "setpriv", "taskset") if not shutil.which(program)]:
         pytest.skip(f"{missing[0]} is not installed")
     with ExitStack() as stack:
         # Not under pytest's folder: the paths of Ray's sockets must be short.
         network = Network(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rg", dir="/tmp"))))
-        head, worker = network.head, network.worker
+        head = network.head
         try:
-            for host in (head, worker):
+            for host in network.hosts:
                 ip("netns", "add", host.namespace)
                 stack.callback(ip, "netns", "delete", host.namespace)
                 stack.callback(host.power_off)
-            head.ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", worker.namespace)
+            head.ip("link", "add", "wire", "address", "02:00:00:00:00:02", "type", "bridge")
+            for port, host in (("worker", network.worker), ("third", network.third)):
+                head.ip("link", "add", port, "type", "veth", "peer", "name", "wire", "netns", host.namespace)
+                head.ip("link", "set", port, "master", "wire", "up")
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces are not allowed here: {error.stderr.strip()}")
-        for host in (head, worker):
+        for host in network.hosts:
             host.ip("address", "add", f"{host.address}/24", "dev", "wire")
             for device in ("lo", "wire"):
                 host.ip("link", "set", device, "up")

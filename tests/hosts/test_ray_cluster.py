@@ -19,7 +19,7 @@ import pytest
 from rankguard.rpc.keeper import HostLostError, Ping
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.launch import open_cluster
-from tests.hosts.network import CARDS, HEAD, OTHER_ADDRESS, WORKER, two_hosts
+from tests.hosts.network import CARDS, HEAD, OTHER_ADDRESS, THIRD, WORKER, three_hosts
 from tests.support.prompts import prompt
 from tests.support.reference import greedy
 from tests.support.server import COMMAND, Server, is_alive, wait_until
@@ -33,7 +33,7 @@ ANSWER_TOKENS = 80
 
 @pytest.fixture(scope="module")
 def network():
-    with two_hosts() as network:
+    with three_hosts() as network:
         network.start_head()
         network.start_worker()
         yield network
@@ -160,6 +160,24 @@ class TestThreeRanks:
         with load(server, answers):
             wait_for_hosts(server, HEAD, HEAD, WORKER)
         assert_worker_was_lost(server, last_id, rank=2)
+
+
+def test_a_cut_between_two_workers_is_named_and_both_serve_again_once_it_heals(network, tiny_model, answers):
+    network.start_third()
+    try:
+        with Server(tiny_model, "-tp", 4, *ON_RAY, env=network.environment) as server:
+            hosts = hosts_of(server.wait_for_standby())
+            with load(server, answers):
+                with network.workers_cut_apart():
+                    [aside] = wait_for_hosts(server, *hosts[:3])["set_aside"]
+                    assert (aside["host"], aside["reason"]) == (hosts[3], f"its host cannot reach {hosts[2]}")
+                    wait_until(lambda: "still fails: its host cannot reach" in server.log())
+                wait_for_hosts(server, *hosts)
+            [incident] = server.incidents_after(0)
+            assert (incident["cause"], incident["rank"], incident["cuts"]) == ("stalled", None, [hosts[2:]])
+            assert {*hosts[2:]} == {WORKER, THIRD} and "the network is cut between" in incident["detail"]
+    finally:
+        network.third.power_off()
 
 
 class TestTwoRanksOfAHubModel:

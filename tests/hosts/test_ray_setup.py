@@ -12,7 +12,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.spec.settings.schema import Settings
 from rankguard.supervisor.launch import open_cluster
 from rankguard.supervisor.ray.driver import divide
-from tests.hosts.network import two_hosts
+from tests.hosts.network import three_hosts
 from tests.support.server import COMMAND
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
@@ -37,7 +37,7 @@ def test_cards_fill_a_node_and_cpu_ranks_spread(ranks, free, device, counts):
 @needs_ray
 def test_without_a_cluster_one_line_says_so(tiny_model):
     command = [*COMMAND, "serve", str(tiny_model), "--port", "0", "--distributed-executor-backend", "ray"]
-    with two_hosts() as network:
+    with three_hosts() as network:
         run = subprocess.run(command, env=os.environ | network.environment, capture_output=True, text=True)
         assert not network.head.processes()
     [line] = run.stderr.splitlines()

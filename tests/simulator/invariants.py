@@ -12,7 +12,7 @@ from rankguard.scheduler.scheduler import StepRule
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.supervisor import events as ev
 from rankguard.supervisor.detection import may_corrupt_memory
-from rankguard.supervisor.recovery import blame, step_size
+from rankguard.supervisor.recovery import blame, step_size, stragglers
 from rankguard.supervisor.recovery.groups import Phase
 from rankguard.supervisor.recovery.policy import State
 
@@ -53,8 +53,8 @@ class GroupsChecker:
             case ev.Fenced(epoch=epoch, verdict=verdict):
                 self.fencing.remove(epoch)
                 self.writer = None if self.writer == epoch else self.writer
-                if verdict and verdict.damaged_since is not None and not event.lost_hosts:
-                    self.damaged.add(self.placements[epoch].id)
+                if verdict and verdict.damage == "weights" and not event.lost_hosts:
+                    self.damaged.add(self.placements[epoch].weights_ids[verdict.rank])
                 crashed = any(map(may_corrupt_memory, event.exit_codes.values()))
                 return crashed or (verdict and verdict.may_corrupt_memory)
             case ev.GroupFailed(epoch, verdict):
@@ -76,7 +76,7 @@ class GroupsChecker:
                     assert is_out, f"groups 8: {part} is tried again"
             case ev.Activate(epoch):
                 assert not self.writer, "groups 2: a group was activated before the last was fenced"
-                assert self.placements[epoch].id not in self.damaged, "groups 5: damaged weights serve"
+                assert self.damaged.isdisjoint(self.placements[epoch].weights_ids), "groups 5: damaged weights serve"
                 self.first_checksum = self.first_checksum or self.checksums[epoch]
                 assert self.checksums[epoch] == self.first_checksum, "groups 5: other files were loaded"
                 self.serving = self.writer = epoch
@@ -141,7 +141,8 @@ class DevicesChecker:
         allowed = self._may_be_set_aside(event, actions)
         if isinstance(event, ev.ProbePassed | ev.ProbeFailed):
             self.probing.discard(event.device)
-        if isinstance(event, ev.ProbePassed):
+        if of_type(ev.TakeBack, actions):
+            assert isinstance(event, ev.ProbePassed), "devices 2: returned with no probe"
             self.aside.remove(event.device)
         for action in actions:
             match action:
@@ -165,10 +166,12 @@ class DevicesChecker:
             return {event.device} if isinstance(event, ev.ProbeFailed) else set()
         allowed = {device for device in event.devices if device.host in event.lost_hosts}
         allowed |= {event.devices[rank] for rank, code in event.exit_codes.items() if code is None}
+        if event.verdict:
+            allowed |= {device for device in event.devices if any(device.host in cut for cut in event.verdict.cuts)}
         if (verdict := event.verdict) and verdict.rank is not None and not verdict.is_from_outside:
             device = event.devices[verdict.rank]
             in_control = any(step.rule.kind == "control" for step in event.lost_steps)
-            if verdict.cause == "device_lost":
+            if verdict.cause in ("device_lost", "slow") or verdict.damage == "arithmetic":
                 allowed.add(device)
             elif in_control or event.epoch not in self.activated:
                 allowed |= {device} & set(self.at_fault[-1:])
@@ -192,6 +195,26 @@ class StepSizeChecker:
             self.resized_at = now
 
 
+class StragglersChecker:
+    def __init__(self):
+        self.best_speedups, self.reported = defaultdict(float), set()
+
+    def check(self, before, after, event, actions, now):
+        if isinstance(event, ev.RankSlow):
+            device = before.groups.placement.devices[event.finding.rank]
+            self.best_speedups[device] = max(self.best_speedups[device], event.speedup)
+        if isinstance(event, ev.RanksRecovered):
+            self.reported.difference_update(event.devices)
+        for action in of_type(ev.ReportSlow, actions) + of_type(ev.FenceGroup, actions):
+            if action.verdict and action.verdict.cause == "slow":
+                device = before.groups.placement.devices[action.verdict.rank]
+                if isinstance(action, ev.FenceGroup):
+                    assert self.best_speedups.pop(device) >= stragglers.WORTH_A_MOVE, "stragglers 1: a move for nothing"
+                else:
+                    assert device not in self.reported, "stragglers 2: reported twice"
+                    self.reported.add(device)
+
+
 class CheckedPolicy:
     """Wraps the functions of `policy`. A test may run several servers, one after the other."""
 
@@ -200,11 +223,11 @@ class CheckedPolicy:
 
     def first_state(self, *arguments):
         self._blame = BlameChecker()
-        self._checkers = [GroupsChecker(), self._blame, DevicesChecker(), StepSizeChecker()]
+        self._checkers = [GroupsChecker(), self._blame, DevicesChecker(), StepSizeChecker(), StragglersChecker()]
         return self._first_state(*arguments)
 
     def decide(self, before, event, now):
-        snapshot = State(copy(before.groups), copy(before.blame), copy(before.devices), copy(before.step_size))
+        snapshot = State(*map(copy, (before.groups, before.blame, before.devices, before.step_size, before.stragglers)))
         after, actions = self._decide(before, event, now)
         assert replace(before, is_at_rest=False) == snapshot, "`decide` changed its argument"
         if after is before:

@@ -6,15 +6,29 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from rankguard.rpc import keeper
-from rankguard.rpc.messages import Activate, Endpoints, Heartbeat, Masks, Proving, RankError, Ready, Result, Step
+from rankguard.rpc.messages import (
+    Activate,
+    CheckArithmetic,
+    Checked,
+    Endpoints,
+    Heartbeat,
+    Masks,
+    Proving,
+    RankError,
+    Ready,
+    Result,
+    Step,
+)
+from rankguard.spec.cache_kinds import BLOCK_TOKENS
 from rankguard.spec.deployment import DeviceReport
 from rankguard.spec.kernel_choices import MIXED_GRAPHS, NVLS, SMALL_ALL_REDUCE, SmallAllReduce
 from rankguard.supervisor.cluster import Device
-from tests.simulator.model import POISON, Rows
+from tests.simulator.model import POISON, Flipped, Rows
 
 FORK_SECONDS, REAP_SECONDS, START_SECONDS = 0.01, 0.015, 0.08
 STEP_SECONDS, TOKEN_SECONDS = 0.012, 0.002
 HOST_SILENCE_SECONDS, VERIFY_SECONDS = 0.5, 3
+CHECK_SECONDS, PRODUCT_SECONDS, KNOWN_ANSWER = 0.002, 0.001, 77
 COLLECTIVES = 6
 TICKS_IN_A_STEP = 2 * COLLECTIVES
 
@@ -24,6 +38,14 @@ IN_A_RANK = ("kill", "segfault", "freeze", "hang", "error", "out_of_memory", "na
 ON_THE_WIRE = ("lost_step", "late_step", "lost_result", "late_result", "lost_heartbeats")
 ELSEWHERE = ("kill_standby", "segfault_standby", "kill_both", "device_lost", "host_lost", "will_not_die", "bit_flip")
 FAULTS = (*IN_A_RANK, *ON_THE_WIRE, *ELSEWHERE)
+
+
+@dataclass
+class Weights:
+    files: int
+    version: int
+    loaded_at: float
+    damage: tuple | None = None  # Since when, and what every step then suffers.
 
 
 @dataclass
@@ -37,6 +59,7 @@ class Rank:
     will_not_die: bool = False
     last_step: int = -1
     awaits_masks: bool = False
+    weights: object = None
 
 
 class Group:
@@ -54,7 +77,8 @@ class Group:
         launch, later = rank.launch, self.machines.loop.call_later
         self.ranks[launch.rank] = rank
         if len(self.ranks) == len(launch.deployment.shards):
-            later(START_SECONDS, self._become_ready)
+            loaded_at = max(each.weights.loaded_at for each in self.ranks.values())
+            later(START_SECONDS + max(0, loaded_at - self.machines.loop.time()), self._become_ready)
         if len(self.ranks) == 1:
             self._beat(launch)
 
@@ -81,10 +105,23 @@ class Group:
             self.machines.to_front(rank, RankError(rank.launch.epoch, rank.launch.rank, kind, summary, "", since))
 
     def verify_weights(self, again=False):
-        for index, (since, _) in self.memory["damage"].items():
-            self.report(self.ranks[index], "damaged_weights", "its weights are damaged", since)
+        for rank in self.ranks.values():
+            if rank.weights.damage:
+                self.report(rank, "damaged_weights", "its weights are damaged", rank.weights.damage[0])
         if again and not self.is_fenced:
             self.machines.loop.call_later(VERIFY_SECONDS, self.verify_weights, again)
+
+    def check_arithmetic(self, index, check):
+        if self._answer(rank := self.ranks[index]) == check.known_answers[index]:
+            if rank.is_running:
+                self.machines.to_front(rank, Checked(check.epoch, index, check.id, self.machines.check_seconds))
+        elif rank.weights.damage:
+            self.verify_weights()
+        else:
+            self.report(rank, "wrong_arithmetic", "its arithmetic is wrong")
+
+    def _answer(self, rank):
+        return KNOWN_ANSWER + (rank.launch.device_id in self.machines.wrong_devices or bool(rank.weights.damage))
 
     def end(self, rank, number):
         def reap():
@@ -121,16 +158,20 @@ class Group:
         for rank in self.ranks.values():
             device, machines = rank.launch.device_id, self.machines
             self._strike("device" if device in machines.lost_devices else machines.failing_starts.get(device), rank)
+            if machines.wrong_devices.get(device):
+                self.report(rank, "wrong_arithmetic", "its product is wrong")
         if self._all_run():
             kept, self.memory["kept"] = self.memory["kept"], True
             for index, rank in self.ranks.items():
-                launch, files = rank.launch, self.memory["files"] * (rank.launch.local_rank == 0)
-                self.machines.to_front(
-                    rank,
-                    Ready(launch.epoch, index, launch.deployment.num_blocks, COLLECTIVES, kept, 1, 1, files, chosen),
-                )
+                launch, files = rank.launch, rank.weights.files * (rank.launch.local_rank == 0)
+                ready = Ready(launch.epoch, index, launch.deployment.num_blocks, COLLECTIVES, kept, 1, 1, files, chosen)
+                ready.files_version, ready.known_answer = rank.weights.version, self._answer(rank)
+                ready.product_seconds = PRODUCT_SECONDS * self.machines.slow_devices.get(launch.device_id, 1)
+                self.machines.to_front(rank, ready)
 
     def _all_run(self):
+        if any(cut <= {rank.host for rank in self.ranks.values()} for cut in self.machines.cuts):
+            return False
         return all(rank.is_running and rank.host not in self.machines.lost_hosts for rank in self.ranks.values())
 
     def _begin_step(self):
@@ -151,7 +192,18 @@ class Group:
         for index, rank in self.ranks.items():
             rank.ticks += faults.get(index) != "hang"
             self._strike(faults.get(index), rank)
-        self.machines.loop.call_later(STEP_SECONDS + TOKEN_SECONDS * tokens, self._finish_step, step, faults)
+        self.machines.loop.call_later(max(map(sum, self._times(step))), self._finish_step, step, faults)
+
+    def _times(self, step):
+        """For each rank, the seconds that it computes, in proportion to its heads, and those that it has no core."""
+        machines, shards = self.machines, self.ranks[0].launch.deployment.shards
+        whole = STEP_SECONDS + TOKEN_SECONDS * sum(segment.stop - segment.start for segment in step.segments)
+        times = []
+        for index, shard in enumerate(shards):
+            device = self.ranks[index].launch.device_id
+            own = whole * shard.heads.size / max(each.heads.size for each in shards)
+            times.append((own * machines.slow_devices.get(device, 1), own * machines.busy_cores.get(device, 0)))
+        return times
 
     def _strike(self, fault, rank):
         if fault in SIGNALS:
@@ -176,13 +228,17 @@ class Group:
         if "nan" in faults.values():
             poisoned = [at for at, segment in enumerate(step.segments) if self.rows.holds(segment, POISON)]
             non_finite = poisoned or list(range(len(tokens)))
-        if {"nan", "skip_collective"} & {*faults.values()}:
+        is_wrong = any(rank.launch.device_id in self.machines.wrong_devices for rank in self.ranks.values())
+        if is_wrong or {"nan", "skip_collective"} & {*faults.values()}:
             self.rows.scribble(step)
+        times = self._times(step)
         for index, rank in self.ranks.items():
             fault, rank.ticks = faults.get(index), rank.ticks + TICKS_IN_A_STEP - 1
             collectives = COLLECTIVES - (fault == "skip_collective")
             own = [token + 1 for token in tokens] if fault == "wrong_token" else tokens
             result = Result(step.epoch, index, step.id, collectives, 0.0, int(fault == "nan"), own, non_finite, {}, {})
+            result.checksums = self.rows.checksums(step, index)
+            result.computed_seconds, result.starved_seconds = sum(times[index]), times[index][1]
             if fault != "lost_result":
                 self.machines.to_front(rank, result, late=fault == "late_result")
         self.is_busy = False
@@ -206,12 +262,15 @@ class Keeper:
                 return DeviceReport(kind=kind, name="fake", total_bytes=2**40, free_bytes=2**40)
             case keeper.Calibrate():
                 return call.deployment.kernels
-            case keeper.StartRank(launch, memory_id):
+            case keeper.StartRank(launch, memory_id, weights_id):
                 if launch.epoch not in machines.groups:
-                    memory = {"cache": {}, "kept": False, "damage": {}, "files": machines.files}
+                    memory = {"cache": {}, "kept": False}
                     memory = memory if memory_id is None else machines.memory.setdefault(memory_id, memory)
                     machines.groups[launch.epoch] = Group(machines, memory)
-                machines.groups[launch.epoch].add(Rank(launch, self._host, machines.loop.create_future()))
+                weights = machines.load_weights(launch, weights_id)
+                machines.groups[launch.epoch].add(
+                    Rank(launch, self._host, machines.loop.create_future(), weights=weights)
+                )
                 await asyncio.sleep(FORK_SECONDS)
                 return 1 + launch.rank
             case keeper.WaitForExit(epoch, rank):
@@ -220,8 +279,17 @@ class Keeper:
                 return {}
             case keeper.Fence(epoch):
                 return await self._fence(epoch)
-            case keeper.ReleaseMemory():
+            case keeper.ReleaseMemory(kept):
                 machines.memory.clear()
+                machines.weights = {each: weights for each, weights in machines.weights.items() if each in kept}
+            case keeper.LoadWeights(launch, weights_id):
+                await asyncio.sleep(machines.load_weights(launch, weights_id).loaded_at - machines.loop.time())
+            case keeper.Reach(targets, seconds):
+                answers = [
+                    {self._host, host} not in machines.cuts and host not in machines.firewalled for host, _ in targets
+                ]
+                await asyncio.sleep(0 if all(answers) else seconds)
+                return answers
         return None
 
     async def _fence(self, epoch):
@@ -245,7 +313,8 @@ class Machines:
     def __init__(self, devices, rng):
         self.loop, self._rng = asyncio.get_running_loop(), rng
         self.devices = [Device(index, "far" if 0 < index == devices - 1 else "near", index) for index in range(devices)]
-        self.listeners, self.groups, self.memory = {}, {}, {}
+        self.listeners, self.groups, self.memory, self.weights = {}, {}, {}, {}
+        self.loads, self.load_seconds, self.check_seconds = [], 0, CHECK_SECONDS  # Each load is a device and a rank.
         self.steps = 0
         self.masks_sent = 0
         self.loses_masks = None  # The rank whose next masks are lost.
@@ -254,11 +323,14 @@ class Machines:
         # Lasting faults.
         self.lost_devices, self.lost_hosts = set(), {}
         self.failing_starts, self.failing_steps = {}, {}  # By device.
+        self.slow_devices, self.busy_cores = {}, {}  # How much slower each is, and how many others share its core.
+        self.wrong_devices = {}  # Whether the exact product shows it too.
+        self.cuts, self.firewalled = [], set()  # Sets of two hosts, and hosts whose keepers only the front can reach.
         # By part, what strikes each of the next groups that try it. "A and B" strikes the last two ranks.
         self.failing_proofs = defaultdict(list)
         self.small_all_reduce = SmallAllReduce(16, 4)  # What a group finds that is asked to prove and time it.
         self.kernels = {}  # What each group was given, by epoch.
-        self.files = 1  # Stands for the content of the checkpoint.
+        self.files = self.files_version = 1  # They stand for the content of the checkpoint, and for its stamps.
         self.poison = None  # What POISON does to the last rank.
         self.too_large = None  # A number of tokens, and what a larger step does to the last rank.
         self.shortages = []  # When it did.
@@ -272,8 +344,23 @@ class Machines:
 
     def damage_weights(self, rank, fault=None):
         """`fault` is what every step then suffers. With none, only a checksum can tell."""
+        group = next(
+            group for group in self.groups.values() if any(group.memory is each for each in self.memory.values())
+        )
+        group.ranks[rank].weights.damage = self.loop.time(), fault
+
+    def damage_cache(self, rank, *, block=None, state=None):
         (memory,) = self.memory.values()
-        memory["damage"][rank] = self.loop.time(), fault
+        key = state or (block, BLOCK_TOKENS - 1)
+        memory["cache"][key] = Flipped(rank, memory["cache"][key])
+
+    def load_weights(self, launch, weights_id):
+        if weights_id is None:
+            return Weights(self.files, self.files_version, 0)
+        if weights_id not in self.weights:
+            self.weights[weights_id] = Weights(self.files, self.files_version, self.loop.time() + self.load_seconds)
+            self.loads.append((launch.device_id, launch.rank))
+        return self.weights[weights_id]
 
     def kill_any_rank(self):
         if ranks := [(g, rank) for g in self.groups.values() for rank in g.ranks.values() if rank.is_heard]:
@@ -283,11 +370,10 @@ class Machines:
 
     def faults_for(self, group, step, tokens):
         """By rank, for a step that is beginning."""
-        faults, last = (
-            {index: fault for index, (_, fault) in group.memory["damage"].items() if fault},
-            len(group.ranks) - 1,
-        )
+        faults, last = {}, len(group.ranks) - 1
         for index, rank in group.ranks.items():
+            if rank.weights.damage and rank.weights.damage[1]:
+                faults[index] = rank.weights.damage[1]
             if fault := self.failing_steps.get(rank.launch.device_id):
                 faults[index] = fault
             if rank.launch.device_id in self.lost_devices:
@@ -345,6 +431,9 @@ class Machines:
         group = self.groups.get(message.epoch)
         if isinstance(message, Activate):
             self.loop.call_later(VERIFY_SECONDS, group.verify_weights, True)
+        if isinstance(message, CheckArithmetic) and group:
+            for index in ranks:
+                self.loop.call_soon(group.check_arithmetic, index, message)
         if isinstance(message, Masks) and group:
             self._send_masks(group, ranks, message)
         if not isinstance(message, Step) or not group:
@@ -391,6 +480,9 @@ class Machines:
 
     def address(self, host):
         return host
+
+    def port(self, host):
+        return 1
 
     async def revive(self, host):
         return host not in self.lost_hosts

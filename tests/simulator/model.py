@@ -1,5 +1,7 @@
 """A model that costs almost nothing, with a real paged cache: a wrong block or position changes its answer."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
@@ -18,6 +20,13 @@ LINEAR_SHAPE = replace(
 WINDOW = 40
 WINDOWED_SHAPE = replace(SHAPE, layer_pattern=((AttentionSpec(), MlpSpec()), (AttentionSpec(window=WINDOW), MlpSpec())))
 POISON = 500  # The model never samples it.
+
+
+class Flipped(NamedTuple):
+    """A value in the cache that one rank's memory has damaged."""
+
+    rank: int
+    before: object
 
 
 def _next_token(states, mask):
@@ -60,6 +69,14 @@ class Rows:
 
     def holds(self, segment, token):
         return token in self._rows[segment.row][0][segment.start : segment.stop]
+
+    def checksums(self, step, rank):
+        def seen(key):
+            value = self._cache.get(key)
+            return value.before if isinstance(value, Flipped) and value.rank != rank else value
+
+        blocks = [hash(tuple(seen((block, slot)) for slot in range(BLOCK_TOKENS))) for block in step.summed_blocks]
+        return blocks + [hash(seen(state)) for state in step.summed_states]
 
     def scribble(self, step):
         """What a step that is cut off may leave behind."""

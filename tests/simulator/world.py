@@ -124,11 +124,14 @@ class World:
 
 
 @asynccontextmanager
-async def simulated(seed=0, failing_proofs=(), shape=SHAPE, **settings):
+async def simulated(seed=0, failing_proofs=(), shape=SHAPE, hosts=(), prepare=lambda machines: None, **settings):
     settings, rng, loop = Settings(**DEFAULTS | settings), random.Random(seed), asyncio.get_running_loop()
     machines = Machines(len(settings.device_ids) or settings.tensor_parallel_size, rng)
     for device, device_id in zip(machines.devices, settings.device_ids, strict=False):
         device.device_id = device_id
+    for device, host in zip(machines.devices, hosts, strict=False):
+        device.host = host
+    prepare(machines)
     machines.failing_proofs.update(failing_proofs)
     supervisor = Supervisor(settings, loop.time)
     checkpoint = Checkpoint(folder="", shape=shape, generation={}, end_token_ids=frozenset())

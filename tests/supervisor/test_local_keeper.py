@@ -29,8 +29,12 @@ def test_letting_go_of_memory_holds_up_new_ranks_but_not_the_event_loop(monkeypa
 
     async def scenario():
         keeper = local.LocalKeeper()
-        keeper._memory[0] = {"weights": 1000, "cache": 1001}
-        calls = [ReleaseMemory(), *(StartRank(replace(LAUNCH, epoch=epoch), 7) for epoch in (1, 2))]
+        keeper._weights = {3: {"weights": 1000}, 4: {"weights": 1002}}
+        keeper._caches[5, 0] = {"cache": 1001}
+        calls = [
+            ReleaseMemory(kept_weights_ids=(4,)),
+            *(StartRank(replace(LAUNCH, epoch=epoch), 7) for epoch in (1, 2)),
+        ]
         waiting = [asyncio.create_task(keeper.call(call)) for call in calls]
         assert await asyncio.to_thread(began.wait, 60)
         assert await keeper.call(Fence(1)) == {}

@@ -29,14 +29,14 @@ def placer_of_cards(model, *free_bytes, names="AAAA", calibrate=lambda job: job.
     devices = [Device(index, "host", index) for index in range(len(free_bytes))]
     cluster = SimpleNamespace(devices=devices, keeper=lambda _: SimpleNamespace(call=answer))
     settings = Settings(model=str(model), tensor_parallel_size=2)
-    context = Context(settings, cluster, None, RunClock(), lambda _: LastingFaults(), lambda: False)
+    context = Context(settings, cluster, None, RunClock(), None, lambda *_: LastingFaults(), lambda: False)
     placer = Placer(context, open_checkpoint(settings, weights=False))
     asyncio.run(placer.survey())
     return placer, devices
 
 
 @pytest.mark.parametrize(
-    ("spares", "expected"), [((ROOMY,), [1, 2]), ((FULL, ROOMY), [1, 3]), ((FULL,), [1]), ((), [1])]
+    ("spares", "expected"), [((ROOMY,), [2, 1]), ((FULL, ROOMY), [3, 1]), ((FULL,), [1]), ((), [1])]
 )
 def test_a_spare_with_room_stands_in_before_the_group_shrinks(tiny_model, spares, expected):
     placer, devices = placer_of_cards(tiny_model, ROOMY, ROOMY, *spares)
@@ -66,7 +66,7 @@ def test_one_card_chooses_the_tiles_and_every_rank_proves_them(tiny_model, names
     )
     later = asyncio.run(placer.place([devices[0], devices[2]])).deployment.kernels
     assert later == first == asyncio.run(placer.place(devices)).deployment.kernels
-    assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (0, 0, tiles, 0), (2, 1, tiles, 0)]
+    assert jobs == [(0, 0, (), tuning_seconds), (1, 1, tiles, 0), (2, 1, tiles, 0)]
 
 
 def test_a_choice_that_fails_on_one_card_gives_way_to_the_first_candidate_on_all(tiny_model):

@@ -116,7 +116,7 @@ def test_a_device_is_set_aside_after_two_failures_in_a_row_and_returns_by_a_prob
     assert devices.note_failure(NEAR, "it broke", 0) == []
     assert devices.note_failure(NEAR, "it broke", 0) == [ev.SetAside(NEAR, "it broke")]
     assert [devices.start_due_probes(now) for now in (1, 2, 3)] == [[], [NEAR], []]
-    assert (devices.healthy, devices.note_passed_probe(NEAR, 3), devices.healthy) == (
+    assert (devices.healthy, devices.note_passed_probe(NEAR, 1.0, False, 3), devices.healthy) == (
         (FAR,),
         [ev.TakeBack(NEAR)],
         DEVICES,

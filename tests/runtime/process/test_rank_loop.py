@@ -41,9 +41,12 @@ class Stage:
     def forward(self, step, faulty):
         self.log.append(f"forward {step.id}")
 
-    def sample(self, step, logits):
+    def starved_seconds(self):
+        return 0.0
+
+    def sample(self, step, logits, starved_seconds):
         self.log.append(f"sample {step.id}{(step.segments[0].allowed or b'').decode()}")
-        return Launched(step, SimpleNamespace(done=lambda: not self.on_card or not self.script), None)
+        return Launched(step, SimpleNamespace(done=lambda: not self.on_card or not self.script), None, starved_seconds)
 
     def result(self, launched):
         return launched.step.id
