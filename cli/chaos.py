@@ -11,7 +11,7 @@ from rankguard.spec.errors import SetupError
 from rankguard.tools import terminal
 from rankguard.tools.chaos.load import Load
 from rankguard.tools.chaos.run import Experiment, Verdict
-from rankguard.tools.chaos.scenario import FAULT_NAMES, Event, named_events, read_scenario
+from rankguard.tools.chaos.scenario import FAULT_NAMES, Event, check_events, named_events, read_scenario
 from rankguard.tools.client import Client, add_server_arguments
 from rankguard.tools.terminal import number, seconds, whole_number
 
@@ -59,9 +59,10 @@ async def _run(args: argparse.Namespace, scenario: str | list[Event]) -> Verdict
         experiment = Experiment(client, load, args.timeout, announce)
         status = await experiment.begin()
         events = scenario if isinstance(scenario, list) else named_events(scenario, status, args.rank)
-        highest = max(event.rank for event in events)
-        if highest >= len(status.ranks):
-            raise SetupError(f"there is no rank {highest}: the server has ranks 0 to {len(status.ranks) - 1}")
+        reuses_prefixes = any(event.fault == "cache_flip" for event in events) and await load.reuses_prefixes()
+        if scenario == "all" and not reuses_prefixes:
+            events = [event for event in events if event.fault != "cache_flip"]
+        check_events(events, status, reuses_prefixes=reuses_prefixes)
         announce(f"recording a baseline of {args.concurrency} streams")
         await load.prepare(args.concurrency, args.output_len)
         return await experiment.run(events)

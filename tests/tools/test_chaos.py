@@ -71,6 +71,7 @@ def test_every_fault_is_survived_and_named(server):
     faults = {each["fault"]: each for each in verdict["faults"]}
     causes = {"kill": "exited", "freeze": "unresponsive", "hang": "stalled", "error": "error", "nan": "corrupt"}
     causes |= {"bit_flip": "corrupt", "bad_device": "error"}
+    causes |= {"cache_flip": "corrupt", "wrong_arithmetic": "corrupt", "slow_device": "slow"}
     for fault, cause in (causes | {"oom": "out_of_memory", "device_lost": "device_lost"}).items():
         assert (faults[fault]["cause"], faults[fault]["blamed_rank"]) == (cause, faults[fault]["rank"])
     assert (faults["slow"]["incidents"], faults["poison"]["cause"]) == (0, "exited")

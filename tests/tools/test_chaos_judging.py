@@ -4,7 +4,14 @@ import pytest
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.status import Incident, Status
 from rankguard.tools.chaos.load import Load, Script, is_tie
-from rankguard.tools.chaos.scenario import Event, misjudgements, named_events, read_scenario, read_timeline
+from rankguard.tools.chaos.scenario import (
+    Event,
+    check_events,
+    misjudgements,
+    named_events,
+    read_scenario,
+    read_timeline,
+)
 from rankguard.tools.client import Answer
 from tests.tools.support import ROOT, incident, rank_status, status_body
 
@@ -25,6 +32,10 @@ def status_on(*hosts):
         ("kill", [("exited", 1), ("stalled", 0)], "unexpected incident"),
         ("slow", [], None),
         ("slow", [("stalled", 1)], "unexpected incident"),
+        ("slow", [("slow", 1)], "unexpected incident"),
+        ("slow_device", [("slow", 1)], None),
+        ("slow_device", [("slow", 2)], "rank 2 was blamed"),
+        ("slow_device", [], "no incident had the cause slow"),
         ("skip_collective", [("stalled", 1)], None),
         ("device_lost", [("exited", 1), ("device_lost", 1)], None),
         ("device_lost", [("exited", 1)], "no incident had the cause device_lost"),
@@ -36,6 +47,30 @@ def test_the_servers_verdicts_are_judged(fault, seen, problem):
     incidents = [msgspec.convert(incident(cause=cause, rank=rank), Incident) for cause, rank in seen]
     problems = misjudgements(Event(fault, rank=1), incidents, status_on("a", "b", "b"), set())
     assert problem in problems[0] if problem else problems == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "right"),
+    [("bit_flip", ["weights", None]), ("cache_flip", ["cache"]), ("wrong_arithmetic", ["arithmetic"])],
+)
+def test_damage_must_be_found_by_its_own_check(fault, right):
+    for damage in ("weights", "cache", "arithmetic", None):
+        found = msgspec.convert(incident(cause="corrupt", damage=damage), Incident)
+        problems = misjudgements(Event(fault, rank=1), [found], status_on("a", "a"), set())
+        assert problems == ([] if damage in right else [f"incident 1 names the wrong damage: {damage or 'none'}"])
+
+
+@pytest.mark.parametrize(("cause", "rank", "problems"), [("slow", 1, 0), ("slow", 0, 1), ("stalled", 1, 1)])
+def test_a_rank_that_was_long_slowed_may_be_named_as_slow(cause, rank, problems):
+    named = msgspec.convert(incident(cause=cause, rank=rank), Incident)
+    assert len(misjudgements(Event("slow", rank=1), [named], status_on("a", "a"), set(), {1})) == problems
+
+
+@pytest.mark.parametrize(("fault", "need"), [("slow_device", "2 ranks"), ("cache_flip", "prefix cache")])
+def test_a_fault_that_could_never_be_found_is_refused(fault, need):
+    check_events([Event(fault)], status_on("a", "a"), reuses_prefixes=True)
+    with pytest.raises(SetupError, match=need):
+        check_events([Event(fault)], status_on("a"), reuses_prefixes=False)
 
 
 @pytest.mark.parametrize(
@@ -55,11 +90,15 @@ def test_the_pause_is_the_longest_wait_that_touches_the_fault():
 
 @pytest.mark.parametrize(
     ("hosts", "losses"),
-    [("a", []), ("aa", ["bad_device", "device_lost"]), ("ab", ["bad_device", "device_lost", "host_lost"])],
+    [
+        ("a", []),
+        ("aa", ["slow_device", "wrong_arithmetic", "bad_device", "device_lost"]),
+        ("ab", ["slow_device", "wrong_arithmetic", "bad_device", "device_lost", "host_lost"]),
+    ],
 )
 def test_all_holds_the_losses_that_the_server_can_survive(hosts, losses):
     faults = [event.fault for event in named_events("all", status_on(*hosts), None)]
-    assert [fault for fault in faults if fault.endswith(("_lost", "_device"))] == losses
+    assert [fault for fault in faults if fault.endswith(("_lost", "_device", "_arithmetic"))] == losses
     assert faults.count("device_back") == len(losses)
 
 
@@ -96,3 +135,4 @@ def test_a_bad_timeline_is_refused_in_one_line(tmp_path, text, named):
 def test_the_examples_read_and_cover_both_losses():
     faults = {event.fault for path in (ROOT / "configs/chaos").iterdir() for event in read_timeline(path)}
     assert {"kill", "device_lost", "host_lost", "device_back"} <= faults
+    assert {"slow_device", "wrong_arithmetic", "cache_flip"} <= faults

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from rankguard.scheduler.pool import PROMPT_ENDING
 from rankguard.tools.client import Answer, Choice, Client, Completion, ServerError, exact_request
 
 SUBJECTS = ("lighthouse", "railway", "orchard", "observatory", "library", "harbour", "bakery", "canal")
 ALTERNATIVES = 20
+PREFIX_TOKENS = 256  # The whole blocks of a prompt that is cached to be damaged.
+REUSE_ANSWER_TOKENS = 8  # With the prompt's ending, too few to fill another block.
 
 
 class Tokens(msgspec.Struct):
     tokens: list[int]
+    max_model_len: int
 
 
 class Scores(msgspec.Struct):
@@ -41,6 +45,7 @@ class Script:
     length: int
     baseline: Choice
     answers: list[Answer] = field(default_factory=list)  # The answers under faults. The last may be under way.
+    cache_salt: str | None = None  # Set if its prompt is to be reused from the prefix cache.
 
 
 class Load:
@@ -48,6 +53,9 @@ class Load:
         self._client = client
         self._tolerance = tolerance
         self._verdicts: dict[tuple[int, ...], str | None] = {}
+        self._may_send = asyncio.Event()
+        self._may_send.set()
+        self._reused: list[Script] = []
         self.scripts: list[Script] = []
 
     async def prepare(self, clients: int, output_len: int) -> None:
@@ -69,6 +77,40 @@ class Load:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Lets the clients finish their streams, but begin no others."""
+        self._may_send.clear()
+        try:
+            yield
+        finally:
+            self._may_send.set()
+
+    def is_idle(self) -> bool:
+        return all(answer.ended for script in self.scripts for answer in script.answers[-1:])
+
+    async def cache_prompt(self) -> Script:
+        """Sends a new prompt. On an idle server, its last block is then the newest in the prefix cache."""
+        self._model = await self._client.model_name()
+        story = await self._tokenize(0)
+        room = max(1, story.max_model_len - PROMPT_ENDING - REUSE_ANSWER_TOKENS)
+        # A model with states or windows can resume only before a prompt's ending, so the blocks stop there.
+        length = min(PREFIX_TOKENS, 2 ** (room.bit_length() - 1)) + PROMPT_ENDING
+        prompt, salt = list(itertools.islice(itertools.cycle(story.tokens), length)), uuid.uuid4().hex
+        baseline = await self._client.post(
+            "/v1/completions", self._request(prompt, REUSE_ANSWER_TOKENS, salt), Completion
+        )
+        return Script(prompt, REUSE_ANSWER_TOKENS, baseline.choices[0], cache_salt=salt)
+
+    async def reuse(self, script: Script) -> None:
+        """Sends a cached prompt again. Its answer is judged with the clients' streams."""
+        self._reused.append(script)
+        await self._ask(script)
+
+    async def reuses_prefixes(self) -> bool:
+        usage = (await self._ask(await self.cache_prompt())).usage
+        return bool(usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens)
 
     def flowing_since(self, moment: float) -> bool:
         return all(any(a.times and a.times[-1] > moment for a in script.answers[-2:]) for script in self.scripts)
@@ -104,7 +146,7 @@ class Load:
         return self._verdicts[tokens]
 
     def streams(self) -> list[tuple[Script, Answer]]:
-        return [(script, answer) for script in self.scripts for answer in script.answers]
+        return [(script, answer) for script in self.scripts + self._reused for answer in script.answers]
 
     async def _rescore(self, tokens: list[int], length: int) -> str | None:
         """Rounding may turn a greedy answer onto another path. Each token of that path must still tie for best."""
@@ -120,26 +162,32 @@ class Load:
                 return f"token {index} of an answer is not what the undisturbed model says there"
         return None
 
-    async def _script(self, index: int, length: int) -> Script:
+    async def _tokenize(self, index: int) -> Tokens:
         subject = SUBJECTS[index % len(SUBJECTS)]
         text = (
             f"Chapter {index + 1}. The old {subject} had stood at the edge of the town for as long as anyone could "
             f"remember. This is the story of how the {subject} came to be built, and it begins"
         )
-        prompt = (await self._client.post("/tokenize", {"model": self._model, "prompt": text}, Tokens)).tokens
+        return await self._client.post("/tokenize", {"model": self._model, "prompt": text}, Tokens)
+
+    async def _script(self, index: int, length: int) -> Script:
+        prompt = (await self._tokenize(index)).tokens
         baseline = await self._client.post("/v1/completions", self._request(prompt, length), Completion)
         return Script(prompt, length, baseline.choices[0])
 
     async def _repeat(self, script: Script, ending: asyncio.Event) -> None:
         while not ending.is_set():
-            script.answers.append(answer := Answer())
-            await self._client.stream(self._request(script.prompt, script.length), answer)
-            if answer.error is not None:
+            await self._may_send.wait()
+            if (await self._ask(script)).error is not None:
                 await asyncio.sleep(0.5)  # A server that refuses at once is not to be hammered.
 
-    def _request(self, prompt: list[int], length: int) -> dict[str, Any]:
+    async def _ask(self, script: Script) -> Answer:
+        script.answers.append(answer := Answer())
+        return await self._client.stream(self._request(script.prompt, script.length, script.cache_salt), answer)
+
+    def _request(self, prompt: list[int], length: int, cache_salt: str | None = None) -> dict[str, Any]:
         # A salt of its own makes each request compute its prompt, so no check rests on what a fault left cached.
-        return exact_request(self._model, prompt, length) | {"cache_salt": uuid.uuid4().hex}
+        return exact_request(self._model, prompt, length) | {"cache_salt": cache_salt or uuid.uuid4().hex}
 
 
 def is_tie(chosen: float, alternatives: list[float], tolerance: float) -> bool:

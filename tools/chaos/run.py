@@ -13,7 +13,7 @@ import msgspec
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 from rankguard.tools.chaos.load import Load, Script
-from rankguard.tools.chaos.scenario import CAUSES, RECURRING, Event, finding, misjudgements
+from rankguard.tools.chaos.scenario import CAUSES, RECURRING, UNNAMED_SLOW_SECONDS, Event, finding, misjudgements
 from rankguard.tools.client import Answer, Client, ServerError
 from rankguard.tools.terminal import one_line
 
@@ -58,7 +58,8 @@ class Experiment:
         self._injected: list[float] = []  # When each outcome's fault was sent.
         self._recurring: set[Cause] = set()
         self._poisons: set[int] = set()
-        self._damaged: list[tuple[float, float]] = []  # From each flipped bit until it was found.
+        self._slow_seconds: dict[int, float] = {}  # How long each rank has been slowed in a row.
+        self._damaged: list[tuple[float, float]] = []  # From each fault that spoils tokens until it was found.
         self._judged = -1  # The id of the newest incident that is accounted for.
 
     async def begin(self) -> Status:
@@ -84,7 +85,9 @@ class Experiment:
         with contextlib.suppress(GaveUpError, ServerError):
             status = await self._wait("all of its ranks serve", _is_whole)
             late = self._new_incidents(status)
-            self._outcomes[-1].problems += misjudgements(Event("clear"), late, status, self._recurring)
+            self._outcomes[-1].problems += misjudgements(
+                Event("clear"), late, status, self._recurring, self._slow_ranks
+            )
         return await self._judge_streams()
 
     async def _play_all(self, events: list[Event]) -> None:
@@ -112,10 +115,12 @@ class Experiment:
         self._announce(f"{event.fault} on rank {event.rank}" if event.fault != "clear" else "clear")
         if event.fault in RECURRING:
             self._recurring |= CAUSES[event.fault]
-        self._injected[-1] = time.perf_counter()
-        await self._inject(event)
+        if event.fault in ("slow", "slow_device"):
+            seconds = event.seconds if event.fault == "slow" else math.inf
+            self._slow_seconds[event.rank] = self._slow_seconds.get(event.rank, 0) + seconds
+        await (self._flip_cached_block if event.fault == "cache_flip" else self._strike)(event)
         try:
-            await self._await_effect(event, outcome)
+            await self._await_effect(event, outcome, before)
             status = await self._wait("it serves again", lambda s: s.state in ("serving", "failed"))
             if status.state == "failed":
                 raise GaveUpError(one_line(f"the server cannot serve: {status.reason}"))
@@ -126,11 +131,27 @@ class Experiment:
             self._record(event, outcome, before)
         if event.fault == "clear":
             self._recurring.clear()
+        self._forget_ended_slowdowns(event)
 
-    async def _await_effect(self, event: Event, outcome: Outcome) -> None:
-        injected = time.perf_counter()
+    async def _strike(self, event: Event) -> None:
+        self._injected[-1] = time.perf_counter()
+        await self._inject(event)
+
+    async def _flip_cached_block(self, event: Event) -> None:
+        """Under load the newest block is a running stream's own, which nobody reuses. So the load is held meanwhile."""
+        with self._load.held():
+            await self._wait("every client's stream ends", lambda _: self._load.is_idle())
+            self._flipped = await self._load.cache_prompt()
+            await self._strike(event)
+
+    async def _await_effect(self, event: Event, outcome: Outcome, before: Status) -> None:
+        injected, aside = time.perf_counter(), len(before.set_aside)
         if event.fault == "slow":
             await asyncio.sleep(event.seconds)
+            # A long slowdown may have cost the device, and the next event counts on the group that was there.
+            await self._wait("it takes the device back", lambda s: _has_regrown(s, before))
+        elif event.fault == "cache_flip":
+            await self._load.reuse(self._flipped)  # The damage must have been found when this answer ends.
         elif event.fault == "oom":
             await self._wait("new requests finish", lambda _: self._load.turned_over_since(injected))
         elif event.fault == "poison" and event.token_id is not None:
@@ -141,8 +162,9 @@ class Experiment:
                 raise GaveUpError(f"the poison request had no end after {self._timeout:g} s") from error
             if not _ended_in_error_event(answer):
                 outcome.problems.append("the poison request did not end with an error event and [DONE]")
-        elif event.fault == "bad_device":
-            aside = len(self._status.set_aside)
+        elif event.fault == "slow_device":
+            await self._wait("it names the slow rank", lambda s: _is_settled(finding(event, self._unjudged(s))))
+        elif event.fault in ("bad_device", "wrong_arithmetic"):
             await self._wait("it sets the device aside", lambda s: len(s.set_aside) > aside)
         elif event.fault == "clear":
             await self._wait("all of its ranks serve", _is_whole)
@@ -150,12 +172,24 @@ class Experiment:
             await self._wait("it takes the device back", lambda s: _has_taken_back(s, event.rank))
         else:
             await self._wait("it finds the fault", lambda s: finding(event, self._unjudged(s)) is not None)
-        if event.fault == "bit_flip":
+        if event.fault in ("bit_flip", "wrong_arithmetic"):
             self._damaged.append((self._injected[-1], time.perf_counter()))
+
+    @property
+    def _slow_ranks(self) -> set[int]:
+        return {rank for rank, seconds in self._slow_seconds.items() if seconds >= UNNAMED_SLOW_SECONDS}
+
+    def _forget_ended_slowdowns(self, event: Event) -> None:
+        """The verdict on a `slow` may come just after its end, so it is remembered for one more event."""
+        if event.fault == "device_back":
+            self._slow_seconds.pop(event.rank, None)
+        if event.fault != "slow":
+            lasting = {rank: seconds for rank, seconds in self._slow_seconds.items() if seconds == math.inf}
+            self._slow_seconds = {} if event.fault == "clear" else lasting
 
     def _record(self, event: Event, outcome: Outcome, before: Status) -> None:
         incidents = self._new_incidents(self._status)
-        outcome.problems += misjudgements(event, incidents, before, self._recurring)
+        outcome.problems += misjudgements(event, incidents, before, self._recurring, self._slow_ranks)
         outcome.incidents = len(incidents)
         outcome.tokens_recomputed = sum(incident.tokens_recomputed for incident in incidents)
         outcome.tensor_parallel_size = self._status.tensor_parallel_size
@@ -185,8 +219,8 @@ class Experiment:
     async def _problem(self, script: Script, answer: Answer) -> str | None:
         if self._drew_poison(script, answer):
             return None
-        if any(answer.sent < found and (answer.ended or math.inf) > flipped for flipped, found in self._damaged):
-            return answer.problem(script.length)  # Nothing is promised of tokens from damaged weights.
+        if any(answer.sent < found and (answer.ended or math.inf) > began for began, found in self._damaged):
+            return answer.problem(script.length)  # Nothing is promised of tokens from damaged weights or wrong sums.
         return await self._load.problem(script, answer)
 
     def _fault_at(self, moment: float) -> int:
@@ -244,6 +278,15 @@ class Experiment:
 
 def _is_whole(status: Status) -> bool:
     return status.state == "serving" and status.tensor_parallel_size == status.full_tensor_parallel_size
+
+
+def _is_settled(incident: Incident | None) -> bool:
+    """A slow group serves on until the server has moved, or has decided to stay."""
+    return incident is not None and incident.recovery is not None
+
+
+def _has_regrown(status: Status, before: Status) -> bool:
+    return len(status.set_aside) <= len(before.set_aside) and len(status.ranks) >= len(before.ranks)
 
 
 def _has_taken_back(status: Status, rank: int) -> bool:
