@@ -6,4 +6,4 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak_loses_no_token_and_leaks_nothing(tiny_model):
-    assert soak(tiny_model, faults=30, seed=1)["incidents"] >= 20
+    assert soak(tiny_model, faults=30, seed=1, including=("wrong_arithmetic", "cache_flip"))["incidents"] >= 20

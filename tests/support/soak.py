@@ -4,9 +4,10 @@ import os
 import random
 import signal
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -20,31 +21,77 @@ POISON = 505
 WEIGHTS = {
     "kill": 8, "segfault": 2, "kill_two_groups": 2, "kill_standby": 2, "kill_zygote": 1, "freeze": 2, "hang": 2,
     "skip_collective": 2, "error": 2, "nan": 2, "oom": 1, "slow": 1, "poison": 0.5, "bit_flip": 0.3,
-    "bad_device": 0.1, "device_lost": 0.1,
+    "cache_flip": 0.5, "bad_device": 0.1, "device_lost": 0.1, "slow_device": 0.1, "wrong_arithmetic": 0.1,
 }  # fmt: skip
+DEVICE_FAULTS = "bad_device", "device_lost", "slow_device", "wrong_arithmetic"
 MOST_GROWTH_BYTES = 64 * 2**20
 
 
-def soak(model, faults, seed):
-    """Returns what happened, as counts."""
+class Traffic:
+    """What the clients share with the faults."""
+
+    def __init__(self):
+        self.stop = threading.Event()
+        self.answers = []  # The prompt and tokens of each, and when it was sent and ended.
+        self.wrong_spans = []  # From each injection of wrong arithmetic until it was found.
+        self._may_send = threading.Event()
+        self._may_send.set()
+        self._busy = [threading.Lock() for _ in range(CLIENTS)]
+
+    def run_client(self, server, index, rng):
+        while not self.stop.is_set():
+            self._may_send.wait()
+            with self._busy[index]:
+                self.ask(server, prompt(rng.randint(1, 200), rng.randrange(20)), rng.randint(1, 200))
+
+    def ask(self, server, ids, count, **fields):
+        sent, stream = time.monotonic(), server.stream(ids, count, logit_bias={POISON: -100}, **fields)
+        assert len(stream.finish()) == count, stream.error
+        self.answers.append((ids, stream.tokens, sent, time.monotonic()))
+
+    @contextmanager
+    def held(self):
+        """Waits for the clients' streams to end, and lets no others begin."""
+        self._may_send.clear()
+        with ExitStack() as stack:
+            stack.callback(self._may_send.set)
+            for lock in self._busy:
+                stack.enter_context(lock)
+            yield
+
+    def judged_answers(self):
+        """Nothing is promised of tokens that were sampled while a device computed wrongly."""
+        return [
+            (ids, tokens)
+            for ids, tokens, sent, ended in self.answers
+            if not any(sent < found and ended > began for began, found in self.wrong_spans)
+        ]
+
+
+def soak(model, faults, seed, including=()):
+    """Returns what happened, as counts. The faults of `including` strike too, however rare they are."""
     # A small cache fills early, so its pages do not look like a leak, and it forces preemptions.
     sizes = "--max-model-len", 512, "--kv-cache-memory-bytes", 2**19
     with Server(model, "-tp", RANKS, "--dtype", "float32", "--enable-chaos", *sizes) as server:
-        before, rng, stop = _holdings(server), random.Random(seed), threading.Event()
+        before, rng, traffic = _holdings(server), random.Random(seed), Traffic()
         chosen = rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)
-        for fault in ("bad_device", "device_lost"):  # A device that keeps failing stays away for minutes.
+        for fault in including:
+            chosen.insert(rng.randrange(len(chosen)), fault)
+        for fault in DEVICE_FAULTS:  # A device that keeps failing stays away for minutes.
             for place in [place for place, each in enumerate(chosen) if each == fault][3:]:
                 chosen[place] = "kill"
         with ThreadPoolExecutor(CLIENTS) as pool:
-            clients = [pool.submit(_client, server, random.Random(rng.random()), stop) for _ in range(CLIENTS)]
+            clients = [pool.submit(traffic.run_client, server, i, random.Random(rng.random())) for i in range(CLIENTS)]
             try:
                 for fault in chosen:
-                    _strike(server, fault, rng)
+                    _strike(server, fault, rng, traffic)
                     if any(client.done() for client in clients):
                         break  # It has failed.
             finally:
-                stop.set()
-        answers = [answer for client in clients for answer in client.result()]
+                traffic.stop.set()
+        for client in clients:
+            client.result()
+        answers = traffic.judged_answers()
         for ids, tokens in answers:
             assert_greedy(model, ids, tokens, banned=[POISON])
         after = _holdings(server)
@@ -54,23 +101,14 @@ def soak(model, faults, seed):
             "faults": dict(Counter(chosen)),
             "incidents": server.last_incident_id(),
             "requests": len(answers),
+            "requests_beside_wrong_arithmetic": len(traffic.answers) - len(answers),
             "tokens": sum(len(tokens) for _, tokens in answers),
             "before": before,
             "after": after,
         }
 
 
-def _client(server, rng, stop):
-    answers = []
-    while not stop.is_set():
-        ids, count = prompt(rng.randint(1, 200), rng.randrange(20)), rng.randint(1, 200)
-        stream = server.stream(ids, count, logit_bias={POISON: -100})
-        assert len(stream.finish()) == count, stream.error
-        answers.append((ids, stream.tokens))
-    return answers
-
-
-def _strike(server, fault, rng):
+def _strike(server, fault, rng, traffic):
     """Waits only for a token since the last fault, so many strike while the standby is still warming."""
     tokens = server.status()["generation_tokens"]
     status = server.wait_for_status(lambda status: status["ranks"] and status["generation_tokens"] > tokens)
@@ -102,8 +140,20 @@ def _strike(server, fault, rng):
             return
         case "bit_flip":
             _inject(server, fault, rank=victim["rank"])
-            last = max((incident["id"] for incident in status["incidents"]), default=0)
-            server.wait_for_status(lambda now: any(i["id"] > last and i["damaged_since"] for i in now["incidents"]))
+            server.wait_for_status(lambda now: _found(now, status, damage="weights"))
+            return
+        case "cache_flip":
+            wait_until(lambda: _flip_and_reuse(server, rng, traffic))
+            return
+        case "slow_device" | "wrong_arithmetic":
+            if len(status["ranks"]) > 1:
+                began, is_slow = time.monotonic(), fault == "slow_device"
+                _inject(server, fault, rank=victim["rank"], factor=8)
+                expected = {"cause": "slow"} if is_slow else {"damage": "arithmetic"}
+                server.wait_for_status(lambda now: any(i["recovery"] for i in _found(now, status, **expected)))
+                if not is_slow:
+                    traffic.wrong_spans.append((began, time.monotonic()))
+                server.chaos("clear")
             return
         case "bad_device" | "device_lost":
             if len(status["ranks"]) > 1:
@@ -121,6 +171,24 @@ def _strike(server, fault, rng):
         case _:
             _inject(server, fault, rank=victim["rank"])
     server.wait_for_status(lambda now: now["epoch"] != status["epoch"])
+
+
+def _flip_and_reuse(server, rng, traffic):
+    """Whether the flip was found. An earlier fault may drop the cache, or the clients evict the block, before that."""
+    ids, salt = prompt(49, rng.randrange(20)), str(rng.random())
+    with traffic.held():  # Under load the newest block is a running stream's own, which nobody reuses.
+        traffic.ask(server, ids, 8, cache_salt=salt)
+        before = server.wait_for_status(lambda status: status["ranks"])
+        rank = rng.choice(before["ranks"])["rank"]
+        server.client.post("/chaos", json={"fault": "cache_flip", "rank": rank})
+    traffic.ask(server, ids, 8, cache_salt=salt)
+    return _found(server.status(), before, damage="cache", rank=rank)
+
+
+def _found(status, before, **fields):
+    """The incidents since `before` that have these fields."""
+    last = max((incident["id"] for incident in before["incidents"]), default=0)
+    return [incident for incident in status["incidents"] if incident["id"] > last and incident | fields == incident]
 
 
 def _devices(status):
