@@ -247,6 +247,106 @@ tests:
           - exp_labels: {job: rankguard, instance: a, rank: "1", severity: warning}
             exp_annotations: {summary: "Rank 1 of a keeps the others waiting over half of the time"}
 
+  - name: a rank that stays slow counts, unlike a brief one and an idle one
+    interval: 1m
+    input_series:
+      - series: rankguard_rank_slowdown{job="rankguard", instance="a", rank="0"}
+        values: 1 8 1x10
+      - series: rankguard_rank_collectives_total{job="rankguard", instance="a", rank="0"}
+        values: 0+100x12
+      - series: rankguard_rank_slowdown{job="rankguard", instance="a", rank="1"}
+        values: 1 1 2x10
+      - series: rankguard_rank_collectives_total{job="rankguard", instance="a", rank="1"}
+        values: 0+100x12
+      - series: rankguard_rank_slowdown{job="rankguard", instance="a", rank="2"}
+        values: 2x12
+      - series: rankguard_rank_collectives_total{job="rankguard", instance="a", rank="2"}
+        values: 100x12
+    alert_rule_test:
+      - {alertname: RankguardSlowDevice, eval_time: 3m, exp_alerts: []}
+      - {alertname: RankguardSlowDevice, eval_time: 4m, exp_alerts: []}
+      - alertname: RankguardSlowDevice
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, rank: "1", severity: warning}
+            exp_annotations: {summary: "Rank 1 of a is slow for its share, and still serves"}
+
+  - name: each kind of damage is told
+    interval: 1m
+    input_series:
+      - series: rankguard_damage_total{job="rankguard", instance="a", kind="cache"}
+        values: 0 0 1x50
+      - series: rankguard_damage_total{job="rankguard", instance="a", kind="arithmetic"}
+        values: 0x5 1x46
+      - series: rankguard_damage_total{job="rankguard", instance="a", kind="weights"}
+        values: 0x29 1x22
+    alert_rule_test:
+      - {alertname: RankguardMemoryDamaged, eval_time: 1m, exp_alerts: []}
+      - {alertname: RankguardWrongArithmetic, eval_time: 4m, exp_alerts: []}
+      - alertname: RankguardMemoryDamaged
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, kind: cache, severity: warning}
+            exp_annotations: {summary: "a found damage in its cache"}
+      - alertname: RankguardWrongArithmetic
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, kind: arithmetic, severity: critical}
+            exp_annotations: {summary: "A device of a computed wrongly, so some answers may be wrong"}
+      - {alertname: RankguardWrongArithmetic, eval_time: 31m, exp_alerts: []}
+      - alertname: RankguardMemoryDamaged
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, kind: weights, severity: warning}
+            exp_annotations: {summary: "a found damage in its weights"}
+
+  - name: two hosts are cut off from each other
+    interval: 1m
+    input_series:
+      - series: rankguard_host_cuts_total{job="rankguard", instance="a"}
+        values: 0 0 1x20
+    alert_rule_test:
+      - {alertname: RankguardHostCut, eval_time: 1m, exp_alerts: []}
+      - alertname: RankguardHostCut
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, severity: warning}
+            exp_annotations: {summary: "Two hosts of a could not reach each other"}
+      - {alertname: RankguardHostCut, eval_time: 20m, exp_alerts: []}
+
+  - name: a power cap and corrected errors are normal, unlike heat, uncorrected errors and Xids
+    interval: 1m
+    input_series:
+      - series: rankguard_gpu_throttled{job="rankguard", instance="a", host="h", device="cuda:1", reason="power_cap"}
+        values: 1x20
+      - series: rankguard_gpu_throttled{job="rankguard", instance="a", host="h", device="cuda:1", reason="thermal"}
+        values: 0x9 1x10
+      - series: rankguard_gpu_ecc_errors_total{job="rankguard", instance="a", host="h", device="cuda:1", kind="corrected"}
+        values: 0+1x20
+      - series: rankguard_gpu_ecc_errors_total{job="rankguard", instance="a", host="h", device="cuda:1", kind="uncorrected"}
+        values: 2x9 3x10
+      - series: rankguard_gpu_xid_events_total{job="rankguard", instance="a", host="h", device="cuda:1"}
+        values: 0x9 1x10
+    alert_rule_test:
+      - {alertname: RankguardGpuMemoryErrors, eval_time: 9m, exp_alerts: []}
+      - {alertname: RankguardGpuXid, eval_time: 9m, exp_alerts: []}
+      - {alertname: RankguardGpuThrottled, eval_time: 12m, exp_alerts: []}
+      - alertname: RankguardGpuThrottled
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, host: h, device: "cuda:1", reason: thermal, severity: warning}
+            exp_annotations: {summary: "cuda:1 on h is throttled: thermal"}
+      - alertname: RankguardGpuMemoryErrors
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, host: h, device: "cuda:1", kind: uncorrected, severity: critical}
+            exp_annotations: {summary: "cuda:1 on h had a memory error that ECC could not correct"}
+      - alertname: RankguardGpuXid
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: rankguard, instance: a, host: h, device: "cuda:1", severity: warning}
+            exp_annotations: {summary: "The driver reported an Xid error for cuda:1 on h"}
+
   - name: errors count, and clients that leave do not
     interval: 1m
     input_series:

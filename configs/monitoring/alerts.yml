@@ -80,6 +80,52 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} keeps the others waiting over half of the time"
 
+      # The gauge keeps its last value while the server is idle.
+      - alert: RankguardSlowDevice
+        expr: avg_over_time(rankguard_rank_slowdown[2m]) >= 1.7 and rate(rankguard_rank_collectives_total[2m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} is slow for its share, and still serves"
+
+      - alert: RankguardWrongArithmetic
+        expr: increase(rankguard_damage_total{kind="arithmetic"}[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A device of {{ $labels.instance }} computed wrongly, so some answers may be wrong"
+
+      - alert: RankguardMemoryDamaged
+        expr: increase(rankguard_damage_total{kind=~"cache|weights"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} found damage in its {{ $labels.kind }}"
+
+      - alert: RankguardHostCut
+        expr: increase(rankguard_host_cuts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Two hosts of {{ $labels.instance }} could not reach each other"
+
+      # A power cap is normal under load.
+      - alert: RankguardGpuThrottled
+        expr: rankguard_gpu_throttled{reason=~"thermal|hardware_slowdown|power_brake"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.host }} is throttled: {{ $labels.reason }}"
+
+      - alert: RankguardGpuMemoryErrors
+        expr: increase(rankguard_gpu_ecc_errors_total{kind="uncorrected"}[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.host }} had a memory error that ECC could not correct"
+
+      - alert: RankguardGpuXid
+        expr: increase(rankguard_gpu_xid_events_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The driver reported an Xid error for {{ $labels.device }} on {{ $labels.host }}"
+
       - alert: RankguardRequestsFailing
         expr: increase(vllm:request_success_total{finished_reason="error"}[5m]) > 0 and on (job, instance) rankguard_up
         labels: {severity: warning}
