@@ -18,6 +18,8 @@ from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_ENTRIES = 10
 FREE_TEXT = {"replica", "host", "causes", "reason", "detail"}
+SLOW_FACTOR = 1.7
+DAMAGE = {"weights": "damaged weights", "arithmetic": "wrong arithmetic", "cache": "a damaged cache"}
 COLOURS = {"serving": "green", "failed": "red", "down": "red"}
 
 
@@ -132,9 +134,16 @@ def _print_status(status: Status) -> None:
         f"{status.requests_failed} failed, {status.requests_refused} refused, "
         f"KV cache {status.kv_cache_usage:.0%} used"
     )
+    for rank in status.ranks:
+        if rank.slowdown >= SLOW_FACTOR:
+            slow = f"Rank {rank.rank} takes {rank.slowdown:.1f} times as long for its share as the others."
+            console.print(Text(slow, "yellow"))
     for incident in status.incidents:
         if incident.damaged_since:
             console.print(Text(_damage(incident.damaged_since, incident), "bold red"))
+    for incident in status.incidents[-NEWEST_ENTRIES:]:
+        if incident.cuts:
+            console.print(Text(f"Incident {incident.id} was {_cuts(incident)}.", "yellow"))
     _print_tables(_ranks(status), _set_aside(status), _outages(status), _events(status), _incidents(status))
     console.print("\n`--incident ID` shows one with its stack." if status.incidents else "\nNo incidents.")
 
@@ -190,7 +199,12 @@ def _incidents_of(outage: Outage) -> str:
 
 
 def _damage(since: float, incident: Incident) -> str:
-    return f"Answers since {_when(since)} may be wrong, up to incident {incident.id} at {_when(incident.time)}."
+    span = f"Answers since {_when(since)} may be wrong, up to incident {incident.id} at {_when(incident.time)}"
+    return f"{span}: {DAMAGE[incident.damage]}." if incident.damage else f"{span}."
+
+
+def _cuts(incident: Incident) -> str:
+    return one_line(", ".join(f"a cut between {one} and {other}" for one, other in incident.cuts))
 
 
 def _events(status: Status) -> Table:
@@ -217,13 +231,15 @@ def _incidents(status: Status) -> Table:
 
 
 def _print_incident(incident: Incident, status: Status) -> None:
-    blamed = "no rank named" if incident.rank is None else f"rank {incident.rank}"
+    blamed = (_cuts(incident) or "no rank named") if incident.rank is None else f"rank {incident.rank}"
     print(f"Incident {incident.id} at {_when(incident.time)}: {incident.cause}, {blamed}")
     print(terminal.printable(incident.detail))
     if incident.damaged_since:
         print(_damage(incident.damaged_since, incident))
     print(f"Found in {seconds(incident.detect_seconds)}.", end=" ")
-    if incident.recover_seconds is None:
+    if incident.recovery == "none":
+        print("The group serves on, as no other is faster.")
+    elif incident.recover_seconds is None:
         print("Not recovered yet.")
     else:
         print(

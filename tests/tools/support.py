@@ -90,6 +90,7 @@ def rank_status(rank, **changes):
         "lag_seconds": 0.0,
         "weight_bytes": 2**30,
         "cache_bytes": 2**31,
+        "slowdown": 1.0,
     } | changes
 
 
@@ -185,6 +186,30 @@ def lost_host_status():
         events=[grown | {"pause_seconds": 8.0, "requests_failed": 0, "failed_request_ids": []}],
         requests_failed=3,
         requests_refused=12,
+    )
+
+
+def quiet_faults_status():
+    """A hot card that slows its rank, a card that computed wrongly, a damaged block and a cut between hosts."""
+    now = status_body()["time"]
+    sound = {"name": "NVIDIA H100", "uuid": "GPU-0", "temperature_celsius": 61, "sm_clock_mhz": 1980, "age_seconds": 1}
+    sound |= {"throttle_reasons": [], "ecc_corrected": 0, "ecc_uncorrected": None, "xids": []}
+    sound |= {"xid_count": 0, "stale": False}
+    hot = sound | {"temperature_celsius": 92, "sm_clock_mhz": 840, "throttle_reasons": ["thermal"]}
+    broken = sound | {"ecc_corrected": 5, "ecc_uncorrected": 1, "xids": [{"time": now - 31, "code": 48}]}
+    broken |= {"xid_count": 1, "stale": True, "age_seconds": 19}
+    aside = {"host": "node-a", "device": "cuda:2", "full_rank": 2, "reason": "it computes wrongly", "since": now - 20}
+    damaged = {"cause": "corrupt", "damaged_since": now - 40}
+    return status_body(
+        ranks=[rank_status(0, slowdown=0.4, gpu=sound), rank_status(1, slowdown=2.4, gpu=hot)],
+        full_tensor_parallel_size=3,
+        set_aside=[aside | {"gpu": broken}],
+        incidents=[
+            incident(id=1, time=now - 28, cause="stalled", rank=None, cuts=[["node-a", "node-b"]], recovery="resize"),
+            incident(id=2, time=now - 20, rank=2, damage="arithmetic", recovery="resize", gpu=broken, **damaged),
+            incident(id=3, time=now - 12, damage="cache", **damaged),
+            incident(id=4, time=now - 4, cause="slow", recovery="none", recover_seconds=None),
+        ],
     )
 
 

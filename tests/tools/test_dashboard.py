@@ -14,6 +14,7 @@ from tests.tools.support import (
     gateway_status,
     incident,
     lost_host_status,
+    quiet_faults_status,
     rank_status,
     serving,
     status_body,
@@ -161,6 +162,20 @@ def test_damaged_weights_say_since_when_and_counts_of_one_are_singular(page):
         expect(page.locator("#incident-1 summary")).to_contain_text(f"answers since {since} may be wrong")
         expect(page.locator("#incident-2")).not_to_contain_text("wrong")
         expect(page.locator("#incident-1")).to_contain_text("1 request resumed, 1 token recomputed")
+
+
+def test_quiet_faults_and_each_gpus_findings_are_named(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    with stand_in(lambda headers: (200, quiet_faults_status())) as url:
+        page.goto(f"{url}/dashboard")
+        expect(page.locator("#ranks td[data-label=Slowdown] .warn")).to_have_text(["2.4×"])  # noqa: RUF001
+        expect(page.locator("summary")).to_contain_text(
+            ["serving on", "rank 1damaged cache", "rank 2wrong arithmetic", "cut between node-a and node-b"]
+        )
+        errors = "5 corrected ECC errors, 1 uncorrected ECC error, Xid 48"
+        expect(page.locator("#gpus td.prose")).to_contain_text(["nothing amiss", "throttled by thermal", errors])
+        expect(page.locator("#incident-2")).to_contain_text(errors)
+        assert page.locator("html, header, td, summary").evaluate_all(CUT_AT_390_PX) == []
 
 
 def test_it_is_the_oldest_marks_that_lose_their_labels(page):

@@ -17,6 +17,7 @@ from tests.tools.support import (
     gateway_status,
     incident,
     lost_host_status,
+    quiet_faults_status,
     rankguard,
     serving,
     status_body,
@@ -89,6 +90,19 @@ def test_damaged_weights_are_told_even_once_their_incident_has_left_the_table():
     for shown in (table.stdout, details.stdout):
         assert shown.count("may be wrong") == 1 and "Answers since Jan 15 07:58:59 may be wrong" in shown
     assert "1 request running" in table.stdout and "1 request resumed, 1 token recomputed" in details.stdout
+
+
+def test_quiet_faults_are_named(at_80_columns, capsys):
+    words = " ".join(at_80_columns(quiet_faults_status()).split())
+    assert "Rank 1 takes 2.4 times as long" in words and "Rank 0 takes" not in words
+    for expected in (": wrong arithmetic.", ": a damaged cache.", "Incident 1 was a cut between node-a and node-b."):
+        assert expected in words
+    status = msgspec.convert(quiet_faults_status(), Status)
+    for each in status.incidents:
+        command._print_incident(each, status)
+    details = capsys.readouterr().out
+    assert "stalled, a cut between node-a and node-b" in details
+    assert details.count("The group serves on") == 1 and "Not recovered" not in details
 
 
 def test_a_gateway_shows_its_replicas_moves_and_losses_as_text():

@@ -1,7 +1,11 @@
 const LAG_SECONDS = 5;
 const REPLACEMENTS = {twin: "plain torch", eager: "steps without CUDA graphs", nccl: "plain NCCL"};
-const EVENT_TONES = {conviction: "bad", device_set_aside: "bad", device_back: "good", resized: "muted"};
-const blame = incident => incident.rank === null ? "no rank named" : `rank ${incident.rank}`;
+const SLOW_FACTOR = 1.7;
+const EVENT_TONES = {conviction: "bad", device_set_aside: "bad", gpu_error: "bad", device_back: "good", resized: "muted"};
+const DAMAGE = {weights: "damaged weights", arithmetic: "wrong arithmetic", cache: "damaged cache"};
+const blame = ({rank, cuts}) => cuts?.length ? cuts.map(([one, other]) => `cut between ${one} and ${other}`).join(", ")
+  : rank === null ? "no rank named" : `rank ${rank}`;
+const measured = (value, unit) => value === null ? "-" : `${value} ${unit}`;
 let samples = [];
 
 function remember(status) {
@@ -21,6 +25,19 @@ function lagShare(index) {
   return Math.min(1, Math.max(0, share));
 }
 
+// A power cap is normal under load, and a corrected error has done no harm.
+function findingsView(gpu) {
+  const findings = [
+    ...gpu.throttle_reasons.map(reason => [`throttled by ${reason}`, reason === "power_cap" ? "" : "warn strong"]),
+    ...gpu.ecc_corrected ? [[counted(gpu.ecc_corrected, "corrected ECC error"), ""]] : [],
+    ...gpu.ecc_uncorrected ? [[counted(gpu.ecc_uncorrected, "uncorrected ECC error"), "bad strong"]] : [],
+    ...gpu.xids.slice(-1).map(xid => [`Xid ${xid.code} at ${clock(xid.time)}`, "bad strong"]),
+    ...gpu.stale ? [[`last read ${duration(gpu.age_seconds)} ago`, "warn strong"]] : [],
+  ];
+  const views = findings.flatMap(([text, className], index) => [index ? ", " : "", html("span", className, text)]);
+  return html("span", "", ...findings.length ? views : ["nothing amiss"]);
+}
+
 function showRanks(status) {
   showRows("#ranks", status.ranks.map((rank, index) => {
     const percent = `${Math.round(100 * lagShare(index))}%`, level = html("span", "");
@@ -29,8 +46,12 @@ function showRanks(status) {
     return [
       rank.rank, pill(rank.state), rank.host, rank.device, rank.pid,
       `${duration(rank.heartbeat_age_seconds)} ago`, html("span", "", html("span", "bar", level), percent, total),
+      html("span", rank.slowdown >= SLOW_FACTOR ? "warn strong" : "", `${rank.slowdown.toFixed(1)}×`),
       bytes(rank.weight_bytes), bytes(rank.cache_bytes)];
   }));
+  showRows("#gpus", [...status.ranks, ...status.set_aside].filter(each => each.gpu).map(({device, host, gpu}) => [
+    device, host, gpu.name, measured(gpu.temperature_celsius, "°C"), measured(gpu.sm_clock_mhz, "MHz"),
+    findingsView(gpu)]));
   showRows("#set-aside", status.set_aside.map(device => [
     pill(device.device, "bad"), device.host,
     device.full_rank === null ? "a spare" : `rank ${device.full_rank}`, clock(device.since), device.reason]));
@@ -57,7 +78,8 @@ function failedView(entry) {
 }
 
 function incidentView(incident) {
-  const recovery = incident.recover_seconds === null ? "not recovered yet"
+  const recovery = incident.recovery === "none" ? "serving on, as no other group is faster"
+    : incident.recover_seconds === null ? "not recovered yet"
     : `recovered by ${incident.recovery} in ${duration(incident.recover_seconds)}`;
   const culprit = incident.culprit_request_id ? ["caused by ", html("code", "", incident.culprit_request_id)] : [];
   const damage = incident.damaged_since
@@ -66,12 +88,14 @@ function incidentView(incident) {
     + `${counted(incident.tokens_recomputed, "token")} recomputed`;
   return fill(html("details", ""), {id: `incident-${incident.id}`}, [
     html("summary", "", pill(incident.cause, "bad"), html("b", "", blame(incident)),
+      html("b", "", ...incident.damage ? [DAMAGE[incident.damage]] : []),
       html("b", "bad", ...damage),
       html("b", "bad", ...incident.requests_failed ? [`${counted(incident.requests_failed, "request")} failed`] : []),
       html("span", "", ...culprit),
       html("span", "", whole(`found in ${duration(incident.detect_seconds)},`), " ", whole(recovery)),
       whole(`#${incident.id}, ${clock(incident.time)}`, "muted")),
     html("p", "", incident.detail),
+    html("p", "", ...incident.gpu ? ["Its GPU: ", findingsView(incident.gpu)] : []),
     html("p", "", ...failedView(incident)),
     html("p", "muted", work),
     html("pre", "", incident.stack || "No stack was obtained.")]);
@@ -104,7 +128,8 @@ function marks({events, incidents}) {
       : `${event.ranks_before} → ${counted(event.ranks_after, "rank")}`,
   }));
   return [...resizes, ...incidents.map(incident => ({
-    entry: `incident-${incident.id}`, tone: "bad", time: incident.time, label: `${incident.cause}, ${blame(incident)}`,
+    entry: `incident-${incident.id}`, tone: "bad", time: incident.time,
+    label: `${incident.cause}, ${incident.cuts?.length ? "cut between hosts" : blame(incident)}`,
   }))];
 }
 
