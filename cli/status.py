@@ -11,13 +11,13 @@ from rich.text import Text
 from rankguard.gateway.status import GatewayStatus, ReplicaStatus
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.log import counted, listed
-from rankguard.supervisor.telemetry.status import Incident, Outage, Status
+from rankguard.supervisor.telemetry.status import Gpu, Incident, Outage, RankStatus, SetAsideDevice, Status
 from rankguard.tools import terminal
 from rankguard.tools.client import Client, add_server_arguments
 from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_ENTRIES = 10
-FREE_TEXT = {"replica", "host", "causes", "reason", "detail"}
+FREE_TEXT = {"replica", "host", "causes", "reason", "detail", "findings"}
 SLOW_FACTOR = 1.7
 DAMAGE = {"weights": "damaged weights", "arithmetic": "wrong arithmetic", "cache": "a damaged cache"}
 COLOURS = {"serving": "green", "failed": "red", "down": "red"}
@@ -144,7 +144,9 @@ def _print_status(status: Status) -> None:
     for incident in status.incidents[-NEWEST_ENTRIES:]:
         if incident.cuts:
             console.print(Text(f"Incident {incident.id} was {_cuts(incident)}.", "yellow"))
-    _print_tables(_ranks(status), _set_aside(status), _outages(status), _events(status), _incidents(status))
+    _print_tables(
+        _ranks(status), _gpus(status), _set_aside(status), _outages(status), _events(status), _incidents(status)
+    )
     console.print("\n`--incident ID` shows one with its stack." if status.incidents else "\nNo incidents.")
 
 
@@ -163,6 +165,27 @@ def _ranks(status: Status) -> Table:
             f"{rank.cache_bytes / 2**20:,.0f} MiB",
         )
     return table
+
+
+def _gpus(status: Status) -> Table:
+    table = _table("gpu", "host", "temperature", "clock", "findings")
+    holders: list[RankStatus | SetAsideDevice] = [*status.ranks, *status.set_aside]
+    for each in holders:
+        if gpu := each.gpu:
+            temperature = "-" if gpu.temperature_celsius is None else f"{gpu.temperature_celsius} C"
+            clock = "-" if gpu.sm_clock_mhz is None else f"{gpu.sm_clock_mhz} MHz"
+            table.add_row(one_line(each.device), one_line(each.host), temperature, clock, _findings(gpu))
+    return table
+
+
+def _findings(gpu: Gpu) -> str:
+    errors = {"corrected": gpu.ecc_corrected, "uncorrected": gpu.ecc_uncorrected}
+    findings = [f"throttled by {reason}" for reason in gpu.throttle_reasons]
+    findings += [counted(count, f"{kind} ECC error") for kind, count in errors.items() if count]
+    findings += [f"Xid {xid.code} at {_when(xid.time)}" for xid in gpu.xids[-1:]]
+    if gpu.stale:
+        findings.append(f"last read {seconds(gpu.age_seconds)} ago")
+    return ", ".join(findings) or "nothing amiss"
 
 
 def _set_aside(status: Status) -> Table:
@@ -236,6 +259,8 @@ def _print_incident(incident: Incident, status: Status) -> None:
     print(terminal.printable(incident.detail))
     if incident.damaged_since:
         print(_damage(incident.damaged_since, incident))
+    if incident.gpu:
+        print(f"Its GPU: {_findings(incident.gpu)}.")
     print(f"Found in {seconds(incident.detect_seconds)}.", end=" ")
     if incident.recovery == "none":
         print("The group serves on, as no other is faster.")

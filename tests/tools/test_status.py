@@ -97,11 +97,14 @@ def test_quiet_faults_are_named(at_80_columns, capsys):
     assert "Rank 1 takes 2.4 times as long" in words and "Rank 0 takes" not in words
     for expected in (": wrong arithmetic.", ": a damaged cache.", "Incident 1 was a cut between node-a and node-b."):
         assert expected in words
+    errors = "5 corrected ECC errors, 1 uncorrected ECC error, Xid 48"
+    for expected in ("61 C 1980 MHz nothing amiss", "92 C 840 MHz throttled by thermal", errors, "last read 19"):
+        assert expected in words
     status = msgspec.convert(quiet_faults_status(), Status)
     for each in status.incidents:
         command._print_incident(each, status)
     details = capsys.readouterr().out
-    assert "stalled, a cut between node-a and node-b" in details
+    assert "stalled, a cut between node-a and node-b" in details and f"Its GPU: {errors}" in details
     assert details.count("The group serves on") == 1 and "Not recovered" not in details
 
 

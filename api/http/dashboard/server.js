@@ -1,6 +1,7 @@
 const LAG_SECONDS = 5;
 const REPLACEMENTS = {twin: "plain torch", eager: "steps without CUDA graphs", nccl: "plain NCCL"};
 const SLOW_FACTOR = 1.7;
+const FAULTY_THROTTLING = ["thermal", "hardware_slowdown", "power_brake"];
 const EVENT_TONES = {conviction: "bad", device_set_aside: "bad", gpu_error: "bad", device_back: "good", resized: "muted"};
 const DAMAGE = {weights: "damaged weights", arithmetic: "wrong arithmetic", cache: "damaged cache"};
 const blame = ({rank, cuts}) => cuts?.length ? cuts.map(([one, other]) => `cut between ${one} and ${other}`).join(", ")
@@ -25,10 +26,10 @@ function lagShare(index) {
   return Math.min(1, Math.max(0, share));
 }
 
-// A power cap is normal under load, and a corrected error has done no harm.
+// Only some findings are faults: a power cap is normal under load, and a corrected error has done no harm.
 function findingsView(gpu) {
   const findings = [
-    ...gpu.throttle_reasons.map(reason => [`throttled by ${reason}`, reason === "power_cap" ? "" : "warn strong"]),
+    ...gpu.throttle_reasons.map(reason => [`throttled by ${reason}`, FAULTY_THROTTLING.includes(reason) ? "warn strong" : ""]),
     ...gpu.ecc_corrected ? [[counted(gpu.ecc_corrected, "corrected ECC error"), ""]] : [],
     ...gpu.ecc_uncorrected ? [[counted(gpu.ecc_uncorrected, "uncorrected ECC error"), "bad strong"]] : [],
     ...gpu.xids.slice(-1).map(xid => [`Xid ${xid.code} at ${clock(xid.time)}`, "bad strong"]),
