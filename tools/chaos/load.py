@@ -55,7 +55,7 @@ class Load:
         self._verdicts: dict[tuple[int, ...], str | None] = {}
         self._may_send = asyncio.Event()
         self._may_send.set()
-        self._reused: list[Script] = []
+        self._cached: list[Script] = []
         self.scripts: list[Script] = []
 
     async def prepare(self, clients: int, output_len: int) -> None:
@@ -90,7 +90,7 @@ class Load:
     def is_idle(self) -> bool:
         return all(answer.ended for script in self.scripts for answer in script.answers[-1:])
 
-    async def cache_prompt(self) -> Script:
+    async def cache_prompt(self) -> None:
         """Sends a new prompt. On an idle server, its last block is then the newest in the prefix cache."""
         self._model = await self._client.model_name()
         story = await self._tokenize(0)
@@ -101,15 +101,15 @@ class Load:
         baseline = await self._client.post(
             "/v1/completions", self._request(prompt, REUSE_ANSWER_TOKENS, salt), Completion
         )
-        return Script(prompt, REUSE_ANSWER_TOKENS, baseline.choices[0], cache_salt=salt)
+        self._cached.append(Script(prompt, REUSE_ANSWER_TOKENS, baseline.choices[0], cache_salt=salt))
 
-    async def reuse(self, script: Script) -> None:
-        """Sends a cached prompt again. Its answer is judged with the clients' streams."""
-        self._reused.append(script)
-        await self._ask(script)
+    async def reuse_prompt(self) -> None:
+        """Sends the prompt of `cache_prompt` again. Its answer is judged with the clients' streams."""
+        await self._ask(self._cached[-1])
 
     async def reuses_prefixes(self) -> bool:
-        usage = (await self._ask(await self.cache_prompt())).usage
+        await self.cache_prompt()
+        usage = (await self._ask(self._cached.pop())).usage
         return bool(usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens)
 
     def flowing_since(self, moment: float) -> bool:
@@ -146,7 +146,7 @@ class Load:
         return self._verdicts[tokens]
 
     def streams(self) -> list[tuple[Script, Answer]]:
-        return [(script, answer) for script in self.scripts + self._reused for answer in script.answers]
+        return [(script, answer) for script in self.scripts + self._cached for answer in script.answers]
 
     async def _rescore(self, tokens: list[int], length: int) -> str | None:
         """Rounding may turn a greedy answer onto another path. Each token of that path must still tie for best."""

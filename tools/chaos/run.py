@@ -84,10 +84,8 @@ class Experiment:
                 await self._lift_faults()  # The last streams may be waiting for a device to come back.
         with contextlib.suppress(GaveUpError, ServerError):
             status = await self._wait("all of its ranks serve", _is_whole)
-            late = self._new_incidents(status)
-            self._outcomes[-1].problems += misjudgements(
-                Event("clear"), late, status, self._recurring, self._slow_ranks
-            )
+            late, last = self._new_incidents(status), self._outcomes[-1]
+            last.problems += misjudgements(Event("clear"), late, status, self._recurring, self._slow_ranks)
         return await self._judge_streams()
 
     async def _play_all(self, events: list[Event]) -> None:
@@ -141,7 +139,7 @@ class Experiment:
         """Under load the newest block is a running stream's own, which nobody reuses. So the load is held meanwhile."""
         with self._load.held():
             await self._wait("every client's stream ends", lambda _: self._load.is_idle())
-            self._flipped = await self._load.cache_prompt()
+            await self._load.cache_prompt()
             await self._strike(event)
 
     async def _await_effect(self, event: Event, outcome: Outcome, before: Status) -> None:
@@ -151,7 +149,7 @@ class Experiment:
             # A long slowdown may have cost the device, and the next event counts on the group that was there.
             await self._wait("it takes the device back", lambda s: _has_regrown(s, before))
         elif event.fault == "cache_flip":
-            await self._load.reuse(self._flipped)  # The damage must have been found when this answer ends.
+            await self._load.reuse_prompt()  # The damage must have been found when this answer ends.
         elif event.fault == "oom":
             await self._wait("new requests finish", lambda _: self._load.turned_over_since(injected))
         elif event.fault == "poison" and event.token_id is not None:
@@ -220,7 +218,7 @@ class Experiment:
         if self._drew_poison(script, answer):
             return None
         if any(answer.sent < found and (answer.ended or math.inf) > began for began, found in self._damaged):
-            return answer.problem(script.length)  # Nothing is promised of tokens from damaged weights or wrong sums.
+            return answer.problem(script.length)  # Nothing is promised of tokens until such a fault is found.
         return await self._load.problem(script, answer)
 
     def _fault_at(self, moment: float) -> int:
