@@ -11,13 +11,15 @@ from rich.text import Text
 from rankguard.gateway.status import GatewayStatus, ReplicaStatus
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.log import counted, listed
-from rankguard.supervisor.telemetry.status import Incident, Outage, Status
+from rankguard.supervisor.telemetry.status import Gpu, Incident, Outage, RankStatus, SetAsideDevice, Status
 from rankguard.tools import terminal
 from rankguard.tools.client import Client, add_server_arguments
 from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_ENTRIES = 10
-FREE_TEXT = {"replica", "host", "causes", "reason", "detail"}
+FREE_TEXT = {"replica", "host", "causes", "reason", "detail", "findings"}
+SLOW_FACTOR = 1.7
+DAMAGE = {"weights": "damaged weights", "arithmetic": "wrong arithmetic", "cache": "a damaged cache"}
 COLOURS = {"serving": "green", "failed": "red", "down": "red"}
 
 
@@ -132,10 +134,19 @@ def _print_status(status: Status) -> None:
         f"{status.requests_failed} failed, {status.requests_refused} refused, "
         f"KV cache {status.kv_cache_usage:.0%} used"
     )
+    for rank in status.ranks:
+        if rank.slowdown >= SLOW_FACTOR:
+            slow = f"Rank {rank.rank} takes {rank.slowdown:.1f} times as long for its share as the others."
+            console.print(Text(slow, "yellow"))
     for incident in status.incidents:
         if incident.damaged_since:
             console.print(Text(_damage(incident.damaged_since, incident), "bold red"))
-    _print_tables(_ranks(status), _set_aside(status), _outages(status), _events(status), _incidents(status))
+    for incident in status.incidents[-NEWEST_ENTRIES:]:
+        if incident.cuts:
+            console.print(Text(f"Incident {incident.id} was {_cuts(incident)}.", "yellow"))
+    _print_tables(
+        _ranks(status), _gpus(status), _set_aside(status), _outages(status), _events(status), _incidents(status)
+    )
     console.print("\n`--incident ID` shows one with its stack." if status.incidents else "\nNo incidents.")
 
 
@@ -154,6 +165,27 @@ def _ranks(status: Status) -> Table:
             f"{rank.cache_bytes / 2**20:,.0f} MiB",
         )
     return table
+
+
+def _gpus(status: Status) -> Table:
+    table = _table("gpu", "host", "temperature", "clock", "findings")
+    holders: list[RankStatus | SetAsideDevice] = [*status.ranks, *status.set_aside]
+    for each in holders:
+        if gpu := each.gpu:
+            temperature = "-" if gpu.temperature_celsius is None else f"{gpu.temperature_celsius} C"
+            clock = "-" if gpu.sm_clock_mhz is None else f"{gpu.sm_clock_mhz} MHz"
+            table.add_row(one_line(each.device), one_line(each.host), temperature, clock, _findings(gpu))
+    return table
+
+
+def _findings(gpu: Gpu) -> str:
+    errors = {"corrected": gpu.ecc_corrected, "uncorrected": gpu.ecc_uncorrected}
+    findings = [f"throttled by {reason}" for reason in gpu.throttle_reasons]
+    findings += [counted(count, f"{kind} ECC error") for kind, count in errors.items() if count]
+    findings += [f"Xid {xid.code} at {_when(xid.time)}" for xid in gpu.xids[-1:]]
+    if gpu.stale:
+        findings.append(f"last read {seconds(gpu.age_seconds)} ago")
+    return ", ".join(findings) or "nothing amiss"
 
 
 def _set_aside(status: Status) -> Table:
@@ -190,7 +222,12 @@ def _incidents_of(outage: Outage) -> str:
 
 
 def _damage(since: float, incident: Incident) -> str:
-    return f"Answers since {_when(since)} may be wrong, up to incident {incident.id} at {_when(incident.time)}."
+    span = f"Answers since {_when(since)} may be wrong, up to incident {incident.id} at {_when(incident.time)}"
+    return f"{span}: {DAMAGE[incident.damage]}." if incident.damage else f"{span}."
+
+
+def _cuts(incident: Incident) -> str:
+    return one_line(", ".join(f"a cut between {one} and {other}" for one, other in incident.cuts))
 
 
 def _events(status: Status) -> Table:
@@ -217,13 +254,17 @@ def _incidents(status: Status) -> Table:
 
 
 def _print_incident(incident: Incident, status: Status) -> None:
-    blamed = "no rank named" if incident.rank is None else f"rank {incident.rank}"
+    blamed = (_cuts(incident) or "no rank named") if incident.rank is None else f"rank {incident.rank}"
     print(f"Incident {incident.id} at {_when(incident.time)}: {incident.cause}, {blamed}")
     print(terminal.printable(incident.detail))
     if incident.damaged_since:
         print(_damage(incident.damaged_since, incident))
+    if incident.gpu:
+        print(f"Its GPU: {_findings(incident.gpu)}.")
     print(f"Found in {seconds(incident.detect_seconds)}.", end=" ")
-    if incident.recover_seconds is None:
+    if incident.recovery == "none":
+        print("The group serves on, as no other is faster.")
+    elif incident.recover_seconds is None:
         print("Not recovered yet.")
     else:
         print(
