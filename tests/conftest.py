@@ -1,9 +1,16 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.server import REAL_MODEL
+
+STARTUP = str(Path(__file__).parent / "support/startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+# torch's idle threads would otherwise spin, on cores that the servers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -26,6 +33,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"real_model", "pem"} & {*item.fixturenames}:  # A download, or an outside program.
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of torch and transformers.
 
 
 @pytest.hookimpl(wrapper=True)
