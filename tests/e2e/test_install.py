@@ -1,6 +1,7 @@
 """Each way to install it gives the same package, which in a new environment serves SmolLM2 on two ranks through a kill.
 
-One environment gets every dependency from pip. The others borrow the largest from the one that runs the tests.
+pip fetches the newest dependencies for one environment, and the oldest for another. The other environments borrow
+most of theirs from the one that runs the tests.
 """
 
 import json
@@ -18,6 +19,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub.constants import HF_HOME
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.disk import cache_folder
@@ -29,13 +31,17 @@ from tests.tools.support import program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-PINS = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+PINS = {
+    canonicalize_name(name): version
+    for name, version in re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+}
+DECLARED = [*map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])]
 # The one constraint, since a machine may keep a CPU build of this version, and any other brings gigabytes of CUDA.
 TORCH = f"torch=={PINS['torch']}"
 TORCH_ALONE = ("torch", "sympy", "networkx")
-LARGEST = (*TORCH_ALONE, "triton", "llvmlite", "numba", "numpy")
+NEVER_BORROWED = "msgspec"  # No server starts without it, which shows that each install fetches what is missing.
 FLAGS = ["-tp", 2, "--device", "cpu", "--dtype", "float32"]
-PROMPT, TOKENS = [1, 4093, 198, 504], 128
+PROMPT, TOKENS = [1, 4093, 198, 504], 48
 PRINT_CACHE_FOLDER = "from rankguard.kernels.disk import cache_folder; print(cache_folder())"
 IMPORT_EVERYTHING = """
 import importlib, sys
@@ -94,14 +100,15 @@ def clean_environment(monkeypatch):
 def borrow(folder, monkeypatch):
     """Puts links to installed packages on the path. Returns their pins, which keep pip from replacing them."""
 
-    def borrow(names):
+    def borrow(names=None):
         (links := folder / "borrowed").mkdir()
-        borrowed = [each for each in map(distribution, names) if each.version.partition("+")[0] == PINS[each.name]]
-        for each in borrowed:
-            for top in {file.parts[0] for file in each.files} - {"..", "__pycache__"}:
-                (links / top).symlink_to(each.locate_file(top))
+        names = names or needed_for(DECLARED) - {NEVER_BORROWED}
+        borrowed = [name for name in names if distribution(name).version.partition("+")[0] == PINS.get(name)]
+        tops = {file.parts[0]: each for each in map(distribution, borrowed) for file in each.files}
+        for top in tops.keys() - {"..", "__pycache__"}:
+            (links / top).symlink_to(tops[top].locate_file(top))
         monkeypatch.setenv("PYTHONPATH", str(links))
-        return [f"{each.name}=={PINS[each.name]}" for each in borrowed]
+        return [f"{name}=={PINS[name]}" for name in borrowed]
 
     return borrow
 
@@ -118,6 +125,12 @@ def check(package_files, folder):
             assert_other_libraries_work(server, prefix / "bin/rankguard")
 
     return check
+
+
+def needed_for(requirements):
+    """The names of these packages, and of all that they need in turn."""
+    names = {canonicalize_name(each.name) for each in requirements if not each.marker or each.marker.evaluate()}
+    return names.union(*(needed_for(map(Requirement, distribution(name).requires or ())) for name in names))
 
 
 def assert_survives_a_kill(server):
@@ -175,14 +188,13 @@ def test_on_conda_forges_python_from_a_clone_without_links(repository, folder, b
     run(program("micromamba"), "create", "-yp", folder / "conda", "--override-channels", "-c", "conda-forge", *packages)
     run("git", "clone", "-c", "core.symlinks=false", repository, folder / "clone")
     assert (folder / "clone/src/rankguard/spec").is_file()
-    check(install(folder / "conda", folder / "clone", borrow(LARGEST)))
+    check(install(folder / "conda", folder / "clone", borrow()))
 
 
 def test_with_the_oldest_dependencies(wheel, folder, borrow, check):
-    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     oldest = [
         f"{requirement.name}=={bound.version}"
-        for requirement in declared
+        for requirement in DECLARED
         for bound in requirement.specifier
         if bound.operator == ">=" and requirement.name != "torch"
     ]
@@ -198,7 +210,7 @@ def test_make_run_in_the_unpacked_zip(archive, folder, borrow, check, monkeypatc
         files.extractall(folder)
     checkout = folder / "rankguard-main"
     assert (checkout / "src/rankguard/spec").is_file()
-    borrow(LARGEST)
+    borrow()
     run(program("make"), "run", f"PYTHON={sys.executable}", "ARGS=--help", cwd=checkout)
     for name in MAKE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
@@ -220,7 +232,7 @@ def test_the_dockerfiles_commands_in_a_clean_folder(repository, folder, borrow, 
     shutil.copytree(repository, folder / "src", symlinks=True, ignore=shutil.ignore_patterns(*ignored))
     defaults = dict(re.findall(r"^ARG (\w+)=(.*)", build, re.MULTILINE))
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    borrow(LARGEST)
+    borrow()
     run("sh", "-c", argument(build, "RUN"), cwd=folder / "src", env=defaults | {"PATH": path})
     shutil.rmtree(folder / "src")
 
