@@ -10,6 +10,7 @@ from rich.text import Text
 
 from rankguard.gateway.status import GatewayStatus, ReplicaStatus
 from rankguard.spec.errors import SetupError
+from rankguard.supervisor.slowness import SLOW
 from rankguard.supervisor.telemetry.log import counted, listed
 from rankguard.supervisor.telemetry.status import Gpu, Incident, Outage, RankStatus, SetAsideDevice, Status
 from rankguard.tools import terminal
@@ -18,7 +19,6 @@ from rankguard.tools.terminal import one_line, seconds, whole_number
 
 NEWEST_ENTRIES = 10
 FREE_TEXT = {"replica", "host", "causes", "reason", "detail", "findings"}
-SLOW_FACTOR = 1.7
 DAMAGE = {"weights": "damaged weights", "arithmetic": "wrong arithmetic", "cache": "a damaged cache"}
 COLOURS = {"serving": "green", "failed": "red", "down": "red"}
 
@@ -135,7 +135,7 @@ def _print_status(status: Status) -> None:
         f"KV cache {status.kv_cache_usage:.0%} used"
     )
     for rank in status.ranks:
-        if rank.slowdown >= SLOW_FACTOR:
+        if rank.slowdown >= SLOW:
             slow = f"Rank {rank.rank} takes {rank.slowdown:.1f} times as long for its share as the others."
             console.print(Text(slow, "yellow"))
     for incident in status.incidents:

@@ -99,7 +99,7 @@ def time_exact_product(deployment: Deployment, device: Device, with_faults: With
         collectives, began = with_faults(SingleRankCollectives()), time.monotonic()
         for _ in range(repeats):
             product = collectives.all_reduce(x @ weight)
-        device.download([product[0]]).wait()
+        device.download([product[0].float()]).wait()
         best = min(best, time.monotonic() - began)
         if (product.double().mul_(places + 1).sum(1) != expected).any():
             raise WrongArithmeticError("its arithmetic is wrong, in a product of small integers")

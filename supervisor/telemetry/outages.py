@@ -60,7 +60,7 @@ class Outages:
         last.cost = entry
         if self._failover and isinstance(entry, Incident):
             self._failover.cause, self._failover.incident = entry.cause, entry.id
-            self._failover.began -= entry.detect_seconds
+            self._failover.began -= entry.detect_seconds * (entry.cause != "slow")  # A slow group still served.
 
     def resume(self) -> None:
         """Call when a group serves again."""

@@ -12,7 +12,7 @@ import pytest
 from rankguard.kernels.cuda.catalog import FP8_LINEARS
 from rankguard.spec.kernel_choices import DECODE_GRAPHS, MIXED_GRAPHS
 from tests.support.quantized import quantization_config
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
@@ -57,6 +57,24 @@ def test_two_cards_start_capture_graphs_and_fail_over(model, environment, log):
         outlives_a_kill(server)
         assert [log.of("kernel", pid) for pid in first + standby] == warmed
     assert not log.of("file")
+
+
+def test_the_checks_run_beside_graphs_and_a_spare_card_loads_one_share(model, environment, log):
+    with Server(
+        model, *FLAGS, *UNTUNED, "-tp", 2, "--device-ids", "0,1,2", "--enable-chaos", env=environment
+    ) as server:
+        first = pids(server.wait_for_standby())
+        for _ in range(2):
+            server.complete([2] * 100, 40)
+        wait_until(lambda: server.metric("rankguard_arithmetic_checks_total") >= 2)
+        assert server.metric("rankguard_cache_checks_total") == 3 and not server.status()["incidents"]
+        assert all(any(line.startswith("_sum_words") for line in log.of("kernel", pid)) for pid in first)
+        stream = server.stream([1] * 3, TOKENS)
+        stream.wait_for_tokens(1)
+        server.chaos("device_lost", rank=0)
+        assert len(stream.finish()) == TOKENS
+        status = server.wait_for_standby()
+        assert [rank["device"] for rank in status["ranks"]] == ["cuda:2", "cuda:1"] and not status["fallbacks"]
 
 
 def test_files_of_nccl_are_unlinked_when_it_connects_at_once(model, environment, log):

@@ -61,7 +61,7 @@ def test_damage_must_be_found_by_its_own_check(fault, right):
 
 
 @pytest.mark.parametrize(("cause", "rank", "problems"), [("slow", 1, 0), ("slow", 0, 1), ("stalled", 1, 1)])
-def test_a_rank_that_was_long_slowed_may_be_named_as_slow(cause, rank, problems):
+def test_a_device_that_is_still_slow_may_be_named_again(cause, rank, problems):
     named = msgspec.convert(incident(cause=cause, rank=rank), Incident)
     assert len(misjudgements(Event("slow", rank=1), [named], status_on("a", "a"), set(), {1})) == problems
 

@@ -13,7 +13,7 @@ import msgspec
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor.telemetry.status import Cause, Incident, Status
 from rankguard.tools.chaos.load import Load, Script
-from rankguard.tools.chaos.scenario import CAUSES, RECURRING, UNNAMED_SLOW_SECONDS, Event, finding, misjudgements
+from rankguard.tools.chaos.scenario import CAUSES, RECURRING, Event, finding, misjudgements
 from rankguard.tools.client import Answer, Client, ServerError
 from rankguard.tools.terminal import one_line
 
@@ -58,7 +58,7 @@ class Experiment:
         self._injected: list[float] = []  # When each outcome's fault was sent.
         self._recurring: set[Cause] = set()
         self._poisons: set[int] = set()
-        self._slow_seconds: dict[int, float] = {}  # How long each rank has been slowed in a row.
+        self._slow_ranks: set[int] = set()  # A slow device that still serves may be named again.
         self._damaged: list[tuple[float, float]] = []  # From each fault that spoils tokens until it was found.
         self._judged = -1  # The id of the newest incident that is accounted for.
 
@@ -113,9 +113,8 @@ class Experiment:
         self._announce(f"{event.fault} on rank {event.rank}" if event.fault != "clear" else "clear")
         if event.fault in RECURRING:
             self._recurring |= CAUSES[event.fault]
-        if event.fault in ("slow", "slow_device"):
-            seconds = event.seconds if event.fault == "slow" else math.inf
-            self._slow_seconds[event.rank] = self._slow_seconds.get(event.rank, 0) + seconds
+        if event.fault == "slow_device":
+            self._slow_ranks.add(event.rank)
         await (self._flip_cached_block if event.fault == "cache_flip" else self._strike)(event)
         try:
             await self._await_effect(event, outcome, before)
@@ -129,7 +128,9 @@ class Experiment:
             self._record(event, outcome, before)
         if event.fault == "clear":
             self._recurring.clear()
-        self._forget_ended_slowdowns(event)
+            self._slow_ranks.clear()
+        elif event.fault == "device_back":
+            self._slow_ranks.discard(event.rank)
 
     async def _strike(self, event: Event) -> None:
         self._injected[-1] = time.perf_counter()
@@ -146,8 +147,6 @@ class Experiment:
         injected, aside = time.perf_counter(), len(before.set_aside)
         if event.fault == "slow":
             await asyncio.sleep(event.seconds)
-            # A long slowdown may have cost the device, and the next event counts on the group that was there.
-            await self._wait("it takes the device back", lambda s: _has_regrown(s, before))
         elif event.fault == "cache_flip":
             await self._load.reuse_prompt()  # The damage must have been found when this answer ends.
         elif event.fault == "oom":
@@ -172,18 +171,6 @@ class Experiment:
             await self._wait("it finds the fault", lambda s: finding(event, self._unjudged(s)) is not None)
         if event.fault in ("bit_flip", "wrong_arithmetic"):
             self._damaged.append((self._injected[-1], time.perf_counter()))
-
-    @property
-    def _slow_ranks(self) -> set[int]:
-        return {rank for rank, seconds in self._slow_seconds.items() if seconds >= UNNAMED_SLOW_SECONDS}
-
-    def _forget_ended_slowdowns(self, event: Event) -> None:
-        """The verdict on a `slow` may come just after its end, so it is remembered for one more event."""
-        if event.fault == "device_back":
-            self._slow_seconds.pop(event.rank, None)
-        if event.fault != "slow":
-            lasting = {rank: seconds for rank, seconds in self._slow_seconds.items() if seconds == math.inf}
-            self._slow_seconds = {} if event.fault == "clear" else lasting
 
     def _record(self, event: Event, outcome: Outcome, before: Status) -> None:
         incidents = self._new_incidents(self._status)
@@ -281,10 +268,6 @@ def _is_whole(status: Status) -> bool:
 def _is_settled(incident: Incident | None) -> bool:
     """A slow group serves on until the server has moved, or has decided to stay."""
     return incident is not None and incident.recovery is not None
-
-
-def _has_regrown(status: Status, before: Status) -> bool:
-    return len(status.set_aside) <= len(before.set_aside) and len(status.ranks) >= len(before.ranks)
 
 
 def _has_taken_back(status: Status, rank: int) -> bool:

@@ -16,7 +16,6 @@ from rankguard.tools.terminal import one_line
 FAULT_NAMES: tuple[FaultName, ...] = get_args(FaultName)
 LARGEST_FILE = 2**20
 SLOW_DEVICE_FACTOR = 8  # For a named scenario: slow enough that even one rank is faster without the device.
-UNNAMED_SLOW_SECONDS = 10  # A rank that is slow for less than this must cause no incident.
 
 # The verdicts that prove a fault was found. Faults that are not here must cause no incident.
 CAUSES: dict[str, set[Cause]] = {
@@ -140,7 +139,7 @@ def misjudgements(
 ) -> list[str]:
     """What is wrong with the incidents that followed `event`.
 
-    `recurring` are the causes of uncleared faults, and `slow_ranks` have been slowed for long enough to be named.
+    `recurring` are the causes of uncleared faults, and `slow_ranks` are on devices that are still slow.
     """
     problems = []
     found = finding(event, incidents)

@@ -105,6 +105,7 @@ def test_kernels_that_are_wrong_raise_crash_or_hang_are_replaced_and_no_others(t
     }
     assert (tmp_path / "killed").exists()
     assert set(dict(choices.tiles)) == {
+        "cache checksums",
         "decode attention",
         "prefill attention",
         "sampler",

@@ -80,7 +80,7 @@ CASES = {
     ("newest", 100, "bfloat16"): DEEPSEEK,
     ("newest", 120, "bfloat16"): QWEN_32B | {"cache_dtype": "fp8"},
 }
-EVERY_PASS = {"_embed", "_add_and_norm", "_prefill", "_decode", "_merge", "_sample"}
+EVERY_PASS = {"_embed", "_add_and_norm", "_prefill", "_decode", "_merge", "_sample", "_sum_words"}
 LINEAR = {"_convolve", "_advance_token", "_solve_chunks", "_advance_chunks", "_gated_norm", "_gate"}
 ROUTING = {"_route", "_list_picks", "_add_picks"}
 

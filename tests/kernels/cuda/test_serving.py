@@ -89,6 +89,31 @@ def test_a_flipped_bit_is_found_and_the_weights_are_loaded_again(server, tiny_mo
     assert server.complete(ids, 3) == reference.greedy(tiny_model, ids, 3)
 
 
+def test_the_kernels_checksum_finds_a_damaged_block(server, tiny_model):
+    server.wait_for_standby()
+    last, ids = server.last_incident_id(), prompt(34, 8)
+    server.complete(ids, 1)
+    server.chaos("cache_flip", rank=1)
+    assert server.complete(ids, 2) == reference.greedy(tiny_model, ids, 2)
+    assert [(each["damage"], each["rank"]) for each in server.incidents_after(last)] == [("cache", 1)]
+
+
+def test_the_kernels_timers_name_a_slow_device_and_the_known_answer_a_wrong_one(server, tiny_model):
+    """Comes last, since it costs the server a device."""
+    server.wait_for_standby()
+    last = server.last_incident_id()
+    server.chaos("slow_device", rank=1, factor=4)
+    wait_until(lambda: server.complete(prompt(4), 4) and server.last_incident_id() > last)
+    server.chaos("clear")
+    (slow,) = server.incidents_after(last)
+    assert (slow["cause"], slow["rank"]) == ("slow", 1)
+    server.wait_for_status(lambda status: len(status["ranks"]) == 2 and status["standby"] == "ready")
+    server.chaos("wrong_arithmetic", rank=0)
+    (wrong,) = server.incidents_after(slow["id"])
+    assert (wrong["damage"], wrong["rank"], wrong["recovery"]) == ("arithmetic", 0, "resize")
+    assert server.complete(prompt(8), 2) == reference.greedy(tiny_model, prompt(8), 2)
+
+
 def test_with_no_working_kernel_it_is_slow_but_right(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NO_TRITON)
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
@@ -96,7 +121,7 @@ def test_with_no_working_kernel_it_is_slow_but_right(tiny_model, tmp_path):
     with Server(tiny_model, *FLAGS, *PATIENT, "--kv-cache-memory-bytes", "64MiB", env=environment) as server:
         status, ids = server.status(), prompt(50, 7)
         replacements = [fallback["replaced_by"] for fallback in status["fallbacks"]]
-        assert (replacements.count("twin"), replacements.count("eager"), status["standby"]) == (10, 2, "off")
+        assert (replacements.count("twin"), replacements.count("eager"), status["standby"]) == (11, 2, "off")
         assert "to write to it failed (RuntimeError: Failed to find C compiler)" in server.log()
         shown = subprocess.check_output([*COMMAND, "status", "--url", server.url], text=True)
         assert 'using plain torch for "activation"' in shown
