@@ -10,6 +10,7 @@ import os
 import random
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from math import log
 from pathlib import Path
 from statistics import mean, median, stdev
@@ -110,7 +111,7 @@ def take_turns(servers, measure, turns):
 
 
 def throughput():
-    def seconds(server, turn):
+    def seconds(clients, tokens, server, turn):
         began = time.monotonic()
         for stream in [server.stream(prompt(16, turn * clients + each), tokens) for each in range(clients)]:
             stream.finish()
@@ -120,7 +121,10 @@ def throughput():
         costs = []
         for ranks in (1, 2) * 3:
             with with_and_without_checks("-tp", ranks) as servers:
-                costs += [log(checked / bare) for checked, bare in take_turns(servers, seconds, turns)]
+                costs += [
+                    log(checked / bare)
+                    for checked, bare in take_turns(servers, partial(seconds, clients, tokens), turns)
+                ]
         error = stdev(costs) / len(costs) ** 0.5
         print(f"{clients} client(s): the checks cost {mean(costs):.1%} ± {error:.1%} (standard error)", flush=True)
 

@@ -226,6 +226,9 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor: ...
 
+    def expect_checksums(self, blocks: list[int]) -> None:
+        """A hint that `checksum` will be asked for these blocks after the next pass, which may sum them on its way."""
+
     def checksum(self, words: Tensor, indices: Tensor) -> Tensor:
         """The sum, which wraps around, of each of these rows of the cache's `block_words` or `state_words`."""
 

@@ -69,6 +69,9 @@ class ReferenceBackend:
         self._batch = batch
         return self._model.forward(self, collectives)
 
+    def expect_checksums(self, blocks: list[int]) -> None:
+        pass
+
     def run_reference(
         self, function: Callable[..., Tensor], width: int, *inputs: Tensor, cache: CachePlace | None = None
     ) -> Tensor:

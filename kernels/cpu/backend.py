@@ -9,10 +9,11 @@ from torch import Tensor
 from rankguard.kernels import reference
 from rankguard.kernels.cpu import structs
 from rankguard.kernels.cpu.bfloat16 import native_bfloat16
+from rankguard.kernels.cpu.checksums import CacheSums
 from rankguard.kernels.cpu.collectives import SharedMemoryCollectives
 from rankguard.kernels.cpu.library import library
 from rankguard.kernels.cpu.recorder import RUN_ROWS, Recorder, heads_together
-from rankguard.kernels.cpu.structs import CHECKSUM_WORDS, FORMATS, HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
+from rankguard.kernels.cpu.structs import FORMATS, HALF_PANEL, PANEL, ROW_BLOCK, ROW_GROUP
 from rankguard.kernels.cpu.threads import Phase, Program, Team
 from rankguard.kernels.ops import Batch, Collectives, Model, SamplingBatch
 from rankguard.spec.cache_kinds import BLOCK_TOKENS
@@ -44,8 +45,6 @@ class CpuBackend:
         self._sample = Program(Phase("sample_tokens", self._sampler, self._sampled, (self._sampled, "count")))
         self._masking, self._masked = structs.Masking(), structs.Rows()
         self._mask = Program(Phase("mask_logits", self._masking, self._masked, (self._masked, "count")))
-        self._sums, self._summed = structs.Checksums(), structs.Rows()
-        self._checksum = Program(Phase("sum_words", self._sums, self._summed, (self._summed, "count")))
         # Each thread has one scratch buffer, which linear layers, attention, routing and sampling use in turn.
         attentions = attention_shapes(shape, deployment.shards[rank])
         row = 3 * max(each.head_dim for each in attentions) + structs.SCORE_STRIDE + 4 * structs.WIDEST_VECTOR
@@ -54,6 +53,8 @@ class CpuBackend:
         linear = ROW_BLOCK * (PANEL + (shape.hidden + structs.ROW_PADDING if shape.mixture else 0))
         scratch = max(linear, attention, routing, 3 * (shape.vocab + structs.CANDIDATE_PADDING))
         self._team = Team(threads, self._recording.step, scratch)
+        sums = CacheSums(self._recording, self._team)
+        self.expect_checksums, self.checksum = sums.expect, sums.checksum
 
     def forward(self, batch: Batch, collectives: Collectives[Tensor]) -> Tensor:
         """Runs the program, stopping at each operation with no kernel, and at all-reduces outside shared memory."""
@@ -92,14 +93,6 @@ class CpuBackend:
         self._sampled.count = rows
         self._team.run(self._sample)
         return token_ids
-
-    def checksum(self, words: Tensor, indices: Tensor) -> Tensor:
-        sums, width = self._sums, words.shape[2]
-        result = words.new_empty(len(indices), -(-width // CHECKSUM_WORDS))
-        sums.words, sums.width, sums.indices = words.data_ptr(), width, indices.data_ptr()
-        sums.result, sums.tasks_per_row, self._summed.count = result.data_ptr(), result.shape[1], result.numel()
-        self._team.run(self._checksum)
-        return result.sum(1)
 
     def _checked_shape(self, logits: Tensor) -> tuple[int, int]:
         rows, vocab = logits.shape

@@ -1,5 +1,6 @@
 """The CPU's `Operations`. Each only appends its phases to one program, which every step then runs."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from rankguard.kernels.cpu.packing import line_inputs
 from rankguard.kernels.cpu.structs import HALF_PANEL, PANEL, Floats, Struct, address_of
 from rankguard.kernels.cpu.threads import Phase, workspace
 from rankguard.kernels.ops import AttentionParams, DeltaRuleParams, Experts, Matrix, Model, ResidualUpdate
-from rankguard.spec.cache_layout import CachePlace, StatePlace
+from rankguard.spec.cache_layout import CachePlace, PagesPlace, StatePlace
 from rankguard.spec.deployment import ITEM_BYTES, Deployment
 from rankguard.spec.model_shape import Activation
 from rankguard.spec.sharding import AttentionShape, attention_shapes
@@ -79,7 +80,10 @@ class Recorder:
         self.all_reduces: dict[int, Value] = {}
         self.references: dict[int, ReferenceCall] = {}
         self._uses: dict[Value, list[tuple[int, str | None]]] = {}  # A phase's index, and any field of its argument.
+        self._first_pages: dict[PagesPlace, int] = {}
+        self._page_counts: Counter[int] = Counter()  # By cache group, which its table's start stands for.
         self.logits = model.forward(self, self)
+        self.pages_in_block = max(self._page_counts.values(), default=1)  # Each KV head's counts as one.
         self._assign_buffers()
 
     def run_reference(
@@ -311,6 +315,9 @@ class Recorder:
         shape, pages, cache_dtype = params.shape, self.cache.pages(params.place), self._deployment.cache_dtype
         format = structs.FORMATS[cache_dtype]
         value_width = HALF_PANEL if shape.value_dim % PANEL else PANEL
+        if params.place not in self._first_pages:
+            self._first_pages[params.place] = self._page_counts[params.place.table_start]
+            self._page_counts[params.place.table_start] += shape.kv_heads
         attention = structs.Attention(
             qkv_stride=source.width,
             rope=params.rope.data_ptr(),
@@ -329,6 +336,8 @@ class Recorder:
             cache=pages.data_ptr(),
             block_bytes=pages.stride(0),
             page_bytes=params.place.size // shape.kv_heads,
+            first_page=self._first_pages[params.place],
+            page_words=params.place.size // shape.kv_heads // 8,
             format=format,
             item_bytes=ITEM_BYTES[cache_dtype],
             value_width=value_width,

@@ -86,6 +86,9 @@ class Step(ctypes.Structure):
     run_splits: Int  # `runs * splits`.
     split_tokens: Int  # The tokens whose splits must be merged.
     exchange: Int  # The address of the `Exchange` that all-reduces go through.
+    sum_places: Int32Pointer  # For each block, its place in `page_sums`, or -1.
+    page_sums: Int64Pointer  # [pages of a block, places, 2]: a sum, and its words once it is taken. May be null.
+    places: Int
 
 
 @record
@@ -239,6 +242,8 @@ class Attention(ctypes.Structure):
     cache: BytePointer  # This layer's part of block 0.
     block_bytes: Int
     page_bytes: Int  # One KV head's share of this layer's part of a block.
+    first_page: Int  # This layer's, among the pages of its blocks.
+    page_words: Int
     format: Int
     item_bytes: Int
     value_width: Int

@@ -72,6 +72,9 @@ class CudaBackend:
     def mask(self, logits: Tensor, masks: Tensor) -> None:
         self._run("masking logits", logits, masks)
 
+    def expect_checksums(self, blocks: list[int]) -> None:
+        """A card reads a gigabyte in well under a millisecond, so the blocks are simply read again."""
+
     def checksum(self, words: Tensor, indices: Tensor) -> Tensor:
         return self._run("cache checksums", words, indices)
 

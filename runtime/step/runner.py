@@ -62,6 +62,7 @@ class Runner:
         """Launches the pass up to the logits, which needs no masks. `sample` must follow before the next pass."""
         for admission in step.admissions:
             self._rows.admit(admission)
+        self._stages.backend.expect_checksums(step.summed_blocks)
         values = self._rows.describe(step.segments)
         return self._stages.eager(values, faulty) if faulty else self._compute(values)
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from rankguard.kernels.cpu import structs
+from rankguard.kernels.cpu.native.checksums import sum_pages
 from rankguard.kernels.cpu.native.emit import CACHE_LINE, Emitter
 from rankguard.kernels.cpu.native.formats import place_of, read_item
-from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, phase, primitive
+from rankguard.kernels.cpu.native.language import Pointer, Struct, inlined, is_null, phase, primitive
 from rankguard.kernels.cpu.native.linear import multiply
 from rankguard.kernels.cpu.native.pages import head_of, page_of, rotate, scales_of, table_of, values_of
 from rankguard.kernels.cpu.native.rounding import round_to_pairs, to_pairs
@@ -96,7 +97,7 @@ def attend(attn: Struct, step: Struct, rows: Struct, first: int, stop: int, scra
             _prefetch_keys(attn, run, start, min(end, start + KEY_SPAN))
             _begin(attn, run, token, head)
             for stretch in range(start - start % STRETCH, end, STRETCH):
-                _attend_to_stretch(attn, run, max(start, stretch), min(end, stretch + STRETCH))
+                _attend_to_stretch(attn, step, run, max(start, stretch), min(end, stretch + STRETCH))
                 for row in range(run.rows):
                     sums, lanes = run.sums + row * attn.head_dim, row * LANES
                     _merge(attn, partials + row * stride, sums, load(run.peaks + lanes), load(run.totals + lanes))
@@ -118,7 +119,7 @@ def merge_splits(attn: Struct, step: Struct, rows: Struct, first: int, stop: int
 
 
 @inlined
-def _attend_to_stretch(attn: Struct, run: Run, start: int, end: int) -> None:
+def _attend_to_stretch(attn: Struct, step: Struct, run: Run, start: int, end: int) -> None:
     fill(run.sums, 0, run.rows * attn.head_dim, 0.0)
     fill(run.peaks, 0, run.rows * LANES, NO_PEAK)
     fill(run.totals, 0, run.rows * LANES, 0.0)
@@ -130,6 +131,8 @@ def _attend_to_stretch(attn: Struct, run: Run, start: int, end: int) -> None:
             _add_latents(attn, run, span, high)
         else:
             _add_values(attn, run, span, low, high)
+        if not is_null(step.page_sums):
+            sum_pages(attn, step, run.table, run.kv_head, low, high)
 
 
 @inlined

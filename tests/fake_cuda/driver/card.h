@@ -18,7 +18,7 @@
 #define API extern "C" __attribute__((visibility("default")))
 #define LOCKED std::lock_guard<std::recursive_mutex> locked(card().mutex)
 
-constexpr int CARDS = 2, CUDA_RELEASE = 13000, MULTIPROCESSORS = 132, MOST_SHARED_BYTES = 227 << 10;
+constexpr int CARDS = 3, CUDA_RELEASE = 13000, MULTIPROCESSORS = 132, MOST_SHARED_BYTES = 227 << 10;
 constexpr size_t CARD_BYTES = size_t{80} << 30, CONTEXT_BYTES = 500 << 20;
 
 enum class Kind { allocated, pinned, mapped };
