@@ -1,24 +1,28 @@
-"""Mixed load on a server that is starved or paused, at default settings. Any incident is a false alarm.
+"""Mixed load on a server that is starved, paused or uneven, at default settings. Any incident is a false alarm.
 
-python -m benchmarks.false_alarms busy|quota|pauses [--seconds 600]
+python -m benchmarks.false_alarms busy|quota|pauses|uneven|experts [--seconds 600]
 
 `quota` gives the server half a core, in a cgroup that it makes, so it needs root.
 """
 
 import argparse
+import os
 import random
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 from benchmarks.overhead import paused
 from tests.support.prompts import prompt
-from tests.support.server import REAL_MODEL, Server
+from tests.support.server import REAL_MIXTURE, REAL_MODEL, Server
 
 CLIENTS = 6
+LAUNCHES = {"uneven": (REAL_MODEL, "-tp", 3), "experts": (REAL_MIXTURE, "-tp", 2, "--max-model-len", 8192)}
 SPIN = "import sys, time\nend = time.time() + float(sys.argv[1])\nwhile time.time() < end: pass"
 
 
@@ -58,17 +62,48 @@ def pauses(server, stack, seconds):
     print(count, "pauses")
 
 
+def uneven(server, stack, seconds):
+    """Three ranks, whose standby is killed every 20 s, so that one is often warming up."""
+    for _ in range(int(seconds / 20)):
+        os.kill(server.wait_for_standby()["standby_pids"][0], signal.SIGKILL)
+        time.sleep(19)
+
+
+def experts(server, stack, seconds):
+    pass
+
+
+def slowdowns(server, end):
+    """Each second's largest. This is how near the ranks came to being named."""
+    seen = []
+    while time.monotonic() < end:
+        time.sleep(1)
+        seen.append(max((rank["slowdown"] for rank in server.status()["ranks"]), default=1))
+    return seen
+
+
 if __name__ == "__main__":
-    kinds = {kind.__name__: kind for kind in (busy, quota, pauses)}
+    kinds = {kind.__name__: kind for kind in (busy, quota, pauses, uneven, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--seconds", type=float, default=600)
     args = parser.parse_args()
-    with ExitStack() as stack, Server(REAL_MODEL, "-tp", 2) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    model, *flags = LAUNCHES.get(args.kind, (REAL_MODEL, "-tp", 2))
+    with ExitStack() as stack, Server(model, *flags) as server, ThreadPoolExecutor(CLIENTS + 1) as pool:
         before, end = server.wait_for_standby(), time.monotonic() + args.seconds
         clients = [pool.submit(client, server, seed, end) for seed in range(CLIENTS)]
+        seen = pool.submit(slowdowns, server, end)
         kinds[args.kind](server, stack, args.seconds)
         tokens, after = sum(each.result() for each in clients), server.status()
         print(f"{tokens} tokens; {len(after['incidents'])} incidents;", end=" ")
         print("the standby was", "kept" if after["standby_pids"] == before["standby_pids"] else "replaced")
-        print(*(line for line in server.log().splitlines() if "WARNING" in line), sep="\n")
+        print(f"the largest slowdown had a median of {median(seen.result()):.2f}, and reached {max(seen.result()):.2f}")
+        print(
+            *(
+                f"{server.metric(f'rankguard_{kind}_checks_total'):.0f} {kind} checks"
+                for kind in ("arithmetic", "cache")
+            )
+        )
+        print(
+            *(line for line in server.log().splitlines() if "WARNING" in line and "standby rank" not in line), sep="\n"
+        )

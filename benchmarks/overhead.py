@@ -1,16 +1,13 @@
 """What the server costs beside its arithmetic, and one stream's speed beside transformers'.
 
-python -m benchmarks.overhead [launch] [idle] [supervision] [checksums] [ranks]
+python -m benchmarks.overhead [launch] [idle] [supervision] [ranks]
 """
 
 import argparse
 import time
 from contextlib import ExitStack, contextmanager
 from math import log
-from pathlib import Path
 from statistics import mean, median, stdev
-
-import psutil
 
 from tests.support.prompts import prompt
 from tests.support.server import REAL_MODEL, Server
@@ -93,24 +90,6 @@ def supervision():
     )
 
 
-def checksums():
-    """While one rank verifies, the others wait for it. So the shares of time add up."""
-
-    def seconds():
-        newest = (max(psutil.Process(rank["pid"]).threads()) for rank in server.status()["ranks"])
-        return sum(int(Path(f"/proc/{thread.id}/schedstat").read_text().split()[0]) for thread in newest) / 1e9
-
-    for size in (1, 2):
-        with Server(REAL_MODEL, "-tp", size) as server:
-            stream = server.stream(prompt(16), 4000)
-            stream.wait_for_tokens(20)
-            before, began = seconds(), time.monotonic()
-            time.sleep(IDLE_SECONDS)
-            share = (seconds() - before) / (time.monotonic() - began)
-            print(f"under load on {size} rank(s), verifying takes {share:.2%} of the time")
-            assert stream.running
-
-
 def ranks():
     import torch
     from transformers import AutoModelForCausalLM
@@ -137,7 +116,7 @@ def ranks():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (launch, idle, supervision, checksums, ranks)}
+    parts = {part.__name__: part for part in (launch, idle, supervision, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for name in parser.parse_args().parts or parts:

@@ -77,8 +77,11 @@ class Device(Protocol):
     def backend(self, model: Model, cache: Tensor, deployment: Deployment | None = None) -> Backend:
         """`cache` holds the deployment's states, by default the launch's, and then as many blocks as fit."""
 
-    def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
-        """How many blocks the cache gets, the same on every rank and at most the deployment's."""
+    def fit_blocks(self, run_largest_step: Callable[[], None], kept_bytes: int) -> int:
+        """How many blocks the cache gets, the same on every rank and at most the deployment's.
+
+        `kept_bytes` are the rank's weights, if they were on the device before the rank opened it.
+        """
 
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:
         """Compiles every kernel, captures any graphs, and returns the fastest way to run `stages`.

@@ -26,6 +26,7 @@ PROMPT_TOKENS = 16
 STATES = 2  # The prompt writes one, and the token after it the other.
 # The product's size, and how many are timed together. A card needs more work to use all its multiprocessors.
 PRODUCTS = {"cpu": (256, 1), "cuda": (2048, 16)}
+CARD_PRODUCT_BYTES = 128 << 20  # Its working memory, which is free again before any graph is captured.
 TERMS = 128  # In each sum of the product. bfloat16 holds every integer up to twice this.
 TIMINGS = 5
 

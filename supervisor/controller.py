@@ -1,7 +1,6 @@
 """Tells recovery what happens, and carries out the actions that come back. No decision is made here."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from collections.abc import Coroutine, Mapping
@@ -167,8 +166,9 @@ class Controller:
             )
 
     async def _preload(self, devices: list[Device]) -> None:
-        await self._placer.preload(devices)
-        self.notify(ev.Preloaded())
+        if failure := await self._placer.preload(devices):
+            self.notify(ev.ProbeFailed(*failure))
+        self.notify(ev.Preloaded(spare_works=not failure))
 
     async def _place(self, devices: list[Device], reloads: bool) -> None:
         try:
@@ -182,9 +182,7 @@ class Controller:
         stacks = await group.collect_stacks() if verdict else {}
         exit_codes = await group.fence()
         verdict = verdict and await group.explain(verdict)
-        if verdict and verdict.damage == "arithmetic" and verdict.rank is not None:
-            passed_at = self._arithmetic.passed_at.get(group.placement.devices[verdict.rank])
-            verdict = dataclasses.replace(verdict, damaged_since=passed_at)
+        verdict = verdict and self._arithmetic.note_verdict(verdict, group)
         self.notify(
             ev.Fenced(
                 epoch=group.epoch,

@@ -73,7 +73,7 @@ class RanksRecovered(Struct):
 
 
 class Preloaded(Struct):
-    """The spare has its weights, or could not load them beside the group that serves."""
+    spare_works: bool  # If so, it has its weights, or had no room for them beside the group that serves.
 
 
 class ProbePassed(Struct):
@@ -83,7 +83,7 @@ class ProbePassed(Struct):
 
 
 class ProbeFailed(Struct):
-    """Also sent for each device that fails the survey at launch."""
+    """Also sent for each device that fails the survey at launch, and for a spare that fails before a move."""
 
     device: Device
     problem: str

@@ -81,15 +81,26 @@ class Placer:
                 await cluster.keeper(host).call(ReleaseMemory(tuple(self._weights_ids.values())))
         return await self.place(sound)
 
-    async def preload(self, sound: list[Device]) -> None:
-        """Proves the kernels on the spares that would join the group, and has them load their weights."""
-        serving = self._devices
-        placement = await self._place(sound)
-        for rank, device in enumerate(placement.devices):
-            if device not in serving and placement.lasting_memory:
-                job = LoadWeights(rank_launch(self._context, placement, 0, rank, None), placement.weights_ids[rank])
-                if problem := await self._ask(device, job):
+    async def preload(self, sound: list[Device]) -> tuple[Device, str] | None:
+        """Proves the kernels on the spare that would join the group, and has it load its weights.
+
+        Returns the spare and its problem, if it cannot be counted on. One that only lacks room for now can.
+        """
+        seconds = self._context.settings.startup_timeout
+        for rank, device in enumerate(self._largest_fit(sound)[0]):
+            if device in self._devices:
+                continue
+            if problem := await self.survey_again(device):
+                return device, problem
+            if not (placement := await self._place(sound)).lasting_memory:
+                break
+            job = LoadWeights(rank_launch(self._context, placement, 0, rank, None), placement.weights_ids[rank])
+            try:
+                if problem := await asyncio.wait_for(self._ask(device, job), seconds):
                     logger.info("%s could not load its weights ahead of the move: %s", self.name(device), problem)
+            except TimeoutError:
+                return device, f"it did not load its weights in {seconds:g} s"
+        return None
 
     async def place(self, sound: list[Device]) -> Placement:
         """The largest group that the model fits on. Raises SetupError if there is none."""
@@ -229,6 +240,19 @@ class Placer:
 
 
 def _weights_keys(devices: list[Device], deployment: Deployment) -> list[Hashable]:
-    """All that a rank's weights depend on, besides the files. The RoPE tables are as long as the context."""
-    layout = deployment.shape, deployment.dtype, deployment.max_model_len
-    return [(device, device.host, shard, layout) for device, shard in zip(devices, deployment.shards, strict=True)]
+    """All that a rank's weights depend on, besides the files.
+
+    Their RoPE tables are as long as the context, and they hold the rank's share of its host's checksum of the files.
+    """
+    layout, hosts = (deployment.shape, deployment.dtype, deployment.max_model_len), [device.host for device in devices]
+    return [
+        (
+            device,
+            device.host,
+            hosts[:rank].count(device.host),
+            hosts.count(device.host),
+            deployment.shards[rank],
+            layout,
+        )
+        for rank, device in enumerate(devices)
+    ]

@@ -63,7 +63,7 @@ class CpuDevice(HostMemory):
             os.sched_setaffinity(0, self._cores)
         return CpuBackend(deployment or launch.deployment, launch.rank, model, cache, self.threads)
 
-    def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
+    def fit_blocks(self, run_largest_step: Callable[[], None], kept_bytes: int) -> int:
         return self._launch.deployment.num_blocks
 
     def accelerate(self, stages: Stages, announce: Callable[[str], None]) -> Compute:

@@ -28,6 +28,7 @@ class Profile:
     opened: int
     connected: int
     at_peak: int  # With the weights loaded, and the largest step's working memory and all states still held.
+    kept: int = 0  # Bytes of the rank's weights that were on the card before it was opened.
 
 
 def blocks_that_fit(launch: Launch, profile: Profile) -> int:
@@ -38,9 +39,10 @@ def blocks_that_fit(launch: Launch, profile: Profile) -> int:
     token_table = 4 * deployment.max_num_seqs * deployment.max_model_len
     to_come = sharers * graphs
     if deployment.standby:
-        own = CONTEXT_BYTES + graphs + token_table + known_answer.cache_bytes(deployment, launch.rank)
+        own = CONTEXT_BYTES + max(graphs, known_answer.CARD_PRODUCT_BYTES) + token_table
+        own += known_answer.cache_bytes(deployment, launch.rank)
         to_come += profile.opened - profile.connected + sharers * own
-    used = sharers * CONTEXT_BYTES + profile.opened - profile.at_peak
+    used = sharers * (CONTEXT_BYTES + profile.kept) + profile.opened - profile.at_peak
     on_card = profile.at_peak - to_come
     in_share = min(on_card, int(launch.memory_share * profile.total) - used - to_come)
 

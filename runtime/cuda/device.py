@@ -82,12 +82,14 @@ class CudaDevice:
     def backend(self, model: Model, cache: Tensor, deployment: Deployment | None = None) -> Backend:
         return CudaBackend(deployment or self._launch.deployment, self._launch.rank, model, cache, self._ticker)
 
-    def fit_blocks(self, run_largest_step: Callable[[], None]) -> int:
+    def fit_blocks(self, run_largest_step: Callable[[], None], kept_bytes: int) -> int:
         self._card.release_spare_memory()
         if not INTERPRETED:  # The interpreter would take minutes, and measure nothing.
             run_largest_step()
         opened = self._opened
-        profile = Profile(opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes())
+        profile = Profile(
+            opened.total_bytes, opened.free_bytes, self._free_when_connected, self._free_bytes(), kept_bytes
+        )
         self._card.release_spare_memory()  # That step's scratch cache held states, which the real cache needs room for.
         return self._communicator.min_over_ranks(blocks_that_fit(self._launch, profile))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankguard.kernels.cache import KVCache
 from rankguard.kernels.ops import Collectives
-from rankguard.rpc.messages import Inject, Launch, Step
+from rankguard.rpc.messages import Inject, LastingFaults, Launch, Step
 from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.step.runner import Runner
 from rankguard.spec.deployment import ITEM_BYTES
@@ -24,6 +24,13 @@ WRONG_FACTOR = 1 + 2**-7  # The least error that changes every value in bfloat16
 def check_device(*, lost: bool) -> None:
     if lost:
         raise DeviceError("the device does not answer (injected)")
+
+
+def with_device_faults(lasting: LastingFaults, collectives: Collectives[Tensor]) -> Collectives[Tensor]:
+    """A device's own faults strike all its work, inside a step or not."""
+    if lasting.slow_factor == 1 and not lasting.wrong_arithmetic:
+        return collectives
+    return _FaultyCollectives(collectives, None, lasting.slow_factor, lasting.wrong_arithmetic)
 
 
 class Faults:
@@ -76,10 +83,7 @@ class Faults:
         return time.monotonic() - self._step_began if self._rank in self._slow else 0.0
 
     def on_device(self, collectives: Collectives[Tensor]) -> Collectives[Tensor]:
-        """Adds the device's own faults, which strike all its work, inside a step or not."""
-        if self._lasting.slow_factor == 1 and not self._lasting.wrong_arithmetic:
-            return collectives
-        return _FaultyCollectives(collectives, None, self._lasting.slow_factor, self._lasting.wrong_arithmetic)
+        return with_device_faults(self._lasting, collectives)
 
     def _flip_a_sign(self, block: int) -> None:
         """Flips the highest bit of the block's first value, which every cache group uses."""

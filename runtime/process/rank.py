@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -33,7 +34,7 @@ from rankguard.runtime.cpu.device import CpuDevice
 from rankguard.runtime.device import Device, DeviceError, Region
 from rankguard.runtime.known_answer import KnownAnswer, WrongArithmeticError, time_exact_product
 from rankguard.runtime.process.errors import classify, summarize
-from rankguard.runtime.process.faults import Faults, check_device
+from rankguard.runtime.process.faults import Faults, check_device, with_device_faults
 from rankguard.runtime.process.starvation import Starvation
 from rankguard.runtime.step.runner import Launched, Runner
 from rankguard.runtime.weights.checksums import Checksums, DamagedWeightsError
@@ -112,16 +113,16 @@ class Rank:
         launch = self._launch
         device = self._device = open_device(launch, self._descriptors.get("rendezvous"))
         collectives = device.connect(self._announce)
+        product_seconds = time_exact_product(launch.deployment, device, partial(with_device_faults, launch.faults))
         kept, share = self._descriptors.get("weights"), (launch.local_rank, launch.local_ranks)
         decoder, weights = load_weights(launch.deployment, launch.rank, device, kept, self._note_loaded, share)
         self._checksums = Checksums(weights.data)
         self._hand_over("weights", weights)
         self._known_answer = KnownAnswer(launch.deployment, launch.rank, device, decoder)
-        cache = self._open_cache(device, decoder, collectives)
+        cache = self._open_cache(device, decoder, collectives, 0 if kept is None else len(weights.data))
         self._hand_over("cache", cache)
         backend = device.backend(decoder, cache.data)
         runner, faults = Runner(launch, device, backend, collectives), Faults(launch, device, weights, backend.cache)
-        product_seconds = time_exact_product(launch.deployment, device, faults.on_device)
         collectives_per_step = runner.warm_up(self._announce)
         ready = Ready(
             launch.epoch,
@@ -151,7 +152,7 @@ class Rank:
     def _note_checked(self) -> None:
         self._checked += 1
 
-    def _open_cache(self, device: Device, decoder: Model, collectives: Collectives[Tensor]) -> Region:
+    def _open_cache(self, device: Device, decoder: Model, collectives: Collectives[Tensor], kept_bytes: int) -> Region:
         launch, deployment = self._launch, self._launch.deployment
         if "cache" in self._descriptors:
             return device.map_region(self._descriptors["cache"], deployment.cache_bytes(launch.rank), writable=True)
@@ -160,7 +161,7 @@ class Rank:
             scratch = torch.zeros(deployment.cache_bytes(launch.rank, 1), dtype=torch.uint8, device=device.torch_device)
             Runner(launch, device, device.backend(decoder, scratch), collectives).run_largest_step()
 
-        blocks = device.fit_blocks(run_largest_step) if launch.memory_share else deployment.num_blocks
+        blocks = device.fit_blocks(run_largest_step, kept_bytes) if launch.memory_share else deployment.num_blocks
         return device.create_region(deployment.cache_bytes(launch.rank, blocks))
 
     def _hand_over(self, name: str, region: Region) -> None:

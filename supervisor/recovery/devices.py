@@ -125,7 +125,7 @@ class Devices(Struct, kw_only=True):
 
     def note_failed_probe(self, device: Device, problem: str, now: float) -> list[ev.Action]:
         if not (entry := self.aside.get(device)):
-            return self.set_aside(device, problem, now)  # The survey at launch found the problem.
+            return self.set_aside(device, problem, now)  # A survey at launch, or before a move, found it.
         failures = entry.failed_probes + 1
         entry = replace(entry, probe_at=now + back_off(failures, 1, 15, 1.5), failed_probes=failures)
         self.aside = {**self.aside, device: entry}

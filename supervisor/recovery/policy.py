@@ -117,8 +117,8 @@ def _react(s: State, event: ev.Event, now: float) -> list[ev.Action]:
             return s.stragglers.note_slow(event, s.groups.served_epoch, device, s.devices.healthy, now)
         case ev.RanksRecovered(devices):
             s.stragglers.note_recovered(devices)
-        case ev.Preloaded():
-            s.stragglers.note_preloaded()
+        case ev.Preloaded(spare_works):
+            s.stragglers.note_preloaded(spare_works)
         case ev.ProbeFailed(device, problem):
             return s.devices.note_failed_probe(device, problem, now)
         case ev.ProbePassed(device, ranks_that_fit, slowdown):
@@ -142,10 +142,12 @@ def _after_fence(s: State, fenced: ev.Fenced, now: float) -> list[ev.Action]:
         return actions
     if was_active:
         actions += s.devices.note_fenced(fenced, now)
-    if fenced.verdict and fenced.verdict.cuts:
-        actions += s.devices.note_cuts(fenced.verdict.cuts, now)
-    if fenced.verdict and fenced.verdict.cache_damage:
-        actions.append(ev.DropDamaged(fenced.verdict.cache_damage))
+    if found := fenced.verdict:  # These hold even if a lost host has become the incident's cause.
+        actions += s.devices.note_cuts(found.cuts, now)
+        if found.cache_damage:
+            actions.append(ev.DropDamaged(found.cache_damage))
+        if found.damage == "weights":
+            s.groups.reload_weights(fenced.devices)
     if verdict:
         actions += _assign_fault(s, fenced, verdict, now)
     if may_have_corrupted_cache(fenced):
@@ -162,21 +164,19 @@ def _assign_fault(s: State, fenced: ev.Fenced, verdict: Verdict, now: float) -> 
     s.blame.note_failure(steps, verdict)
     if verdict.damage:
         s.blame.forget_suspects()  # The damage explains the deaths so far.
-    if verdict.damage == "weights":
-        s.groups.reload_weights(fenced.devices)
-    elif at_fault and (verdict.cause in ("device_lost", "slow") or verdict.damage == "arithmetic"):
+    if verdict.damage in ("weights", "cache"):
+        return []
+    if at_fault and (verdict.cause in ("device_lost", "slow") or verdict.damage == "arithmetic"):
         # The next placement has an empty cache, so nothing that the device wrote is read again.
         return s.devices.set_aside(at_fault, verdict.detail, now, "slow" if verdict.cause == "slow" else "broken")
-    elif verdict.damage == "cache":
-        return []
-    elif fenced.epoch != s.groups.served_epoch or in_control:
+    if fenced.epoch != s.groups.served_epoch or in_control:
         return _blame_device(s, fenced, verdict, at_fault, now)
-    elif steps:
+    if steps:
         actions = s.blame.accuse(fenced, verdict, s.step_size.tokens, s.groups.serving_since, now)
         if verdict.cause == "out_of_memory" and not is_lone_trial(steps):  # A lone suspect has a budget of its own.
             s.step_size.note_out_of_memory(max(step.tokens for step in steps), now)
         return actions
-    elif not verdict.is_from_outside:
+    if not verdict.is_from_outside:
         s.blame.require_control()  # An idle group has failed, so test the next one before clients use it.
     return []
 

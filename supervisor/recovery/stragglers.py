@@ -14,6 +14,7 @@ Invariants:
 """
 
 from collections.abc import Collection, Sequence
+from logging import WARNING
 
 from msgspec import Struct
 
@@ -49,13 +50,17 @@ class Stragglers(Struct, kw_only=True):
             ]
         if slow.has_spare or finding.lost_seconds >= slow.load_seconds:
             self.move, self.is_preloading = Verdict("slow", finding.rank, detail, since), slow.has_spare
-        return [ev.Preload([other for other in healthy if other != device])] if self.is_preloading else []
+        if not self.is_preloading:
+            return []
+        log = ev.Log(WARNING, f"rank {finding.rank} is slow, so a spare is loading its share: {detail}")
+        return [log, ev.Preload([other for other in healthy if other != device])]
 
     def note_recovered(self, devices: Collection[Device]) -> None:
         self.reported = self.reported.difference(devices)
 
-    def note_preloaded(self) -> None:
-        self.is_preloading = False
+    def note_preloaded(self, spare_works: bool) -> None:
+        """Without the spare, the next finding is weighed afresh."""
+        self.move, self.is_preloading = self.move if spare_works else None, False
 
     def take_due_move(self) -> Verdict | None:
         if self.is_preloading:

@@ -53,7 +53,7 @@ class GroupsChecker:
             case ev.Fenced(epoch=epoch, verdict=verdict):
                 self.fencing.remove(epoch)
                 self.writer = None if self.writer == epoch else self.writer
-                if verdict and verdict.damage == "weights" and not event.lost_hosts:
+                if verdict and verdict.damage == "weights":
                     self.damaged.add(self.placements[epoch].weights_ids[verdict.rank])
                 crashed = any(map(may_corrupt_memory, event.exit_codes.values()))
                 return crashed or (verdict and verdict.may_corrupt_memory)

@@ -114,7 +114,10 @@ class Group:
     def check_arithmetic(self, index, check):
         if self._answer(rank := self.ranks[index]) == check.known_answers[index]:
             if rank.is_running:
-                self.machines.to_front(rank, Checked(check.epoch, index, check.id, self.machines.check_seconds))
+                seconds = self.machines.check_seconds
+                self.machines.loop.call_later(
+                    seconds, self.machines.to_front, rank, Checked(check.epoch, index, check.id, seconds)
+                )
         elif rank.weights.damage:
             self.verify_weights()
         else:
@@ -163,7 +166,7 @@ class Group:
         if self._all_run():
             kept, self.memory["kept"] = self.memory["kept"], True
             for index, rank in self.ranks.items():
-                launch, files = rank.launch, rank.weights.files * (rank.launch.local_rank == 0)
+                launch, files = rank.launch, rank.weights.files
                 ready = Ready(launch.epoch, index, launch.deployment.num_blocks, COLLECTIVES, kept, 1, 1, files, chosen)
                 ready.files_version, ready.known_answer = rank.weights.version, self._answer(rank)
                 ready.product_seconds = PRODUCT_SECONDS * self.machines.slow_devices.get(launch.device_id, 1)
@@ -355,10 +358,13 @@ class Machines:
         memory["cache"][key] = Flipped(rank, memory["cache"][key])
 
     def load_weights(self, launch, weights_id):
+        share = sum(range(1, 17)[launch.local_rank :: launch.local_ranks])  # Of the host's checksum of the files.
         if weights_id is None:
-            return Weights(self.files, self.files_version, 0)
+            return Weights(self.files * share, self.files_version, 0)
         if weights_id not in self.weights:
-            self.weights[weights_id] = Weights(self.files, self.files_version, self.loop.time() + self.load_seconds)
+            self.weights[weights_id] = Weights(
+                self.files * share, self.files_version, self.loop.time() + self.load_seconds
+            )
             self.loads.append((launch.device_id, launch.rank))
         return self.weights[weights_id]
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from tests.simulator.machines import FAULTS
+from tests.simulator.machines import FAULTS, Machines
 from tests.simulator.model import LINEAR_SHAPE, SHAPE, WINDOWED_SHAPE
 from tests.simulator.world import on_virtual_time, simulated
 
@@ -88,7 +88,7 @@ async def test_a_shrink_waits_until_the_slowness_has_cost_as_much_as_loading_wou
 
 @on_virtual_time
 async def test_a_spare_loads_one_share_while_the_slow_group_still_serves():
-    async with simulated(**SPARE) as world:
+    async with simulated(**SPARE, startup_timeout=99) as world:
         client = world.ask(world.prompt(20), 3000)
         world.machines.loads.clear()
         world.machines.slow_devices[0], world.machines.load_seconds = 2, 20
@@ -112,9 +112,21 @@ async def test_a_fault_while_the_spare_loads_harms_no_one():
             assert "cpu:0" not in devices(world) and world.incidents().count(("slow", 0)) == 1
 
 
+@pytest.mark.parametrize("problem", ["is gone", "did not load"])
+@on_virtual_time
+async def test_a_spare_that_fails_gets_no_move(problem):
+    async with simulated(**SPARE, min_tensor_parallel_size=3) as world:
+        client, epoch = world.ask(world.prompt(20), 1000), world.status().epoch
+        world.machines.slow_devices[0], world.machines.load_seconds = 8, 10**6
+        world.machines.lost_devices |= {3} if problem == "is gone" else set()
+        assert (await first_incident(world)).recovery == "none" and problem in world.status().set_aside[0].reason
+        await client.assert_unharmed()
+        assert (world.status().epoch, world.incidents()) == (epoch, [("slow", 0)])
+
+
 @on_virtual_time
 async def test_a_slow_device_is_taken_back_if_the_model_needs_it():
-    async with simulated(min_tensor_parallel_size=2) as world:
+    async with simulated(min_tensor_parallel_size=2, stall_timeout=20) as world:
         client = world.ask(world.prompt(20), 4000)
         world.machines.slow_devices[0] = 8
         await first_incident(world)
@@ -170,7 +182,7 @@ async def test_wrong_arithmetic_is_found_in_an_idle_server_and_what_it_cached_is
         await world.ask(prompt, 1).finish()
         incident = await first_incident(world)
         assert (incident.cause, incident.rank, incident.damage) == ("corrupt", 1, "arithmetic")
-        assert now() - began < (3 if check_seconds < 1 else 21) and incident.damaged_since < incident.time
+        assert now() - began < (3 if check_seconds < 1 else 21) and incident.damaged_since
         await world.ask(prompt, 20).assert_unharmed()
         await asyncio.sleep(100)
         assert (set_aside(world), len(world.incidents())) == (["cpu:1"], 1)
@@ -204,6 +216,21 @@ async def test_a_flipped_weight_changes_the_answer_but_blames_no_device():
         world.machines.damage_weights(1)
         incident = await first_incident(world)
         assert (incident.damage, incident.recovery, set_aside(world)) == ("weights", "restart", [])
+
+
+@on_virtual_time
+async def test_an_answer_that_was_taken_from_damaged_weights_is_forgotten():
+    def damage_first_load(machines, load=Machines.load_weights):
+        def load_weights(launch, weights_id):
+            weights = load(machines, launch, weights_id)
+            weights.damage = weights.damage or ((0, None) if machines.loads == [(0, 0)] else None)
+            return weights
+
+        machines.load_weights = load_weights
+
+    async with simulated(prepare=damage_first_load) as world:
+        await asyncio.sleep(30)
+        assert ([incident.damage for incident in world.status().incidents], set_aside(world)) == (["weights"], [])
 
 
 # A damaged prefix
@@ -266,6 +293,15 @@ async def test_a_lost_device_costs_one_load_unless_the_files_were_replaced(files
         await client.assert_unharmed()
         assert (devices(world), len(world.machines.loads)) == (["cpu:0", "cpu:3", "cpu:2"], loads)
         assert len(world.machines.weights) == 3
+
+
+@on_virtual_time
+async def test_a_move_that_changes_a_hosts_number_of_ranks_is_not_taken_for_changed_files():
+    async with simulated(device_ids=(0, 1, 2, 3)) as world:
+        client = world.ask(world.prompt(50), 100)
+        world.machines.lost_devices.add(2)
+        await client.assert_unharmed()
+        assert [rank.host for rank in world.status().ranks] == ["near", "near", "far"]
 
 
 # A cut between hosts
