@@ -6,6 +6,7 @@ python -m benchmarks.false_alarms busy|quota|pauses|uneven|experts [--seconds 60
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -22,7 +23,11 @@ from tests.support.prompts import prompt
 from tests.support.server import REAL_MIXTURE, REAL_MODEL, Server
 
 CLIENTS = 6
-LAUNCHES = {"uneven": (REAL_MODEL, "-tp", 3), "experts": (REAL_MIXTURE, "-tp", 2, "--max-model-len", 8192)}
+FOUR_KV_HEADS = json.dumps({"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64})
+LAUNCHES = {
+    "uneven": (REAL_MODEL, "-tp", 3, "--load-format", "dummy", "--hf-overrides", FOUR_KV_HEADS),
+    "experts": (REAL_MIXTURE, "-tp", 2, "--max-model-len", 8192),
+}
 SPIN = "import sys, time\nend = time.time() + float(sys.argv[1])\nwhile time.time() < end: pass"
 
 
@@ -30,7 +35,8 @@ def client(server, seed, end):
     rng, tokens = random.Random(seed), 0
     while time.monotonic() < end:
         fields = rng.choice([{}, {"temperature": 1, "top_p": 0.9}, {"logprobs": 5}, {"frequency_penalty": 0.5}])
-        ids, count = prompt(rng.choice([8, 8, 100, 100, 1500]), rng.randrange(10**6)), rng.randint(1, 60)
+        text = rng.randrange(rng.choice([3, 10**6]))  # Half of the prompts come from the prefix cache.
+        ids, count = prompt(rng.choice([8, 8, 100, 100, 1500]), text), rng.randint(1, 60)
         assert len(server.stream(ids, count, **fields).finish()) == count
         tokens += len(ids) + count
     return tokens
@@ -63,7 +69,7 @@ def pauses(server, stack, seconds):
 
 
 def uneven(server, stack, seconds):
-    """Three ranks, whose standby is killed every 20 s, so that one is often warming up."""
+    """One of three ranks has half of the heads. The standby is killed every 20 s, so that one is often warming up."""
     for _ in range(int(seconds / 20)):
         os.kill(server.wait_for_standby()["standby_pids"][0], signal.SIGKILL)
         time.sleep(19)
