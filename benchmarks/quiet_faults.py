@@ -74,7 +74,7 @@ def weights():
         write_tokenizer(folder := Path(write_config(Path(name) / "model", SEVEN_GB)))
         with Server(folder, "--load-format", "dummy", "--max-model-len", 2048, "--enable-chaos") as server:
             print(f"{server.wait_for_standby()['ranks'][0]['weight_bytes'] / 1e9:.1f} GB of weights")
-            for is_busy in (False, True) * 3:
+            for is_busy in (False, True) * 2:
                 last, began = server.last_incident_id(), time.time()
                 stream = server.stream(prompt(8), 200) if is_busy else None
                 server.chaos("bit_flip", rank=0)

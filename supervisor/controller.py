@@ -17,6 +17,7 @@ from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.engine import Engine
 from rankguard.supervisor.group import Context, Group
 from rankguard.supervisor.placer import Placer
+from rankguard.supervisor.probes import Probes
 from rankguard.supervisor.recovery import policy
 from rankguard.supervisor.slowness import RECOVERED, Slowness
 from rankguard.supervisor.telemetry.history import TokenHistory
@@ -42,6 +43,7 @@ class Controller:
         self._placer = placer
         self._incidents = incidents
         self._metrics = metrics
+        self._probes = Probes(context, placer, self.groups)
         self._arithmetic = ArithmeticChecks(context.clock, metrics)
         self._load_seconds = 0.0  # What the first group of the placement took to start.
         self._preloading: asyncio.Task[None] | None = None
@@ -122,8 +124,8 @@ class Controller:
                 self.aside_since[device] = time.time()
                 detail = f"{self._placer.name(device)} on {device.host} is set aside: {reason}"
                 self._incidents.note("device_set_aside", detail, logging.WARNING)
-            case ev.Probe(device, epoch, control):
-                self._spawn(self._probe(device, epoch, control))
+            case ev.Probe():
+                self._spawn(self._probe(action))
             case ev.TakeBack(device):
                 self._incidents.note("device_back", f"{self._placer.name(device)} on {device.host} works again")
             case ev.PlanSteps():
@@ -197,41 +199,13 @@ class Controller:
         )
         del self.groups[group.epoch]
 
-    async def _probe(self, device: Device, epoch: int, control: StepRule) -> None:
-        outcome: str | float | None = await self._placer.survey_again(device) or await self._find_cut(device)
-        outcome = outcome or await self._run_control_alone(device, epoch, control)
+    async def _probe(self, probe: ev.Probe) -> None:
+        device, outcome = probe.device, await self._probes.run(probe, self.state.devices.healthy)
         if isinstance(outcome, str):
             self.notify(ev.ProbeFailed(device, outcome))
         else:
             ranks = self._placer.ranks_that_fit(self.state.devices.healthy_with(device))
             self.notify(ev.ProbePassed(device, ranks, self._arithmetic.slowdown(device, outcome)))
-
-    async def _find_cut(self, device: Device) -> str | None:
-        cuts = await self._context.links.find_cuts([each.host for each in self.state.devices.healthy_with(device)])
-        others = [other for cut in cuts if device.host in cut for other in cut if other != device.host]
-        return f"its host cannot reach {', '.join(others)}" if others else None
-
-    async def _run_control_alone(self, device: Device, epoch: int, control: StepRule) -> str | float:
-        """Runs the control on a small made-up model, on this one device.
-
-        Returns why that failed, or else the device's time for a fixed piece of work.
-        """
-        outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-
-        def hear(event: ev.Event) -> None:
-            if isinstance(event, ev.GroupReady):
-                engine.attach(group)
-            elif not outcome.done():
-                engine.detach()
-                outcome.set_result(event.verdict.detail if isinstance(event, ev.GroupFailed) else None)
-
-        placement = self._placer.place_alone(device)
-        engine = Engine(self._context, placement.deployment, Metrics("", 1), lambda: [control], hear)
-        group = self.groups[epoch] = Group(epoch, placement, self._context, hear)
-        problem = await outcome
-        await group.fence()
-        del self.groups[epoch]
-        return problem or next(member.ready.product_seconds for member in group.members if member.ready)
 
     def _step_rules(self) -> list[StepRule]:
         return policy.step_rules(self.state, self._context.clock.now())

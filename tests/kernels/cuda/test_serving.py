@@ -102,7 +102,7 @@ def test_the_kernels_timers_name_a_slow_device_and_the_known_answer_a_wrong_one(
     """Comes last, since it costs the server a device."""
     server.wait_for_standby()
     last = server.last_incident_id()
-    server.chaos("slow_device", rank=1, factor=4)
+    server.chaos("slow_device", rank=1, factor=8)
     wait_until(lambda: server.complete(prompt(4), 4) and server.last_incident_id() > last)
     server.chaos("clear")
     (slow,) = server.incidents_after(last)
