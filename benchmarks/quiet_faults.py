@@ -131,14 +131,19 @@ def throughput():
 
 def first_token():
     """A prompt that ends just past a block has the least left to compute, so there the check weighs most."""
-    ids = prompt(4001)
-    with with_and_without_checks() as servers:
-        for server in servers:
-            server.complete(ids, 1)
-        for length in (500, 513, 1000, 1025, 3984, 4001):
-            pairs = take_turns(servers, lambda server, _, length=length: first_token_seconds(server, ids[:length]), 40)
-            added, bare = median(checked - bare for checked, bare in pairs), median(bare for _, bare in pairs)
-            print(f"{length} tokens: {1e3 * added:.1f} ms more than {1e3 * bare:.1f} ms, or {added / bare:.1%}")
+    ids, rng = prompt(4001), random.Random(0)
+    pairs = {length: [] for length in (500, 513, 1000, 1025, 3984, 4001)}
+    for _ in range(3):
+        with with_and_without_checks() as servers:
+            for server in servers:
+                server.complete(ids, 1)
+            for length in [*pairs] * 25:
+                # No server is stopped here: its verification would catch up just as each turn began.
+                seconds = {own: first_token_seconds(servers[own], ids[:length]) for own in rng.sample((0, 1), 2)}
+                pairs[length].append((seconds[0], seconds[1]))
+    for length, own in pairs.items():
+        added, bare = median(checked - bare for checked, bare in own), median(bare for _, bare in own)
+        print(f"{length} tokens: {1e3 * added:.1f} ms more than {1e3 * bare:.1f} ms, or {added / bare:.1%}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from rankguard.supervisor.group import Group
 from rankguard.supervisor.telemetry.metrics import Metrics
 
 # A check comes every so many times its own length, within these bounds.
-SPACING, LEAST_SECONDS, MOST_SECONDS = 400, 2.0, 20.0
+SPACING, LEAST_SECONDS, MOST_SECONDS = 600, 2.0, 20.0
 LOST_SECONDS = 60.0  # A check may wait behind long steps, so the next is sent only once it is this late.
 
 

@@ -8,6 +8,11 @@ WATCH_SECONDS = 0.05
 LONGEST_GAP_SECONDS = 0.125
 
 
+def until_next_watch(now: float) -> float:
+    """All watches fall on one beat, so that an idle front wakes once for them all."""
+    return (round(now / WATCH_SECONDS) + 1) * WATCH_SECONDS - now
+
+
 class RunClock:
     """Deadlines are checked every WATCH_SECONDS, so a longer gap between two readings means that the front paused."""
 

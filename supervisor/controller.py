@@ -11,7 +11,7 @@ from rankguard.scheduler.scheduler import Plan, StepRule
 from rankguard.spec.errors import SetupError
 from rankguard.supervisor import events as ev
 from rankguard.supervisor.arithmetic import ArithmeticChecks
-from rankguard.supervisor.clock import WATCH_SECONDS
+from rankguard.supervisor.clock import until_next_watch
 from rankguard.supervisor.cluster import Device, Placement
 from rankguard.supervisor.detection import Verdict
 from rankguard.supervisor.engine import Engine
@@ -144,8 +144,9 @@ class Controller:
             self._arithmetic.tick(self.engine.group)
             self._incidents.report(self.engine.outages.updates())
             self.history.note(time.time(), self._metrics.generation_tokens)
-            due = self._context.clock.wall() + WATCH_SECONDS
-            await asyncio.sleep(WATCH_SECONDS)
+            now = self._context.clock.wall()
+            due = now + until_next_watch(now)
+            await asyncio.sleep(due - now)
             self._metrics.loop_lag.observe(max(0, self._context.clock.wall() - due))
 
     def _note_commit(self, plan: Plan, results: list[Result]) -> None:

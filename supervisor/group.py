@@ -22,7 +22,7 @@ from rankguard.rpc.messages import (
 )
 from rankguard.spec.kernel_choices import SMALL_ALL_REDUCE
 from rankguard.spec.settings.schema import Settings
-from rankguard.supervisor.clock import WATCH_SECONDS, RunClock
+from rankguard.supervisor.clock import RunClock, until_next_watch
 from rankguard.supervisor.cluster import Cluster, Device, Placement
 from rankguard.supervisor.deadlines import Deadlines
 from rankguard.supervisor.detection import Observation, Verdict, Wait, judge, judge_cuts, part_being_proven
@@ -84,7 +84,7 @@ class Group:
         self._spawn(self._start())
         if len(self.hosts) > 1:
             self._spawn(self._watch_links())
-        self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
+        self._timer = self._loop.call_later(until_next_watch(self._loop.time()), self._watch)
 
     def send(self, message: ToRank, rank: int | None = None) -> None:
         if self.epoch in self._context.hub.listeners:
@@ -239,7 +239,7 @@ class Group:
             self._notify(GroupReady(self.epoch, first.num_blocks, kept_cache, checksums, first.small_all_reduce))
 
     def _watch(self) -> None:
-        self._timer = self._loop.call_later(WATCH_SECONDS, self._watch)
+        self._timer = self._loop.call_later(until_next_watch(self._loop.time()), self._watch)
         self._judge()
 
     def _judge(self) -> None:

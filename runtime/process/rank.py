@@ -96,7 +96,9 @@ class Rank:
             if self._working.is_set():
                 time.sleep(launch.heartbeat_seconds)
             else:
-                self._working.wait(IDLE_BEAT_FACTOR * launch.heartbeat_seconds)
+                # A host's idle ranks beat together, so that the front wakes once for them all.
+                period = IDLE_BEAT_FACTOR * launch.heartbeat_seconds
+                self._working.wait(period - time.monotonic() % period)
 
     def _verify_in_background(self, verified_until: float) -> None:
         assert self._checksums

@@ -35,7 +35,7 @@ class State(Struct):
     devices: Devices
     step_size: StepSize
     stragglers: Stragglers
-    is_at_rest: bool = False  # No machine has anything to recover from, so a commit would change nothing.
+    is_at_rest: bool = False  # No machine has anything to recover from, so a commit or a tick would change nothing.
 
 
 def first_state(settings: Settings, devices: Sequence[Device], placement: Placement) -> State:
@@ -50,8 +50,8 @@ def first_state(settings: Settings, devices: Sequence[Device], placement: Placem
 
 
 def decide(state: State, event: ev.Event, now: float) -> tuple[State, list[ev.Action]]:
-    if state.is_at_rest and isinstance(event, ev.Committed):
-        return state, []  # This runs at every step, so the usual case copies nothing.
+    if state.is_at_rest and isinstance(event, ev.Committed | ev.Tick):
+        return state, []  # This runs at every step and tick, so the usual case copies nothing.
     s = State(
         replace(state.groups),
         replace(state.blame),
