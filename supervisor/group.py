@@ -174,9 +174,8 @@ class Group:
         keeper = self._context.cluster.keeper(member.device.host)
         placement = self.placement
         launch = rank_launch(self._context, placement, self.epoch, rank, rendezvous)
-        pid = await keeper.call(
-            StartRank(launch, placement.id, placement.weights_ids[rank] if placement.weights_ids else None)
-        )
+        weights_id = placement.weights_ids[rank] if placement.weights_ids else None
+        pid = await keeper.call(StartRank(launch, placement.id, weights_id))
         if isinstance(pid, str):
             self.fail(Verdict("error", None, pid, clock.now(), is_setup_error=True, is_outdated=True))
             return
@@ -200,13 +199,8 @@ class Group:
         elif isinstance(message, Heartbeat):
             if (message.ticks, message.loaded, message.checked) != (seen.ticks, member.loaded, member.checked):
                 self.moved_at = now
-            seen.heard_at, seen.ticks, member.loaded, member.checked = (
-                now,
-                message.ticks,
-                message.loaded,
-                message.checked,
-            )
-            member.verified_until = message.verified_until
+            seen.heard_at, seen.ticks, member.loaded = now, message.ticks, message.loaded
+            member.checked, member.verified_until = message.checked, message.verified_until
             if (stop_signal := 0 if self._context.is_draining() else message.stop_signal) != seen.stop_signal:
                 seen.stop_signal, seen.signalled_at = stop_signal, now
             if self.stall_seconds and now - self.moved_at > self.stall_seconds:
